@@ -1,0 +1,49 @@
+"""Run and store large MCMC in fixed memory. The names listed here are the whole public API."""
+
+from tracekit.arrays import ArraySpec, Block, Layout, Piece, Region
+from tracekit.errors import (
+    BackpressureTimeout,
+    BudgetError,
+    FormatError,
+    InputError,
+    ModelError,
+    SinkError,
+    TargetError,
+    TracekitError,
+    TracekitWarning,
+)
+from tracekit.manifest import Manifest
+from tracekit.protocol import SinkInfo, TraceSink, hookimpl
+from tracekit.registry import sinks
+from tracekit.schema import Schema, Variable
+from tracekit.target import Target
+from tracekit.trace.trace import Trace, open
+from tracekit.writer.writer import TraceWriter
+
+__all__ = [
+    "ArraySpec",
+    "BackpressureTimeout",
+    "Block",
+    "BudgetError",
+    "FormatError",
+    "InputError",
+    "Layout",
+    "Manifest",
+    "ModelError",
+    "Piece",
+    "Region",
+    "Schema",
+    "SinkError",
+    "SinkInfo",
+    "Target",
+    "TargetError",
+    "Trace",
+    "TraceSink",
+    "TraceWriter",
+    "TracekitError",
+    "TracekitWarning",
+    "Variable",
+    "hookimpl",
+    "open",
+    "sinks",
+]

@@ -1,0 +1,1 @@
+"""From a schema and a memory budget to the arrays that a sink stores."""

@@ -1,0 +1,112 @@
+"""How a memory budget is shared out, and the shards and chunks that follow from it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracekit.schema import Schema, Variable
+from tracekit.sizes import KIB, MIB, budget_too_small, format_size
+
+# Beyond these sizes writing is no faster, so a larger budget goes unused.
+_LARGEST_ROW = 32 * MIB
+_LARGEST_SHARD = 8 * MIB
+_LARGEST_CHUNK = 512 * KIB
+_SMALLEST_SHARD = 128 * KIB
+
+_SINK_COPIES = 4  # the protocol allows a sink 3 copies of a shard; one more is for the allocator
+_BOOKKEEPING = 1 * MIB
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """How draws reach the writer, which decides how tall a shard can be."""
+
+    active: int
+    """How many chains are part of the way through at one time."""
+    lockstep: int = 1
+    """How many chains always arrive together, and so can share a shard."""
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    arrival: Arrival
+    shard_bytes: int
+    """The most that a sink is handed at once."""
+    row_bytes: int
+    """The size to aim at for a row: one shard's height of every variable, in all active chains."""
+    queue_bytes: int
+    """The most that may be gathered, queued or being written."""
+
+
+def draw_bytes(schema: Schema) -> int:
+    """One draw of one chain."""
+    return sum(variable.nbytes for variable in schema.variables if variable.value is None)
+
+
+def smallest_budget(schema: Schema, arrival: Arrival) -> int:
+    return arrival.lockstep * draw_bytes(schema) + _SINK_COPIES * _SMALLEST_SHARD + _BOOKKEEPING
+
+
+def plan_writes(schema: Schema, budget: int, arrival: Arrival) -> WritePlan:
+    smallest = smallest_budget(schema, arrival)
+    if budget < smallest:
+        raise budget_too_small(
+            budget, smallest, f"one draw takes {format_size(draw_bytes(schema))}"
+        )
+    affordable = _SMALLEST_SHARD + (budget - smallest) // _SINK_COPIES
+    shard = min(max(budget // 32, _SMALLEST_SHARD), _LARGEST_SHARD, affordable)
+    queue = budget - _SINK_COPIES * shard - _BOOKKEEPING
+    # One row fills while another is written; the last third is for the allocator.
+    return WritePlan(arrival, shard, min(queue // 3, _LARGEST_ROW), queue)
+
+
+def shard_heights(variables: Sequence[Variable], plan: WritePlan) -> list[int]:
+    """How many draws a shard of each variable holds.
+
+    For a row of a given size, heights in proportion to 1/sqrt(size) make the fewest shards.
+    """
+    sizes = [max(variable.nbytes, 1) for variable in variables]
+    spare = max(plan.row_bytes // plan.arrival.active - sum(sizes), 0)
+    scale = spare / sum(map(math.sqrt, sizes))
+    return [1 + int(scale / math.sqrt(size)) for size in sizes]
+
+
+def tile_draws(
+    variable: Variable, draws: int, height: int, plan: WritePlan
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Chunks and shards for (chain, draw, ...).
+
+    A chunk is as tall as its shard and narrow, so one scalar's series reads little else.
+    """
+    itemsize = variable.dtype.itemsize
+    height = _even_part(draws, min(height, _chunk_bytes(plan) // itemsize))
+    chunks, shards = tile_constant((*variable.shape, plan.arrival.lockstep, height), itemsize, plan)
+    return (*chunks[-2:], *chunks[:-2]), (*shards[-2:], *shards[:-2])
+
+
+def tile_constant(
+    shape: tuple[int, ...], itemsize: int, plan: WritePlan
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Chunks and shards that span the last axes first."""
+    chunks = _fit(shape, _chunk_bytes(plan) // itemsize)
+    grid = [math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True)]
+    per_shard = _fit(grid, plan.shard_bytes // (math.prod(chunks) * itemsize))
+    return chunks, tuple(chunk * count for chunk, count in zip(chunks, per_shard, strict=True))
+
+
+def _chunk_bytes(plan: WritePlan) -> int:
+    return min(_LARGEST_CHUNK, plan.shard_bytes)
+
+
+def _fit(shape: Sequence[int], room: int) -> tuple[int, ...]:
+    tile: list[int] = []
+    for size in reversed(shape):
+        tile.insert(0, _even_part(size, room))
+        room //= tile[0]
+    return tuple(tile)
+
+
+def _even_part(size: int, most: int) -> int:
+    """The length, up to `most`, that cuts `size` into the fewest parts with the least padding."""
+    size = max(size, 1)
+    return math.ceil(size / math.ceil(size / max(most, 1)))

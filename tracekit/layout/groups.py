@@ -1,0 +1,138 @@
+"""ArviZ's groups as stored arrays: draws, constants, and a coordinate for every dimension."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.arrays import (
+    ArraySpec,
+    Attributes,
+    Layout,
+    Piece,
+    Role,
+    shard_pieces,
+    shard_regions,
+    whole,
+)
+from tracekit.encoding.attrs import plain_attrs
+from tracekit.encoding.names import stored_names
+from tracekit.layout.chunks import WritePlan, shard_heights, tile_constant, tile_draws
+from tracekit.schema import SAMPLE_DIMS, WARMUP_PREFIX, Schema, Variable, dim_sizes
+
+_TEXT_BYTES = 64  # a guess at one label's size, only to choose chunks
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A layout, and the values of the arrays in it that are known before sampling."""
+
+    layout: Layout
+    values: Mapping[str, NDArray[Any]]
+
+    def fixed_pieces(self) -> Iterator[Piece]:
+        """Constants and coordinates, a shard at a time: a range can be as long as the run."""
+        for array in self.layout.arrays:
+            if array.role == "range":
+                for (span,) in shard_regions(array, whole(array.shape)):
+                    yield Piece(array, (span,), np.arange(span.start, span.stop, dtype="int64"))
+            elif array.role != "draws":
+                yield from shard_pieces(Piece(array, whole(array.shape), self.values[array.path]))
+
+
+def lay_out(schema: Schema, plan: WritePlan) -> Blueprint:
+    sampled = [variable for variable in schema.variables if variable.value is None]
+    heights = dict(zip(sampled, shard_heights(sampled, plan), strict=True))
+    groups = [_Group(schema, plan, g, g) for g in dict.fromkeys(v.group for v in schema.variables)]
+    if schema.warmup:
+        groups += [_Group(schema, plan, g.name, WARMUP_PREFIX + g.name) for g in groups if g.draws]
+    entries = [entry for group in groups for entry in group.arrays(heights)]
+    attrs = {
+        "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "creation_library": "tracekit",
+        "creation_library_version": version("tracekit-mcmc"),
+        **plain_attrs(schema._tagged_attrs),
+    }
+    return Blueprint(
+        Layout(tuple(array for array, _ in entries), attrs),
+        {array.path: values for array, values in entries if values is not None},
+    )
+
+
+class _Group:
+    """The arrays of the stored group `name`, from the schema's variables in `source`."""
+
+    def __init__(self, schema: Schema, plan: WritePlan, source: str, name: str) -> None:
+        self.name = name
+        self._plan = plan
+        self._variables = [variable for variable in schema.variables if variable.group == source]
+        self.draws = 0
+        self._sizes = dim_sizes(schema, source)
+        if self._variables[0].value is None:
+            self.draws = schema.draws if name == source else schema.warmup
+            self._sizes = {"chain": schema.chains, "draw": self.draws, **self._sizes}
+        self._labels = {dim: schema._labels.get(dim, {}) for dim in self._sizes}
+        self._levels = {
+            dim: [level for level in labels if level != dim] for dim, labels in self._labels.items()
+        }
+        levels = [level for names in self._levels.values() for level in names]
+        # Dimensions go first, so that they are spelled alike in every group. CF separates the
+        # names of levels by spaces, so those cannot hold any.
+        self._stored = stored_names(
+            [*self._sizes, *(variable.name for variable in self._variables), *levels],
+            without_spaces=levels,
+        )
+
+    def arrays(
+        self, heights: Mapping[Variable, int]
+    ) -> Iterator[tuple[ArraySpec, NDArray[Any] | None]]:
+        for dim, labelled in self._labels.items():
+            if dim not in labelled:
+                yield self._spec(dim, (dim,), "int64", "range"), None
+            for name, labels in labelled.items():
+                dtype = "str" if labels.values.dtype == object else labels.values.dtype.name
+                yield self._spec(name, (dim,), dtype, "coordinate", labels.attrs), labels.values
+        for variable in self._variables:
+            dims = (*SAMPLE_DIMS, *variable.dims) if self.draws else variable.dims
+            levels = [self._stored[level] for dim in dims for level in self._levels[dim]]
+            attrs = {"coordinates": " ".join(levels)} if levels else {}
+            if self.draws:
+                tiles = tile_draws(variable, self.draws, heights[variable], self._plan)
+                yield (
+                    self._spec(variable.name, dims, variable.dtype.name, "draws", attrs, tiles),
+                    None,
+                )
+            else:
+                array = self._spec(variable.name, dims, variable.dtype.name, "constant", attrs)
+                yield array, variable.value.astype(variable.dtype, copy=False)
+
+    def _spec(
+        self,
+        label: str,
+        dims: tuple[str, ...],
+        dtype: str,
+        role: Role,
+        attrs: Attributes | None = None,
+        tiles: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
+    ) -> ArraySpec:
+        name = self._stored[label]
+        shape = tuple(self._sizes[dim] for dim in dims)
+        itemsize = _TEXT_BYTES if dtype == "str" else np.dtype(dtype).itemsize
+        chunks, shards = tiles or tile_constant(shape, itemsize, self._plan)
+        renamed = {} if name == label else plain_attrs({"long_name": label})
+        return ArraySpec(
+            group=self.name,
+            name=name,
+            dims=tuple(self._stored[dim] for dim in dims),
+            shape=shape,
+            dtype=dtype,
+            chunks=chunks,
+            shards=shards,
+            role=role,
+            label=label,
+            attrs={**renamed, **(attrs or {})},
+        )

@@ -1,0 +1,86 @@
+"""The whole contract between tracekit and a storage adapter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pluggy
+from numpy.typing import NDArray
+
+from tracekit.arrays import ArraySpec, Block, Layout, Region
+from tracekit.manifest import Manifest
+from tracekit.target import Target
+
+PROTOCOL_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("tracekit")
+"""Marks a plugin's `tracekit_sinks()`, which returns a list of `SinkInfo`."""
+
+
+class TraceSink(Protocol):
+    """Named arrays and one small manifest, at one target.
+
+    Calls are synchronous and never overlap, though they may come from different threads.
+    A sink raises whatever its backend raises; the core adds the context.
+    """
+
+    def manifest(self) -> Manifest | None:
+        """The last committed manifest, as stored now, or None if nothing was committed.
+
+        Raises `TargetError` if the target holds something that is not a trace.
+        """
+
+    def declare(self, layout: Layout) -> None:
+        """Make exactly these arrays exist.
+
+        Called again to add a group, extend a run or trim one. Values inside both the old and the
+        new shape are kept, and a crash part of the way leaves the last commit readable.
+        """
+
+    def append(self, block: Block) -> None:
+        """Store each piece at its region. Storing a region again replaces it.
+
+        Returns only when it holds no reference to the block: that is the sink's half of
+        backpressure. Meanwhile it may use three times the size of the shards that it touches.
+        """
+
+    def commit(self, manifest: Manifest) -> None:
+        """Make all earlier appends durable, then replace the manifest atomically."""
+
+    def finalize(self, manifest: Manifest) -> None:
+        """The last commit, after which any reader of the format sees `manifest.shape_of(array)`.
+
+        Reads no draws. Draws of chains that ran ahead of the others stay readable by `read`.
+        """
+
+    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        """One appended region. Damage is an error, never a fill value."""
+
+    def clear(self) -> None:
+        """Remove the trace, if any, manifest first, and nothing that is not part of it."""
+
+    def close(self) -> None:
+        """Release files and locks without committing. A second call is harmless."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SinkInfo:
+    """What a plugin says about one sink. Making it must not import the backend."""
+
+    name: str
+    open: Callable[[Target, bool], TraceSink]
+    """`open(target, writable)`. It destroys nothing, and for a reader it creates nothing."""
+    protocol_version: int
+    description: str = ""
+    suffixes: tuple[str, ...] = ()
+    """Endings, such as ".zarr", that select this sink when the user names none."""
+    schemes: tuple[str, ...] = ()
+    """The URL schemes that it can reach, such as "s3". Any makes it a remote sink."""
+    concurrent_writers: bool = False
+    """Whether several processes may append to different shards of one trace."""
+    plain_readers_see_commits: bool = False
+    """Whether readers without tracekit see only committed draws while a run is unfinished."""
+
+    @property
+    def remote(self) -> bool:
+        return bool(self.schemes)

@@ -1,0 +1,199 @@
+"""What a sampler is going to write: its variables, their dimensions, and how many draws."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tracekit.arrays import NUMERIC_DTYPES
+from tracekit.checks import mapping, whole_number
+from tracekit.encoding.attrs import encode_attrs
+from tracekit.errors import InputError
+
+if TYPE_CHECKING:
+    from tracekit.encoding.coords import Labels
+
+SAMPLE_DIMS = ("chain", "draw")
+WARMUP_PREFIX = "warmup_"
+
+# A group of draws is a keyword of `TraceWriter.append`, so it cannot share a name with another.
+_GROUP = re.compile(r"(?!warmup|tracekit|(?:chain|draw|timeout|self)$)[a-z][a-z0-9_]{0,63}")
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Variable:
+    """One quantity in a trace. `shape` and `dims` describe a single draw.
+
+    With `value`, it is a constant that is stored once, such as observed data. It then takes
+    its shape and dtype from the value, and its group defaults to "observed_data".
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    dims: tuple[str, ...]
+    group: str
+    value: Any = field(repr=False)
+
+    def __init__(
+        self,
+        name: str,
+        shape: int | Sequence[int] = (),
+        dtype: DTypeLike = "float64",
+        dims: str | Sequence[str | None] | None = None,
+        group: str | None = None,
+        *,
+        value: Any = None,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise InputError(f"A variable's name must be some text, not {name!r}.")
+        if value is not None:
+            value = np.asarray(value)
+            shape, dtype = value.shape, value.dtype
+        if group is None:
+            group = "posterior" if value is None else "observed_data"
+        if not isinstance(group, str) or not _GROUP.fullmatch(group):
+            raise InputError(
+                f"{group!r} cannot be the group of {name!r}. Use a lower-case name such as "
+                "'posterior' or 'sample_stats'; warmup groups come from Schema(warmup=...)."
+            )
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        shape = tuple(whole_number(f"Each size in the shape of {name!r}", n, 0) for n in sizes)
+        dims = _dims(name, dims, shape)
+        vars(self).update(
+            name=name, shape=shape, dtype=_dtype(name, dtype), dims=dims, group=group, value=value
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one draw, or of the constant."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Schema:
+    """A whole trace. `draws` and `warmup` count what is stored for each chain."""
+
+    chains: int
+    draws: int
+    variables: Sequence[Variable]
+    warmup: int = 0
+    coords: Mapping[str, Any] | None = None
+    attrs: Mapping[str, Any] | None = None
+
+    _labels: dict[str, dict[str, "Labels"]] = field(init=False, repr=False)
+    _tagged_attrs: dict[str, Any] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        variables = tuple(self.variables) if isinstance(self.variables, Iterable) else (None,)
+        if not all(isinstance(variable, Variable) for variable in variables):
+            raise InputError("variables must be a list of tracekit.Variable.")
+        vars(self).update(
+            chains=whole_number("chains", self.chains, 1),
+            draws=whole_number("draws", self.draws, 1),
+            warmup=whole_number("warmup", self.warmup, 0),
+            variables=variables,
+            _tagged_attrs=encode_attrs(mapping("attrs", self.attrs)),
+        )
+        vars(self)["_labels"] = _encode_coords(self)
+        for group in dict.fromkeys(variable.group for variable in self.variables):
+            _check_group(self, group)
+        if not any(v.group == "posterior" and v.value is None for v in self.variables):
+            raise InputError("A schema needs at least one variable of draws in 'posterior'.")
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the finished trace's values."""
+        stored = self.chains * (self.draws + self.warmup)
+        return sum(v.nbytes * (stored if v.value is None else 1) for v in self.variables)
+
+
+def dim_sizes(schema: Schema, group: str) -> dict[str, int]:
+    """The dimensions of a group's variables, apart from chain and draw."""
+    found: dict[str, tuple[int, str]] = {}
+    for variable in (v for v in schema.variables if v.group == group):
+        for dim, size in zip(variable.dims, variable.shape, strict=True):
+            known, owner = found.setdefault(dim, (size, variable.name))
+            if known != size:
+                raise InputError(
+                    f"The dimension {dim!r} has length {known} in {owner!r} but {size} in "
+                    f"{variable.name!r}. Give one of them another name in dims."
+                )
+    return {dim: size for dim, (size, _) in found.items()}
+
+
+def _dtype(name: str, dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        found = np.dtype(dtype).name
+    except (TypeError, ValueError):
+        found = str(dtype)
+    if found not in NUMERIC_DTYPES:
+        raise InputError(
+            f"{name!r} has the dtype {found}, which cannot be stored. "
+            "Use a bool, integer, float or complex type of NumPy's, such as float32."
+        )
+    return np.dtype(found)
+
+
+def _dims(name: str, dims: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
+    if dims is None:
+        dims = [None] * len(shape)
+    given = list(dims) if isinstance(dims, Iterable) and not isinstance(dims, str) else [dims]
+    if len(given) != len(shape):
+        raise InputError(
+            f"{name!r} has the shape {shape} but the dims {given}. "
+            "Give one name for each axis of a single draw."
+        )
+    names = tuple(f"{name}_dim_{i}" if dim is None else dim for i, dim in enumerate(given))
+    for dim in names:
+        if not isinstance(dim, str) or not dim or dim in SAMPLE_DIMS:
+            raise InputError(f"{dim!r} cannot be a dimension of {name!r}. Give it another name.")
+        if names.count(dim) > 1:
+            raise InputError(
+                f"{name!r} has the dimension {dim!r} twice. Give the second another name, "
+                f"such as {dim + '_2'!r}, with the same labels in coords."
+            )
+    return names
+
+
+def _encode_coords(schema: Schema) -> dict[str, dict[str, "Labels"]]:
+    coords = mapping("coords", schema.coords)
+    if "draw" in coords:
+        raise InputError("Draws are always numbered from 0. Leave 'draw' out of coords.")
+    used = {"chain", *(dim for variable in schema.variables for dim in variable.dims)}
+    if not used & coords.keys():
+        return {}
+    from tracekit.encoding.coords import encode_coord  # pandas is slow to import
+
+    return {dim: encode_coord(dim, labels) for dim, labels in coords.items() if dim in used}
+
+
+def _check_group(schema: Schema, group: str) -> None:
+    variables = [variable for variable in schema.variables if variable.group == group]
+    constants = [variable.name for variable in variables if variable.value is not None]
+    if 0 < len(constants) < len(variables):
+        raise InputError(
+            f"The group {group!r} mixes draws with the constant {constants[0]!r}. "
+            "Put constants in a group of their own, such as 'observed_data'."
+        )
+    sizes = dim_sizes(schema, group) | ({} if constants else {"chain": schema.chains})
+    taken = dict.fromkeys([*sizes, *(() if constants else SAMPLE_DIMS)], "a dimension")
+    claims = [(variable.name, "a variable") for variable in variables]
+    for dim, size in sizes.items():
+        for name, labels in schema._labels.get(dim, {}).items():
+            if len(labels.values) != size:
+                raise InputError(
+                    f"The coordinate {dim!r} has {len(labels.values)} labels, but the dimension "
+                    f"has length {size}. Give one label for each position."
+                )
+            if name != dim:
+                claims.append((name, f"a level of the coordinate {dim!r}"))
+    for name, kind in claims:
+        if name in taken:
+            clash = "two variables" if kind == taken[name] else f"both {kind} and {taken[name]}"
+            raise InputError(f"{name!r} names {clash} in {group!r}. Rename one of them.")
+        taken[name] = kind

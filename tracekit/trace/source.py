@@ -1,0 +1,124 @@
+"""One commit of a stored trace, read a shard at a time."""
+
+import itertools
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.arrays import ArraySpec, Region, whole
+from tracekit.checks import describe
+from tracekit.errors import FormatError, TargetError, TracekitError
+from tracekit.manifest import Manifest
+from tracekit.protocol import SinkInfo, TraceSink
+from tracekit.registry import sink_errors
+from tracekit.target import Target
+
+Positions = range | NDArray[np.intp]
+
+
+class Source:
+    """The sink behind a trace. It reopens on demand, so lazy arrays outlive `close` and pickle."""
+
+    def __init__(self, info: SinkInfo, target: Target, manifest: Manifest | None = None) -> None:
+        self.info = info
+        self.target = target
+        self._lock = threading.RLock()
+        self._sink: TraceSink | None = None
+        manifest = manifest or self._stored_manifest()
+        if manifest is None:
+            self.close()
+            raise TargetError(f"There is no trace at {target}. Check the path.")
+        self.manifest = manifest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.info, self.target, self.manifest)
+
+    def __deepcopy__(self, memo: object) -> "Source":
+        return self
+
+    def close(self) -> None:
+        with self._lock:
+            if self._sink is not None:
+                self._sink = None
+                self._release()
+
+    def read_all(self, array: ArraySpec) -> NDArray[Any]:
+        return self.read(array, [range(axis.stop) for axis in whole(array.shape)])
+
+    def read(self, array: ArraySpec, positions: list[Positions]) -> NDArray[Any]:
+        """The values at every combination of `positions`, holding at most one shard besides."""
+        result = np.empty([len(axis) for axis in positions], array.numpy_dtype)
+        if not result.size:
+            return result
+        runs = map(_runs, positions, array.chunks, array.shards)
+        with self._lock:
+            self._check_unchanged()
+            for parts in itertools.product(*runs):
+                values = self._read_region(array, tuple(span for span, _, _ in parts))
+                for axis, (_, wanted, _) in enumerate(parts):
+                    values = values if wanted is None else values.take(wanted, axis)
+                result[_outer([place for _, _, place in parts])] = values
+        return result
+
+    def _open_sink(self) -> TraceSink:
+        if self._sink is None:
+            self._sink = self.info.open(self.target, False)
+            self._release = weakref.finalize(self, self._sink.close)
+        return self._sink
+
+    def _stored_manifest(self) -> Manifest | None:
+        with sink_errors(f"open {self.target}", "Check that it is a trace and can be read."):
+            return self._open_sink().manifest()
+
+    def _check_unchanged(self) -> None:
+        stored = self._stored_manifest()
+        if stored is None or stored.id != self.manifest.id:
+            raise TargetError(
+                f"The trace at {self.target} was removed or overwritten after it was opened. "
+                "Open it again, and give each run its own target to keep both."
+            )
+
+    def _read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        try:
+            return np.asarray(self._open_sink().read(array, region))
+        except TracekitError:
+            raise
+        except Exception as error:
+            where = "".join(
+                f", {dim}s {span.start} to {span.stop - 1}"
+                for dim, span in zip(array.dims, region, strict=True)
+                if dim in ("chain", "draw")
+            )
+            raise FormatError(
+                f"Could not read {array.label!r} of {array.group}{where} in {self.target}: "
+                f"{describe(error)}. If the store is damaged, restore it from a copy."
+            ) from error
+
+
+_Run = tuple[slice, NDArray[np.intp] | None, slice | NDArray[np.intp]]
+
+
+def _runs(positions: Positions, chunk: int, shard: int) -> list[_Run]:
+    """For one axis: each span to read, what to keep of it, and where that goes in the result."""
+    if isinstance(positions, range) and positions.step == 1:
+        first, stop = positions.start, positions.stop
+        edges = [first, *range(first - first % shard + shard, stop, shard), stop]
+        return [
+            (slice(a, b), None, slice(a - first, b - first)) for a, b in itertools.pairwise(edges)
+        ]
+    wanted = np.asarray(positions)
+    order = np.argsort(wanted, kind="stable")
+    runs: list[_Run] = []
+    for place in np.split(order, np.flatnonzero(np.diff(wanted[order] // chunk)) + 1):
+        low, high = int(wanted[place[0]]), int(wanted[place[-1]])
+        runs.append((slice(low, high + 1), wanted[place] - low, place))
+    return runs
+
+
+def _outer(places: list[slice | NDArray[np.intp]]) -> tuple[Any, ...]:
+    if all(isinstance(place, slice) for place in places):
+        return tuple(places)
+    return np.ix_(*(np.arange(p.start, p.stop) if isinstance(p, slice) else p for p in places))

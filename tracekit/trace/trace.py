@@ -1,0 +1,177 @@
+"""The lazy trace that `sample`, `TraceWriter.finalize` and `open` return."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from tracekit.checks import suggestion, whole_number
+from tracekit.encoding.attrs import decode_attrs
+from tracekit.errors import InputError, MissingGroupError, SinkError, TargetError
+from tracekit.manifest import Status
+from tracekit.protocol import SinkInfo
+from tracekit.registry import choose_sink, sinks
+from tracekit.schema import WARMUP_PREFIX
+from tracekit.target import Location, Target, resolve_target
+from tracekit.trace.source import Source
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Trace:
+    """A stored trace as of the commit at which it was opened. Values are read on demand."""
+
+    def __init__(
+        self, source: Source, chains: tuple[int, ...] | None = None, split: int = 0
+    ) -> None:
+        self._source = source
+        self._manifest = source.manifest
+        self._chains = chains or tuple(range(len(self._manifest.counts["posterior"])))
+        self._split = split
+        self._datasets: dict[str, xr.Dataset] = {}
+
+    @property
+    def status(self) -> Status:
+        """One of "running" (also what a kill leaves), "stopped", "failed" and "complete"."""
+        return self._manifest.status
+
+    @property
+    def chains(self) -> int:
+        return len(self._chains)
+
+    @property
+    def draws(self) -> int:
+        """The draws after warmup that are committed in every chain."""
+        return min(self.chain_draws)
+
+    @property
+    def chain_draws(self) -> tuple[int, ...]:
+        """The draws after warmup that are committed in each chain."""
+        counts = self._manifest.counts["posterior"]
+        return tuple(counts[chain] - self._split for chain in self._chains)
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        return tuple(self._stretches())
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {**self._manifest.layout.attrs, **decode_attrs(self._manifest.attrs)}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that `tracekit.sample` ran with; empty for another sampler's trace."""
+        return copy.deepcopy(dict(self._manifest.run))
+
+    def __getitem__(self, group: str) -> "xr.Dataset":
+        if group not in self._datasets:
+            self._datasets[group] = self._dataset(group)
+        return self._datasets[group]
+
+    def __getattr__(self, group: str) -> "xr.Dataset":
+        if group.startswith("_"):
+            raise AttributeError(group)
+        return self[group]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.groups)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.groups]
+
+    def to_datatree(self) -> "xr.DataTree":
+        """Every group, still lazy, for ArviZ. A tree cannot hold the name "a/b": it has "a.b"."""
+        import xarray as xr
+
+        groups = {group: self._dataset(group, for_tree=True) for group in self.groups}
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=self.attrs), **groups})
+
+    def split_warmup(self, n: int) -> "Trace":
+        """A view in which the first `n` draws count as warmup, after any that was saved."""
+        n = whole_number("The number of draws to count as warmup", n, 0, self.draws)
+        return Trace(self._source, self._chains, self._split + n)
+
+    def select_chains(self, chains: Iterable[int]) -> "Trace":
+        """A view of some chains. Leave out those that lag to see more of an unfinished run."""
+        given = chains if isinstance(chains, Iterable) else [chains]
+        chosen = [whole_number("A chain", chain, 0, self.chains - 1) for chain in given]
+        if not chosen or len(set(chosen)) < len(chosen):
+            raise InputError(f"Select at least one chain, and each only once, not {chosen}.")
+        return Trace(self._source, tuple(self._chains[i] for i in chosen), self._split)
+
+    def close(self) -> None:
+        """Release the store's files. A later read opens them again."""
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"<tracekit.Trace {self._source.target}: {self.status}, chains={self.chains}, "
+            f"draws={self.draws}; {', '.join(self.groups)}>"
+        )
+
+    def _dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
+        from tracekit.trace.datasets import lazy_dataset  # xarray is slow to import
+
+        stretches = self._stretches()
+        if group not in stretches:
+            advice = suggestion(group, stretches)
+            if str(group).removeprefix(WARMUP_PREFIX) in self._manifest.counts:
+                advice = "Sample with save_warmup=True to store it, or use split_warmup(n)."
+            raise MissingGroupError(f"The trace has no group {group!r}. {advice}")
+        return lazy_dataset(
+            self._source, stretches[group], self._chains, self.attrs, for_tree=for_tree
+        )
+
+    def _stretches(self) -> dict[str, list[tuple[str, range | None]]]:
+        """For each group of this view, the stored groups and draws that make it up."""
+        view: dict[str, list[tuple[str, range | None]]] = {}
+        moved = {}
+        for group in self._manifest.layout.groups:
+            draws = None
+            if counts := self._manifest.counts.get(group):
+                draws = range(min(counts[chain] for chain in self._chains))
+                if self._split and not group.startswith(WARMUP_PREFIX):
+                    moved[group], draws = draws[: self._split], draws[self._split :]
+            view[group] = [(group, draws)]
+        for group, draws in moved.items():
+            view.setdefault(WARMUP_PREFIX + group, []).append((group, draws))
+        return view
+
+
+def open(
+    target: Location,
+    sink: str | SinkInfo | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Trace:
+    """Open a trace without reading its draws: a finished one, a running one, or a killed one."""
+    where = resolve_target(target, storage_options)
+    try:
+        info = choose_sink(where, sink)
+    except SinkError:
+        if sink is None and where.scheme is None and (source := _recognise(where)):
+            return Trace(source)
+        raise
+    return Trace(Source(info, where))
+
+
+def _recognise(target: Target) -> Source | None:
+    """Ask each sink in turn, for a trace whose name does not say what it is."""
+    if not os.path.exists(target.location):
+        raise TargetError(f"There is no trace at {target}. Check the path.") from None
+    installed = sinks().values()
+    for sink in installed:
+        if sink.info and not sink.problem:
+            try:
+                return Source(sink.info, target)
+            except (TargetError, SinkError):
+                continue
+    if any(sink.problem for sink in installed):
+        return None
+    raise TargetError(f"{target} is not a trace that any installed sink can open.") from None

@@ -1,0 +1,1 @@
+"""Getting draws into a sink in fixed memory: gather, queue, write, commit."""

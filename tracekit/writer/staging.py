@@ -1,0 +1,138 @@
+"""Gathering appended draws into buffers one shard tall, so that a shard is written once."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.arrays import ArraySpec, Layout, Piece, whole
+from tracekit.schema import WARMUP_PREFIX
+
+
+class Lane(NamedTuple):
+    """Chains that receive the same draws of one phase at the same time."""
+
+    warmup: bool
+    chains: range
+
+
+class Sealed(NamedTuple):
+    """A buffer's filled part, and the bytes that writing it will free."""
+
+    piece: Piece
+    held: int
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    array: ArraySpec
+    start: int
+    values: NDArray[Any]
+
+    @property
+    def stop(self) -> int:
+        return self.start + int(self.values.shape[1])
+
+
+class Staging:
+    """Open buffers, sealed ones, and the bytes that both hold. The caller does the locking."""
+
+    def __init__(self, layout: Layout, chains: int) -> None:
+        drawn = [array for array in layout.arrays if array.role == "draws"]
+        self.arrays = {
+            warmup: [a for a in drawn if a.group.startswith(WARMUP_PREFIX) == warmup]
+            for warmup in (False, True)
+        }
+        self.counts = {warmup: [0] * chains for warmup in (False, True)}
+        self.sealed: deque[Sealed] = deque()
+        self.held = 0
+        self._open: dict[Lane, dict[str, _Buffer]] = {}
+
+    def group_counts(self) -> dict[str, tuple[int, ...]]:
+        counts = {warmup: tuple(row) for warmup, row in self.counts.items()}
+        return {a.group: counts[warmup] for warmup, arrays in self.arrays.items() for a in arrays}
+
+    def row_bytes(self, lane: Lane) -> int:
+        """What a lane holds with a buffer open for every variable."""
+        return sum(_nbytes(a, lane, a.shards[1]) for a in self.arrays[lane.warmup])
+
+    def until_edge(self, lane: Lane) -> int:
+        """The draws that the lane can take before some variable's buffer is full."""
+        at = self._position(lane)
+        return min(_edge(array, at) for array in self.arrays[lane.warmup]) - at
+
+    def bytes_to_take(self, lane: Lane, draws: int) -> int:
+        """The size of the new buffers that `draws` more draws would need."""
+        at, buffers, total = self._position(lane), self._open.get(lane, {}), 0
+        for array in self.arrays[lane.warmup]:
+            covered = buffers[array.path].stop if array.path in buffers else at
+            total += _nbytes(array, lane, _edge(array, at + draws - 1) - covered)
+        return total
+
+    def take(self, lane: Lane, values: Mapping[str, NDArray[Any]], part: slice) -> None:
+        """Copy `part` of each array's draws, which must not go past `until_edge`.
+
+        The count moves only after every copy, and a buffer is queued before it is forgotten, so
+        Ctrl-C anywhere in here cannot lead to a commit of draws that are not all there.
+        """
+        at = self._position(lane)
+        end = at + part.stop - part.start
+        if lane not in self._open:
+            self._seal_overlapping(lane)
+        buffers = self._open.setdefault(lane, {})
+        for array in self.arrays[lane.warmup]:
+            if array.path not in buffers:
+                shape = (len(lane.chains), _edge(array, at) - at, *array.shape[2:])
+                buffers[array.path] = _Buffer(array, at, np.empty(shape, array.numpy_dtype))
+                self.held += buffers[array.path].values.nbytes
+            buffer = buffers[array.path]
+            buffer.values[:, at - buffer.start : end - buffer.start] = values[array.path][:, part]
+        self.counts[lane.warmup][lane.chains.start : lane.chains.stop] = [end] * len(lane.chains)
+        self._seal(lane, only_full=True)
+
+    def seal_all(self) -> bool:
+        """Seal every open buffer, full or not. Returns whether there was one."""
+        lanes = list(self._open)
+        for lane in lanes:
+            self._seal(lane)
+        return bool(lanes)
+
+    def discard(self) -> None:
+        self._open.clear()
+        self.sealed.clear()
+        self.held = 0
+
+    def _position(self, lane: Lane) -> int:
+        return self.counts[lane.warmup][lane.chains.start]
+
+    def _seal_overlapping(self, lane: Lane) -> None:
+        for other in list(self._open):
+            apart = other.chains.stop <= lane.chains.start or lane.chains.stop <= other.chains.start
+            if other.warmup == lane.warmup and not apart:
+                self._seal(other)
+
+    def _seal(self, lane: Lane, *, only_full: bool = False) -> None:
+        at, buffers = self._position(lane), self._open[lane]
+        for path, buffer in list(buffers.items()):
+            if at == buffer.stop or not only_full:
+                chains = slice(lane.chains.start, lane.chains.stop)
+                region = (chains, slice(buffer.start, at), *whole(buffer.array.shape[2:]))
+                piece = Piece(buffer.array, region, buffer.values[:, : at - buffer.start])
+                self.sealed.append(Sealed(piece, buffer.values.nbytes))
+                del buffers[path]
+        if not buffers:
+            del self._open[lane]
+
+
+def _edge(array: ArraySpec, draw: int) -> int:
+    """Where the shard that holds `draw` ends."""
+    height = array.shards[1]
+    return min((draw // height + 1) * height, array.shape[1])
+
+
+def _nbytes(array: ArraySpec, lane: Lane, draws: int) -> int:
+    return len(lane.chains) * draws * math.prod(array.shape[2:]) * array.numpy_dtype.itemsize

@@ -1,0 +1,186 @@
+"""`TraceWriter`: what any sampler calls to store its draws."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tracekit.arrays import ArraySpec
+from tracekit.checks import describe, listing, mapping, seconds, suggestion, whole_number
+from tracekit.errors import InputError, SinkError
+from tracekit.layout.chunks import Arrival, plan_writes
+from tracekit.protocol import SinkInfo
+from tracekit.registry import choose_sink
+from tracekit.schema import WARMUP_PREFIX, Schema
+from tracekit.sizes import parse_budget
+from tracekit.target import Location, resolve_target
+from tracekit.trace.source import Source
+from tracekit.trace.trace import Trace
+from tracekit.writer.create import Destination, create_trace
+from tracekit.writer.pipeline import Pipeline, timed_out
+from tracekit.writer.staging import Lane
+
+
+class TraceWriter:
+    """Writes draws to `target` in the background, holding no more than `memory_budget`.
+
+    Draws are committed at least every `commit_interval` seconds. Leaving a `with` block
+    finalizes the trace; leaving it by an exception keeps every appended draw too.
+    """
+
+    def __init__(
+        self,
+        target: Location,
+        schema: Schema,
+        sink: str | SinkInfo | None = None,
+        memory_budget: int | str = "64MiB",
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        sink_options: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+        commit_interval: float = 30.0,
+    ) -> None:
+        if not isinstance(schema, Schema):
+            raise InputError(f"schema must be a tracekit.Schema, not {type(schema).__name__}.")
+        plan = plan_writes(schema, parse_budget(memory_budget), Arrival(active=schema.chains))
+        where = resolve_target(target, storage_options, sink_options)
+        interval = seconds("commit_interval", commit_interval)
+        self._destination = Destination(choose_sink(where, sink), where, overwrite, interval)
+        self._schema = schema
+        self._appending = threading.Lock()
+        self._pipeline = create_trace(self._destination, schema, plan, run={})
+
+    def append(
+        self,
+        *,
+        chain: int | None = None,
+        warmup: bool = False,
+        timeout: float | None = None,
+        **groups: Mapping[str, ArrayLike],
+    ) -> None:
+        """Add the next draws of every variable, as `posterior={...}, sample_stats={...}`.
+
+        With `chain=i` arrays lead with the draw axis, and with `chain=None` with (chain, draw).
+        They may be reused once this returns. It blocks while the queue is full; after `timeout`
+        seconds it raises `BackpressureTimeout` instead, having taken none of the draws.
+        """
+        chains = range(self._schema.chains)
+        if chain is not None:
+            chain = whole_number("chain", chain, 0, len(chains) - 1)
+            chains = range(chain, chain + 1)
+        if warmup and not self._schema.warmup:
+            raise InputError("The schema has no room for warmup. Create it with warmup=<draws>.")
+        lane = Lane(bool(warmup), chains)
+        timeout = None if timeout is None else seconds("timeout", timeout)
+        values = self._checked(lane, groups, one_chain=chain is not None)
+        if not self._appending.acquire(timeout=-1 if timeout is None else timeout):
+            raise timed_out(timeout or 0)
+        try:
+            self._check_room(lane, values)
+            self._pipeline.put(lane, values, timeout)
+        finally:
+            self._appending.release()
+
+    def flush(self) -> None:
+        """Commit now: when this returns, every appended draw survives a kill."""
+        self._pipeline.flush()
+
+    def finalize(self) -> Trace:
+        """End the run, as "complete" or, if draws are missing, "stopped". May be called again."""
+        full = min(self._pipeline.staging.counts[False]) == self._schema.draws
+        self._pipeline.close("complete" if full else "stopped")
+        return finished_trace(self._pipeline, self._destination)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.finalize()
+        else:
+            close_after(error, self._pipeline)
+
+    def _checked(
+        self, lane: Lane, groups: Mapping[str, Any], *, one_chain: bool
+    ) -> dict[str, NDArray[Any]]:
+        expected: dict[str, dict[str, ArraySpec]] = {}
+        for array in self._pipeline.staging.arrays[lane.warmup]:
+            expected.setdefault(array.group.removeprefix(WARMUP_PREFIX), {})[array.label] = array
+        for group in groups.keys() - expected.keys():
+            if groups[group] is not None and mapping(group, groups[group]):
+                raise InputError(
+                    f"The schema has no group of draws {group!r}. {suggestion(group, expected)}"
+                )
+        values = {}
+        for group, arrays in expected.items():
+            given = mapping(group, groups.get(group))
+            for name in given.keys() - arrays.keys():
+                raise InputError(f"{group} has no variable {name!r}. {suggestion(name, arrays)}")
+            if missing := [name for name in arrays if name not in given]:
+                raise InputError(
+                    f"{group} lacks {listing(missing)}. Each append needs every variable."
+                )
+            for name, array in arrays.items():
+                values[array.path] = _as_draws(array, given[name], one_chain)
+        return values
+
+    def _check_room(self, lane: Lane, values: Mapping[str, NDArray[Any]]) -> None:
+        first, *others = self._pipeline.staging.arrays[lane.warmup]
+        draws = values[first.path].shape[1]
+        for other in others:
+            if values[other.path].shape[1] != draws:
+                raise InputError(
+                    f"{first.label!r} has {draws} draws but {other.label!r} has "
+                    f"{values[other.path].shape[1]}. Append the same number of each."
+                )
+        counts = self._pipeline.staging.counts[lane.warmup]
+        chain = max(lane.chains, key=counts.__getitem__)
+        if counts[chain] + draws > first.shape[1]:
+            kind = "warmup" if lane.warmup else "draws"
+            raise InputError(
+                f"Chain {chain} has {counts[chain]} of the schema's {kind}={first.shape[1]}, "
+                f"so {draws} more do not fit. Create the schema with room for them."
+            )
+
+
+def finished_trace(pipeline: Pipeline, destination: Destination) -> Trace:
+    return Trace(Source(destination.info, destination.target, pipeline.committed))
+
+
+def close_after(error: BaseException, pipeline: Pipeline) -> None:
+    """Keep what was appended before `error`, without hiding that error behind another."""
+    try:
+        pipeline.close("failed" if isinstance(error, Exception) else "stopped")
+    except SinkError as failure:
+        if failure.__cause__ is not error.__cause__:
+            error.add_note(str(failure))
+
+
+def _as_draws(array: ArraySpec, given: Any, one_chain: bool) -> NDArray[Any]:
+    """`given` as a view that leads with (chain, draw), if it fits `array`."""
+    try:
+        values = np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{array.label!r} is not an array ({describe(error)}).") from error
+    shape, chains = array.shape[2:], () if one_chain else array.shape[:1]
+    lead = len(chains) + 1
+    if values.ndim < lead or values.shape[lead:] != shape or values.shape[: lead - 1] != chains:
+        wanted = ", ".join(map(str, (*chains, "draws", *shape)))
+        hint = "" if one_chain else " For one chain's draws, pass chain=i."
+        raise InputError(f"{array.label!r} has the shape {values.shape}, not ({wanted}).{hint}")
+    if values.size and not _fits(values, array.numpy_dtype):
+        raise InputError(
+            f"{array.label!r} is declared as {array.dtype}, which cannot hold these "
+            f"{values.dtype} values. Convert them, or declare another dtype."
+        )
+    return values[None] if one_chain else values
+
+
+def _fits(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Rounding to a narrower float is what the schema asked for; any other change is a mistake."""
+    if values.dtype.kind in "iu" and dtype.kind in "iu" and not np.can_cast(values.dtype, dtype):
+        limits = np.iinfo(dtype)
+        return limits.min <= int(values.min()) and int(values.max()) <= limits.max
+    return bool(np.can_cast(values.dtype, dtype, "same_kind"))
