@@ -1,0 +1,133 @@
+"""A local folder of files that are replaced atomically and made durable on request."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tracekit import Target, TargetError
+
+_PARTIAL = ".partial"
+_SYNCS_IN_FLIGHT = 8
+
+
+class Folder:
+    """zarr-python's own local store never calls fsync, so a power cut could undo its commits."""
+
+    def __init__(self, target: Target, writable: bool) -> None:
+        self._root = Path(target.location)
+        self._created: list[Path] = []
+        self._lock: int | None = None
+        self._changed_folders: set[Path] = set()
+        self._syncs: deque[Future[None]] = deque()
+        self._syncer = ThreadPoolExecutor(1, "tracekit-fsync")
+        if self._root.exists() and not self._root.is_dir():
+            raise TargetError(f"{target} is a file, not a trace. Choose another target.")
+        if writable:
+            self._created = self._make_folders(self._root)
+            self._take_lock(target)
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        """Bytes of a file, counting from its end if `start` is negative; None if it is missing."""
+        try:
+            with open(self._root / key, "rb") as file:
+                if start < 0:
+                    start = max(os.fstat(file.fileno()).st_size + start, 0)
+                file.seek(start)
+                return file.read(-1 if stop is None else stop - start)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        path = self._root / key
+        partial = path.with_name(path.name + _PARTIAL)
+        self._make_folders(path.parent)
+        # A file that is replaced may hold committed draws, so its successor must be on disk
+        # first. A new one can reach the disk while the next is being encoded.
+        replacing = path.exists()
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+            if replacing:
+                _fsync(partial)
+            os.replace(partial, path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        self._changed_folders.add(path.parent)
+        if not replacing:
+            self._syncs.append(self._syncer.submit(_fsync, path))
+            self._await_syncs(_SYNCS_IN_FLIGHT)
+
+    def sync(self) -> None:
+        """Make every earlier `put` durable."""
+        self._await_syncs(0)
+        for folder in self._changed_folders:
+            with contextlib.suppress(FileNotFoundError):  # removed since
+                _fsync(folder)
+        self._changed_folders.clear()
+
+    def names(self) -> list[str]:
+        """What the folder holds, apart from files that a kill left half written."""
+        found = os.listdir(self._root) if self._root.exists() else []
+        return [name for name in found if name != "zarr.json" + _PARTIAL]
+
+    def remove(self, key: str) -> None:
+        self._await_syncs(0)
+        path = self._root / key
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._syncer.shutdown()
+        with contextlib.suppress(OSError):  # a folder that holds anything stays
+            while self._created:
+                self._created.pop().rmdir()
+        self._created.clear()
+        if self._lock is not None:
+            # Closing alone would leave the lock with any child that was forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            os.close(self._lock)
+            self._lock = None
+
+    def _take_lock(self, target: Target) -> None:
+        """Lock the folder itself: the system releases that when the writer dies."""
+        self._lock = os.open(self._root, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._created.clear()
+            self.close()
+            raise TargetError(
+                f"Another writer has {target} open. Let it finish, or choose another target."
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def _make_folders(self, path: Path) -> list[Path]:
+        missing = []
+        while not path.exists():
+            missing.append(path)
+            path = path.parent
+        for folder in reversed(missing):
+            folder.mkdir(exist_ok=True)
+            self._changed_folders.add(folder.parent)
+        return missing[::-1]
+
+    def _await_syncs(self, allowed: int) -> None:
+        while len(self._syncs) > allowed:
+            self._syncs.popleft().result()
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
