@@ -15,6 +15,7 @@ from tracekit.errors import (
 from tracekit.manifest import Manifest
 from tracekit.protocol import SinkInfo, TraceSink, hookimpl
 from tracekit.registry import sinks
+from tracekit.runner.api import sample
 from tracekit.schema import Schema, Variable
 from tracekit.target import Target
 from tracekit.trace.trace import Trace, open
@@ -45,5 +46,6 @@ __all__ = [
     "Variable",
     "hookimpl",
     "open",
+    "sample",
     "sinks",
 ]

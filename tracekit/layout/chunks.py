@@ -8,7 +8,7 @@ from tracekit.schema import Schema, Variable
 from tracekit.sizes import KIB, MIB, budget_too_small, format_size
 
 # Beyond these sizes writing is no faster, so a larger budget goes unused.
-_LARGEST_ROW = 32 * MIB
+_LARGEST_ROW = 16 * MIB
 _LARGEST_SHARD = 8 * MIB
 _LARGEST_CHUNK = 512 * KIB
 _SMALLEST_SHARD = 128 * KIB

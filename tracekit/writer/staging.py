@@ -1,6 +1,7 @@
 """Gathering appended draws into buffers one shard tall, so that a shard is written once."""
 
 import math
+import mmap
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from tracekit.arrays import ArraySpec, Layout, Piece, whole
 from tracekit.schema import WARMUP_PREFIX
+from tracekit.sizes import MIB
 
 
 class Lane(NamedTuple):
@@ -87,7 +89,7 @@ class Staging:
         for array in self.arrays[lane.warmup]:
             if array.path not in buffers:
                 shape = (len(lane.chains), _edge(array, at) - at, *array.shape[2:])
-                buffers[array.path] = _Buffer(array, at, np.empty(shape, array.numpy_dtype))
+                buffers[array.path] = _Buffer(array, at, _allocate(shape, array.numpy_dtype))
                 self.held += buffers[array.path].values.nbytes
             buffer = buffers[array.path]
             buffer.values[:, at - buffer.start : end - buffer.start] = values[array.path][:, part]
@@ -126,6 +128,14 @@ class Staging:
                 del buffers[path]
         if not buffers:
             del self._open[lane]
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Large buffers bypass malloc, whose leftovers would add to them by as much again."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < MIB:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 def _edge(array: ArraySpec, draw: int) -> int:

@@ -1,0 +1,1 @@
+"""NumPyro's samplers, run in compiled blocks that stream into a trace."""

@@ -1,0 +1,108 @@
+"""`tracekit.sample`. It checks what it can before JAX is imported, so mistakes show at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tracekit.checks import mapping, seconds
+from tracekit.protocol import SinkInfo
+from tracekit.registry import choose_sink
+from tracekit.runner.settings import Contents, Nuts, Request, Settings
+from tracekit.sizes import parse_budget
+from tracekit.target import Location, resolve_target
+from tracekit.trace.trace import Trace
+from tracekit.writer.create import Destination, check_destination
+
+
+def sample(
+    model: Any,
+    target: Location,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    *,
+    draws: int = 1000,
+    warmup: int = 1000,
+    chains: int = 4,
+    seed: int = 0,
+    sink: str | SinkInfo | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    sink_options: Mapping[str, Any] | None = None,
+    memory_budget: int | str = "256MiB",
+    var_names: str | Sequence[str] | None = None,
+    thin: int = 1,
+    save_warmup: bool = False,
+    coords: Mapping[str, Any] | None = None,
+    dims: Mapping[str, Sequence[str | None]] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    target_accept: float = 0.8,
+    max_tree_depth: int | tuple[int, int] = 10,
+    step_size: float = 1.0,
+    adapt_step_size: bool = True,
+    adapt_mass_matrix: bool = True,
+    dense_mass: bool | list[tuple[str, ...]] = False,
+    inverse_mass_matrix: Any = None,
+    init_strategy: Callable[..., Any] | None = None,
+    initial_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    adaptation: str = "auto",
+    chain_method: str = "auto",
+    precision: str | None = None,
+    overwrite: bool = False,
+    commit_interval: float = 30.0,
+    progress: bool = True,
+) -> Trace:
+    """Sample `model` into `target` within `memory_budget`, and return the lazy trace.
+
+    Args:
+        model: A NumPyro model, sampled with NUTS, or a ready `MCMCKernel`.
+        target: Where to store the trace. Its ending, such as ".zarr", selects the sink.
+        model_args, model_kwargs: What the model is called with.
+        draws, warmup: Iterations for each chain, after and during warmup.
+        seed: With the device, the chain method and the library versions, it fixes the draws.
+        sink, storage_options, sink_options: A sink by name, and what to pass on to it.
+        memory_budget: The most memory to use beyond that of a run with a handful of draws.
+        var_names: The latent and deterministic sites to store; by default, all.
+        thin: Store every `thin`-th iteration.
+        save_warmup: Store warmup too, in the `warmup_*` groups.
+        coords, dims, attrs: Labels for dimensions, dimensions for sites, and any metadata.
+        target_accept, max_tree_depth, step_size, adapt_step_size, adapt_mass_matrix, dense_mass,
+            inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`.
+        initial_values: Where some or all latent sites start, on their own (constrained) scale:
+            one dict for all chains, or a list with one for each.
+        adaptation: "stan" is NumPyro's windowed warmup; "auto" chooses.
+        chain_method: "sequential", "vectorized", or "auto" to choose.
+        precision: "float32" or "float64" for this call; by default, as JAX is configured.
+        overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
+        commit_interval: The most seconds between commits.
+        progress: Show progress and a verdict. Without it, problems come as warnings.
+    """
+    settings = Settings(
+        draws, warmup, chains, seed, thin, save_warmup, adaptation, chain_method, precision
+    )
+    request = Request(
+        model=model,
+        args=model_args,
+        kwargs=mapping("model_kwargs", model_kwargs),
+        initial_values=initial_values,
+        settings=settings,
+        nuts=Nuts(
+            target_accept,
+            max_tree_depth,
+            step_size,
+            adapt_step_size,
+            adapt_mass_matrix,
+            dense_mass,
+            inverse_mass_matrix,
+            init_strategy,
+        ),
+        contents=Contents(
+            var_names, mapping("coords", coords), mapping("dims", dims), mapping("attrs", attrs)
+        ),
+        budget=parse_budget(memory_budget),
+    )
+    where = resolve_target(target, storage_options, sink_options)
+    interval = seconds("commit_interval", commit_interval)
+    destination = Destination(choose_sink(where, sink), where, overwrite, interval)
+    check_destination(destination)
+
+    from tracekit.runner.run import run
+
+    return run(request, destination, progress)

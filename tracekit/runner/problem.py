@@ -1,0 +1,131 @@
+"""A kernel with its model and data: where a chain starts, and what a position means."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.infer import HMC, SA, BarkerMH
+from numpyro.infer.util import initialize_model
+
+from tracekit.checks import describe, listing, suggestion
+from tracekit.errors import InputError, ModelError
+from tracekit.runner.kernels import init_strategy, make_kernel
+from tracekit.runner.settings import Request
+from tracekit.runner.sites import Kind, Site, find_sites
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+"""A model's positional and keyword arguments."""
+
+
+class Problem:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.kernel = make_kernel(request.model, request.nuts)
+        self.model: Any = getattr(self.kernel, "model", None)
+        seed = request.settings.seed
+        low, high = np.uint32(seed % 2**32), np.uint32(seed >> 32)
+        self.key: Any = jax.random.fold_in(jax.random.key(low), high)
+        self.sites: dict[str, Site] = {}
+        if self.model is not None:
+            self.sites = find_sites(self.model, request.args, request.kwargs, self.key)
+            self._check_latents()
+        self._check_initial_values()
+
+    def names(self, *kinds: Kind) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    @contextlib.contextmanager
+    def params_held(self) -> Iterator[None]:
+        """MCMC leaves `numpyro.param` sites as they start. Every program must see one value."""
+        held = {name: self.sites[name].value for name in self.names("param")}
+        with handlers.substitute(data=held) if held else contextlib.nullcontext():
+            yield
+
+    def initial_values(self, chain: int) -> dict[str, Any]:
+        if self.request.initial_values is None:
+            return {}
+        given = self.request.initial_values[chain]
+        return {name: self._initial_value(name, value) for name, value in given.items()}
+
+    def strategy(self, given: Mapping[str, Any]) -> Any:
+        return functools.partial(_start_at, given=given, otherwise=init_strategy(self.kernel))
+
+    def start(self, kernel: Any, chain: Any, given: Mapping[str, Any], call: Call) -> Any:
+        """A chain's first state. Its key depends on its number, not on how many there are."""
+        key, search_key = jax.random.split(jax.random.fold_in(self.key, chain))
+        position = dict(given) or None
+        if given and self.model is not None:
+            position = initialize_model(
+                search_key,
+                self.model,
+                init_strategy=self.strategy(given),
+                model_args=call[0],
+                model_kwargs=call[1],
+                forward_mode_differentiation=getattr(
+                    kernel, "_forward_mode_differentiation", False
+                ),
+            ).param_info.z
+        return kernel.init(key, self.request.settings.warmup, position, *call)
+
+    def _check_latents(self) -> None:
+        discrete = self.names("discrete")
+        if discrete and isinstance(self.kernel, HMC | BarkerMH | SA):
+            raise ModelError(
+                f"The latent site {discrete[0]!r} is discrete, and {type(self.kernel).__name__} "
+                "moves only continuous ones. Sum it out by marking it "
+                "infer={'enumerate': 'parallel'} (needs funsor), pass the kernel "
+                "DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
+            )
+        if not self.names("continuous", "discrete"):
+            raise ModelError(
+                "The model has no latent site to sample. Its sites are: "
+                f"{listing(self.sites)}. "
+                "Add a numpyro.sample of a continuous distribution without obs=."
+            )
+        if (summed := self.names("enumerated")) and not importlib.util.find_spec("funsor"):
+            raise ModelError(f"Summing out {summed[0]!r} needs funsor. Install that package.")
+
+    def _check_initial_values(self) -> None:
+        given = self.request.initial_values
+        if given is None:
+            if self.model is None and isinstance(self.kernel, HMC | BarkerMH | SA):
+                raise InputError(
+                    "A kernel built from a potential_fn needs initial_values: a dict of arrays."
+                )
+            return
+        if self.names("discrete"):
+            raise InputError(
+                "initial_values cannot be used with discrete latent sites. "
+                "Give the inner kernel init_strategy=init_to_value(values=...) instead."
+            )
+        for chain in range(len(given)):
+            self.initial_values(chain)
+
+    def _initial_value(self, name: str, value: Any) -> Any:
+        latent = self.names("continuous")
+        if self.model is not None and name not in latent:
+            raise InputError(
+                f"initial_values names {name!r}, which is not a latent site. "
+                f"{suggestion(name, latent)}"
+            )
+        shape = self.sites[name].shape if self.model is not None else None
+        try:
+            array = np.asarray(value, jnp.result_type(float))
+            return array if shape is None else np.broadcast_to(array, shape)
+        except (TypeError, ValueError) as error:
+            wanted = "numbers" if shape is None else f"numbers in the shape {shape}"
+            raise InputError(
+                f"The initial value of {name!r} must be {wanted} ({describe(error)})."
+            ) from error
+
+
+def _start_at(site: Mapping[str, Any], given: Mapping[str, Any], otherwise: Any) -> Any:
+    if site["type"] == "sample" and site["name"] in given:
+        return given[site["name"]]
+    return otherwise(site)

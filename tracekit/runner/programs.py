@@ -1,0 +1,237 @@
+"""The three compiled programs of a run: start chains, advance them, and turn positions into draws.
+
+Advancing does not depend on the budget or on what is stored, so neither can change a chain.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tracekit.runner.allocator import release_free_memory
+from tracekit.runner.arguments import Arguments, ways_to_pass
+from tracekit.runner.kernels import (
+    copy_kernel,
+    energy_states,
+    transition_stats,
+    tree_depth_limits,
+)
+from tracekit.runner.problem import Problem
+from tracekit.runner.values import Values
+from tracekit.sizes import MIB
+
+_POSITION_BYTES = 2 * MIB
+_MOST_POSITIONS = 1024
+
+
+class Limits(NamedTuple):
+    """What one call of `advance` may do. None of it is fixed at compile time."""
+
+    first: Any
+    """The number of the next iteration within its phase."""
+    stop: Any
+    keep_every: Any
+    work: Any
+    """It also stops after this many gradient evaluations, which bounds its time."""
+    tree_depth: Any
+
+
+class Stride(NamedTuple):
+    """What one call of `advance` did. Arrays lead with the chain."""
+
+    iteration: Any
+    kept: Any
+    work: Any
+    divergences: Any
+    saturated: Any
+    step_size: Any
+    stats: dict[str, Any]
+
+
+class Programs:
+    """Traces on creation, so that a model's errors show before any time goes into compiling."""
+
+    def __init__(self, problem: Problem, arguments: Arguments, *, eager_start: bool) -> None:
+        self._problem, self._arguments = problem, arguments
+        self._kernel = copy_kernel(problem.kernel)
+        self._vectorized = problem.request.settings.vectorized
+        self._over_chains: Any = jax.vmap if self._vectorized else lambda function: function
+        self._data = jax.device_put(arguments.arrays())
+        self.depth_limits = tree_depth_limits(self._kernel)
+        chains = problem.request.settings.chain_groups[0]
+        self._width = len(chains)
+        with problem.params_held():
+            if eager_start:
+                self._start: Any = None
+                state = jax.eval_shape(lambda same: same, self.start(chains))
+            else:
+                self._start = jax.jit(self._start_chains).lower(
+                    *self._start_inputs(chains), self._data
+                )
+                state = self._start.out_info
+            unconstrained = [
+                name for part in energy_states(state) if isinstance(part.z, dict) for name in part.z
+            ]
+            size = sum(map(_nbytes, jax.tree.leaves(self._position(state)))) + 64 * self._width
+            self.capacity = min(max(_POSITION_BYTES // size, 1), _MOST_POSITIONS)
+            limits = Limits(*[np.int32(0)] * len(Limits._fields))
+            self._advance: Any = jax.jit(self._advance_chains, donate_argnums=0).lower(
+                state, limits, self._data
+            )
+            _, self._positions, stride = self._advance.out_info
+            self.stats = jax.tree.map(_one_draw, stride.stats)
+            self._values = Values(problem, self._kernel, arguments, unconstrained)
+            position = jax.tree.map(_one_draw, self._positions)
+            self.values, self.from_enumerated = self._values.describe(position, self._data)
+
+    def compile(self) -> None:
+        self._start = self._start and _compile(self._start)
+        self._advance = _compile(self._advance)
+
+    def start(self, chains: range) -> Any:
+        numbers, given = self._start_inputs(chains)
+        if self._start is not None:
+            return self._start(numbers, given, self._data)
+        call = self._arguments.with_arrays(self._data)
+        with self._problem.params_held():
+            states = [
+                self._problem.start(self._kernel, c, self._problem.initial_values(c), call)
+                for c in chains
+            ]
+        # A copy either way: a buffer that stands twice in the state could not be donated.
+        join = jnp.stack if self._vectorized else lambda leaves: jnp.array(leaves[0])
+        return jax.tree.map(lambda *leaves: join(leaves), *states)
+
+    def advance(self, state: Any, limits: Limits) -> tuple[Any, Any, Stride]:
+        """The new state and the kept positions, on the device, and the rest on the host."""
+        state, positions, stride = self._advance(state, Limits(*map(np.int32, limits)), self._data)
+        return state, positions, jax.device_get(stride)
+
+    def advance_bytes(self) -> int:
+        return working_bytes(self._advance)
+
+    def compile_record(self, names: Sequence[str], block: int) -> Any:
+        """A program from (positions, first, count) to the values of up to `block` draws."""
+
+        def record(positions: Any, first: Any, count: Any, data: Any) -> Any:
+            def chosen(position: Any) -> dict[str, Any]:
+                values = self._values.at(position, data, self._problem.key)
+                return {name: values[name] for name in names}
+
+            # Draw by draw, so that the model's intermediates do not multiply.
+            def one(i: Any, draws: Any) -> Any:
+                position = jax.tree.map(lambda buffer: buffer[:, first + i], positions)
+                if not self._vectorized:
+                    position = jax.tree.map(lambda leaf: leaf[0], position)
+                return self._store(draws, i, self._over_chains(chosen)(position))
+
+            empty = {n: self._buffer(self.values[n], block) for n in names}
+            return lax.fori_loop(0, count, one, empty)
+
+        with self._problem.params_held():
+            lowered = jax.jit(record).lower(self._positions, np.int32(0), np.int32(0), self._data)
+        return _compile(lowered)
+
+    def record(self, program: Any, positions: Any, first: int, count: int) -> dict[str, Any]:
+        draws = jax.device_get(program(positions, np.int32(first), np.int32(count), self._data))
+        return {name: values[:, :count] for name, values in draws.items()}
+
+    def _start_inputs(self, chains: range) -> tuple[Any, Any]:
+        each = [(np.uint32(chain), self._problem.initial_values(chain)) for chain in chains]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+        return stacked if self._vectorized else each[0]
+
+    def _start_chains(self, numbers: Any, given: Any, data: Any) -> Any:
+        call = self._arguments.with_arrays(data)
+        start = functools.partial(self._problem.start, self._kernel, call=call)
+        return self._over_chains(start)(numbers, given)
+
+    def _advance_chains(self, state: Any, limits: Limits, data: Any) -> tuple[Any, Any, Stride]:
+        call = self._arguments.with_arrays(data)
+        depth_limit = None if self.depth_limits is None else limits.tree_depth
+
+        def transition(before: Any) -> tuple[Any, dict[str, Any]]:
+            after = self._kernel.sample(before, *call)
+            return after, transition_stats(before, after, depth_limit)
+
+        def unfinished(carry: tuple[Any, Any, Stride]) -> Any:
+            done = carry[2]
+            room = (done.kept < self.capacity) & (done.work < limits.work)
+            return room & (done.iteration < limits.stop)
+
+        def step(carry: tuple[Any, Any, Stride]) -> tuple[Any, Any, Stride]:
+            state, positions, done = carry
+            state, stats = self._over_chains(transition)(state)
+            # Every iteration is written to the next slot; only a kept one moves past it.
+            return (
+                state,
+                self._store(positions, done.kept, self._position(state)),
+                Stride(
+                    iteration=done.iteration + 1,
+                    kept=done.kept + ((done.iteration + 1) % limits.keep_every == 0),
+                    work=done.work + 1 + jnp.max(stats.get("n_steps", 0)).astype("int32"),
+                    divergences=done.divergences + stats.get("diverging", False),
+                    saturated=done.saturated + stats.get("reached_max_tree_depth", False),
+                    step_size=jnp.full_like(done.step_size, stats.get("step_size", math.nan)),
+                    stats=self._store(done.stats, done.kept, stats),
+                ),
+            )
+
+        def buffers(tree: Any) -> Any:
+            one = (lambda leaf: leaf[0]) if self._vectorized else jnp.asarray
+            return jax.tree.map(lambda leaf: self._buffer(one(leaf), self.capacity), tree)
+
+        stats = self._over_chains(lambda one: transition_stats(one, one, depth_limit))(state)
+        zero, zeros = jnp.zeros((), "int32"), jnp.zeros(self._width, "int32")
+        nothing = Stride(limits.first, zero, zero, zeros, zeros, zeros * 0.0, buffers(stats))
+        return lax.while_loop(unfinished, step, (state, buffers(self._position(state)), nothing))
+
+    def _position(self, state: Any) -> Any:
+        return getattr(state, self._kernel.sample_field)
+
+    def _buffer(self, like: Any, draws: int) -> Any:
+        return jnp.zeros((self._width, draws, *like.shape), like.dtype)
+
+    def _store(self, buffers: Any, slot: Any, values: Any) -> Any:
+        def store(buffer: Any, value: Any) -> Any:
+            value = jnp.reshape(value, (self._width, *buffer.shape[2:])).astype(buffer.dtype)
+            return lax.dynamic_update_index_in_dim(buffer, value, slot, axis=1)
+
+        return jax.tree.map(store, buffers, values)
+
+
+def trace_programs(problem: Problem) -> Programs:
+    """The programs for the first way of passing the data that the model can take."""
+    ways = list(ways_to_pass(problem.request.args, problem.request.kwargs))
+    for arguments in ways:
+        try:
+            return Programs(problem, arguments, eager_start=False)
+        except Exception:
+            continue
+    # As NumPyro itself runs it: some kernels keep values from `init` that must be concrete.
+    return Programs(problem, ways[-1], eager_start=True)
+
+
+def working_bytes(compiled: Any) -> int:
+    """A program's results and intermediates."""
+    memory = compiled.memory_analysis()
+    return 0 if memory is None else int(memory.output_size_in_bytes + memory.temp_size_in_bytes)
+
+
+def _compile(lowered: Any) -> Any:
+    compiled = lowered.compile()
+    release_free_memory()
+    return compiled
+
+
+def _one_draw(buffer: Any) -> Any:
+    return jax.ShapeDtypeStruct(buffer.shape[2:], buffer.dtype)
+
+
+def _nbytes(leaf: Any) -> int:
+    return int(math.prod(leaf.shape) * leaf.dtype.itemsize)

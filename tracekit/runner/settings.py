@@ -1,0 +1,162 @@
+"""What the user asked of a run, checked and in one form."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracekit.checks import mapping, real_between, suggestion, whole_number
+from tracekit.errors import InputError
+
+MOST_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
+_DEEPEST_TREE = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How long to sample, and how. "auto" is replaced by what it stands for."""
+
+    draws: int
+    warmup: int
+    chains: int
+    seed: int
+    thin: int
+    save_warmup: bool
+    adaptation: str
+    chain_method: str
+    precision: str | None
+
+    def __post_init__(self) -> None:
+        draws = whole_number("draws", self.draws, 1, MOST_ITERATIONS)
+        methods = {"auto": "sequential", "vectorised": "vectorized"}
+        vars(self).update(
+            draws=draws,
+            warmup=whole_number("warmup", self.warmup, 0, MOST_ITERATIONS),
+            chains=whole_number("chains", self.chains, 1),
+            seed=whole_number("seed", self.seed, 0, 2**64 - 1),
+            thin=whole_number("thin", self.thin, 1, draws),
+            save_warmup=bool(self.save_warmup),
+            adaptation=_choice("adaptation", self.adaptation, ["stan"], {"auto": "stan"}),
+            chain_method=_choice(
+                "chain_method", self.chain_method, ["sequential", "vectorized"], methods
+            ),
+        )
+        if self.precision is not None:
+            _choice("precision", self.precision, ["float32", "float64"], {})
+
+    @property
+    def vectorized(self) -> bool:
+        return self.chain_method == "vectorized"
+
+    @property
+    def chain_groups(self) -> list[range]:
+        """The chains that advance together, in the order in which they run."""
+        size = self.chains if self.vectorized else 1
+        return [range(first, first + size) for first in range(0, self.chains, size)]
+
+
+@dataclass(frozen=True)
+class Nuts:
+    """The settings that go to NumPyro's NUTS."""
+
+    target_accept: float = 0.8
+    max_tree_depth: int | tuple[int, int] = 10
+    step_size: float = 1.0
+    adapt_step_size: bool = True
+    adapt_mass_matrix: bool = True
+    dense_mass: bool | list[tuple[str, ...]] = False
+    inverse_mass_matrix: Any = None
+    init_strategy: Any = None
+
+    def __post_init__(self) -> None:
+        depth = self.max_tree_depth
+        pair = isinstance(depth, tuple | list) and len(depth) == 2
+        given: Any = depth if pair else [depth]
+        depths = tuple(whole_number("max_tree_depth", d, 1, _DEEPEST_TREE) for d in given)
+        vars(self).update(
+            target_accept=real_between("target_accept", self.target_accept, 0, 1),
+            max_tree_depth=depths if pair else depths[0],
+            step_size=real_between("step_size", self.step_size, 0),
+            adapt_step_size=bool(self.adapt_step_size),
+            adapt_mass_matrix=bool(self.adapt_mass_matrix),
+        )
+        if not isinstance(self.dense_mass, bool) and not (
+            isinstance(self.dense_mass, list)
+            and all(isinstance(block, tuple) for block in self.dense_mass)
+        ):
+            raise InputError(
+                "dense_mass must be True, False, or a list of tuples of site names, "
+                f"not {self.dense_mass!r}."
+            )
+        if self.init_strategy is not None and not callable(self.init_strategy):
+            raise InputError(
+                "init_strategy must be one of NumPyro's, such as numpyro.infer.init_to_median, "
+                f"not {self.init_strategy!r}. For values, use initial_values."
+            )
+
+    def changed(self) -> list[str]:
+        """The names of the settings that are not at their defaults."""
+        values = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]
+        return [
+            name
+            for name, value, default in values
+            if (value is not None if default is None else value != default)
+        ]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What to store, and how to label it."""
+
+    var_names: Sequence[str] | None
+    coords: Mapping[str, Any]
+    dims: Mapping[str, Any]
+    attrs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.var_names is None:
+            return
+        single = isinstance(self.var_names, str) or not isinstance(self.var_names, Iterable)
+        names = [self.var_names] if single else list(self.var_names)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise InputError(f"var_names must name at least one site, not {self.var_names!r}.")
+        vars(self)["var_names"] = names
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    initial_values: Any
+    """None, or after checking a list with one dict for each chain."""
+    settings: Settings
+    nuts: Nuts
+    contents: Contents
+    budget: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.args, tuple | list):
+            raise InputError(
+                f"model_args must be a tuple, not {type(self.args).__name__}. "
+                "Write model_args=(x,) for one argument, or use model_kwargs for a dict."
+            )
+        values, chains = self.initial_values, self.settings.chains
+        if values is None:
+            return
+        each = list(values) if isinstance(values, list | tuple) else [values] * chains
+        if len(each) != chains:
+            raise InputError(
+                f"initial_values has {len(each)} entries for {chains} chains. "
+                "Give one dict for all chains, or a list with one for each."
+            )
+        each = [mapping("initial_values", entry) for entry in each]
+        if any(entry.keys() != each[0].keys() for entry in each):
+            raise InputError("initial_values must name the same sites for every chain.")
+        vars(self)["initial_values"] = each if each[0] else None
+
+
+def _choice(name: str, value: Any, known: list[str], aliases: Mapping[str, str]) -> str:
+    if not isinstance(value, str) or value not in (*known, *aliases):
+        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, [*known, *aliases])}")
+    return aliases.get(value, value)
