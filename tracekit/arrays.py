@@ -95,10 +95,10 @@ def shard_regions(array: ArraySpec, region: Region) -> Iterator[Region]:
 def shard_pieces(piece: Piece) -> Iterator[Piece]:
     """Views of `piece`, one for each shard that it touches."""
     for region in shard_regions(piece.array, piece.region):
-        within = (
+        within: list[Any] = [
             slice(part.start - whole.start, part.stop - whole.start)
             for part, whole in zip(region, piece.region, strict=True)
-        )
+        ]
         yield Piece(piece.array, region, piece.values[(*within, ...)])
 
 

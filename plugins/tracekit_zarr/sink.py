@@ -105,7 +105,7 @@ class ZarrSink:
         """The array at its declared size, whatever its stored document shows to others."""
         if (array, reading) not in self._arrays:
             path = StorePath(ShardStore(self._folder, strict=reading), array.path)
-            document = metadata.array_document(array, array.shape)
+            document: Any = metadata.array_document(array, array.shape)
             # With every chunk written, one that is missing can only be damage.
             config: Any = {"write_empty_chunks": True, "order": "C"}
             self._arrays[array, reading] = zarr.Array(zarr.AsyncArray(document, path, config))

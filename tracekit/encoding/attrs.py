@@ -56,6 +56,11 @@ def plain_attrs(encoded: Mapping[str, Any]) -> Attributes:
     }
 
 
+def json_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes as strict JSON, without their exact types."""
+    return {key: _untyped(value) for key, value in attrs.items()}
+
+
 def _encode(value: Any, key: str) -> Any:
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biufcmMU":
         items = array.astype("int64") if array.dtype.kind in "mM" else array
@@ -77,7 +82,7 @@ def _encode(value: Any, key: str) -> Any:
         return {_TAG: "dict", "value": [_encode(list(pair), key) for pair in value.items()]}
     for name, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
-            return {_TAG: name, "value": [_encode(item, key) for item in value]}  # type: ignore[attr-defined]
+            return {_TAG: name, "value": [_encode(item, key) for item in value]}
     for name, (kind, to_text, _) in _AS_TEXT.items():
         if isinstance(value, kind):
             return {_TAG: name, "value": to_text(value)}
@@ -110,7 +115,7 @@ def _plain(value: Any) -> str | int | float:
     value = _untyped(value)
     if type(value) is int and abs(value) < 2**63:
         return value
-    if type(value) is float and math.isfinite(value):
+    if type(value) is float:
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.replace("\0", "").encode(errors="backslashreplace").decode()
@@ -123,4 +128,5 @@ def _untyped(value: Any) -> Any:
         return {str(name): _untyped(item) for name, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [_untyped(item) for item in value]
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    finite = isinstance(value, float) and math.isfinite(value)
+    return value if finite or value is None or isinstance(value, str | int) else str(value)

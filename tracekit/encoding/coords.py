@@ -40,7 +40,8 @@ def encode_coord(dim: str, labels: Any) -> dict[str, Labels]:
         ) from error
 
 
-def decode_coord(values: NDArray[Any], attrs: Attributes) -> "pd.Index[Any]":
+def decode_coord(values: NDArray[Any], attrs: Attributes) -> Any:
+    """The labels as a pandas index."""
     if "tracekit_period" in attrs:
         return pd.PeriodIndex.from_ordinals(values, freq=str(attrs["tracekit_period"]))
     if "tracekit_dtype" not in attrs:
@@ -70,7 +71,7 @@ def _encode_index(index: "pd.Index[Any]") -> Labels:
     if isinstance(index, pd.CategoricalIndex):
         index = pd.Index(list(index))
     if isinstance(index, pd.PeriodIndex):
-        return Labels(np.array(index.asi8), {"tracekit_period": index.freqstr})  # type: ignore[attr-defined]
+        return Labels(np.array(index.asi8), {"tracekit_period": index.freqstr})
     if index.inferred_type in ("date", "datetime"):
         index = pd.DatetimeIndex(index)
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):

@@ -96,7 +96,7 @@ def lazy_dataset(
     variables = {}
     for array in (a for a in arrays if a.role in ("draws", "constant")):
         parts = [_Part(stored[group, array.name], draws) for group, draws in stretches]
-        data = indexing.LazilyIndexedArray(_LazyArray(source, parts, chains))
+        data: Any = indexing.LazilyIndexedArray(_LazyArray(source, parts, chains))
         dims = [names[dim] for dim in array.dims]
         encoding = {"preferred_chunks": dict(zip(dims, array.shards, strict=True))}
         variables[names[array.name]] = xr.Variable(

@@ -1,0 +1,155 @@
+"""Reading data and options from JSON and NPZ, as people save them."""
+
+import inspect
+import json
+import math
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracekit.checks import describe, listing, near_match, printable
+from tracekit.errors import InputError, TracekitWarning
+
+# JSON has no spelling for these. Stan's and R's writers put them in quotes.
+_SPECIAL = {"nan": math.nan, "na": math.nan} | {
+    sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+
+
+def read_data(file: str) -> dict[str, Any]:
+    """Named values: lists become arrays, and single numbers stay Python's, so can give shapes."""
+    path = Path(file).expanduser()
+    shown = printable(file)
+    try:
+        if path.suffix.lower() == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
+            return _read_npz(path, shown)
+        document = _parse(path.read_bytes(), shown, "--data takes JSON or NPZ")
+    except OSError as error:
+        raise InputError(f"Cannot read {shown}: {error.strerror}. Check the path.") from error
+    if not isinstance(document, dict):
+        raise InputError(f'{shown} must hold one object of named values, such as {{"y": [1, 2]}}.')
+    return {name: _convert(name, value, shown) for name, value in document.items()}
+
+
+def json_option(flag: str, text: str | None) -> Any:
+    """An option's JSON, given in place or in a file. Its text may be secret, so is never quoted."""
+    if text is None:
+        return None
+    if text.lstrip().startswith(("{", "[")):
+        return _parse(text, flag, "keys and text need double quotes")
+    try:
+        return _parse(Path(text).expanduser().read_bytes(), f"The file of {flag}", "mend it there")
+    except OSError:
+        raise InputError(f"{flag} takes JSON text, or a file that exists and holds it.") from None
+
+
+def model_kwargs(model: Any, data: Mapping[str, Any]) -> dict[str, Any]:
+    """The data that the model takes. Files often hold more, such as the sizes that Stan needs."""
+    function: Any = getattr(model, "model", None) if hasattr(model, "sample_field") else model
+    while hasattr(function, "process_message") and function.fn is not None:
+        function = function.fn  # an effect handler passes its arguments on
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return dict(data)
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    unfilled = [name for name in named if name not in data]
+    open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters)
+    spare = [] if open_ended else [name for name in data if name not in named]
+    for name in spare:
+        # With the usual `y=None`, a misspelt `y` would silently sample the prior.
+        if match := near_match(name, unfilled):
+            raise InputError(
+                f"The data has {name!r}, but the model takes {match!r}. Rename one of them."
+            )
+    if missing := [name for name in unfilled if named[name].default is inspect.Parameter.empty]:
+        given = f"The data has {listing(data)}." if data else "Pass a file with --data."
+        raise InputError(f"The model needs {listing(missing)}. {given}")
+    if spare:
+        message = f"The model does not take {listing(spare)}; that data is not used."
+        warnings.warn(message, TracekitWarning, stacklevel=2)
+    return {name: value for name, value in data.items() if name not in spare}
+
+
+def _parse(text: str | bytes, source: str, advice: str) -> Any:
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in pairs:
+            if name in found:
+                raise InputError(f"{source} gives {name!r} twice. Keep one of them.")
+            found[name] = value
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=distinct)  # bytes may have any byte-order mark
+    except json.JSONDecodeError as error:
+        fault = f"{error.msg}, line {error.lineno}, column {error.colno}"
+    except UnicodeDecodeError:
+        fault = "it is not Unicode text; save it as UTF-8"
+    except RecursionError:
+        fault = "it is nested too deeply"
+    raise InputError(f"{source} is not valid JSON ({fault}); {advice}.")
+
+
+def _convert(name: str, value: Any, source: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _convert(f"{name}.{key}", item, source) for key, item in value.items()}
+    if not isinstance(value, list):
+        return None if value is None else _number(name, value, source)
+    shape, level = [], [value]
+    while level and all(isinstance(item, list) for item in level):
+        lengths = sorted({len(item) for item in level})
+        if len(lengths) > 1:
+            raise InputError(
+                f"{name!r} in {source} is ragged: it has rows of length {lengths[0]} and "
+                f"{lengths[-1]}. Pad them, or store one flat list with an index."
+            )
+        shape.append(lengths[0])
+        level = [item for row in level for item in row]
+    numbers = [_number(name, item, source) for item in level]
+    array = np.array(numbers)
+    return (array.astype(float) if array.dtype == object else array).reshape(shape)
+
+
+def _number(name: str, value: Any, source: str) -> int | float:
+    if isinstance(value, int | float):
+        return value
+    if value is None:  # how pandas and JavaScript write NaN
+        return math.nan
+    if isinstance(value, str) and value.lower() in _SPECIAL:
+        return _SPECIAL[value.lower()]
+    if isinstance(value, list):
+        raise InputError(f"{name!r} in {source} is ragged: it mixes lists and single numbers.")
+    raise InputError(
+        f"{name!r} in {source} is not numeric: it holds {repr(value)[:40]}. "
+        "Write numbers without quotes, and categories as integer codes."
+    )
+
+
+def _read_npz(path: Path, source: str) -> dict[str, Any]:
+    data = {}
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise InputError(f"{source} is not an NPZ file. Save it with numpy.savez.")
+        file.seek(0)
+        archive = np.load(file, allow_pickle=False)
+        for name in archive.files:
+            try:
+                array = np.asarray(archive[name])
+            except Exception as error:
+                raise InputError(
+                    f"{name!r} in {source} is ragged, not numeric or damaged ({describe(error)}). "
+                    "Save it as an array of numbers."
+                ) from error
+            if array.dtype.kind not in "biufc":
+                raise InputError(
+                    f"{name!r} in {source} is not numeric: its dtype is {array.dtype}. "
+                    "Save categories as integer codes."
+                )
+            array = array.astype(array.dtype.newbyteorder("="), copy=False)
+            data[name] = array if array.ndim else array.item()
+    return data

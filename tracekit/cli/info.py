@@ -1,0 +1,91 @@
+"""`tracekit info`."""
+
+import json
+import math
+from typing import Annotated, Any
+
+import typer
+
+import tracekit
+from tracekit.cli.tables import print_table
+from tracekit.encoding.attrs import json_attrs
+from tracekit.manifest import FORMAT_VERSION
+from tracekit.sizes import format_size
+
+
+def info(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The trace.")],
+    sink: Annotated[str | None, typer.Option(help="The sink to read it with.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Describe a trace, finished or not, without reading its draws."""
+    with tracekit.open(target, sink=sink) as trace:
+        facts = _facts(trace)
+    if as_json:
+        print(json.dumps(facts, indent=2, allow_nan=False))
+        return
+    draws = f"{facts['draws']:,} of {facts['planned_draws']:,} in every chain"
+    if len(set(facts["chain_draws"])) > 1:
+        draws += f"; by chain: {', '.join(map(str, facts['chain_draws']))}"
+    status = facts["status"] + (" (or killed)" if facts["status"] == "running" else "")
+    print_table(
+        ("", ""),
+        [
+            ("trace", facts["target"]),
+            ("status", status),
+            ("chains", facts["chains"]),
+            ("draws", draws),
+            ("size", format_size(facts["bytes"])),
+            ("format", f"{facts['format_version']}, {facts['sink']}"),
+            *([("settings", _pairs(facts["settings"]))] if facts["settings"] else []),
+            ("attributes", _pairs(facts["attrs"])),
+        ],
+    )
+    print()
+    print_table(
+        ("group", "variable", "dtype", "dimensions"),
+        [
+            (group, name, v["dtype"], _pairs(dict(zip(v["dims"], v["shape"], strict=True))))
+            for group, variables in facts["groups"].items()
+            for name, v in variables.items()
+        ],
+    )
+
+
+def _facts(trace: tracekit.Trace) -> dict[str, Any]:
+    source = trace._source
+    manifest = source.manifest
+    arrays = {array.path: array for array in manifest.layout.arrays}
+    groups: dict[str, dict[str, Any]] = {group: {} for group in manifest.layout.groups}
+    size = 0
+    for array in (a for a in arrays.values() if a.role in ("draws", "constant")):
+        groups[array.group][array.label] = {
+            "dtype": array.dtype,
+            "dims": [arrays[f"{array.group}/{dim}"].label for dim in array.dims],
+            "shape": list(manifest.shape_of(array)),
+        }
+        shape = array.shape
+        if array.role == "draws":
+            shape = (sum(manifest.counts[array.group]), *shape[2:])
+        size += math.prod(shape) * array.numpy_dtype.itemsize
+    return {
+        "target": str(source.target),
+        "sink": source.info.name,
+        "format_version": FORMAT_VERSION,
+        "status": trace.status,
+        "chains": trace.chains,
+        "draws": trace.draws,
+        "chain_draws": list(trace.chain_draws),
+        "planned_draws": arrays["posterior/draw"].shape[0],
+        "bytes": size,
+        "settings": trace.settings,
+        "attrs": json_attrs(trace.attrs),
+        "groups": groups,
+    }
+
+
+def _pairs(items: dict[str, Any]) -> str:
+    return ", ".join(
+        _pairs(value) if key == "versions" and isinstance(value, dict) else f"{key}={value}"
+        for key, value in items.items()
+    )

@@ -1,0 +1,45 @@
+"""Loading the model that `MODEL.py[:name]` points to."""
+
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from tracekit.checks import describe, printable, suggestion
+from tracekit.errors import InputError, ModelError
+
+_MODULE = "_tracekit_model"
+
+
+def load_model(reference: str) -> Any:
+    file, _, name = reference.rpartition(":")
+    if not file or not name.isidentifier() or Path(reference).is_file():
+        file, name = reference, "model"
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        raise InputError(f"There is no model file {file!r}. Check the path.")
+    loader = importlib.machinery.SourceFileLoader(_MODULE, str(path))
+    spec = importlib.util.spec_from_file_location(_MODULE, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script, so it can import its neighbours
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise ModelError(f"Loading {printable(file)} failed{where}: {describe(error)}.") from error
+    if not hasattr(module, name):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == _MODULE or hasattr(value, "sample_field")
+        ]
+        raise InputError(
+            f"{printable(file)} defines no {name!r}. {suggestion(name, own)} "
+            f"Name it as {printable(file)}:NAME."
+        )
+    return getattr(module, name)

@@ -1,0 +1,74 @@
+"""`tracekit sample`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+import tracekit
+from tracekit.cli.data import json_option, model_kwargs, read_data
+from tracekit.cli.models import load_model
+
+
+def _option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
+def sample(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL.py[:name]",
+            help="A file, and the model or kernel in it. The name defaults to `model`.",
+        ),
+    ],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="Where to store, e.g. run.zarr.")],
+    data: Annotated[str | None, _option("JSON or NPZ: the model's arguments.", "FILE")] = None,
+    draws: Annotated[int, _option("Iterations after warmup, for each chain.", "N")] = 1000,
+    warmup: Annotated[int, _option("Warmup iterations, for each chain.", "N")] = 1000,
+    chains: Annotated[int, _option("The number of chains.", "N")] = 4,
+    seed: Annotated[int, _option("The random seed.", "N")] = 0,
+    sink: Annotated[str | None, _option("The sink; by default, from the ending.", "NAME")] = None,
+    storage_options: Annotated[str | None, _option("Options for the storage.", "JSON")] = None,
+    sink_options: Annotated[str | None, _option("Options for the sink.", "JSON")] = None,
+    memory_budget: Annotated[str, _option("Such as 512MiB or '2 GB'.", "SIZE")] = "256MiB",
+    var_names: Annotated[
+        list[str] | None, _option("Store only these; repeat it or use commas.", "NAMES")
+    ] = None,
+    thin: Annotated[int, _option("Store every N-th iteration.", "N")] = 1,
+    save_warmup: Annotated[bool, _option("Store warmup too.", None, "--save-warmup")] = False,
+    coords: Annotated[str | None, _option("Labels for each dimension.", "JSON")] = None,
+    dims: Annotated[str | None, _option("Dimension names for each site.", "JSON")] = None,
+    attrs: Annotated[str | None, _option("Metadata to store.", "JSON")] = None,
+    target_accept: Annotated[float, _option("The acceptance rate to aim at.", "P")] = 0.8,
+    max_tree_depth: Annotated[int, _option("The deepest NUTS tree.", "N")] = 10,
+    step_size: Annotated[float, _option("The first step size.", "X")] = 1.0,
+    adapt_step_size: Annotated[bool, _option("Tune the step size in warmup.")] = True,
+    adapt_mass_matrix: Annotated[bool, _option("Tune the mass matrix in warmup.")] = True,
+    dense_mass: Annotated[bool, _option("Use a dense mass matrix.", None, "--dense-mass")] = False,
+    initial_values: Annotated[
+        str | None, _option("Starting values: an object, or one for each chain.", "JSON")
+    ] = None,
+    adaptation: Annotated[str, _option("The warmup scheme.", "auto|stan")] = "auto",
+    chain_method: Annotated[str, _option("How chains run.", "auto|sequential|vectorized")] = "auto",
+    precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
+    overwrite: Annotated[bool, _option("Replace a trace at TARGET.", None, "--overwrite")] = False,
+    commit_interval: Annotated[float, _option("The longest between commits.", "SECONDS")] = 30.0,
+    progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
+) -> None:
+    """Sample a NumPyro model into TARGET, in fixed memory.
+
+    A JSON option takes either JSON text or the name of a file that holds it.
+    """
+    options = dict(locals())
+    for name in ("storage_options", "sink_options", "coords", "dims", "attrs", "initial_values"):
+        options[name] = json_option("--" + name.replace("_", "-"), options[name])
+    if var_names:
+        options["var_names"] = [n.strip() for text in var_names for n in text.split(",") if n]
+    if precision == "float64":
+        # Arrays that the model's file makes on import must not be rounded to float32.
+        os.environ["JAX_ENABLE_X64"] = "1"
+    del options["data"]
+    values = {} if data is None else read_data(data)
+    options["model"] = load_model(model)
+    tracekit.sample(**options, model_kwargs=model_kwargs(options["model"], values))
