@@ -20,6 +20,8 @@ from tracekit.errors import TracekitWarning
 from tracekit.runner.tally import Tally, plural
 
 _MOST_ROWS = 8
+_FIRST_LOG_GAP = 5.0
+_LONGEST_LOG_GAP = 300.0
 _HEADINGS = ("chain", "phase", "", "draws", "divergences", "step size")
 
 
@@ -39,7 +41,7 @@ class Display:
         pass
 
     def warn(self, line: str) -> None:
-        warnings.warn(line, TracekitWarning, stacklevel=4)
+        warnings.warn(line, TracekitWarning, stacklevel=5)
 
     def preparing(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -56,7 +58,7 @@ class _Log(Display):
     """A line soon after the start, then further and further apart, up to five minutes."""
 
     def __init__(self) -> None:
-        self._gap = 5.0
+        self._gap = _FIRST_LOG_GAP
         self._due = 0.0
 
     def say(self, line: str) -> None:
@@ -74,7 +76,7 @@ class _Log(Display):
 
     def update(self, tally: Tally) -> None:
         if time.monotonic() >= self._due:
-            self._gap = min(2 * self._gap, 300)
+            self._gap = min(2 * self._gap, _LONGEST_LOG_GAP)
             self._due = time.monotonic() + self._gap
             rows = _rows(tally)
             self._report(tally, [r for r in rows if r.phase not in ("waiting", "done")])

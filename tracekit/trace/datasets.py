@@ -34,6 +34,8 @@ class _LazyArray(xr.backends.BackendArray):
             self.shape = (len(chains), draws, *array.shape[2:])
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        if not isinstance(key, indexing.VectorizedIndexer):
+            return self._read(key.tuple)
         return indexing.explicit_indexing_adapter(
             key, self.shape, indexing.IndexingSupport.OUTER, self._read
         )

@@ -1,0 +1,109 @@
+"""What several test modules share."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tracekit
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(code, *arguments, **options):
+    """Run code in a fresh interpreter, and return the JSON that it prints last."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return last_json(subprocess.run(command, capture_output=True, text=True, **options))
+
+
+def last_json(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return result
+
+
+def committed(target):
+    """The draws in each chain of a trace that may not exist yet."""
+    try:
+        return tracekit.open(target).chain_draws
+    except tracekit.TargetError:
+        return (0,)
+
+
+def spy_sink(**hooks):
+    """The Zarr sink, with `hooks[method](*arguments)` called before each such method."""
+    info = tracekit.sinks()["zarr"].info
+
+    class Spy:
+        def __init__(self, *arguments):
+            self._sink = info.open(*arguments)
+
+        def __getattr__(self, name):
+            def method(*arguments):
+                hooks.get(name, lambda *_: None)(*arguments)
+                return getattr(self._sink, name)(*arguments)
+
+            return method
+
+    return dataclasses.replace(info, open=Spy)
+
+
+def holds_draws(block):
+    return any(piece.array.role == "draws" for piece in block)
+
+
+def schema(chains=2, draws=20, width=3, **options):
+    variables = [
+        tracekit.Variable("x", (width,), dims=("k",)),
+        tracekit.Variable("lp", group="sample_stats"),
+    ]
+    return tracekit.Schema(chains=chains, draws=draws, variables=variables, **options)
+
+
+def draws(chain, start, stop, width=3):
+    """Arguments for `append`, in which each value says where it belongs."""
+    lp = chain * 1e6 + np.arange(start, stop)
+    x = lp[:, None] + np.arange(width) / width
+    return {"posterior": {"x": x}, "sample_stats": {"lp": lp}, "chain": chain}
+
+
+def assert_holds_its_draws(trace, width=3):
+    for chain, count in enumerate(trace.chain_draws):
+        view, expected = trace.select_chains([chain]), draws(chain, 0, count, width)
+        np.testing.assert_array_equal(view.posterior["x"][0], expected["posterior"]["x"])
+        np.testing.assert_array_equal(view.sample_stats["lp"][0], expected["sample_stats"]["lp"])
+
+
+def write(target, count=20, width=3, chains=2, warmup=0, **options):
+    plan = schema(chains, count, width, warmup=warmup)
+    with tracekit.TraceWriter(target, plan, **options) as writer:
+        for chain in range(chains):
+            if warmup:
+                writer.append(**draws(chain, -warmup, 0, width), warmup=True)
+            writer.append(**draws(chain, 0, count, width))
+    return writer.finalize()
+
+
+def assert_same_bits(one, another):
+    """Every variable of the Dataset `one` is in `another`, with the same bytes."""
+    assert one.data_vars
+    for name, variable in one.data_vars.items():
+        assert variable.dtype == another[name].dtype, name
+        assert variable.shape == another[name].shape, name
+        assert variable.values.tobytes() == another[name].values.tobytes(), name
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
