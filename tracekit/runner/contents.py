@@ -10,6 +10,7 @@ from tracekit.checks import listing, suggestion
 from tracekit.errors import InputError, ModelError, TracekitWarning
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
+from tracekit.runner.values import Values
 from tracekit.schema import SAMPLE_DIMS, Schema, Variable
 
 _Dims = list[str | None]
@@ -17,16 +18,17 @@ _Dims = list[str | None]
 
 def build_schema(problem: Problem, programs: Programs) -> Schema:
     contents, settings = problem.request.contents, problem.request.settings
+    values = programs.values
     observed = {
         name: _as_data(problem.sites[name].value)
         for name in problem.names("observed")
         if problem.sites[name].value is not None
     }
-    shapes = {name: value.shape for name, value in {**programs.values, **observed}.items()}
+    shapes = {name: value.shape for name, value in {**values.shapes, **observed}.items()}
     dims = _dimensions(problem, shapes)
     variables = [
-        Variable(name, shapes[name], programs.values[name].dtype, dims[name])
-        for name in _chosen(problem, programs)
+        Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
+        for name in _chosen(problem, values)
     ]
     variables += [
         Variable(name, stat.shape, stat.dtype, group="sample_stats")
@@ -54,15 +56,15 @@ def _as_data(value: Any) -> Any:
     return data.astype("float32") if data.dtype.kind == "V" else data
 
 
-def _chosen(problem: Problem, programs: Programs) -> list[str]:
+def _chosen(problem: Problem, values: Values) -> list[str]:
     unstorable = {
         **dict.fromkeys(problem.names("deterministic"), "is not an array of numbers"),
         **dict.fromkeys(problem.names("enumerated"), "is summed out"),
         **dict.fromkeys(problem.names("observed"), "is data, which observed_data holds"),
     }
-    unstorable = {name: why for name, why in unstorable.items() if name not in programs.values}
-    unstorable |= dict.fromkeys(programs.from_enumerated, "depends on a site that is summed out")
-    storable = [name for name in programs.values if name not in unstorable]
+    unstorable = {name: why for name, why in unstorable.items() if name not in values.shapes}
+    unstorable |= dict.fromkeys(values.from_enumerated, "depends on a site that is summed out")
+    storable = [name for name in values.shapes if name not in unstorable]
     asked = problem.request.contents.var_names
     if asked is None:
         for name in problem.names("deterministic"):

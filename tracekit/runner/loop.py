@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracekit.runner.allocator import release_free_memory
-from tracekit.runner.memory import MemoryPlan
 from tracekit.runner.programs import Limits, Programs, Stride
 from tracekit.runner.settings import MOST_ITERATIONS, Settings
 from tracekit.runner.tally import Tally
@@ -21,7 +20,6 @@ _NEVER = MOST_ITERATIONS + 1
 @dataclass
 class BlockLoop:
     programs: Programs
-    plan: MemoryPlan
     pipeline: Pipeline
     settings: Settings
     tally: Tally
@@ -57,14 +55,16 @@ class BlockLoop:
 
     def _store(self, lane: Lane, positions: Any, stride: Stride) -> None:
         kept = int(stride.kept)
-        for first in range(0, kept, self.plan.block):
-            self._store_block(lane, positions, stride, first, min(self.plan.block, kept - first))
+        for first in range(0, kept, self.programs.block):
+            self._store_block(
+                lane, positions, stride, first, min(self.programs.block, kept - first)
+            )
 
     def _store_block(
         self, lane: Lane, positions: Any, stride: Stride, first: int, count: int
     ) -> None:
         groups = {
-            "posterior": self.programs.record(self.plan.record, positions, first, count),
+            "posterior": self.programs.record(positions, first, count),
             "sample_stats": {n: stat[:, first : first + count] for n, stat in stride.stats.items()},
         }
         values = {

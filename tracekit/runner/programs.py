@@ -1,6 +1,6 @@
-"""The three compiled programs of a run: start chains, advance them, and turn positions into draws.
+"""The compiled programs of a run: start chains, advance them, and turn positions into draws.
 
-Advancing does not depend on the budget or on what is stored, so neither can change a chain.
+None of them depends on the budget or on what is stored, so neither can change a bit of a draw.
 """
 
 import functools
@@ -17,15 +17,15 @@ from tracekit.runner.allocator import release_free_memory
 from tracekit.runner.arguments import Arguments, ways_to_pass
 from tracekit.runner.kernels import (
     copy_kernel,
-    energy_states,
     transition_stats,
     tree_depth_limits,
 )
 from tracekit.runner.problem import Problem
-from tracekit.runner.values import Values
+from tracekit.runner.values import Values, nbytes
 from tracekit.sizes import MIB
 
 _POSITION_BYTES = 2 * MIB
+_BLOCK_BYTES = 1 * MIB
 _MOST_POSITIONS = 1024
 
 
@@ -74,24 +74,38 @@ class Programs:
                     *self._start_inputs(chains), self._data
                 )
                 state = self._start.out_info
-            unconstrained = [
-                name for part in energy_states(state) if isinstance(part.z, dict) for name in part.z
-            ]
-            size = sum(map(_nbytes, jax.tree.leaves(self._position(state)))) + 64 * self._width
+            size = sum(map(nbytes, jax.tree.leaves(self._position(state)))) + 64 * self._width
             self.capacity = min(max(_POSITION_BYTES // size, 1), _MOST_POSITIONS)
             limits = Limits(*[np.int32(0)] * len(Limits._fields))
-            self._advance: Any = jax.jit(self._advance_chains, donate_argnums=0).lower(
-                state, limits, self._data
-            )
+            inputs = (state, limits, self._data)
+            traced = jax.jit(self._advance_chains, donate_argnums=0).trace(*inputs)
+            if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(inputs)):
+                raise TypeError("the kernel kept a traced value from its init")
+            self._advance: Any = traced.lower()
             _, self._positions, stride = self._advance.out_info
             self.stats = jax.tree.map(_one_draw, stride.stats)
-            self._values = Values(problem, self._kernel, arguments, unconstrained)
             position = jax.tree.map(_one_draw, self._positions)
-            self.values, self.from_enumerated = self._values.describe(position, self._data)
+            self.values = Values(problem, self._kernel, arguments, state, position)
 
-    def compile(self) -> None:
+    def compile(self, names: Sequence[str]) -> None:
+        """Compile what it takes to store the values with these names."""
         self._start = self._start and _compile(self._start)
         self._advance = _compile(self._advance)
+        self._names, self._recorders, self.block = names, [], self.capacity
+        for batch in self.values.batches(names):
+            size = self._width * sum(nbytes(self.values.shapes[name]) for name in batch)
+            block = min(max(_BLOCK_BYTES // max(size, 1), 1), self.capacity)
+            self._recorders.append(_compile(self._lower_recorder(batch, block)))
+            self.block = min(self.block, block)
+
+    def host_bytes(self) -> int:
+        """The memory that computing takes. An accelerator's own is not the host's."""
+        on_cpu = self._problem.key.device.platform == "cpu"
+        programs = [self._advance, *self._recorders] if on_cpu else self._recorders
+        sizes = [memory for program in programs if (memory := program.memory_analysis())]
+        # One program runs at a time, but the results of all are held together.
+        scratch = max((size.temp_size_in_bytes for size in sizes if on_cpu), default=0)
+        return int(scratch + sum(size.output_size_in_bytes for size in sizes))
 
     def start(self, chains: range) -> Any:
         numbers, given = self._start_inputs(chains)
@@ -112,34 +126,31 @@ class Programs:
         state, positions, stride = self._advance(state, Limits(*map(np.int32, limits)), self._data)
         return state, positions, jax.device_get(stride)
 
-    def advance_bytes(self) -> int:
-        return working_bytes(self._advance)
+    def record(self, positions: Any, first: int, count: int) -> dict[str, Any]:
+        """The values at `count` of the kept positions, at most `block`, on the host."""
+        draws: dict[str, Any] = {}
+        for recorder in self._recorders:
+            draws |= recorder(positions, np.int32(first), np.int32(count), self._data)
+        wanted = jax.device_get({name: draws[name] for name in self._names})
+        return {name: values[:, :count] for name, values in wanted.items()}
 
-    def compile_record(self, names: Sequence[str], block: int) -> Any:
-        """A program from (positions, first, count) to the values of up to `block` draws."""
-
+    def _lower_recorder(self, names: Sequence[str], block: int) -> Any:
         def record(positions: Any, first: Any, count: Any, data: Any) -> Any:
             def chosen(position: Any) -> dict[str, Any]:
-                values = self._values.at(position, data, self._problem.key)
+                values = self.values.at(position, data, self._problem.key)
                 return {name: values[name] for name in names}
 
             # Draw by draw, so that the model's intermediates do not multiply.
             def one(i: Any, draws: Any) -> Any:
-                position = jax.tree.map(lambda buffer: buffer[:, first + i], positions)
-                if not self._vectorized:
-                    position = jax.tree.map(lambda leaf: leaf[0], position)
+                chains = slice(None) if self._vectorized else 0
+                position = jax.tree.map(lambda buffer: buffer[chains, first + i], positions)
                 return self._store(draws, i, self._over_chains(chosen)(position))
 
-            empty = {n: self._buffer(self.values[n], block) for n in names}
+            empty = {name: self._buffer(self.values.shapes[name], block) for name in names}
             return lax.fori_loop(0, count, one, empty)
 
         with self._problem.params_held():
-            lowered = jax.jit(record).lower(self._positions, np.int32(0), np.int32(0), self._data)
-        return _compile(lowered)
-
-    def record(self, program: Any, positions: Any, first: int, count: int) -> dict[str, Any]:
-        draws = jax.device_get(program(positions, np.int32(first), np.int32(count), self._data))
-        return {name: values[:, :count] for name, values in draws.items()}
+            return jax.jit(record).lower(self._positions, np.int32(0), np.int32(0), self._data)
 
     def _start_inputs(self, chains: range) -> tuple[Any, Any]:
         each = [(np.uint32(chain), self._problem.initial_values(chain)) for chain in chains]
@@ -217,12 +228,6 @@ def trace_programs(problem: Problem) -> Programs:
     return Programs(problem, ways[-1], eager_start=True)
 
 
-def working_bytes(compiled: Any) -> int:
-    """A program's results and intermediates."""
-    memory = compiled.memory_analysis()
-    return 0 if memory is None else int(memory.output_size_in_bytes + memory.temp_size_in_bytes)
-
-
 def _compile(lowered: Any) -> Any:
     compiled = lowered.compile()
     release_free_memory()
@@ -231,7 +236,3 @@ def _compile(lowered: Any) -> Any:
 
 def _one_draw(buffer: Any) -> Any:
     return jax.ShapeDtypeStruct(buffer.shape[2:], buffer.dtype)
-
-
-def _nbytes(leaf: Any) -> int:
-    return int(math.prod(leaf.shape) * leaf.dtype.itemsize)

@@ -36,17 +36,15 @@ def _run(request: Request, destination: Destination, display: Display) -> Trace:
         problem = Problem(request)
         programs = _trace(problem)
         schema = build_schema(problem, programs)
-        programs.compile()
-        device = problem.key.device
+        programs.compile([v.name for v in schema.variables if v.group == "posterior"])
         lockstep = len(settings.chain_groups[0])
-        on_cpu = device.platform == "cpu"
-        plan = plan_memory(programs, schema, request.budget, lockstep, on_cpu=on_cpu)
+        plan = plan_memory(schema, request.budget, programs.host_bytes(), lockstep)
         for chains in settings.chain_groups:
             check_start(problem, programs.start(chains), chains)
-    record = _record(problem, device.device_kind)
-    pipeline = create_trace(destination, schema, plan.writes, record)
+    record = _record(problem)
+    pipeline = create_trace(destination, schema, plan, record)
     tally = Tally(settings, pipeline, _draws_size(schema))
-    loop = BlockLoop(programs, plan, pipeline, settings, tally, lambda: display.update(tally))
+    loop = BlockLoop(programs, pipeline, settings, tally, lambda: display.update(tally))
     try:
         _announce(display, request, record, destination, schema)
         with display.following(tally), model_errors("Sampling"):
@@ -95,14 +93,14 @@ def _announce(
     )
 
 
-def _record(problem: Problem, device: str) -> dict[str, Any]:
+def _record(problem: Problem) -> dict[str, Any]:
     """The settings that are stored with the trace."""
     request = problem.request
     record = {
         **dataclasses.asdict(request.settings),
         "precision": jnp.result_type(float).name,
         "kernel": type(problem.kernel).__name__,
-        "device": device,
+        "device": problem.key.device.device_kind,
         "versions": {name: version(name) for name in ("numpyro", "jax", "jaxlib")},
     }
     if problem.kernel is not request.model:

@@ -1,35 +1,59 @@
 """From a sampler's position to the values of one draw: latent sites and deterministics."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from numpyro import handlers
 from numpyro.infer.util import constrain_fn
 from numpyro.primitives import Messenger
 
 from tracekit.runner.arguments import Arguments
+from tracekit.runner.kernels import energy_states
 from tracekit.runner.problem import Call, Problem
+from tracekit.sizes import MIB
+
+_LARGE = 1 * MIB
 
 
-@dataclass(frozen=True)
 class Values:
-    problem: Problem
-    kernel: Any
-    arguments: Arguments
-    unconstrained: Sequence[str]
-    """The sites that the kernel holds on an unconstrained scale."""
+    def __init__(
+        self, problem: Problem, kernel: Any, arguments: Arguments, state: Any, position: Any
+    ) -> None:
+        """`state` and `position`, which is that of one chain, are needed only for their shapes."""
+        self._problem, self._kernel, self._arguments = problem, kernel, arguments
+        self._unconstrained = [
+            name
+            for name in problem.names("continuous")
+            if any(name in part.z for part in energy_states(state))
+        ]
+        self.shapes: dict[str, Any] = {}
+        self.from_enumerated: set[str] = set()
+        self._describe(position)
+
+    def batches(self, names: Collection[str]) -> list[list[str]]:
+        """The sets of values to compute for these names, a program for each.
+
+        How XLA rounds one value depends on what else its program computes. So the model alone
+        decides the batches: the latents, the small deterministics, and each large one.
+        """
+        deterministic = set(self._problem.names("deterministic"))
+        batches: dict[object, list[str]] = {}
+        for name, value in self.shapes.items():
+            large = name in deterministic and nbytes(value) > _LARGE
+            if name not in self.from_enumerated:
+                batches.setdefault(name if large else name in deterministic, []).append(name)
+        return [batch for batch in batches.values() if not set(batch).isdisjoint(names)]
 
     def at(self, position: Any, data: Any, key: Any) -> dict[str, Any]:
         """Every storable value, by name. `key` draws the sites that are summed out."""
-        problem, call = self.problem, self.arguments.with_arrays(data)
-        if problem.model is not None and self.unconstrained:
+        problem, call = self._problem, self._arguments.with_arrays(data)
+        if self._unconstrained:
             values = self._replay(position, call, key)
         else:
-            values = self.kernel.postprocess_fn(*call)(position)
+            values = self._kernel.postprocess_fn(*call)(position)
         if problem.model is None:
             return {
                 jax.tree_util.keystr(path, simple=True, separator=".") or "x": _storable(leaf)
@@ -41,8 +65,17 @@ class Values:
             if name in values and problem.sites[name].shape is not None
         }
 
-    def describe(self, position: Any, data: Any) -> tuple[dict[str, Any], set[str]]:
-        """Each value's shape and dtype, and which values rest on a site that is summed out."""
+    def _replay(self, position: Any, call: Call, key: Any) -> Any:
+        """Run the model: a kernel's cached transforms miss a bound that depends on another site."""
+        free = {name: value for name, value in position.items() if name in self._unconstrained}
+        rest = {name: value for name, value in position.items() if name not in free}
+        model = handlers.substitute(self._problem.model, data=rest)
+        if self._problem.names("enumerated"):
+            model = handlers.seed(model, key)
+        return rest | constrain_fn(_DefaultKey(model), *call, free, return_deterministic=True)
+
+    def _describe(self, position: Any) -> None:
+        """Find each value's shape and dtype, and which values rest on a site that is summed out."""
         order: list[str] = []
 
         def in_order(key: Any, position: Any, data: Any) -> list[Any]:
@@ -51,34 +84,26 @@ class Values:
             return list(values.values())
 
         trace = jax.make_jaxpr(in_order, return_shape=True)
-        traced, shapes = trace(self.problem.key, position, data)
+        traced, shapes = trace(self._problem.key, position, self._arguments.arrays())
+        self.shapes = dict(zip(order, shapes, strict=True))
         random = {id(traced.jaxpr.invars[0])}
         for equation in traced.jaxpr.eqns:
             if not random.isdisjoint(map(id, equation.invars)):
                 random.update(map(id, equation.outvars))
         outputs = zip(order, traced.jaxpr.outvars, strict=True)
-        return dict(zip(order, shapes, strict=True)), {n for n, v in outputs if id(v) in random}
-
-    def _replay(self, position: Any, call: Call, key: Any) -> Any:
-        """Run the model: a kernel's cached transforms miss a bound that depends on another site."""
-        free = {name: value for name, value in position.items() if name in self.unconstrained}
-        rest = {name: value for name, value in position.items() if name not in free}
-        model = _Replay(handlers.substitute(self.problem.model, data=rest))
-        if self.problem.names("enumerated"):
-            model = handlers.seed(model, key)
-        return rest | constrain_fn(model, *call, free, return_deterministic=True)
+        self.from_enumerated = {name for name, output in outputs if id(output) in random}
 
 
-class _Replay(Messenger):  # type: ignore[misc]
+class _DefaultKey(Messenger):  # type: ignore[misc]
+    """Gives `numpyro.prng_key()` the key that NumPyro gives it inside the density."""
+
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
-            msg["value"] = jax.random.key(0)  # as NumPyro does inside the density
+            msg["value"] = jax.random.key(0)
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
-        # XLA may round differently when it fuses across sites, and which sites are stored
-        # decides what it fuses.
-        if msg["type"] in ("sample", "deterministic") and isinstance(msg["value"], jax.core.Tracer):
-            msg["value"] = lax.optimization_barrier(msg["value"])
+
+def nbytes(value: Any) -> int:
+    return int(math.prod(value.shape) * value.dtype.itemsize)
 
 
 def _storable(value: Any) -> Any:
