@@ -50,7 +50,9 @@ def sample(
         str | None, _option("Starting values: an object, or one for each chain.", "JSON")
     ] = None,
     adaptation: Annotated[str, _option("The warmup scheme.", "auto|stan")] = "auto",
-    chain_method: Annotated[str, _option("How chains run.", "auto|sequential|vectorized")] = "auto",
+    chain_method: Annotated[
+        str, _option("auto, interleaved, sequential or vectorized.", "METHOD")
+    ] = "auto",
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
     overwrite: Annotated[bool, _option("Replace a trace at TARGET.", None, "--overwrite")] = False,
     commit_interval: Annotated[float, _option("The longest between commits.", "SECONDS")] = 30.0,

@@ -68,7 +68,7 @@ def sample(
         initial_values: Where some or all latent sites start, on their own (constrained) scale:
             one dict for all chains, or a list with one for each.
         adaptation: "stan" is NumPyro's windowed warmup; "auto" chooses.
-        chain_method: "sequential", "vectorized", or "auto" to choose.
+        chain_method: "interleaved", "sequential", "vectorized", or "auto" to choose.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
         commit_interval: The most seconds between commits.

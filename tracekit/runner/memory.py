@@ -1,20 +1,40 @@
-"""Sharing the budget between the compiled programs and the writer."""
+"""Sharing the budget between the compiled programs, the chains' states and the writer."""
+
+from dataclasses import dataclass
 
 from tracekit.layout.chunks import Arrival, WritePlan, plan_writes, smallest_budget
+from tracekit.runner.programs import Programs
+from tracekit.runner.settings import Request
 from tracekit.schema import Schema
 from tracekit.sizes import budget_too_small, format_size
 
 
-def plan_memory(schema: Schema, budget: int, computing: int, lockstep: int) -> WritePlan:
+@dataclass(frozen=True)
+class MemoryPlan:
+    rounds: list[list[range]]
+    """Groups of chains. Those in one round take turns; a round ends before the next begins."""
+    writes: WritePlan
+
+
+def plan_memory(request: Request, programs: Programs, schema: Schema) -> MemoryPlan:
     """The writer gets what computing leaves, and sizes the blocks that it stores from that."""
+    groups = request.settings.chain_groups
+    lockstep = len(groups[0])
     arrival = Arrival(active=lockstep, lockstep=lockstep)
-    storing = smallest_budget(schema, arrival)
-    if computing + storing > budget:
+    computing, storing = programs.host_bytes(), smallest_budget(schema, arrival)
+    spare = request.budget - computing - storing
+    if spare < 0:
         together = f" of {lockstep} vectorized chains" if lockstep > 1 else ""
         raise budget_too_small(
-            budget,
+            request.budget,
             computing + storing,
             f"computing a draw{together} takes {format_size(computing)}, "
             f"and storing it {format_size(storing)}",
         )
-    return plan_writes(schema, budget - computing, arrival)
+    # Turns change no draw, so unlike the chain method they may depend on the budget.
+    resting = (len(groups) - 1) * programs.state_bytes
+    if request.settings.chain_method == "interleaved" and resting <= spare // 8:
+        rounds, computing = [groups], computing + resting
+    else:
+        rounds = [[chains] for chains in groups]
+    return MemoryPlan(rounds, plan_writes(schema, request.budget - computing, arrival))

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tracekit.runner.allocator import release_free_memory
 from tracekit.runner.arguments import Arguments, ways_to_pass
+from tracekit.runner.compiling import compile_program
 from tracekit.runner.kernels import (
     copy_kernel,
     transition_stats,
@@ -74,6 +74,7 @@ class Programs:
                     *self._start_inputs(chains), self._data
                 )
                 state = self._start.out_info
+            self.state_bytes = sum(map(nbytes, jax.tree.leaves(state)))
             size = sum(map(nbytes, jax.tree.leaves(self._position(state)))) + 64 * self._width
             self.capacity = min(max(_POSITION_BYTES // size, 1), _MOST_POSITIONS)
             limits = Limits(*[np.int32(0)] * len(Limits._fields))
@@ -89,13 +90,13 @@ class Programs:
 
     def compile(self, names: Sequence[str]) -> None:
         """Compile what it takes to store the values with these names."""
-        self._start = self._start and _compile(self._start)
-        self._advance = _compile(self._advance)
+        self._start = self._start and compile_program(self._start)
+        self._advance = compile_program(self._advance)
         self._names, self._recorders, self.block = names, [], self.capacity
         for batch in self.values.batches(names):
             size = self._width * sum(nbytes(self.values.shapes[name]) for name in batch)
             block = min(max(_BLOCK_BYTES // max(size, 1), 1), self.capacity)
-            self._recorders.append(_compile(self._lower_recorder(batch, block)))
+            self._recorders.append(compile_program(self._lower_recorder(batch, block)))
             self.block = min(self.block, block)
 
     def host_bytes(self) -> int:
@@ -226,12 +227,6 @@ def trace_programs(problem: Problem) -> Programs:
             continue
     # As NumPyro itself runs it: some kernels keep values from `init` that must be concrete.
     return Programs(problem, ways[-1], eager_start=True)
-
-
-def _compile(lowered: Any) -> Any:
-    compiled = lowered.compile()
-    release_free_memory()
-    return compiled
 
 
 def _one_draw(buffer: Any) -> Any:

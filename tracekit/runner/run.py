@@ -37,19 +37,25 @@ def _run(request: Request, destination: Destination, display: Display) -> Trace:
         programs = _trace(problem)
         schema = build_schema(problem, programs)
         programs.compile([v.name for v in schema.variables if v.group == "posterior"])
-        lockstep = len(settings.chain_groups[0])
-        plan = plan_memory(schema, request.budget, programs.host_bytes(), lockstep)
+        plan = plan_memory(request, programs, schema)
         for chains in settings.chain_groups:
             check_start(problem, programs.start(chains), chains)
     record = _record(problem)
-    pipeline = create_trace(destination, schema, plan, record)
+    pipeline = create_trace(destination, schema, plan.writes, record)
     tally = Tally(settings, pipeline, _draws_size(schema))
-    loop = BlockLoop(programs, pipeline, settings, tally, lambda: display.update(tally))
+    loop = BlockLoop(
+        programs,
+        pipeline,
+        settings,
+        tally,
+        lambda: display.update(tally),
+        destination.commit_interval,
+    )
     try:
         _announce(display, request, record, destination, schema)
         with display.following(tally), model_errors("Sampling"):
-            for chains in settings.chain_groups:
-                loop.run(chains)
+            for groups in plan.rounds:
+                loop.run(groups)
             pipeline.close("complete")
     except BaseException as error:
         close_after(error, pipeline)
@@ -82,8 +88,9 @@ def _announce(
     display: Display, request: Request, record: Any, destination: Destination, schema: Schema
 ) -> None:
     settings = request.settings
+    kind = "vectorized chain" if settings.vectorized else "chain"
     display.say(
-        f"Sampling {plural(settings.chains, settings.chain_method + ' chain')} of "
+        f"Sampling {plural(settings.chains, kind)} of "
         f"{settings.warmup:,} warmup + {settings.draws:,} draws with {record['kernel']}, "
         f"in {record['precision']} on {record['device']}."
     )

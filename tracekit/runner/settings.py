@@ -28,7 +28,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         draws = whole_number("draws", self.draws, 1, MOST_ITERATIONS)
-        methods = {"auto": "sequential", "vectorised": "vectorized"}
+        methods = {"auto": "interleaved", "vectorised": "vectorized"}
         vars(self).update(
             draws=draws,
             warmup=whole_number("warmup", self.warmup, 0, MOST_ITERATIONS),
@@ -38,7 +38,10 @@ class Settings:
             save_warmup=bool(self.save_warmup),
             adaptation=_choice("adaptation", self.adaptation, ["stan"], {"auto": "stan"}),
             chain_method=_choice(
-                "chain_method", self.chain_method, ["sequential", "vectorized"], methods
+                "chain_method",
+                self.chain_method,
+                ["interleaved", "sequential", "vectorized"],
+                methods,
             ),
         )
         if self.precision is not None:
@@ -50,7 +53,7 @@ class Settings:
 
     @property
     def chain_groups(self) -> list[range]:
-        """The chains that advance together, in the order in which they run."""
+        """The chains that advance together, in order."""
         size = self.chains if self.vectorized else 1
         return [range(first, first + size) for first in range(0, self.chains, size)]
 

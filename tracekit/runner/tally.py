@@ -65,7 +65,8 @@ class Tally:
         counts = self._pipeline.committed.counts["posterior"]
         took = duration(time.monotonic() - self._started)
         if self._pipeline.committed.status != "complete":
-            return f"Ended early, after {took}. The trace keeps {plural(sum(counts), 'draw')}."
+            kept = f"{plural(sum(counts), 'draw')}, {min(counts):,} of them in every chain"
+            return f"Ended early, after {took}. The trace keeps {kept}."
         return (
             f"Stored {plural(len(counts), 'chain')} of {plural(counts[0], 'draw')} "
             f"({format_size(self._size)}) in {took}, "

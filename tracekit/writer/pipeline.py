@@ -65,6 +65,12 @@ class Pipeline:
             for part, own in parts:
                 self._feed(part, own, draws, wait=timeout is None)
 
+    def seal(self) -> None:
+        """Send half-filled buffers on their way, because their chains are going to rest."""
+        with self._changed:
+            self.staging.seal_all()
+            self._changed.notify_all()
+
     def flush(self) -> None:
         """Commit all that was put so far, and wait for it."""
         with self._changed:

@@ -1,0 +1,32 @@
+"""Compiling, in a way that leaves the process no larger than XLA's own account of it."""
+
+import ctypes
+import os
+from typing import Any
+
+import jax
+
+# glibc keeps what is freed in an arena for each thread. Other C libraries have no such call.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+# The YNNPACK kernels for sums and products allocate at each call, unseen by memory_analysis().
+# That fragments glibc's heap: by over 500 MiB for 20,000 normals on one core.
+_LIBRARY_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
+
+
+def compile_program(lowered: Any) -> Any:
+    users_choice = _LIBRARY_KERNELS in os.environ.get("XLA_FLAGS", "")
+    try:
+        compiled = lowered.compile({} if users_choice else {_LIBRARY_KERNELS: ""})
+    except jax.errors.JaxRuntimeError as error:
+        if _LIBRARY_KERNELS not in str(error):
+            raise
+        compiled = lowered.compile()  # a later XLA may drop the option
+    release_free_memory()
+    return compiled
+
+
+def release_free_memory() -> None:
+    """Compiling leaves over 100 MiB behind, and each of XLA's threads a copy of its buffers."""
+    if _malloc_trim is not None:
+        _malloc_trim(0)
