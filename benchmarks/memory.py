@@ -8,7 +8,6 @@ import dataclasses
 import json
 import os
 import resource
-import sys
 import time
 from pathlib import Path
 
@@ -97,12 +96,12 @@ def sample_model(options, stretches):
     def look_at_device():
         device_peaks[-1] = max(device_peaks[-1], sum(a.nbytes for a in jax.live_arrays()) / MIB)
 
-    def measured(loop, chains):
+    def measured(loop, groups):
         device_peaks.append(0)
         loop.on_progress = look_at_device
         started = time.monotonic()
         with stretches:
-            run_chains(loop, chains)
+            run_chains(loop, groups)
         seconds.append(time.monotonic() - started)
 
     BlockLoop.run = measured
@@ -113,6 +112,7 @@ def sample_model(options, stretches):
         draws=options.draws,
         warmup=options.warmup,
         chains=options.chains,
+        chain_method=options.chain_method,
         max_tree_depth=options.max_tree_depth,
         memory_budget=options.budget,
         precision="float64",
@@ -123,6 +123,26 @@ def sample_model(options, stretches):
     return trace, {"device_by_chain": device_peaks, "sampling_seconds": sum(seconds)}
 
 
+def sample_in_memory(options):
+    """The same work with NumPyro alone."""
+    import jax
+    import numpyro
+    from numpyro.infer import MCMC, NUTS
+
+    import workloads
+
+    numpyro.enable_x64()
+    sizes = {
+        "num_warmup": options.warmup,
+        "num_samples": options.draws,
+        "num_chains": options.chains,
+    }
+    kernel = NUTS(getattr(workloads, options.workload))
+    mcmc = MCMC(kernel, **sizes, chain_method="sequential", progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", help="`writer`, or a model in workloads.py")
@@ -131,10 +151,14 @@ def main():
     parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--warmup", type=int, default=200)
     parser.add_argument("--chains", type=int, default=4)
+    parser.add_argument(
+        "--chain-method", default="auto", help="`sequential` gives figures by chain"
+    )
     parser.add_argument("--max-tree-depth", type=int, default=10)
     parser.add_argument("--budget", default="256MiB")
     parser.add_argument("--throttle", type=float, default=float("inf"), metavar="MIB_PER_S")
     parser.add_argument("--discard", action="store_true", help="store no draws")
+    parser.add_argument("--numpyro", action="store_true", help="run NumPyro's MCMC instead")
     parser.add_argument(
         "--one-core",
         action="store_true",
@@ -144,6 +168,10 @@ def main():
     if options.one_core and ON_LINUX:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])
+    if options.numpyro:
+        sample_in_memory(options)
+        print(json.dumps({"peak": peak()}))
+        return
     stretches = Stretches()
     workload = feed_writer if options.workload == "writer" else sample_model
     trace, figures = workload(options, stretches)
@@ -155,8 +183,7 @@ def main():
         "at_start": stretches.starts[0],
         "peak_by_chain": stretches.peaks,
     }
-    json.dump(figures, sys.stdout)
-    print()
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

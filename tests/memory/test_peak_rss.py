@@ -1,0 +1,91 @@
+"""The memory promise, as the peak RSS of whole processes. Sizes are in MiB."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, last_json
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peaks are read from /proc")
+
+
+@pytest.fixture
+def measure(target):
+    def measure(workload, **options):
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in options.items()
+        ]
+        command = [sys.executable, ROOT / "benchmarks/memory.py", workload, target, *flags]
+        figures = last_json(subprocess.run(command, capture_output=True, text=True))
+        shutil.rmtree(target)
+        assert figures["status"] == "complete"
+        # Compiling peaks above sampling, so the overall peak alone would let growth hide.
+        return figures | {"sampling": max(figures["peak_by_chain"])}
+
+    return measure
+
+
+def test_a_writer_into_a_slow_sink_stays_within_a_small_budget(measure):
+    run = measure("writer", draws=100, budget="16MiB", throttle=150)
+    assert run["trace"] > 20 * 16
+    assert run["sampling"] - run["at_start"] <= 16
+
+
+def test_a_run_far_larger_than_its_budget_stays_within_it(measure):
+    run = measure("outer", draws=200, budget="32MiB")
+    assert run["trace"] > 15 * 32
+    assert run["sampling"] - run["at_start"] <= 32
+
+
+@pytest.mark.slow
+def test_a_writer_fed_4_gb_at_full_speed(measure):
+    floor, tenth, run = (measure("writer", draws=n, budget="128MiB") for n in (2, 100, 1000))
+    assert run["trace"] * 2**20 >= 4e9
+    assert run["peak"] <= floor["peak"] + 128
+    assert run["sampling"] - run["at_start"] <= 128
+    assert run["peak"] <= 1.05 * tenth["peak"]
+
+
+@pytest.mark.slow
+def test_outer_is_flat_between_100_and_1000_draws(measure):
+    short, long = (measure("outer", draws=n, one_core=True) for n in (100, 1000))
+    assert long["trace"] > 2700
+    assert long["peak"] <= 600
+    assert long["peak"] == pytest.approx(short["peak"], rel=0.05)
+    assert long["sampling"] <= 1.05 * short["sampling"]
+
+
+@pytest.mark.slow
+def test_flood_into_a_sink_at_a_tenth_of_the_samplers_speed(measure):
+    options = {"chains": 2, "warmup": 50, "budget": "64MiB"}
+    free = measure("flood", draws=60, discard=True, **options)
+    floor = measure("flood", draws=2, **options)
+    run = measure(
+        "flood", draws=60, throttle=free["trace"] / free["sampling_seconds"] / 10, **options
+    )
+    assert run["peak"] <= floor["peak"] + 64
+    assert run["sampling"] - run["at_start"] <= 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workload", "draws"), [("irt", 40), ("wide", 10)])
+def test_nothing_grows_from_chain_to_chain(measure, workload, draws):
+    run = measure(
+        workload, chain_method="sequential", chains=8, draws=draws, warmup=30, max_tree_depth=3
+    )
+    device, host = run["device_by_chain"], run["peak_by_chain"]
+    assert len(device) == 8
+    assert 0 < max(device) <= 1.001 * device[0]
+    assert max(host[4:]) <= 1.05 * max(host[:4])
+    assert run["sampling"] - run["at_start"] <= 256
+
+
+@pytest.mark.slow
+def test_warmup_keeps_no_record_of_its_steps(measure):
+    options = {"chains": 1, "draws": 10, "max_tree_depth": 5, "one_core": True}
+    short, long = (measure("plain", warmup=n, **options) for n in (100, 1000))
+    assert long["peak"] <= 1.05 * short["peak"]
+    assert long["sampling"] <= 1.05 * short["sampling"]
