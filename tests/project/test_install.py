@@ -1,0 +1,54 @@
+"""The project as a user gets it: installed somewhere else, with only what it declares."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd):
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as one commit, so that what is not committed yet is tested too."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    run("git", "init", "-q", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    run("git", *author, "-c", "commit.gpgsign=false", "commit", "-qm", "Copy", cwd=copy)
+    return copy
+
+
+def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, tmp_path):
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/tracekit"
+    run(pip, "wheel", "-q", "--no-deps", repository, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"tracekit/py.typed", "tracekit_zarr/py.typed"} <= set(names)
+    assert any(name.endswith("/LICENSE") for name in names)
+    shutil.copy(ROOT / "examples/eight_schools.py", tmp_path)
+    for i, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
+        run(pip, "install", "-q", "-c", ROOT / "constraints.txt", source, cwd=tmp_path)
+        run(command, "sample", "eight_schools.py", f"{i}.zarr", "--draws=50", cwd=tmp_path)
+        facts = json.loads(run(command, "info", f"{i}.zarr", "--json", cwd=tmp_path))
+        assert (facts["status"], facts["draws"]) == ("complete", 50)
+        run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
+        assert not command.exists()
