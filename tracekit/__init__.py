@@ -1,6 +1,6 @@
 """Run and store large MCMC in fixed memory. The names listed here are the whole public API."""
 
-from tracekit.arrays import ArraySpec, Block, Layout, Piece, Region
+from tracekit.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.errors import (
     BackpressureTimeout,
     BudgetError,
@@ -19,6 +19,8 @@ from tracekit.runner.api import sample
 from tracekit.schema import Schema, Variable
 from tracekit.target import Target
 from tracekit.trace.trace import Trace, open
+from tracekit.transfer.convert import convert
+from tracekit.transfer.verify import verify
 from tracekit.writer.writer import TraceWriter
 
 __all__ = [
@@ -44,8 +46,11 @@ __all__ = [
     "TracekitError",
     "TracekitWarning",
     "Variable",
+    "convert",
     "hookimpl",
     "open",
     "sample",
     "sinks",
+    "split_region",
+    "verify",
 ]

@@ -1,6 +1,5 @@
 """The named arrays that a sink stores, and pieces of them."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -79,27 +78,43 @@ Block: TypeAlias = tuple[Piece, ...]
 """Pieces that do not overlap, so a sink may write them in any order."""
 
 
+class Overlap(NamedTuple):
+    """What a region has in common with one tile of a regular grid."""
+
+    tile: tuple[int, ...]
+    """The tile's position in the grid."""
+    in_array: Region
+    in_tile: Region
+    in_region: Region
+
+
+def split_region(region: Region, tile: tuple[int, ...]) -> Iterator[Overlap]:
+    """`region`, cut at the edges of chunks or shards of the shape `tile`, in C order."""
+    if not region:
+        yield Overlap((), (), (), ())
+        return
+    if any(axis.start >= axis.stop for axis in region):
+        return
+    axis, size = region[0], tile[0]
+    for edge in range(axis.start - axis.start % size, axis.stop, size):
+        start, stop = max(edge, axis.start), min(edge + size, axis.stop)
+        for rest in split_region(region[1:], tile[1:]):
+            yield Overlap(
+                (edge // size, *rest.tile),
+                (slice(start, stop), *rest.in_array),
+                (slice(start - edge, stop - edge), *rest.in_tile),
+                (slice(start - axis.start, stop - axis.start), *rest.in_region),
+            )
+
+
 def shard_regions(array: ArraySpec, region: Region) -> Iterator[Region]:
-    """`region`, cut wherever it crosses the edge of a shard."""
-    cuts = [
-        [
-            slice(max(edge, axis.start), min(edge + size, axis.stop))
-            for edge in range(axis.start - axis.start % size, axis.stop, size)
-            if axis.start < axis.stop
-        ]
-        for axis, size in zip(region, array.shards, strict=True)
-    ]
-    return itertools.product(*cuts)
+    return (overlap.in_array for overlap in split_region(region, array.shards))
 
 
 def shard_pieces(piece: Piece) -> Iterator[Piece]:
     """Views of `piece`, one for each shard that it touches."""
-    for region in shard_regions(piece.array, piece.region):
-        within: list[Any] = [
-            slice(part.start - whole.start, part.stop - whole.start)
-            for part, whole in zip(region, piece.region, strict=True)
-        ]
-        yield Piece(piece.array, region, piece.values[(*within, ...)])
+    for overlap in split_region(piece.region, piece.array.shards):
+        yield Piece(piece.array, overlap.in_array, piece.values[overlap.in_region or ...])
 
 
 def whole(shape: tuple[int, ...]) -> Region:

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -71,7 +72,16 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
+def without_credentials(text: str) -> str:
+    """Every URL in `text` without its user, password and query."""
+    text = re.sub(r"://[^\s'\"]*@", "://", text)
+    return re.sub(r"(://[^\s'\"?]*)\?[^\s'\"]*", r"\1", text)
+
+
 def describe(error: BaseException) -> str:
     """Someone else's exception, short enough to quote in a message of ours."""
-    text = printable(str(error).strip().split("\n\n")[0])[:300].rstrip(".")
+    text = without_credentials(str(error)).strip().split("\n\n")[0]
+    text = printable(text.split(" [source locations=")[0]).rstrip(".")
+    if len(text) > 400:  # the cause may come first or last
+        text = f"{text[:250]} ... {text[-150:]}"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,6 +1,7 @@
 """The one document that says what a trace holds. Replacing it is what a commit is."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
@@ -101,6 +102,11 @@ def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
         raise ValueError(f"{array.path} has an unknown dtype or role")
     if len({len(array.dims), len(array.shape), len(array.chunks), len(array.shards)}) > 1:
         raise ValueError(f"{array.path} has no one number of dimensions")
+    # Reading allocates a shard, and opening a group its labels.
+    labels = array.nbytes if array.role == "coordinate" else 0
+    shard = math.prod(array.shards) * array.numpy_dtype.itemsize
+    if shard > 2**30 or labels > 2**34 or array.nbytes >= 2**63 or len(array.shape) > 32:
+        raise ValueError(f"{array.path} is absurdly large")
     return array
 
 

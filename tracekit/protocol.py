@@ -33,8 +33,9 @@ class TraceSink(Protocol):
     def declare(self, layout: Layout) -> None:
         """Make exactly these arrays exist.
 
-        Called again to add a group, extend a run or trim one. Values inside both the old and the
-        new shape are kept, and a crash part of the way leaves the last commit readable.
+        Called again to add a group, extend a run or trim one, but never to cut committed draws.
+        Values inside both the old and the new shape are kept, and a crash before the next commit
+        leaves the last one readable. Constants and coordinates are appended before that commit.
         """
 
     def append(self, block: Block) -> None:
@@ -50,7 +51,8 @@ class TraceSink(Protocol):
     def finalize(self, manifest: Manifest) -> None:
         """The last commit, after which any reader of the format sees `manifest.shape_of(array)`.
 
-        Reads no draws. Draws of chains that ran ahead of the others stay readable by `read`.
+        Reads no draws, unless the run ended short and the format cannot shrink in place.
+        Draws of chains that ran ahead of the others stay readable by `read`.
         """
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
@@ -75,11 +77,18 @@ class SinkInfo:
     suffixes: tuple[str, ...] = ()
     """Endings, such as ".zarr", that select this sink when the user names none."""
     schemes: tuple[str, ...] = ()
-    """The URL schemes that it can reach, such as "s3". Any makes it a remote sink."""
+    """The URL schemes that it can reach, such as "s3", or "*" for any that fsspec knows."""
+    stages_remote: bool = False
+    """Whether a remote target is written locally, and appears only when it is finalized."""
     concurrent_writers: bool = False
     """Whether several processes may append to different shards of one trace."""
     plain_readers_see_commits: bool = False
     """Whether readers without tracekit see only committed draws while a run is unfinished."""
+    plain_reader: Callable[[Target], Any] | None = None
+    """Opens a finalized trace as an `xarray.DataTree`, with none of the sink's own code."""
+
+    def reaches(self, scheme: str | None) -> bool:
+        return scheme is None or scheme in self.schemes or "*" in self.schemes
 
     @property
     def remote(self) -> bool:

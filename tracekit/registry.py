@@ -57,7 +57,7 @@ def choose_sink(target: Target, sink: str | SinkInfo | None) -> SinkInfo:
         raise InputError(f"sink must be a name such as 'zarr', or a SinkInfo, not {sink!r}.")
     if chosen.info is None or chosen.problem:
         raise SinkError(f"The sink {chosen.name!r} cannot be used: {chosen.problem}")
-    if target.scheme and target.scheme not in chosen.info.schemes:
+    if not chosen.info.reaches(target.scheme):
         raise SinkError(
             f"The sink {chosen.name!r} cannot reach {target.scheme}:// targets. "
             "Use a local path, or another sink: `tracekit sinks` lists them."
@@ -108,7 +108,8 @@ def _select(target: Target, installed: dict[str, InstalledSink]) -> InstalledSin
     name = str(target).rstrip("/").lower()
     known = [(sink, sink.info) for sink in installed.values() if sink.info]
     matches = [sink for sink, info in known if name.endswith(tuple(info.suffixes))]
-    matches = matches or [sink for sink, info in known if target.scheme in info.schemes]
+    if target.scheme and not matches:
+        matches = [sink for sink, info in known if info.reaches(target.scheme)]
     if len(matches) == 1:
         return matches[0]
     if matches:

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import tracekit
+from tracekit.cli.data import json_option
+from tracekit.cli.options import AsJson, SinkName, StorageOptions
 from tracekit.cli.tables import print_table
 from tracekit.encoding.attrs import json_attrs
 from tracekit.manifest import FORMAT_VERSION
@@ -15,11 +17,12 @@ from tracekit.sizes import format_size
 
 def info(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="The trace.")],
-    sink: Annotated[str | None, typer.Option(help="The sink to read it with.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    sink: SinkName = None,
+    storage_options: StorageOptions = None,
+    as_json: AsJson = False,
 ) -> None:
     """Describe a trace, finished or not, without reading its draws."""
-    with tracekit.open(target, sink=sink) as trace:
+    with tracekit.open(target, sink, json_option("--storage-options", storage_options)) as trace:
         facts = _facts(trace)
     if as_json:
         print(json.dumps(facts, indent=2, allow_nan=False))

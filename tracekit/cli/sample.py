@@ -8,6 +8,7 @@ import typer
 import tracekit
 from tracekit.cli.data import json_option, model_kwargs, read_data
 from tracekit.cli.models import load_model
+from tracekit.cli.options import Budget, Overwrite, SinkName, SinkOptions, StorageOptions
 
 
 def _option(text: str, metavar: str | None = None, *names: str) -> Any:
@@ -28,10 +29,10 @@ def sample(
     warmup: Annotated[int, _option("Warmup iterations, for each chain.", "N")] = 1000,
     chains: Annotated[int, _option("The number of chains.", "N")] = 4,
     seed: Annotated[int, _option("The random seed.", "N")] = 0,
-    sink: Annotated[str | None, _option("The sink; by default, from the ending.", "NAME")] = None,
-    storage_options: Annotated[str | None, _option("Options for the storage.", "JSON")] = None,
-    sink_options: Annotated[str | None, _option("Options for the sink.", "JSON")] = None,
-    memory_budget: Annotated[str, _option("Such as 512MiB or '2 GB'.", "SIZE")] = "256MiB",
+    sink: SinkName = None,
+    storage_options: StorageOptions = None,
+    sink_options: SinkOptions = None,
+    memory_budget: Budget = "256MiB",
     var_names: Annotated[
         list[str] | None, _option("Store only these; repeat it or use commas.", "NAMES")
     ] = None,
@@ -54,7 +55,7 @@ def sample(
         str, _option("auto, interleaved, sequential or vectorized.", "METHOD")
     ] = "auto",
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
-    overwrite: Annotated[bool, _option("Replace a trace at TARGET.", None, "--overwrite")] = False,
+    overwrite: Overwrite = False,
     commit_interval: Annotated[float, _option("The longest between commits.", "SECONDS")] = 30.0,
     progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
 ) -> None:

@@ -1,15 +1,14 @@
 """`tracekit sinks`."""
 
 import json
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import tracekit
+from tracekit.cli.options import AsJson
 from tracekit.cli.tables import print_table
 
 
-def sinks(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def sinks(as_json: AsJson = False) -> None:
     """List the installed sinks, and any that cannot be used."""
     entries: list[dict[str, Any]] = [
         {
@@ -31,7 +30,9 @@ def sinks(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] =
             (
                 entry["name"],
                 " ".join(entry["suffixes"]),
-                " ".join(["local", *entry["schemes"]]) if not entry["problem"] else "",
+                ", ".join(["local", *entry["schemes"]]).replace("*", "any fsspec URL")
+                if not entry["problem"]
+                else "",
                 entry["provider"],
                 f"UNUSABLE: {entry['problem']}" if entry["problem"] else entry["description"],
             )

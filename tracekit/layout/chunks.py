@@ -89,9 +89,16 @@ def tile_constant(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Chunks and shards that span the last axes first."""
     chunks = _fit(shape, _chunk_bytes(plan) // itemsize)
+    return chunks, shards_of(shape, chunks, itemsize, plan.shard_bytes)
+
+
+def shards_of(
+    shape: tuple[int, ...], chunks: tuple[int, ...], itemsize: int, shard_bytes: int
+) -> tuple[int, ...]:
+    """As many whole chunks as fit, and at least one."""
     grid = [math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True)]
-    per_shard = _fit(grid, plan.shard_bytes // (math.prod(chunks) * itemsize))
-    return chunks, tuple(chunk * count for chunk, count in zip(chunks, per_shard, strict=True))
+    per_shard = _fit(grid, shard_bytes // (math.prod(chunks) * itemsize))
+    return tuple(chunk * count for chunk, count in zip(chunks, per_shard, strict=True))
 
 
 def _chunk_bytes(plan: WritePlan) -> int:

@@ -38,10 +38,14 @@ class Blueprint:
         """Constants and coordinates, a shard at a time: a range can be as long as the run."""
         for array in self.layout.arrays:
             if array.role == "range":
-                for (span,) in shard_regions(array, whole(array.shape)):
-                    yield Piece(array, (span,), np.arange(span.start, span.stop, dtype="int64"))
+                yield from range_pieces(array)
             elif array.role != "draws":
                 yield from shard_pieces(Piece(array, whole(array.shape), self.values[array.path]))
+
+
+def range_pieces(array: ArraySpec) -> Iterator[Piece]:
+    for (span,) in shard_regions(array, whole(array.shape)):
+        yield Piece(array, (span,), np.arange(span.start, span.stop, dtype="int64"))
 
 
 def lay_out(schema: Schema, plan: WritePlan) -> Blueprint:

@@ -55,9 +55,9 @@ class Source:
             return result
         runs = map(_runs, positions, array.chunks, array.shards)
         with self._lock:
-            self._check_unchanged()
+            self.check_unchanged()
             for parts in itertools.product(*runs):
-                values = self._read_region(array, tuple(span for span, _, _ in parts))
+                values = self.read_region(array, tuple(span for span, _, _ in parts))
                 for axis, (_, wanted, _) in enumerate(parts):
                     values = values if wanted is None else values.take(wanted, axis)
                 result[_outer([place for _, _, place in parts])] = values
@@ -73,7 +73,7 @@ class Source:
         with sink_errors(f"open {self.target}", "Check that it is a trace and can be read."):
             return self._open_sink().manifest()
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
         stored = self._stored_manifest()
         if stored is None or stored.id != self.manifest.id:
             raise TargetError(
@@ -81,7 +81,7 @@ class Source:
                 "Open it again, and give each run its own target to keep both."
             )
 
-    def _read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+    def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         try:
             return np.asarray(self._open_sink().read(array, region))
         except TracekitError:

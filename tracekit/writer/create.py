@@ -4,11 +4,12 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tracekit.arrays import Piece
 from tracekit.errors import FormatError, TargetError
 from tracekit.layout.chunks import WritePlan
 from tracekit.layout.groups import lay_out
@@ -28,7 +29,7 @@ class Destination:
     info: SinkInfo
     target: Target
     overwrite: bool
-    commit_interval: float
+    commit_interval: float = 30.0
 
 
 def check_destination(destination: Destination) -> None:
@@ -45,19 +46,28 @@ def create_trace(
     layout = blueprint.layout
     counts = {a.group: (0,) * schema.chains for a in layout.arrays if a.role == "draws"}
     manifest = Manifest(uuid.uuid4().hex, "running", layout, counts, schema._tagged_attrs, run)
+    sink = start_trace(destination, manifest, blueprint.fixed_pieces(), plan.shard_bytes)
+    return Pipeline(sink, destination.target, manifest, plan, destination.commit_interval)
+
+
+def start_trace(
+    destination: Destination, manifest: Manifest, fixed: Iterable[Piece], block_bytes: int
+) -> TraceSink:
+    """An open sink whose first commit holds the `fixed` pieces: coordinates and constants."""
+    size = sum(array.nbytes for array in manifest.layout.arrays)
     with contextlib.ExitStack() as undo:
         sink = undo.enter_context(contextlib.closing(_open(destination)))
         replacing = _holds_trace(sink, destination)
         with sink_errors(f"create {destination.target}", _ADVICE):
-            _check_space(destination.target, sum(a.nbytes for a in layout.arrays), replacing)
-            undo.callback(_try_to_clear, sink)
+            _check_space(destination.target, size, replacing)
+            undo.callback(try_to_clear, sink)
             sink.clear()  # also what a run left that was killed before its first commit
-            sink.declare(layout)
-            for block in blocks(blueprint.fixed_pieces(), plan.shard_bytes):
+            sink.declare(manifest.layout)
+            for block in blocks(fixed, block_bytes):
                 sink.append(block)
             sink.commit(manifest)
         undo.pop_all()
-    return Pipeline(sink, destination.target, manifest, plan, destination.commit_interval)
+    return sink
 
 
 def _open(destination: Destination) -> TraceSink:
@@ -80,7 +90,7 @@ def _holds_trace(sink: TraceSink, destination: Destination) -> bool:
     return taken
 
 
-def _try_to_clear(sink: TraceSink) -> None:
+def try_to_clear(sink: TraceSink) -> None:
     with contextlib.suppress(Exception):  # the error that brought us here matters more
         sink.clear()
 

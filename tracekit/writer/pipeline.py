@@ -191,7 +191,7 @@ class Pipeline:
                 except BaseException:
                     # A full disk may refuse even this, and the status then stays "running".
                     with contextlib.suppress(Exception):
-                        self._sink.finalize(dataclasses.replace(self.committed, status="failed"))
+                        self._mark_failed()
                     raise
         except BaseException as error:
             with self._changed:
@@ -199,6 +199,14 @@ class Pipeline:
                 self.staging.discard()
                 self._commits.clear()
                 self._changed.notify_all()
+
+    def _mark_failed(self) -> None:
+        # A commit that raised may still have landed, and must not be undone.
+        stored = self._sink.manifest()
+        if stored is not None and stored.id == self.committed.id:
+            self.committed = stored
+            if stored.status == "running":
+                self._sink.finalize(dataclasses.replace(stored, status="failed"))
 
     def _step(self) -> None:
         work = self._next_work()

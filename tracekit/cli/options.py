@@ -1,0 +1,13 @@
+"""The options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Budget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a trace at TARGET.")]
+Progress = Annotated[bool, Option(help="Show progress.")]
+SinkName = Annotated[str | None, Option(metavar="NAME", help="By default, from TARGET's ending.")]
+SinkOptions = Annotated[str | None, Option(metavar="JSON", help="Such as compression.")]
+StorageOptions = Annotated[str | None, Option(metavar="JSON", help="How to reach a URL.")]

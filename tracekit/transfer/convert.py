@@ -1,0 +1,104 @@
+"""`tracekit.convert`."""
+
+import contextlib
+import dataclasses
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tracekit.arrays import Layout, Piece, whole
+from tracekit.errors import InputError
+from tracekit.layout.groups import range_pieces
+from tracekit.protocol import SinkInfo
+from tracekit.registry import choose_sink, sink_errors
+from tracekit.sizes import parse_budget
+from tracekit.target import Location, Target, resolve_target
+from tracekit.trace.source import Source
+from tracekit.trace.trace import Trace, open
+from tracekit.transfer.walk import (
+    byte_progress,
+    committed_bytes,
+    committed_regions,
+    fit_layout,
+    region_bytes,
+)
+from tracekit.writer.create import Destination, start_trace, try_to_clear
+from tracekit.writer.pipeline import blocks
+
+
+def convert(
+    source: Location | Trace,
+    target: Location,
+    sink: str | SinkInfo | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    sink_options: Mapping[str, Any] | None = None,
+    memory_budget: int | str = "256MiB",
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Trace:
+    """Copy all that `source` has committed to `target`, and return the copy.
+
+    `storage_options` go to whichever of the two is a URL. For a source that needs a sink or
+    options of its own, pass `tracekit.open(...)`.
+    """
+    budget = parse_budget(memory_budget)
+    where = resolve_target(target, storage_options, sink_options)
+    if not isinstance(source, Trace):
+        remote = resolve_target(source).scheme is not None
+        source = open(source, storage_options=storage_options if remote else None)
+    origin = source._source
+    if source.chain_draws != origin.manifest.counts["posterior"]:
+        raise InputError("convert copies a whole trace, not a view of one. Pass the trace itself.")
+    if where.scheme is None and origin.target.scheme is not None:
+        where = dataclasses.replace(where, storage_options={})
+    if _overlap(origin.target, where):
+        raise InputError(f"{where} is the source, or one holds the other. Choose another target.")
+    destination = Destination(choose_sink(where, sink), where, overwrite)
+    with contextlib.closing(origin):
+        return Trace(_copy(origin, destination, budget, progress))
+
+
+def _copy(origin: Source, destination: Destination, budget: int, progress: bool) -> Source:
+    layout, unit = fit_layout(origin.manifest.layout, budget)
+    # Nothing runs in the copy. Until its last commit it has no draws, so it never looks whole.
+    status = "stopped" if origin.manifest.status == "running" else origin.manifest.status
+    done = dataclasses.replace(origin.manifest, id=uuid.uuid4().hex, status=status, layout=layout)
+    none = {group: (0,) * len(counts) for group, counts in done.counts.items()}
+    with byte_progress("Converting", committed_bytes(done), progress) as advance:
+        fixed = _pieces(origin, layout, advance, draws=False)
+        first = dataclasses.replace(done, status="running", counts=none)
+        with contextlib.closing(start_trace(destination, first, fixed, unit)) as sink:
+            try:
+                with sink_errors(f"write {destination.target}", "The source is unchanged."):
+                    for block in blocks(_pieces(origin, layout, advance, draws=True), unit):
+                        sink.append(block)
+                    origin.check_unchanged()
+                    sink.finalize(done)
+            except BaseException:
+                try_to_clear(sink)
+                raise
+    return Source(destination.info, destination.target, done)
+
+
+def _pieces(
+    origin: Source, layout: Layout, advance: Callable[[int], None], *, draws: bool
+) -> Iterator[Piece]:
+    manifest = origin.manifest
+    for stored, array in zip(manifest.layout.arrays, layout.arrays, strict=True):
+        if (array.role == "draws") != draws:
+            continue
+        if array.role == "range":  # the source may hold no more of it than is committed
+            yield from range_pieces(array)
+            advance(region_bytes(array, whole(manifest.shape_of(array))))
+            continue
+        for region in committed_regions(manifest, array):
+            yield Piece(array, region, origin.read_region(stored, region))
+            advance(region_bytes(array, region))
+
+
+def _overlap(one: Target, other: Target) -> bool:
+    a, b = (Path(str(t) if t.scheme else os.path.realpath(t.location)) for t in (one, other))
+    return a.is_relative_to(b) or b.is_relative_to(a)
