@@ -1,4 +1,9 @@
-"""The Zarr v3 sink, through zarr-python."""
+"""The Zarr v3 sink, through zarr-python.
+
+Only `sink` and `store` import zarr-python; the TensorStore sink shares the other modules.
+"""
+
+from typing import Any
 
 from tracekit import SinkInfo, Target, TraceSink, hookimpl
 
@@ -7,6 +12,13 @@ def _open(target: Target, writable: bool) -> TraceSink:
     from tracekit_zarr.sink import ZarrSink
 
     return ZarrSink(target, writable)
+
+
+def open_with_xarray(target: Target) -> Any:
+    import xarray
+
+    options = dict(target.storage_options) or None
+    return xarray.open_datatree(target.location, engine="zarr", storage_options=options)
 
 
 @hookimpl
@@ -18,6 +30,8 @@ def tracekit_sinks() -> list[SinkInfo]:
             protocol_version=1,
             description="Zarr v3 through zarr-python",
             suffixes=(".zarr",),
+            schemes=("*",),
             plain_readers_see_commits=True,
+            plain_reader=open_with_xarray,
         )
     ]

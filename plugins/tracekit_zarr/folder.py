@@ -8,7 +8,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from tracekit import Target, TargetError
+from tracekit import InputError, Target, TargetError
 
 _PARTIAL = ".partial"
 _SYNCS_IN_FLIGHT = 8
@@ -24,6 +24,8 @@ class Folder:
         self._changed_folders: set[Path] = set()
         self._syncs: deque[Future[None]] = deque()
         self._syncer = ThreadPoolExecutor(1, "tracekit-fsync")
+        if target.storage_options:
+            raise InputError(f"{target} is a local path, so it takes no storage_options.")
         if self._root.exists() and not self._root.is_dir():
             raise TargetError(f"{target} is a file, not a trace. Choose another target.")
         if writable:
@@ -70,9 +72,9 @@ class Folder:
                 _fsync(folder)
         self._changed_folders.clear()
 
-    def names(self) -> list[str]:
-        """What the folder holds, apart from files that a kill left half written."""
-        found = os.listdir(self._root) if self._root.exists() else []
+    def names(self, key: str = "") -> list[str]:
+        """What a folder holds, apart from a root document that a kill left half written."""
+        found = os.listdir(self._root / key) if (self._root / key).is_dir() else []
         return [name for name in found if name != "zarr.json" + _PARTIAL]
 
     def remove(self, key: str) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tracekit import ArraySpec, Manifest
+from tracekit import ArraySpec, InputError, Manifest
 
 FILE = "zarr.json"
 MANIFEST_ATTRIBUTE = "tracekit_manifest"
@@ -13,14 +13,42 @@ Document = dict[str, Any]
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKSUM = {"name": "crc32c"}
+_HIGHEST_LEVEL = {"zstd": 15, "gzip": 9}  # beyond 15, zstd takes tens of MiB
 _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "O": ""}
 
 
-def array_document(array: ArraySpec, shape: tuple[int, ...]) -> Document:
+def compressor(options: Mapping[str, Any]) -> Document | None:
+    """The codec that `sink_options` ask for."""
+    name, level = options.get("compression"), options.get("level", 3)
+    if options.keys() - {"compression", "level"} or name not in (None, *_HIGHEST_LEVEL):
+        raise InputError(
+            "A Zarr store's sink_options are compression ('zstd' or 'gzip') and level, "
+            "as in {'compression': 'zstd', 'level': 3}. Correct them, or leave them out."
+        )
+    if name is None and "level" not in options:
+        return None
+    if name is None or type(level) is not int or not 1 <= level <= _HIGHEST_LEVEL[name]:
+        raise InputError("level needs a compression, and is from 1 to 9; for zstd, to 15.")
+    checksum = {"checksum": False} if name == "zstd" else {}
+    return {"name": name, "configuration": {"level": level, **checksum}}
+
+
+def stored_compressor(root: Document) -> Document | None:
+    """A trace has one compressor for all its arrays."""
+    (sharding,) = root["consolidated_metadata"]["metadata"]["posterior/draw"]["codecs"]
+    for codec in sharding["configuration"]["codecs"][1:-1]:
+        return compressor({"compression": codec["name"], "level": codec["configuration"]["level"]})
+    return None
+
+
+def array_document(
+    array: ArraySpec, shape: tuple[int, ...], compression: Document | None
+) -> Document:
     text = array.dtype == "str"
     codecs: list[Any] = [{"name": "vlen-utf8", "configuration": {}} if text else _BYTES, _CHECKSUM]
     grid = array.chunks
     if array.shape and not text:
+        codecs[1:1] = [compression] if compression else []
         sharding = {
             "chunk_shape": list(array.chunks),
             "codecs": codecs,
@@ -52,11 +80,11 @@ def claim_document() -> Document:
     return group_document({MANIFEST_ATTRIBUTE: None})
 
 
-def root_document(manifest: Manifest) -> Document:
+def root_document(manifest: Manifest, compression: Document | None) -> Document:
     """The manifest, with consolidated metadata that shows other readers just what is committed."""
     layout = manifest.layout
     nodes = {group: group_document(layout.attrs) for group in layout.groups}
-    nodes |= {a.path: array_document(a, manifest.shape_of(a)) for a in layout.arrays}
+    nodes |= {a.path: array_document(a, manifest.shape_of(a), compression) for a in layout.arrays}
     return {
         **group_document({**layout.attrs, MANIFEST_ATTRIBUTE: manifest.to_json()}),
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},

@@ -1,11 +1,11 @@
-"""A `Folder` as the store that zarr-python reads and writes shards through."""
+"""`Files` as the store that zarr-python reads and writes shards through."""
 
 from collections.abc import AsyncIterator, Iterable
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from tracekit_zarr.folder import Folder
+from tracekit_zarr.layout_sink import Files
 
 
 class ShardStore(Store):
@@ -19,9 +19,9 @@ class ShardStore(Store):
     supports_deletes = False
     supports_listing = False
 
-    def __init__(self, folder: Folder, *, strict: bool) -> None:
+    def __init__(self, files: Files, *, strict: bool) -> None:
         super().__init__()
-        self._folder, self._strict = folder, strict
+        self._files, self._strict = files, strict
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -30,13 +30,13 @@ class ShardStore(Store):
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         if byte_range is None:
-            data = self._folder.get(key)
+            data = self._files.get(key)
         elif isinstance(byte_range, RangeByteRequest):
-            data = self._folder.get(key, byte_range.start, byte_range.end)
+            data = self._files.get(key, byte_range.start, byte_range.end)
         elif isinstance(byte_range, OffsetByteRequest):
-            data = self._folder.get(key, byte_range.offset)
+            data = self._files.get(key, byte_range.offset)
         else:
-            data = self._folder.get(key, -byte_range.suffix)
+            data = self._files.get(key, -byte_range.suffix)
         if not data and self._strict:
             raise OSError(f"the shard {key} is missing or cut short")
         return None if data is None else prototype.buffer.from_bytes(data)
@@ -47,10 +47,10 @@ class ShardStore(Store):
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
 
     async def set(self, key: str, value: Buffer) -> None:
-        self._folder.put(key, value.as_numpy_array().data)
+        self._files.put(key, value.as_numpy_array().data)
 
     async def exists(self, key: str) -> bool:
-        return self._folder.get(key, 0, 0) is not None
+        return self._files.get(key, 0, 0) is not None
 
     async def delete(self, key: str) -> None:
         raise NotImplementedError("every shard is written, even one of fill values")

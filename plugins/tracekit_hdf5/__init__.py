@@ -1,0 +1,39 @@
+"""The HDF5 sink: one netCDF-4 file, built with h5py."""
+
+from typing import Any
+
+from tracekit import SinkInfo, Target, TraceSink, hookimpl
+
+
+def _open(target: Target, writable: bool) -> TraceSink:
+    from tracekit_hdf5.remote import StagedSink
+    from tracekit_hdf5.sink import HDF5Sink
+
+    return StagedSink(target, writable) if target.scheme else HDF5Sink(target, writable)
+
+
+def _open_with_xarray(target: Target) -> Any:
+    import fsspec
+    import xarray
+
+    with (
+        fsspec.open(target.location, expand=False, **target.storage_options) as file,
+        xarray.open_datatree(file, engine="h5netcdf") as tree,
+    ):
+        return tree.load()
+
+
+@hookimpl
+def tracekit_sinks() -> list[SinkInfo]:
+    return [
+        SinkInfo(
+            name="hdf5",
+            open=_open,
+            protocol_version=1,
+            description="netCDF-4 through h5py",
+            suffixes=(".nc", ".h5", ".hdf5"),
+            schemes=("*",),
+            stages_remote=True,
+            plain_reader=_open_with_xarray,
+        )
+    ]

@@ -1,0 +1,141 @@
+"""Remote targets. HDF5 cannot be written in place there, so a run is staged and then uploaded."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from numpy.typing import NDArray
+
+from tracekit import (
+    ArraySpec,
+    Block,
+    InputError,
+    Layout,
+    Manifest,
+    Region,
+    SinkError,
+    Target,
+)
+from tracekit_hdf5.sink import HDF5Sink
+from tracekit_hdf5.tracefile import TraceFile
+from tracekit_zarr.remote import retry
+
+_PART_BYTES = 8 * 2**20
+
+
+class _RemoteFile:
+    def __init__(self, fs: Any, path: str) -> None:
+        self._fs, self._path = fs, path
+        self.handle = fs.open(path, "rb", block_size=2**16)
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        return bytes(retry(self._fs.cat_file, self._path, start=offset, end=offset + size))
+
+    def write_at(self, offset: int, data: bytes) -> None:
+        raise OSError("a remote file is written only by uploading it whole")
+
+
+class StagedSink:
+    """Commits are durable on the local disk only, until `finalize` uploads the file."""
+
+    def __init__(self, target: Target, writable: bool) -> None:
+        if target.sink_options.keys() - {"staging_dir"}:
+            raise InputError(
+                "For a URL, the hdf5 sink's only entry in sink_options is staging_dir."
+            )
+        self._target = target
+        self._fs, self._remote_path = fsspec.core.url_to_fs(
+            target.location, **target.storage_options
+        )
+        self._remote: tuple[Any, TraceFile] | None = None
+        # Not the temporary folder, which may be memory, and may not outlast a reboot.
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tracekit")
+        name = hashlib.sha256(str(target).encode()).hexdigest()[:16] + ".nc"
+        self._staged = Path(target.sink_options.get("staging_dir", cache), name)
+        self._local = HDF5Sink(target, True, self._staged) if writable else None
+        self._replacing = False
+
+    def manifest(self) -> Manifest | None:
+        if self._local and (self._replacing or self._staged.exists()):
+            return self._local.manifest()
+        self._fs.invalidate_cache()
+        try:
+            version = retry(self._fs.ukey, self._remote_path)
+        except FileNotFoundError:
+            self._remote = None
+            return None
+        if self._remote is None or self._remote[0] != version:
+            self._remote = (
+                version,
+                TraceFile(_RemoteFile(self._fs, self._remote_path), self._target),
+            )
+        return self._remote[1].manifest()
+
+    def declare(self, layout: Layout) -> None:
+        self._writer().declare(layout)
+
+    def append(self, block: Block) -> None:
+        self._writer().append(block)
+
+    def commit(self, manifest: Manifest) -> None:
+        self._writer().commit(manifest)
+
+    def finalize(self, manifest: Manifest) -> None:
+        self._writer().finalize(manifest)
+        try:
+            retry(self._upload)
+        except Exception as error:
+            raise SinkError(
+                f"The upload failed ({type(error).__name__}). The trace is kept at {self._staged}"
+            ) from error
+        self._writer().clear()
+        self._replacing = False
+
+    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        if self._local and self._replacing:
+            return self._local.read(array, region)
+        if self._remote is None:
+            self.manifest()
+        if self._remote is None:
+            return self._writer().read(array, region)
+        return self._remote[1].read(array, region)
+
+    def clear(self) -> None:
+        self._replacing = True
+        self._writer().clear()
+        # Find out now, not after the run, whether the upload will be allowed.
+        probe = self._remote_path + ".partial"
+        retry(self._fs.pipe_file, probe, b"")
+        for path in (probe, self._remote_path):
+            with contextlib.suppress(FileNotFoundError):
+                retry(self._fs.rm_file, path)
+
+    def close(self) -> None:
+        if self._local is not None:
+            self._local.close()
+
+    def _writer(self) -> HDF5Sink:
+        assert self._local is not None, "the sink was opened for reading"
+        if not self._replacing and not self._staged.exists() and self.manifest() is not None:
+            partial = self._staged.with_suffix(".download")
+            retry(self._fs.get_file, self._remote_path, str(partial))
+            os.replace(partial, self._staged)
+        self._replacing = True
+        return self._local
+
+    def _upload(self) -> None:
+        # S3 takes at most 10,000 parts. With autocommit off, a failed upload leaves no object.
+        part = max(_PART_BYTES, self._staged.stat().st_size // 9000)
+        remote = self._fs.open(self._remote_path, "wb", block_size=part, autocommit=False)
+        try:
+            with self._staged.open("rb") as local, remote:
+                while data := local.read(2**20):
+                    remote.write(data)
+            remote.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                remote.discard()
+            raise

@@ -1,0 +1,25 @@
+"""The TensorStore sink: the Zarr sink's layout, written and read without zarr-python."""
+
+from tracekit import SinkInfo, Target, TraceSink, hookimpl
+from tracekit_zarr import open_with_xarray
+
+
+def _open(target: Target, writable: bool) -> TraceSink:
+    from tracekit_tensorstore.sink import TensorStoreSink
+
+    return TensorStoreSink(target, writable)
+
+
+@hookimpl
+def tracekit_sinks() -> list[SinkInfo]:
+    return [
+        SinkInfo(
+            name="tensorstore",
+            open=_open,
+            protocol_version=1,
+            description="Zarr v3 through TensorStore",
+            schemes=("s3", "gs"),
+            plain_readers_see_commits=True,
+            plain_reader=open_with_xarray,
+        )
+    ]

@@ -1,0 +1,100 @@
+"""TensorStore's own drivers for a target, configured by the storage options that s3fs takes."""
+
+import os
+import tempfile
+from typing import IO, Any
+
+import tensorstore
+
+from tracekit import InputError, Target
+
+_RETRIES = {"max_retries": 6, "initial_delay": "0.25s", "max_delay": "8s"}
+_S3_OPTIONS = {"key", "secret", "token", "anon", "profile", "endpoint_url", "region_name"}
+
+
+class KvFiles:
+    """Files under a key prefix. An object store makes each `put` atomic and durable."""
+
+    def __init__(self, target: Target) -> None:
+        self._credentials: IO[str] | None = None
+        # Each thread that copies data keeps freed shards in an allocator arena of its own.
+        context: dict[str, Any] = {"data_copy_concurrency": {"limit": 1}}
+        bucket, _, path = target.location.partition("://")[2].partition("/")
+        remote = {"bucket": bucket, "path": path.rstrip("/") + "/" if path.strip("/") else ""}
+        if target.scheme is None:
+            # The folder is locked as a whole. Without locks of its own it writes and renames.
+            context["file_io_locking"] = {"mode": "none"}
+            spec = {"driver": "file", "path": os.path.realpath(target.location) + "/"}
+        elif target.scheme == "s3":
+            context["s3_request_retries"] = _RETRIES
+            spec = {"driver": "s3", **remote, **self._s3_settings(target)}
+        elif target.storage_options:
+            raise InputError(
+                "For gs:// the tensorstore sink takes no storage_options. "
+                "Set GOOGLE_APPLICATION_CREDENTIALS instead."
+            )
+        else:
+            context["gcs_request_retries"] = _RETRIES
+            spec = {"driver": "gcs", **remote}
+        self.context = tensorstore.Context(context)
+        self.store = tensorstore.KvStore.open(spec, context=self.context).result()
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        found = self.store.read(key).result()
+        return bytes(found.value[start:stop]) if found.state == "value" else None
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        self.store.write(key, bytes(data)).result()
+
+    def sync(self) -> None:
+        """Nothing is pending when `put` returns."""
+
+    def names(self, key: str = "") -> list[str]:
+        keys = (self.store + (key and key + "/")).list().result()
+        return sorted({found.decode().split("/")[0] for found in keys} - {""})
+
+    def remove(self, key: str) -> None:
+        self.store.write(key, None).result()
+        (self.store + f"{key}/").delete_range(tensorstore.KvStore.KeyRange()).result()
+
+    def close(self) -> None:
+        if self._credentials is not None:
+            self._credentials.close()
+
+    def _s3_settings(self, target: Target) -> dict[str, Any]:
+        options = dict(target.storage_options)
+        options |= options.pop("client_kwargs", {})
+        if unknown := options.keys() - _S3_OPTIONS:
+            raise InputError(
+                f"The tensorstore sink does not know the storage option {min(unknown)!r}. "
+                f"It takes: {', '.join(sorted(_S3_OPTIONS))}."
+            )
+        env = os.environ
+        settings = {
+            "endpoint": options.get("endpoint_url") or env.get("AWS_ENDPOINT_URL"),
+            "aws_region": options.get("region_name")
+            or env.get("AWS_REGION", env.get("AWS_DEFAULT_REGION")),
+            "aws_credentials": self._s3_credentials(options),
+        }
+        return {name: value for name, value in settings.items() if value}
+
+    def _s3_credentials(self, options: dict[str, Any]) -> dict[str, str] | None:
+        if options.get("anon"):
+            return {"type": "anonymous"}
+        if not options.get("key"):
+            return (
+                {"type": "profile", "profile": options["profile"]} if "profile" in options else None
+            )
+        # The driver takes keys only from a file. This one has no name, so a kill leaves nothing.
+        fields = {"access_key_id": "key", "secret_access_key": "secret", "session_token": "token"}
+        lines = [
+            f"aws_{field} = {options[name]}\n"
+            for field, name in fields.items()
+            if options.get(name)
+        ]
+        file = self._credentials = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        file.writelines(["[tracekit]\n", *lines])
+        file.seek(0)
+        path = f"/dev/fd/{file.fileno()}"
+        files = {"credentials_file": path, "config_file": os.devnull}
+        return {"type": "profile", "profile": "tracekit", **files}

@@ -1,0 +1,87 @@
+"""Shards through TensorStore, in a local folder, on S3 or on Google Cloud Storage."""
+
+from typing import Any
+
+import numpy as np
+import tensorstore
+from numpy.typing import NDArray
+
+from tracekit import ArraySpec, Block, Piece, Region, Target, split_region
+from tracekit_tensorstore import text
+from tracekit_tensorstore.kvstore import KvFiles
+from tracekit_zarr.folder import Folder
+from tracekit_zarr.layout_sink import LayoutSink
+
+
+class TensorStoreSink(LayoutSink):
+    def __init__(self, target: Target, writable: bool) -> None:
+        super().__init__(target)
+        self._kv = KvFiles(target)
+        # TensorStore syncs a shard and its folder, but not a new folder's parent, and has no lock.
+        self.files = self._kv if target.scheme else Folder(target, writable)
+
+    def append(self, block: Block) -> None:
+        commits = []
+        try:
+            for piece in block:
+                if piece.array.dtype == "str":
+                    self._write_text(piece)
+                elif self.target.scheme:
+                    self._upload(piece)
+                else:
+                    commits.append(self._open(piece.array)[piece.region].write(piece.values).commit)
+        finally:
+            # Unless every commit is awaited, TensorStore queues writes without bound.
+            errors = [error for commit in commits if (error := commit.exception())]
+        if errors:
+            raise errors[0]
+
+    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        if array.dtype != "str":
+            return np.asarray(self._open(array)[region].read().result())
+        labels = []
+        for overlap in split_region(region, array.chunks):
+            chunk = self.files.get(f"{array.path}/c.{overlap.tile[0]}")
+            labels += text.decode(chunk or b"")[overlap.in_tile[0]]
+        return np.array(labels, object)
+
+    def _upload(self, piece: Piece) -> None:
+        """Build the shard in memory, and store it with a plain PUT.
+
+        TensorStore would make a partial write conditional, and repeat it for ever on a server
+        that answers such requests differently from AWS.
+        """
+        array, region, values = piece
+        (shard,) = split_region(region, array.shards)
+        name = ".".join(map(str, ("c", *shard.tile)))
+        scratch = tensorstore.KvStore.open("memory://").result()
+        if values.shape != array.shards and (stored := self.files.get(f"{array.path}/{name}")):
+            scratch[name] = stored
+            del stored
+        self._open(array, scratch)[region].write(values).result()
+        encoded = scratch[name]
+        del scratch[name]
+        self.files.put(f"{array.path}/{name}", encoded)
+
+    def _write_text(self, piece: Piece) -> None:
+        for overlap in split_region(piece.region, piece.array.chunks):
+            key = f"{piece.array.path}/c.{overlap.tile[0]}"
+            stored = self.files.get(key)
+            labels = text.decode(stored) if stored else [""] * piece.array.chunks[0]
+            labels[overlap.in_tile[0]] = piece.values[overlap.in_region]
+            self.files.put(key, text.encode(labels))
+
+    def _open(self, array: ArraySpec, kvstore: Any = None) -> Any:
+        spec = {
+            "driver": "zarr3",
+            "metadata": self.document(array),
+            "store_data_equal_to_fill_value": True,
+            "fill_missing_data_reads": False,
+        }
+        return tensorstore.open(
+            spec,
+            kvstore=self._kv.store + f"{array.path}/" if kvstore is None else kvstore,
+            context=self._kv.context,
+            open=True,
+            assume_metadata=True,
+        ).result()

@@ -1,0 +1,172 @@
+"""A trace in Zarr v3: full-size arrays, and a root document that says how much of them counts."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from tracekit import (
+    ArraySpec,
+    Block,
+    FormatError,
+    Layout,
+    Manifest,
+    Region,
+    Target,
+    TargetError,
+)
+from tracekit_zarr import metadata
+
+
+class Files(Protocol):
+    """A local folder, or a prefix in an object store."""
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None: ...
+    def put(self, key: str, data: bytes | memoryview) -> None: ...
+    def sync(self) -> None: ...
+    def names(self, key: str = "") -> list[str]: ...
+    def remove(self, key: str) -> None: ...
+    def close(self) -> None: ...
+
+
+class LayoutSink(ABC):
+    """All of a sink but reading and writing shards, which a subclass does with its library."""
+
+    files: Files
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._compression = metadata.compressor(target.sink_options)
+        self._declared: Layout | None = None
+        self._root: tuple[bytes, Manifest | None] | None = None
+        self._unclaim = False
+
+    @abstractmethod
+    def append(self, block: Block) -> None: ...
+
+    @abstractmethod
+    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]: ...
+
+    def document(self, array: ArraySpec) -> Any:
+        """The array at its declared size, whatever its stored document shows to others."""
+        if self._root is None:
+            self.manifest()
+        return metadata.array_document(array, array.shape, self._compression)
+
+    def manifest(self) -> Manifest | None:
+        text = self.files.get(metadata.FILE)
+        if text is None and not self.files.names():
+            return None
+        if text is None or self._root is None or self._root[0] != text:
+            self._root = (text or b"", self._parse(text or b""))
+        return self._root[1]
+
+    def declare(self, layout: Layout) -> None:
+        if self._declared is None:
+            if (committed := self.manifest()) is None:
+                self._claim()
+            self._declared = committed.layout if committed else Layout(())
+        # A path that is new may still hold shards, from a run that died before it committed.
+        before, after = _paths(self._declared), _paths(layout)
+        for path in before ^ after:
+            if "/" not in path or path.split("/")[0] in before & after:
+                self.files.remove(path)
+        shapes = {array.path: array.shape for array in self._declared.arrays}
+        self._declared = layout
+        for group in layout.groups:
+            self._put(group, metadata.group_document(layout.attrs))
+        for array in layout.arrays:
+            self._put(array.path, self.document(array))
+            if any(
+                new < old for new, old in zip(array.shape, shapes.get(array.path, ()), strict=False)
+            ):
+                self._remove_shards_outside(array)
+
+    def commit(self, manifest: Manifest) -> None:
+        self._check_still_ours()
+        self.files.sync()
+        self._put_root(metadata.root_document(manifest, self._compression), manifest)
+
+    def finalize(self, manifest: Manifest) -> None:
+        self._check_still_ours()
+        # Readers that ignore consolidated metadata go by each array's own document.
+        for array in manifest.layout.arrays:
+            if "draw" in array.dims:
+                shape = manifest.shape_of(array)
+                self._put(array.path, metadata.array_document(array, shape, self._compression))
+        self.commit(manifest)
+
+    def clear(self) -> None:
+        self._claim()
+        for name in self.files.names():
+            # Groups go, whoever added them. Other files stay, and so does another trace.
+            node = None if name == metadata.FILE else self.files.get(f"{name}/{metadata.FILE}")
+            if node is not None and metadata.MANIFEST_ATTRIBUTE.encode() not in node:
+                self.files.remove(name)
+        self._declared = Layout(())
+        self._compression = metadata.compressor(self.target.sink_options)
+
+    def close(self) -> None:
+        try:
+            if self._unclaim and self.files.names() == [metadata.FILE]:
+                self.files.remove(metadata.FILE)
+        finally:
+            self._unclaim = False
+            self.files.close()
+
+    def _parse(self, text: bytes) -> Manifest | None:
+        try:
+            root = json.loads(text)
+            stored = root["attributes"][metadata.MANIFEST_ATTRIBUTE]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise TargetError(
+                f"{self.target} is not a tracekit trace, so tracekit will neither read nor "
+                "replace it. Check the path."
+            ) from None
+        if stored is None:
+            return None
+        manifest = Manifest.from_json(stored)
+        try:
+            self._compression = metadata.stored_compressor(root)
+        except (ValueError, LookupError, TypeError) as error:
+            raise FormatError(
+                f"The metadata of {self.target} was damaged or rewritten. Read it with xarray, "
+                "or restore it from a copy."
+            ) from error
+        return manifest
+
+    def _check_still_ours(self) -> None:
+        """An object store has no locks, but the loser of a race can at least stop."""
+        if self.target.scheme and self._root and self._root[1]:
+            ours, stored = self._root, self.manifest()
+            self._root = ours
+            if stored is None or stored.id != ours[1].id:  # type: ignore[union-attr]
+                raise TargetError(
+                    f"Another writer has replaced {self.target}. Give each run its own target."
+                )
+
+    def _remove_shards_outside(self, array: ArraySpec) -> None:
+        grid = self.document(array)["chunk_grid"]["configuration"]["chunk_shape"]
+        for name in self.files.names(array.path):
+            prefix, *position = name.split(".")
+            if prefix == "c" and all(map(str.isdecimal, position)):
+                edges = zip(map(int, position), grid, array.shape, strict=False)
+                if any(index * step >= size for index, step, size in edges):
+                    self.files.remove(f"{array.path}/{name}")
+
+    def _claim(self) -> None:
+        self._put_root(metadata.claim_document(), None)
+
+    def _put_root(self, document: metadata.Document, manifest: Manifest | None) -> None:
+        text = metadata.encode(document)
+        self.files.put(metadata.FILE, text)
+        self._root, self._unclaim = (text, manifest), manifest is None
+        self.files.sync()
+
+    def _put(self, path: str, document: metadata.Document) -> None:
+        self.files.put(f"{path}/{metadata.FILE}", metadata.encode(document))
+
+
+def _paths(layout: Layout) -> set[str]:
+    return {*layout.groups, *(array.path for array in layout.arrays)}

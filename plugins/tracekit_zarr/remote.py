@@ -1,0 +1,88 @@
+"""Files at an fsspec URL, with a bounded number of retries."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tracekit import Target
+
+_PAUSES = (0.5, 2.0, 8.0)  # on top of any retries that the file system's own client makes
+_PERMANENT = (
+    *(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError),
+    *(TypeError, ValueError, NotImplementedError),
+)
+
+
+def retry(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    for pause in _PAUSES:
+        try:
+            return call(*arguments, **options)
+        except _PERMANENT:
+            raise
+        except Exception as error:
+            if "Credentials" in type(error).__name__:
+                raise
+            time.sleep(pause)
+    return call(*arguments, **options)
+
+
+class RemoteFiles:
+    """An object store makes each `put` atomic and durable. Other file systems may not."""
+
+    def __init__(self, target: Target) -> None:
+        import fsspec
+
+        self._fs, root = fsspec.core.url_to_fs(target.location, **target.storage_options)
+        self._root = root.rstrip("/")
+        self._has_folders = not {"s3", "gs", "abfs", "az"} & set(_protocols(self._fs))
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        path = f"{self._root}/{key}"
+        self._fs.invalidate_cache()  # an old listing would answer for the store
+        try:
+            return bytes(retry(self._fs.cat_file, path, start=start or None, end=stop))
+        except (FileNotFoundError, NotADirectoryError) as error:
+            _unlink_frames(error)
+            return None
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        path = f"{self._root}/{key}"
+        if self._has_folders:
+            retry(self._fs.makedirs, path.rpartition("/")[0], exist_ok=True)
+        retry(self._fs.pipe_file, path, bytes(data))
+
+    def sync(self) -> None:
+        """Nothing is pending when `put` returns."""
+
+    def names(self, key: str = "") -> list[str]:
+        self._fs.invalidate_cache()
+        folder = f"{self._root}/{key}".rstrip("/")
+        try:
+            found = retry(self._fs.ls, folder, detail=False)
+        except FileNotFoundError:
+            return []
+        names = (path.rstrip("/").rpartition("/")[2] for path in found if path != folder + "/")
+        return sorted(set(names))
+
+    def remove(self, key: str) -> None:
+        self._fs.invalidate_cache()
+        path = f"{self._root}/{key}"
+        # One by one, because `rm` would read brackets in a variable's name as a pattern.
+        for file in retry(self._fs.find, path):
+            with contextlib.suppress(FileNotFoundError):
+                retry(self._fs.rm_file, file)
+
+    def close(self) -> None:
+        """fsspec keeps its connections for the next use."""
+
+
+def _unlink_frames(error: BaseException | None) -> None:
+    """s3fs leaves its errors in reference cycles, which would keep our caller's shard alive."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
+
+
+def _protocols(fs: Any) -> list[str]:
+    return [fs.protocol] if isinstance(fs.protocol, str) else list(fs.protocol)
