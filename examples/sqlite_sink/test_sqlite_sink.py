@@ -1,0 +1,5 @@
+from tracekit_conformance import SinkConformance
+
+
+class TestSQLiteSink(SinkConformance):
+    sink = "sqlite"
