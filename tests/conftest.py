@@ -1,9 +1,24 @@
 import os
+import shutil
+import uuid
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import s3_server
+from support import SINKS
+
 os.environ.setdefault("MPLBACKEND", "Agg")
+
+# No S3 client may find the developer's own keys, or look for any.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
 
 settings.register_profile(
     "seeded",
@@ -19,3 +34,32 @@ settings.load_profile("seeded")
 @pytest.fixture
 def target(tmp_path):
     return tmp_path / "run.zarr"
+
+
+@pytest.fixture(params=SINKS)
+def sink(request):
+    return request.param
+
+
+@pytest.fixture
+def store(tmp_path, sink):
+    """A target for `sink`."""
+    return tmp_path / f"run{SINKS[sink]}"
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if (weed := shutil.which("weed")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS (weed) is not installed")
+    folder = tmp_path_factory.mktemp("s3")
+    with s3_server.running_server(weed, folder) as port:
+        yield port
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def s3(s3_port, tmp_path, monkeypatch):
+    """An empty prefix, and the options that reach it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    prefix = f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex[:8]}"
+    return SimpleNamespace(prefix=prefix, options=s3_server.options_for(s3_port))

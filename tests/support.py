@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -13,11 +14,14 @@ import numpy as np
 import tracekit
 
 ROOT = Path(__file__).parents[1]
+SINKS = {"zarr": ".zarr", "tensorstore": ".zarr", "hdf5": ".nc"}
+WITH_SUPPORT = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "benchmarks")])}
 
 
-def python(code, *arguments, **options):
+def python(code, *arguments, under=(), **options):
     """Run code in a fresh interpreter, and return the JSON that it prints last."""
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    command = [*under, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    options.setdefault("env", os.environ | WITH_SUPPORT)
     return last_json(subprocess.run(command, capture_output=True, text=True, **options))
 
 
@@ -34,10 +38,10 @@ def wait_until(condition, seconds=120):
     return result
 
 
-def committed(target):
+def committed(target, **options):
     """The draws in each chain of a trace that may not exist yet."""
     try:
-        return tracekit.open(target).chain_draws
+        return tracekit.open(target, **options).chain_draws
     except tracekit.TargetError:
         return (0,)
 

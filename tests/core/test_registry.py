@@ -82,7 +82,8 @@ def test_two_plugins_with_one_name_are_both_named_when_it_is_used(install, tmp_p
     [
         ("run.zarr", "zar", "Did you mean 'zarr'"),
         ("run.txt", None, "End its name with one of .*'.zarr'"),
-        ("nosuch://bucket/run.zarr", None, "cannot reach nosuch://"),
+        ("nosuch://bucket/run.zarr", None, "Protocol not known: nosuch"),
+        ("memory://bucket/run.zarr", "tensorstore", "cannot reach memory://"),
     ],
 )
 def test_a_sink_that_cannot_be_chosen_says_why(tmp_path, monkeypatch, name, sink, message):

@@ -6,21 +6,22 @@ import sys
 
 import pytest
 
-from support import ROOT, last_json
+from support import ROOT, last_json, python, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peaks are read from /proc")
 
 
 @pytest.fixture
-def measure(target):
+def measure(tmp_path):
     def measure(workload, **options):
+        target = tmp_path / "stores/run"
         flags = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in options.items()
         ]
         command = [sys.executable, ROOT / "benchmarks/memory.py", workload, target, *flags]
         figures = last_json(subprocess.run(command, capture_output=True, text=True))
-        shutil.rmtree(target)
+        shutil.rmtree(target.parent)
         assert figures["status"] == "complete"
         # Compiling peaks above sampling, so the overall peak alone would let growth hide.
         return figures | {"sampling": max(figures["peak_by_chain"])}
@@ -50,8 +51,8 @@ def test_a_writer_fed_4_gb_at_full_speed(measure):
 
 
 @pytest.mark.slow
-def test_outer_is_flat_between_100_and_1000_draws(measure):
-    short, long = (measure("outer", draws=n, one_core=True) for n in (100, 1000))
+def test_outer_is_flat_between_100_and_1000_draws(measure, sink):
+    short, long = (measure("outer", draws=n, one_core=True, sink=sink) for n in (100, 1000))
     assert long["trace"] > 2700
     assert long["peak"] <= 600
     assert long["peak"] == pytest.approx(short["peak"], rel=0.05)
@@ -89,3 +90,27 @@ def test_warmup_keeps_no_record_of_its_steps(measure):
     short, long = (measure("plain", warmup=n, **options) for n in (100, 1000))
     assert long["peak"] <= 1.05 * short["peak"]
     assert long["sampling"] <= 1.05 * short["sampling"]
+
+
+def test_convert_and_verify_stay_within_the_budget(store, sink):
+    """From Zarr with the largest shards to `sink`, after a tiny trace has set the floor."""
+    sources = [store.with_name(f"{count}.zarr") for count in (1, 400)]
+    for source in sources:
+        write(source, int(source.stem), 50_000, memory_budget="256MiB")
+    floor, peak = python(
+        """
+        import json, sys, memory, tracekit
+        copy, sink, *sources = sys.argv[1:]
+        peaks = []
+        for source in sources:
+            tracekit.convert(source, copy, sink, memory_budget="32MiB", overwrite=True)
+            tracekit.verify(copy, sink, memory_budget="32MiB")
+            peaks.append(memory.peak())
+        print(json.dumps(peaks))
+        """,
+        store,
+        sink,
+        *sources,
+    )
+    shutil.rmtree(store.parent)
+    assert peak <= floor + 32

@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from support import ROOT
+from tracekit_conformance.rules import RULES
 
 pytestmark = pytest.mark.slow
 
@@ -36,13 +37,21 @@ def repository(tmp_path_factory):
     return copy
 
 
-def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, tmp_path):
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/tracekit"
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    """The bin folder of a clean environment."""
+    folder = tmp_path_factory.mktemp("env")
+    run(sys.executable, "-m", "venv", ".", cwd=folder)
+    return folder / "bin"
+
+
+def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, scripts, tmp_path):
+    pip, command = scripts / "pip", scripts / "tracekit"
     run(pip, "wheel", "-q", "--no-deps", repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"tracekit/py.typed", "tracekit_zarr/py.typed"} <= set(names)
+    packages = ["", "_zarr", "_hdf5", "_tensorstore", "_conformance"]
+    assert {f"tracekit{package}/py.typed" for package in packages} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
     shutil.copy(ROOT / "examples/eight_schools.py", tmp_path)
     for i, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
@@ -52,3 +61,18 @@ def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, tmp_path):
         assert (facts["status"], facts["draws"]) == ("complete", 50)
         run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
         assert not command.exists()
+
+
+def test_the_example_adapter_is_found_passes_the_suite_and_takes_a_run(
+    repository, scripts, tmp_path
+):
+    example, command = repository / "examples/sqlite_sink", scripts / "tracekit"
+    packages = ("-c", ROOT / "constraints.txt", repository, example, "pytest")
+    run(scripts / "pip", "install", "-q", *packages, cwd=tmp_path)
+    assert "tracekit-sqlite" in run(command, "sinks", cwd=tmp_path)
+    shutil.copy(example / "test_sqlite_sink.py", tmp_path)
+    assert f"{len(RULES) - 1} passed, 1 skipped" in run(scripts / "pytest", cwd=tmp_path)
+    model = repository / "examples/eight_schools.py"
+    run(command, "sample", model, "run.sqlite", "--draws=50", cwd=tmp_path)
+    assert "No damage found in 200 draws" in run(command, "verify", "run.sqlite", cwd=tmp_path)
+    run(scripts / "pip", "uninstall", "-qy", "tracekit-mcmc", "tracekit-sqlite", cwd=tmp_path)

@@ -1,10 +1,13 @@
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
+import xarray as xr
 
 import tracekit
-from support import assert_same_bits
+import workloads
+from support import SINKS, assert_same_bits
 
 
 def model():
@@ -66,3 +69,17 @@ def test_vectorized_chains_do_not_depend_on_the_budget_either(sample):
     options = OPTIONS | {"chain_method": "vectorised", "chains": 5}
     small, large = (sample(model, memory_budget=size, **options) for size in ("8MiB", "1GiB"))
     assert_same_bits(small.posterior, large.posterior)
+
+
+def test_one_seed_gives_one_trace_through_every_sink(tmp_path):
+    options = {"draws": 30, "warmup": 30, "chains": 2, "save_warmup": True, "progress": False}
+    options["coords"] = {"x_dim_0": pd.date_range("2024-01-01", periods=40)}
+    first, *others = (
+        tracekit.sample(workloads.outer, tmp_path / sink, (40,), sink=sink, **options)
+        for sink in SINKS
+    )
+    for other in others:
+        assert other.groups == first.groups
+        for group in first.groups:
+            xr.testing.assert_equal(other[group], first[group])
+            assert_same_bits(other[group], first[group])

@@ -1,0 +1,175 @@
+"""Real kills and real full disks, on every sink."""
+
+import shutil
+import subprocess
+
+import pytest
+
+import tracekit
+from support import SINKS, assert_holds_its_draws, python, write
+
+IN_A_NAMESPACE = ("unshare", "--user", "--map-root-user", "--mount")
+
+
+@pytest.mark.parametrize("kills", [4, pytest.param(100, marks=pytest.mark.slow)])
+def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
+    """Each writer is forked from a process that has done its imports, but started no thread."""
+    promises = python(
+        """
+        import json, os, random, signal, sys, time, tracekit
+        import tracekit_hdf5.sink, tracekit_zarr.sink, tensorstore
+        from support import draws, schema
+
+        store, sink, kills = sys.argv[1:]
+        moments, promises = random.Random(0), []
+        for attempt in range(int(kills)):
+            ours, theirs = os.pipe()
+            if (child := os.fork()) == 0:
+                target, plan = store.replace("run.", f"{attempt}."), schema(2, 7000, 1000)
+                with tracekit.TraceWriter(target, plan, sink, "2MiB") as writer:
+                    for start in range(0, 7000, 7):
+                        for chain in (0, 1):
+                            writer.append(**draws(chain, start, start + 7, 1000))
+                        writer.flush()
+                        os.write(theirs, b"+")
+                os._exit(0)
+            os.close(theirs)
+            with open(ours, "rb") as commits:
+                assert commits.read(1)
+                time.sleep(moments.random() / 10)
+                os.kill(child, signal.SIGKILL)
+                assert os.waitpid(child, 0)[1] == signal.SIGKILL
+                promises.append(7 + 7 * len(commits.read()))
+        print(json.dumps(promises))
+        """,
+        store,
+        sink,
+        kills,
+    )
+    assert len(promises) == kills
+    for attempt, promised in enumerate(promises):
+        target = store.with_stem(str(attempt))
+        with tracekit.open(target, sink) as trace:
+            assert trace.status == "running"
+            assert promised <= trace.draws <= promised + 7
+            assert_holds_its_draws(trace, 1000)
+        with tracekit.sinks()[sink].info.plain_reader(tracekit.Target(str(target))) as plain:
+            lp = plain["sample_stats"]["lp"][0].values
+        assert lp[:promised].tolist() == list(range(promised))
+        assert len(lp) == (7000 if sink == "hdf5" else trace.draws)
+    shutil.rmtree(store.parent)
+
+
+def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
+    """A small tmpfs, which something else fills while the run goes on."""
+    mount = [*IN_A_NAMESPACE, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
+    if not shutil.which("unshare") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("this system does not let a test mount a file system")
+    outcomes = python(
+        """
+        import json, os, random, shutil, subprocess, sys, tracekit
+        from support import assert_holds_its_draws, draws, schema
+
+        folder, sink, suffix = sys.argv[1:]
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], check=True)
+        chance, outcomes = random.Random(0), []
+        for attempt in range(20):
+            target, promised = f"{folder}/{attempt}/run{suffix}", 0
+            crowded_at = 7 * chance.randrange(5)
+            try:
+                with tracekit.TraceWriter(target, schema(2, 210, 1000), sink, "2MiB") as writer:
+                    for start in range(0, 210, 7):
+                        if start == crowded_at:
+                            left = chance.choice([0, 4096, chance.randrange(10**6)])
+                            with open(f"{folder}/{attempt}/other", "wb") as other:
+                                other.write(bytes(shutil.disk_usage(folder).free - left))
+                        for chain in (0, 1):
+                            writer.append(**draws(chain, start, start + 7, 1000))
+                        writer.flush()
+                        promised = start + 7
+            except tracekit.SinkError as error:
+                with tracekit.open(target, sink) as trace:
+                    assert_holds_its_draws(trace, 1000)
+                outcomes.append((str(error), promised, trace.draws))
+            shutil.rmtree(f"{folder}/{attempt}")
+        print(json.dumps(outcomes))
+        """,
+        tmp_path,
+        sink,
+        SINKS[sink],
+        under=IN_A_NAMESPACE,
+    )
+    assert len(outcomes) == 20
+    for message, promised, opened in outcomes:
+        assert "No space left" in message
+        assert opened == promised
+
+
+def test_a_kill_at_any_step_of_an_overwrite_leaves_a_whole_trace_or_a_free_target(tmp_path):
+    """The process is forked at each rename in turn, and dies there."""
+    steps = python(
+        """
+        import itertools, os, signal, sys, zarr
+        from support import write
+
+        replace = os.replace
+
+        def run(step):
+            target, calls = f"{sys.argv[1]}/{step}.zarr", itertools.count()
+            write(target, 4)
+
+            def dying(*paths):
+                if next(calls) == step:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                replace(*paths)
+
+            os.replace = dying
+            write(target, 9, overwrite=True)
+            os._exit(0)
+
+        for step in itertools.count():
+            if (child := os.fork()) == 0:
+                run(step)
+            status = os.waitpid(child, 0)[1]
+            if status != signal.SIGKILL:
+                print(step if status == 0 else -1)
+                break
+        """,
+        tmp_path,
+    )
+    outcomes = set()
+    for step in range(steps + 1):
+        target = tmp_path / f"{step}.zarr"
+        try:
+            trace = tracekit.open(target)
+        except tracekit.TargetError:
+            outcomes.add("free")
+            trace = write(target, 3, 3)
+        else:
+            outcomes.add((trace.status, trace.draws))
+        assert_holds_its_draws(trace)
+    assert outcomes == {("complete", 4), "free", ("running", 0), ("complete", 9)}
+
+
+def test_a_write_that_the_system_refuses_keeps_the_last_commit(target):
+    message = python(
+        """
+        import json, resource, sys, tracekit
+        from support import draws, schema
+
+        try:
+            with tracekit.TraceWriter(sys.argv[1], schema(1, 100, 2000)) as writer:
+                writer.append(**draws(0, 0, 10, 2000))
+                writer.flush()
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+                writer.append(**draws(0, 10, 100, 2000))
+        except tracekit.SinkError as error:
+            print(json.dumps(str(error)))
+        """,
+        target,
+    )
+    assert "File too large" in message
+    trace = tracekit.open(target)
+    assert (trace.status, trace.draws) == ("failed", 10)
+    assert_holds_its_draws(trace, 2000)
+    assert not list(target.rglob("*.partial"))

@@ -1,0 +1,159 @@
+import os
+import subprocess
+import sys
+
+import h5py
+import netCDF4
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import tracekit
+from support import assert_holds_its_draws, draws, python, schema, snapshot, write
+from tracekit import Variable
+from tracekit_conformance.model import Model
+from tracekit_conformance.subject import Setup, Subject
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "run.nc"
+
+
+@pytest.fixture
+def varied(target):
+    """Chains of 5 and 3 draws, of every kind of value that netCDF is awkward about."""
+    rng = np.random.default_rng(0)
+    kinds = {"flag": bool, "half": "f2", "wave": "c8", "count": "u8", "a/b": "f8"}
+    variables = [Variable(name, (2, 3), kind, ("town", "day")) for name, kind in kinds.items()]
+    variables += [Variable("none", (0,)), Variable("y", value=1.5)]
+    coords = {"town": ["Łódź", "東京"], "day": pd.date_range("2024-02-28", periods=3)}
+    plan = tracekit.Schema(chains=2, draws=9, variables=variables, coords=coords, attrs={"a": "b"})
+    with tracekit.TraceWriter(target, plan) as writer:
+        for chain, size in enumerate((5, 3)):
+            values = {v.name: (3 * rng.random((size, *v.shape))).astype(v.dtype) for v in variables}
+            del values["y"]
+            writer.append(posterior=values, chain=chain)
+    return writer.finalize()
+
+
+@pytest.mark.parametrize(
+    "options", [{"engine": "h5netcdf"}, {"engine": "netcdf4", "auto_complex": True}]
+)
+def test_both_netcdf_libraries_see_the_draws_that_every_chain_has(target, varied, options):
+    with xr.open_datatree(target, **options) as plain:
+        assert not plain.variables
+        assert set(plain.children) == {*varied.groups, "tracekit_ahead"}
+        assert plain.attrs["a"] == "b"
+        for group, expected in varied.to_datatree().children.items():
+            xr.testing.assert_equal(plain[group].to_dataset(), expected.to_dataset())
+        assert plain["posterior"]["flag"].dtype == bool
+    assert varied.chain_draws == (5, 3)
+
+
+def test_arviz_opens_the_file(target):
+    import arviz
+
+    write(target)
+    assert arviz.from_netcdf(str(target)).posterior["x"].shape == (2, 20, 3)
+
+
+def test_other_programs_read_it_while_it_is_written_and_hold_it_open(target):
+    holding = f"""
+import h5py, netCDF4, h5netcdf
+files = [kind({str(target)!r}, "r") for kind in (h5py.File, netCDF4.Dataset, h5netcdf.File)]
+print([float(file["sample_stats/lp"][0, 4]) for file in files], flush=True)
+input()
+"""
+    with tracekit.TraceWriter(target, schema(1, 20)) as writer:
+        writer.append(**draws(0, 0, 5))
+        writer.flush()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", holding], **pipes) as reader:
+            assert reader.stdout.readline() == "[4.0, 4.0, 4.0]\n"
+            writer.append(**draws(0, 5, 15))
+            trace = writer.finalize()
+            reader.communicate("\n")
+    assert trace.draws == 15
+    assert_holds_its_draws(trace)
+    assert os.listdir(target.parent) == [target.name]
+
+
+def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch):
+    """The file is checked before, and half-way through, each write and rename that reaches it."""
+    model = Model(Subject(Setup("hdf5", {}, {}), str(tmp_path)))
+    (path,) = tmp_path.glob("*.nc")
+    states, pwrite, replace = [], os.pwrite, os.replace
+
+    def note():
+        if not states or states[-1][0] != path.read_bytes():
+            states.append((path.read_bytes(), sum(model._committed.counts["posterior"])))
+
+    def torn(descriptor, data, offset):
+        note()
+        # The system writes a page whole or not at all, and a checksum lies within one.
+        return pwrite(descriptor, data[: max(len(data) // 2, 8)], offset)
+
+    monkeypatch.setattr(os, "pwrite", torn)
+    monkeypatch.setattr(os, "replace", lambda *paths: (note(), replace(*paths), note()))
+    steps = [
+        *(lambda: model.append(0, 7), lambda: model.append(1, 3), lambda: model.append(0, 2)),
+        *(lambda: model.resize(25), lambda: model.append(0, 9), lambda: model.add_group("extra")),
+        *(lambda: model.resize(19), model.finalize, lambda: model.append(1, 16), model.finalize),
+    ]
+    for step in steps:
+        step()
+        model.commit()
+    note()
+    model.close()
+    monkeypatch.undo()
+    assert len(states) > 200
+    for number, (content, promised) in enumerate(states):
+        (crashed := tmp_path / f"{number}.h5").write_bytes(content)
+        with tracekit.open(crashed) as trace:
+            assert sum(trace.chain_draws) >= promised
+            for chain, count in enumerate(trace.chain_draws):
+                found = trace.select_chains([chain]).posterior["x"].values[0]
+                assert np.array_equal(found, model._values["posterior/x"][chain, :count])
+        expected = model._values["posterior/x"][:, : trace.draws]
+        for reader in (h5py.File, netCDF4.Dataset):
+            with reader(crashed, "r") as file:
+                assert np.array_equal(file["posterior/x"][:][:, : trace.draws], expected)
+        crashed.unlink()
+
+
+@pytest.mark.parametrize("kind", ["text", "hdf5", "folder"])
+def test_what_is_not_a_trace_is_neither_read_nor_replaced(target, kind):
+    if kind == "hdf5":
+        xr.Dataset({"a": 1}).to_netcdf(target, engine="h5netcdf")
+    else:
+        (target.mkdir if kind == "folder" else lambda: target.write_text("thesis"))()
+    before = snapshot(target.parent)
+    for call in (lambda: write(target, overwrite=True), lambda: tracekit.open(target)):
+        with pytest.raises(tracekit.TargetError, match=r"not a (tracekit )?trace"):
+            call()
+    assert snapshot(target.parent) == before
+
+
+def test_a_file_that_is_cut_short_is_refused(target):
+    write(target)
+    os.truncate(target, target.stat().st_size // 2)
+    with pytest.raises(tracekit.FormatError, match="cut short"):
+        tracekit.open(target)
+
+
+def test_compression_is_refused_with_the_reason(target):
+    with pytest.raises(tracekit.InputError, match="cannot compress"):
+        write(target, sink_options={"compression": "gzip"})
+    assert not list(target.parent.iterdir())
+
+
+def test_writing_and_reading_import_no_other_backend(target):
+    code = """
+        import json, sys
+        from support import write
+        write(sys.argv[1]).posterior.load()
+        print(json.dumps(list(sys.modules)))
+    """
+    assert not {"zarr", "tensorstore", "jax"} & set(python(code, target))
