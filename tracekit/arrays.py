@@ -12,7 +12,9 @@ Region: TypeAlias = tuple[slice, ...]
 """One slice for each axis, each with a start and a stop and no step."""
 
 Attributes: TypeAlias = Mapping[str, str | int | float]
-Role: TypeAlias = Literal["draws", "constant", "coordinate", "range"]
+Role: TypeAlias = Literal["draws", "constant", "coordinate", "range", "state"]
+
+STATE_GROUP = "tracekit_state"
 
 NUMERIC_DTYPES = (
     "bool",
@@ -36,7 +38,8 @@ class ArraySpec:
     shards: tuple[int, ...]
     """The best unit to write: a multiple of `chunks`. No piece crosses a shard's edge."""
     role: Role
-    """Draws lead with (chain, draw). A range is the coordinate 0, 1, 2..."""
+    """Draws lead with (chain, draw). A range is the coordinate 0, 1, 2... State is the bytes of
+    checkpoints: it has no coordinate, and is best hidden from other readers."""
     label: str
     """The name as the user gave it."""
     attrs: Attributes = field(default_factory=dict, hash=False)
@@ -52,6 +55,10 @@ class ArraySpec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.numpy_dtype.itemsize
+
+    @property
+    def shard_bytes(self) -> int:
+        return math.prod(self.shards) * self.numpy_dtype.itemsize
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class TargetError(TracekitError):
     """The target is missing, taken, locked, too small, or not a trace."""
 
 
+class ResumeError(TargetError):
+    """The target holds a run that this call cannot go on with. Nothing was changed."""
+
+
 class SinkError(TracekitError):
     """A sink cannot be found or loaded, or failed while reading or writing."""
 

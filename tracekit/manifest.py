@@ -1,10 +1,9 @@
 """The one document that says what a trace holds. Replacing it is what a commit is."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from tracekit.arrays import NUMERIC_DTYPES, ArraySpec, Layout, Role
 from tracekit.checks import describe
@@ -13,6 +12,14 @@ from tracekit.errors import FormatError
 FORMAT_VERSION = 1
 
 Status: TypeAlias = Literal["running", "stopped", "failed", "complete"]
+
+
+class Saved(NamedTuple):
+    """One entry of a checkpoint: which of its two slots is live, and what that holds."""
+
+    slot: int
+    size: int
+    checksum: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,11 @@ class Manifest:
     """The user's attributes with their exact types, as tagged JSON."""
     run: Mapping[str, Any] = field(default_factory=dict)
     """The sampler's settings, as JSON."""
+    fingerprint: Mapping[str, Any] = field(default_factory=dict)
+    """What else must be the same for the run to go on, as JSON."""
+    progress: Mapping[str, Any] = field(default_factory=dict)
+    """How far the sampler had come at the checkpoint, and why it ended, as JSON."""
+    checkpoint: tuple[Saved | None, ...] = ()
 
     def shape_of(self, array: ArraySpec) -> tuple[int, ...]:
         """The part of `array` that is committed in every chain."""
@@ -55,6 +67,9 @@ class Manifest:
                 counts={group: _sizes(row, 0) for group, row in document["counts"].items()},
                 attrs=dict(document["attrs"]),
                 run=dict(document["run"]),
+                fingerprint=dict(document["fingerprint"]),
+                progress=dict(document["progress"]),
+                checkpoint=tuple(row and Saved(*_sizes(row, 0)) for row in document["checkpoint"]),
             )
             _check_consistent(manifest)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -104,8 +119,12 @@ def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
         raise ValueError(f"{array.path} has no one number of dimensions")
     # Reading allocates a shard, and opening a group its labels.
     labels = array.nbytes if array.role == "coordinate" else 0
-    shard = math.prod(array.shards) * array.numpy_dtype.itemsize
-    if shard > 2**30 or labels > 2**34 or array.nbytes >= 2**63 or len(array.shape) > 32:
+    if (
+        array.shard_bytes > 2**30
+        or labels > 2**34
+        or array.nbytes >= 2**63
+        or len(array.shape) > 32
+    ):
         raise ValueError(f"{array.path} is absurdly large")
     return array
 
@@ -117,7 +136,7 @@ def _check_consistent(manifest: Manifest) -> None:
     if not chains or any(len(counts) != chains for counts in manifest.counts.values()):
         raise ValueError("its groups have no one number of chains")
     axes = {(a.group, a.name): a.shape for a in manifest.layout.arrays if a.dims == (a.name,)}
-    for array in manifest.layout.arrays:
+    for array in (a for a in manifest.layout.arrays if a.role != "state"):
         for dim, size in zip(array.dims, array.shape, strict=True):
             if axes.get((array.group, dim)) != (size,):
                 raise ValueError(f"{array.path} does not fit the coordinate {dim!r}")

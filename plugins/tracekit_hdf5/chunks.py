@@ -15,6 +15,10 @@ from tracekit_hdf5.structure import CHECKSUM_BYTES, chunk_grid
 _CHECKSUM = struct.Struct("<II")
 
 
+class ChecksumError(OSError):
+    pass
+
+
 class Bytes(Protocol):
     def read_at(self, offset: int, size: int) -> bytes: ...
     def write_at(self, offset: int, data: bytes) -> None: ...
@@ -70,7 +74,7 @@ class Chunks:
                 raise OSError("a chunk was never written, or has been lost")
             # A crash may have come between a write past the commit and that of its checksum.
             if self._is_committed(tile, rows, counts) and self._crc(chunk, rows) != checksum:
-                raise OSError("a chunk fails its checksum")
+                raise ChecksumError("a chunk fails its checksum")
             out[in_region] = chunk[in_tile]
 
     def written(self) -> Iterator[Region]:

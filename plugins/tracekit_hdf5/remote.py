@@ -1,6 +1,7 @@
 """Remote targets. HDF5 cannot be written in place there, so a run is staged and then uploaded."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 from pathlib import Path
@@ -60,7 +61,10 @@ class StagedSink:
 
     def manifest(self) -> Manifest | None:
         if self._local and (self._replacing or self._staged.exists()):
-            return self._local.manifest()
+            staged = self._local.manifest()
+            if staged and staged.status == "complete":  # its upload failed, or was killed
+                return dataclasses.replace(staged, status="stopped")
+            return staged
         self._fs.invalidate_cache()
         try:
             version = retry(self._fs.ukey, self._remote_path)

@@ -23,6 +23,7 @@ from tracekit import (
     TracekitWarning,
 )
 from tracekit_hdf5 import structure
+from tracekit_hdf5.chunks import ChecksumError
 from tracekit_hdf5.disk import LocalFile, WriterLock, sync_folder
 from tracekit_hdf5.tracefile import SLOT_OVERHEAD, TraceFile
 
@@ -177,7 +178,13 @@ class HDF5Sink:
             _write_text(self._draft_path, Piece(array, both, old.read(was, both)))
         else:
             for region in old.written(was):
-                new.write(Piece(array, region, old.read(was, region)))
+                try:
+                    values = old.read(was, region)
+                except ChecksumError:
+                    if array.role != "state":
+                        raise
+                    continue  # a kill tore the spare slot; a live one would now read as missing
+                new.write(Piece(array, region, values))
 
 
 def _write_text(path: Path, piece: Piece) -> None:

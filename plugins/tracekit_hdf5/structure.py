@@ -47,7 +47,9 @@ def build(
             dataset = _create(file, array.path, array, min(done) if done else None)
             tiled.append(dataset)
             dataset.attrs.update(array.attrs)
-            if array.dims == (array.name,):
+            if array.role == "state":
+                dataset.make_scale(_NOT_A_VARIABLE.format(dataset.size))
+            elif array.dims == (array.name,):
                 dataset.make_scale(array.name)
             else:
                 for axis, dim in zip(dataset.dims, array.dims, strict=True):

@@ -66,6 +66,8 @@ class LayoutSink(ABC):
         if self._declared is None:
             if (committed := self.manifest()) is None:
                 self._claim()
+            else:
+                self._remove_uncommitted(committed)
             self._declared = committed.layout if committed else Layout(())
         # A path that is new may still hold shards, from a run that died before it committed.
         before, after = _paths(self._declared), _paths(layout)
@@ -146,14 +148,23 @@ class LayoutSink(ABC):
                     f"Another writer has replaced {self.target}. Give each run its own target."
                 )
 
-    def _remove_shards_outside(self, array: ArraySpec) -> None:
+    def _remove_uncommitted(self, manifest: Manifest) -> None:
+        """What a dead writer left past its commit may be torn, and partial writes read it."""
+        for array in (a for a in manifest.layout.arrays if a.role == "draws"):
+            self._remove_shards_outside(array, manifest.counts[array.group])
+
+    def _remove_shards_outside(self, array: ArraySpec, counts: tuple[int, ...] = ()) -> None:
         grid = self.document(array)["chunk_grid"]["configuration"]["chunk_shape"]
-        for name in self.files.names(array.path):
-            prefix, *position = name.split(".")
-            if prefix == "c" and all(map(str.isdecimal, position)):
-                edges = zip(map(int, position), grid, array.shape, strict=False)
-                if any(index * step >= size for index, step, size in edges):
-                    self.files.remove(f"{array.path}/{name}")
+        for name in (name for name in self.files.names(array.path) if name.startswith("c.")):
+            position = name.split(".")[1:]
+            inside = all(map(str.isdecimal, position))  # or else a temporary file
+            if inside:
+                corner = [int(index) * step for index, step in zip(position, grid, strict=False)]
+                inside = all(at < size for at, size in zip(corner, array.shape, strict=False))
+            if inside and counts:
+                inside = corner[1] < max(counts[corner[0] : corner[0] + grid[0]])
+            if not inside:
+                self.files.remove(f"{array.path}/{name}")
 
     def _claim(self) -> None:
         self._put_root(metadata.claim_document(), None)

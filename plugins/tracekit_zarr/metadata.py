@@ -83,8 +83,9 @@ def claim_document() -> Document:
 def root_document(manifest: Manifest, compression: Document | None) -> Document:
     """The manifest, with consolidated metadata that shows other readers just what is committed."""
     layout = manifest.layout
-    nodes = {group: group_document(layout.attrs) for group in layout.groups}
-    nodes |= {a.path: array_document(a, manifest.shape_of(a), compression) for a in layout.arrays}
+    shown = [array for array in layout.arrays if array.role != "state"]
+    nodes = {array.group: group_document(layout.attrs) for array in shown}
+    nodes |= {a.path: array_document(a, manifest.shape_of(a), compression) for a in shown}
     return {
         **group_document({**layout.attrs, MANIFEST_ATTRIBUTE: manifest.to_json()}),
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},

@@ -43,18 +43,26 @@ def draw_bytes(schema: Schema) -> int:
     return sum(variable.nbytes for variable in schema.variables if variable.value is None)
 
 
-def smallest_budget(schema: Schema, arrival: Arrival) -> int:
-    return arrival.lockstep * draw_bytes(schema) + _SINK_COPIES * _SMALLEST_SHARD + _BOOKKEEPING
+def smallest_budget(schema: Schema, arrival: Arrival, stored_shard: int = 0) -> int:
+    """`stored_shard` is the size of the shards that the trace already has, if it is resumed."""
+    shard = max(stored_shard, _SMALLEST_SHARD)
+    return arrival.lockstep * draw_bytes(schema) + _SINK_COPIES * shard + _BOOKKEEPING
 
 
-def plan_writes(schema: Schema, budget: int, arrival: Arrival) -> WritePlan:
-    smallest = smallest_budget(schema, arrival)
+def about_stored_shards(stored_shard: int) -> str:
+    if stored_shard <= _SMALLEST_SHARD:
+        return ""
+    return f", in shards of {format_size(stored_shard)} (convert makes them fit its own budget)"
+
+
+def plan_writes(schema: Schema, budget: int, arrival: Arrival, stored_shard: int = 0) -> WritePlan:
+    smallest = smallest_budget(schema, arrival, stored_shard)
     if budget < smallest:
-        raise budget_too_small(
-            budget, smallest, f"one draw takes {format_size(draw_bytes(schema))}"
-        )
+        why = f"one draw takes {format_size(draw_bytes(schema))}"
+        raise budget_too_small(budget, smallest, why + about_stored_shards(stored_shard))
     affordable = _SMALLEST_SHARD + (budget - smallest) // _SINK_COPIES
-    shard = min(max(budget // 32, _SMALLEST_SHARD), _LARGEST_SHARD, affordable)
+    # A small part, so that the run can be resumed under an eighth of this budget.
+    shard = max(min(budget // 64, _LARGEST_SHARD, affordable), _SMALLEST_SHARD, stored_shard)
     queue = budget - _SINK_COPIES * shard - _BOOKKEEPING
     # One row fills while another is written; the last third is for the allocator.
     return WritePlan(arrival, shard, min(queue // 3, _LARGEST_ROW), queue)

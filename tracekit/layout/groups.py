@@ -39,12 +39,14 @@ class Blueprint:
         for array in self.layout.arrays:
             if array.role == "range":
                 yield from range_pieces(array)
-            elif array.role != "draws":
+            elif array.path in self.values:
                 yield from shard_pieces(Piece(array, whole(array.shape), self.values[array.path]))
 
 
-def range_pieces(array: ArraySpec) -> Iterator[Piece]:
-    for (span,) in shard_regions(array, whole(array.shape)):
+def range_pieces(array: ArraySpec, start: int = 0) -> Iterator[Piece]:
+    """Whole shards, from the one that holds `start`."""
+    start -= start % array.shards[0]
+    for (span,) in shard_regions(array, (slice(start, array.shape[0]),)):
         yield Piece(array, (span,), np.arange(span.start, span.stop, dtype="int64"))
 
 

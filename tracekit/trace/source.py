@@ -82,20 +82,28 @@ class Source:
             )
 
     def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
-        try:
-            return np.asarray(self._open_sink().read(array, region))
-        except TracekitError:
-            raise
-        except Exception as error:
-            where = "".join(
-                f", {dim}s {span.start} to {span.stop - 1}"
-                for dim, span in zip(array.dims, region, strict=True)
-                if dim in ("chain", "draw")
-            )
-            raise FormatError(
-                f"Could not read {array.label!r} of {array.group}{where} in {self.target}: "
-                f"{describe(error)}. If the store is damaged, restore it from a copy."
-            ) from error
+        return read_region(self._open_sink(), self.target, array, region)
+
+    def has_moved_on(self) -> bool:
+        return self._stored_manifest() != self.manifest
+
+
+def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> NDArray[Any]:
+    try:
+        return np.asarray(sink.read(array, region))
+    except TracekitError:
+        raise
+    except Exception as error:
+        what = "the checkpoint" if array.role == "state" else f"{array.label!r} of {array.group}"
+        where = "".join(
+            f", {dim}s {span.start} to {span.stop - 1}"
+            for dim, span in zip(array.dims, region, strict=True)
+            if dim in ("chain", "draw")
+        )
+        raise FormatError(
+            f"Could not read {what}{where} in {target}: {describe(error)}. "
+            "If the store is damaged, restore it from a copy."
+        ) from error
 
 
 _Run = tuple[slice, NDArray[np.intp] | None, slice | NDArray[np.intp]]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from tracekit.arrays import STATE_GROUP
 from tracekit.checks import suggestion, whole_number
 from tracekit.encoding.attrs import decode_attrs
 from tracekit.errors import InputError, MissingGroupError, SinkError, TargetError
@@ -35,6 +36,11 @@ class Trace:
     def status(self) -> Status:
         """One of "running" (also what a kill leaves), "stopped", "failed" and "complete"."""
         return self._manifest.status
+
+    @property
+    def reason(self) -> str | None:
+        """Why `sample` ended: "draws", "max_time", a signal's name, "error"... None if unknown."""
+        return self._manifest.progress.get("reason") if self.status != "running" else None
 
     @property
     def chains(self) -> int:
@@ -133,7 +139,7 @@ class Trace:
         """For each group of this view, the stored groups and draws that make it up."""
         view: dict[str, list[tuple[str, range | None]]] = {}
         moved = {}
-        for group in self._manifest.layout.groups:
+        for group in (g for g in self._manifest.layout.groups if g != STATE_GROUP):
             draws = None
             if counts := self._manifest.counts.get(group):
                 draws = range(min(counts[chain] for chain in self._chains))

@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tracekit.arrays import Layout, Piece, whole
-from tracekit.errors import InputError
+from tracekit.errors import FormatError, InputError, TracekitWarning
 from tracekit.layout.groups import range_pieces
+from tracekit.manifest import Manifest
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink, sink_errors
 from tracekit.sizes import parse_budget
@@ -19,13 +21,14 @@ from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace, open
 from tracekit.transfer.walk import (
     byte_progress,
+    checkpoint_pieces,
     committed_bytes,
     committed_regions,
     fit_layout,
     region_bytes,
 )
 from tracekit.writer.create import Destination, start_trace, try_to_clear
-from tracekit.writer.pipeline import blocks
+from tracekit.writer.store import Store
 
 
 def convert(
@@ -69,18 +72,38 @@ def _copy(origin: Source, destination: Destination, budget: int, progress: bool)
     none = {group: (0,) * len(counts) for group, counts in done.counts.items()}
     with byte_progress("Converting", committed_bytes(done), progress) as advance:
         fixed = _pieces(origin, layout, advance, draws=False)
-        first = dataclasses.replace(done, status="running", counts=none)
-        with contextlib.closing(start_trace(destination, first, fixed, unit)) as sink:
+        unsaved = (None,) * len(done.checkpoint)
+        first = dataclasses.replace(
+            done, status="running", counts=none, progress={}, checkpoint=unsaved
+        )
+        store = start_trace(destination, first, fixed, unit)
+        with contextlib.closing(store.sink) as sink:
             try:
                 with sink_errors(f"write {destination.target}", "The source is unchanged."):
-                    for block in blocks(_pieces(origin, layout, advance, draws=True), unit):
-                        sink.append(block)
+                    done = _copy_checkpoint(origin, store, done)
+                    store.write(_pieces(origin, layout, advance, draws=True))
                     origin.check_unchanged()
                     sink.finalize(done)
             except BaseException:
                 try_to_clear(sink)
                 raise
     return Source(destination.info, destination.target, done)
+
+
+def _copy_checkpoint(origin: Source, store: Store, done: Manifest) -> Manifest:
+    try:
+        store.write(checkpoint_pieces(origin))
+    except FormatError:
+        if not origin.has_moved_on():
+            raise
+        warnings.warn(
+            f"The run at {origin.target} has gone on and replaced its checkpoint, so the copy has "
+            "the draws but cannot be resumed. Convert it again to get both.",
+            TracekitWarning,
+            stacklevel=4,
+        )
+        return dataclasses.replace(done, checkpoint=store.committed.checkpoint)
+    return done
 
 
 def _pieces(

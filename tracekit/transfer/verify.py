@@ -10,6 +10,7 @@ from tracekit.target import Location
 from tracekit.trace.trace import Trace, open
 from tracekit.transfer.walk import (
     byte_progress,
+    checkpoint_pieces,
     committed_bytes,
     committed_regions,
     fit_layout,
@@ -33,6 +34,11 @@ def verify(
     with open(target, sink, storage_options) as trace:
         source, manifest = trace._source, trace._source.manifest
         units, _ = fit_layout(manifest.layout, budget)
+        try:
+            for _piece in checkpoint_pieces(source):
+                pass
+        except FormatError as fault:
+            faults += [] if source.has_moved_on() else [str(fault)]
         with byte_progress("Verifying", committed_bytes(manifest), progress) as advance:
             for array, unit in zip(manifest.layout.arrays, units.arrays, strict=True):
                 for region in committed_regions(manifest, unit):

@@ -8,10 +8,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from tracekit.arrays import ArraySpec, Layout, Region, shard_regions, whole
+from tracekit.arrays import ArraySpec, Layout, Piece, Region, shard_regions, whole
 from tracekit.layout.chunks import shards_of
+from tracekit.layout.slots import saved_pieces
 from tracekit.manifest import Manifest
 from tracekit.sizes import MIB, budget_too_small, format_size
+from tracekit.trace.source import Source
 
 _COPIES = 8  # a unit, three copies in each of two sinks, and one for the allocator
 _BOOKKEEPING = 1 * MIB
@@ -26,17 +28,23 @@ def fit_layout(layout: Layout, budget: int) -> tuple[Layout, int]:
         raise budget_too_small(budget, _COPIES * chunk + _BOOKKEEPING, why)
     arrays = tuple(
         dataclasses.replace(a, shards=shards_of(a.shards, a.chunks, a.numpy_dtype.itemsize, unit))
-        if _size(a, a.shards) > unit
+        if a.shard_bytes > unit
         else a
         for a in layout.arrays
     )
-    return Layout(arrays, layout.attrs), max(_size(array, array.shards) for array in arrays)
+    return Layout(arrays, layout.attrs), max(array.shard_bytes for array in arrays)
 
 
 def committed_regions(manifest: Manifest, array: ArraySpec) -> Iterator[Region]:
     """What is committed of `array`, a shard at a time."""
     for region in _extents(manifest, array):
         yield from shard_regions(array, region)
+
+
+def checkpoint_pieces(source: Source) -> Iterator[Piece]:
+    """Raises `FormatError` for damage, and also if a writer has since reused a slot."""
+    for entry in range(len(source.manifest.checkpoint)):
+        yield from saved_pieces(source.manifest, entry, source.read_region)
 
 
 def committed_bytes(manifest: Manifest) -> int:
@@ -74,6 +82,8 @@ def byte_progress(doing: str, total: int, shown: bool) -> Iterator[Callable[[int
 
 def _extents(manifest: Manifest, array: ArraySpec) -> Iterator[Region]:
     """The whole of a constant; for draws, each run of chains that have come equally far."""
+    if array.role == "state":
+        return
     if array.role != "draws":
         yield whole(manifest.shape_of(array) if array.role == "range" else array.shape)
         return

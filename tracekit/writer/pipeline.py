@@ -1,53 +1,62 @@
 """The bounded queue between a sampler and a sink, and the thread that empties it."""
 
 import contextlib
-import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from tracekit.arrays import Block, Piece, shard_pieces
+from tracekit.arrays import Piece, shard_pieces
 from tracekit.checks import describe
 from tracekit.errors import BackpressureTimeout, InputError, SinkError
 from tracekit.layout.chunks import WritePlan
-from tracekit.manifest import Manifest, Status
-from tracekit.protocol import TraceSink
+from tracekit.manifest import Status
 from tracekit.sizes import format_size
 from tracekit.target import Target
-from tracekit.writer.staging import Lane, Staging
+from tracekit.writer.staging import Counts, Lane, Staging
+from tracekit.writer.store import Store
+
+T = TypeVar("T")
 
 
-class _Commit(NamedTuple):
-    manifest: Manifest
+@dataclass
+class _Task:
+    run: Callable[[Store], Any]
     after: int
     """How many sealed buffers, counted from the start of the run, must be written first."""
+    done: bool = False
+    result: Any = None
 
 
 class Pipeline:
-    """Takes draws from any thread, and from here on makes every call to the sink itself."""
+    """Takes draws from any thread, and from here on makes every call to the store itself.
+
+    It commits by itself every `interval` seconds, and when it is told to.
+    """
 
     def __init__(
-        self, sink: TraceSink, target: Target, manifest: Manifest, plan: WritePlan, interval: float
+        self, store: Store, target: Target, plan: WritePlan, interval: float = math.inf
     ) -> None:
-        self.committed = manifest
+        self.store = store
         self.bytes_written = 0
         self.seconds_waited = 0.0
-        self._sink, self._target, self._plan, self._interval = sink, target, plan, interval
-        self.staging = Staging(manifest.layout, len(manifest.counts["posterior"]))
+        self._target, self._plan, self._interval = target, plan, interval
+        self.staging = Staging(store.committed, plan)
         # Two rows let one fill while the other is written; a longer queue would be no faster.
         active = range(plan.arrival.active)
         row = max(self.staging.row_bytes(Lane(warmup, active)) for warmup in (False, True))
         self._capacity = min(2 * row, plan.queue_bytes)
         self._changed = threading.Condition()
-        self._commits: list[_Commit] = []
+        self._tasks: deque[_Task] = deque()
         self._buffers_written = 0
         self._dirty = False
         self._last_commit = time.monotonic()
-        self._closing = False
+        self._closing = self._abandoned = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="tracekit-writer", daemon=True)
         self._thread.start()
@@ -71,27 +80,37 @@ class Pipeline:
             self.staging.seal_all()
             self._changed.notify_all()
 
-    def flush(self) -> None:
-        """Commit all that was put so far, and wait for it."""
+    def call(self, run: Callable[[Store], T]) -> T:
+        """Use the store between two writes, and wait for the result."""
         with self._changed:
             self._check_open()
-            if self._dirty:
-                self._request_commit("running")
-            awaited = self._commits[-1:]
-            while awaited and any(commit is awaited[0] for commit in self._commits):
-                self._wait(math.inf)
-            self._raise_failure()
+            result: T = self._await(self._queue(run, after=0))
+            return result
 
-    def close(self, status: Status) -> None:
-        """Write what is left and finalize. After the first call, only reports how that went."""
+    def commit(self, counts: Counts | None = None, **changes: Any) -> None:
+        """Commit these counts, or all that was put so far, and wait for it."""
+        with self._changed:
+            self._check_open()
+            self._await(self._request_commit(counts, **changes))
+
+    def close(
+        self, status: Status, counts: Counts | None = None, *, finalize: bool = True, **changes: Any
+    ) -> None:
+        """Make the last commit. After the first call, only reports how that went."""
         with self._changed:
             if not self._closing and self._error is None:
-                self._request_commit(status)
+                self._request_commit(counts, status=status, finalize=finalize, **changes)
             self._closing = True
         started = time.monotonic()
         self._thread.join()
         self.seconds_waited += time.monotonic() - started
         self._raise_failure()
+
+    def abandon(self) -> None:
+        """Leave the trace as a kill would, without waiting for the sink."""
+        with self._changed:
+            self._closing = self._abandoned = True
+            self._changed.notify_all()
 
     # The producer's side. All of it runs under the lock.
 
@@ -159,13 +178,25 @@ class Pipeline:
         self._changed.wait(min(deadline - started, 1.0))
         self.seconds_waited += time.monotonic() - started
 
-    def _request_commit(self, status: Status) -> None:
-        self.staging.seal_all()
-        counts = self.staging.group_counts()
-        manifest = dataclasses.replace(self.committed, status=status, counts=counts)
-        self._commits.append(_Commit(manifest, self._buffers_written + len(self.staging.sealed)))
-        self._dirty, self._last_commit = False, time.monotonic()
+    def _queue(self, run: Callable[[Store], Any], after: int) -> _Task:
+        self._tasks.append(task := _Task(run, after))
         self._changed.notify_all()
+        return task
+
+    def _await(self, task: _Task) -> Any:
+        while not task.done:
+            self._raise_failure()
+            if self._abandoned:
+                self._check_open()
+            self._changed.wait(1.0)
+        return task.result
+
+    def _request_commit(self, counts: Counts | None = None, **changes: Any) -> _Task:
+        self.staging.seal_all()
+        by_group = self.staging.group_counts(counts)
+        self._dirty, self._last_commit = False, time.monotonic()
+        after = self._buffers_written + len(self.staging.sealed)
+        return self._queue(lambda store: store.commit(by_group, **changes), after)
 
     def _check_open(self) -> None:
         self._raise_failure()
@@ -174,50 +205,44 @@ class Pipeline:
 
     def _raise_failure(self) -> None:
         if self._error is not None:
-            kept = sum(self.committed.counts["posterior"])
+            kept = sum(self.store.committed.counts["posterior"])
             raise SinkError(
                 f"Writing to {self._target} failed: {describe(self._error)}. The {kept:,} draws "
-                "committed before that are intact, and tracekit.open reads them."
+                "committed before that are intact: tracekit.open reads them, and once the cause "
+                "is mended, resume=True (--resume) goes on from there."
             ) from self._error
 
     # The background thread's side.
 
     def _run(self) -> None:
         try:
-            with contextlib.closing(self._sink):
+            with contextlib.closing(self.store.sink):
                 try:
-                    while self.committed.status == "running":
+                    while self.store.committed.status == "running" and not self._abandoned:
                         self._step()
                 except BaseException:
                     # A full disk may refuse even this, and the status then stays "running".
                     with contextlib.suppress(Exception):
-                        self._mark_failed()
+                        self.store.mark_failed()
                     raise
         except BaseException as error:
             with self._changed:
                 self._error = error
                 self.staging.discard()
-                self._commits.clear()
+                self._tasks.clear()
                 self._changed.notify_all()
-
-    def _mark_failed(self) -> None:
-        # A commit that raised may still have landed, and must not be undone.
-        stored = self._sink.manifest()
-        if stored is not None and stored.id == self.committed.id:
-            self.committed = stored
-            if stored.status == "running":
-                self._sink.finalize(dataclasses.replace(stored, status="failed"))
 
     def _step(self) -> None:
         work = self._next_work()
-        if isinstance(work, Manifest):
-            (self._sink.commit if work.status == "running" else self._sink.finalize)(work)
+        if isinstance(work, _Task):
+            work.result = work.run(self.store)
             with self._changed:
-                self.committed = self._commits.pop(0).manifest
+                self._tasks.popleft().done = True
                 self._changed.notify_all()
             return
         buffers = len(work)
-        self._write(work)
+        self.store.write(piece for buffer in work for piece in shard_pieces(buffer))
+        self.bytes_written += sum(buffer.values.nbytes for buffer in work)
         del work  # the memory must be free before the producer hears that it is
         with self._changed:
             for _ in range(buffers):
@@ -225,20 +250,21 @@ class Pipeline:
             self._buffers_written += buffers
             self._changed.notify_all()
 
-    def _next_work(self) -> Manifest | list[Piece]:
+    def _next_work(self) -> _Task | list[Piece]:
         with self._changed:
-            while True:
+            while not self._abandoned:
                 due = self._last_commit + self._interval - time.monotonic()
-                if self._dirty and due <= 0 and not self._commits:
-                    self._request_commit("running")
+                if self._dirty and due <= 0 and not self._tasks:
+                    self._request_commit()
                 ready = len(self.staging.sealed)
-                if self._commits:
-                    ready = self._commits[0].after - self._buffers_written
-                    if not ready:
-                        return self._commits[0].manifest
+                if self._tasks:
+                    ready = self._tasks[0].after - self._buffers_written
+                    if ready <= 0:
+                        return self._tasks[0]
                 if ready:
                     return self._oldest(ready)
-                self._changed.wait(due if self._dirty else None)
+                self._changed.wait(min(due, 3600) if self._dirty else None)
+            return []
 
     def _oldest(self, most: int) -> list[Piece]:
         """The oldest buffer, and the small ones behind it that fit the same block."""
@@ -251,35 +277,9 @@ class Pipeline:
             pieces.append(piece)
         return pieces
 
-    def _write(self, buffers: list[Piece]) -> None:
-        pieces = (piece for buffer in buffers for piece in shard_pieces(buffer))
-        for block in blocks(pieces, self._plan.shard_bytes):
-            self._sink.append(block)
-            self.bytes_written += sum(piece.values.nbytes for piece in block)
-
 
 def timed_out(timeout: float) -> BackpressureTimeout:
     return BackpressureTimeout(
         f"The sink made no room within {timeout:g} s, and none of the block was taken. "
         "Append it again, or allow more time."
     )
-
-
-def blocks(pieces: Iterable[Piece], limit: int) -> Iterator[Block]:
-    """Pieces in blocks that touch at most `limit` bytes of shards, and no shard twice."""
-    block: dict[tuple[object, ...], Piece] = {}
-    size = 0
-    for piece in pieces:
-        array = piece.array
-        shard = (
-            array.path,
-            *(a.start // n for a, n in zip(piece.region, array.shards, strict=True)),
-        )
-        cost = math.prod(array.shards) * array.numpy_dtype.itemsize
-        if block and (size + cost > limit or shard in block):
-            yield tuple(block.values())
-            block, size = {}, 0
-        block[shard] = piece
-        size += cost
-    if block:
-        yield tuple(block.values())

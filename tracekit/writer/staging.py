@@ -3,16 +3,21 @@
 import math
 import mmap
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.arrays import ArraySpec, Layout, Piece, whole
+from tracekit.arrays import ArraySpec, Piece, whole
+from tracekit.layout.chunks import WritePlan
+from tracekit.manifest import Manifest
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.sizes import MIB
+
+Counts = Mapping[bool, Sequence[int]]
+"""The draws of each chain: in warmup under True, and after it under False."""
 
 
 class Lane(NamedTuple):
@@ -43,36 +48,41 @@ class _Buffer:
 class Staging:
     """Open buffers, sealed ones, and the bytes that both hold. The caller does the locking."""
 
-    def __init__(self, layout: Layout, chains: int) -> None:
-        drawn = [array for array in layout.arrays if array.role == "draws"]
+    def __init__(self, manifest: Manifest, plan: WritePlan) -> None:
+        drawn = [array for array in manifest.layout.arrays if array.role == "draws"]
         self.arrays = {
             warmup: [a for a in drawn if a.group.startswith(WARMUP_PREFIX) == warmup]
             for warmup in (False, True)
         }
-        self.counts = {warmup: [0] * chains for warmup in (False, True)}
+        self.counts = {
+            warmup: list(manifest.counts[arrays[0].group]) if arrays else []
+            for warmup, arrays in self.arrays.items()
+        }
+        self._heights = _heights(self.arrays.values(), plan)
         self.sealed: deque[Sealed] = deque()
         self.held = 0
         self._open: dict[Lane, dict[str, _Buffer]] = {}
 
-    def group_counts(self) -> dict[str, tuple[int, ...]]:
-        counts = {warmup: tuple(row) for warmup, row in self.counts.items()}
-        return {a.group: counts[warmup] for warmup, arrays in self.arrays.items() for a in arrays}
+    def group_counts(self, counts: Counts | None = None) -> dict[str, tuple[int, ...]]:
+        """`counts`, or those of all that was taken, for each stored group."""
+        rows = {warmup: tuple(row) for warmup, row in (counts or self.counts).items()}
+        return {a.group: rows[warmup] for warmup, arrays in self.arrays.items() for a in arrays}
 
     def row_bytes(self, lane: Lane) -> int:
         """What a lane holds with a buffer open for every variable."""
-        return sum(_nbytes(a, lane, a.shards[1]) for a in self.arrays[lane.warmup])
+        return sum(_nbytes(a, lane, self._heights[a.path]) for a in self.arrays[lane.warmup])
 
     def until_edge(self, lane: Lane) -> int:
         """The draws that the lane can take before some variable's buffer is full."""
         at = self._position(lane)
-        return min(_edge(array, at) for array in self.arrays[lane.warmup]) - at
+        return min(self._edge(array, at) for array in self.arrays[lane.warmup]) - at
 
     def bytes_to_take(self, lane: Lane, draws: int) -> int:
         """The size of the new buffers that `draws` more draws would need."""
         at, buffers, total = self._position(lane), self._open.get(lane, {}), 0
         for array in self.arrays[lane.warmup]:
             covered = buffers[array.path].stop if array.path in buffers else at
-            total += _nbytes(array, lane, _edge(array, at + draws - 1) - covered)
+            total += _nbytes(array, lane, self._edge(array, at + draws - 1) - covered)
         return total
 
     def take(self, lane: Lane, values: Mapping[str, NDArray[Any]], part: slice) -> None:
@@ -88,7 +98,7 @@ class Staging:
         buffers = self._open.setdefault(lane, {})
         for array in self.arrays[lane.warmup]:
             if array.path not in buffers:
-                shape = (len(lane.chains), _edge(array, at) - at, *array.shape[2:])
+                shape = (len(lane.chains), self._edge(array, at) - at, *array.shape[2:])
                 buffers[array.path] = _Buffer(array, at, _allocate(shape, array.numpy_dtype))
                 self.held += buffers[array.path].values.nbytes
             buffer = buffers[array.path]
@@ -107,6 +117,12 @@ class Staging:
         self._open.clear()
         self.sealed.clear()
         self.held = 0
+
+    def _edge(self, array: ArraySpec, draw: int) -> int:
+        """Where the buffer that holds `draw` ends."""
+        height, shard = self._heights[array.path], draw - draw % array.shards[1]
+        within = min(((draw - shard) // height + 1) * height, array.shards[1])
+        return min(shard + within, array.shape[1])
 
     def _position(self, lane: Lane) -> int:
         return self.counts[lane.warmup][lane.chains.start]
@@ -138,10 +154,16 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
-def _edge(array: ArraySpec, draw: int) -> int:
-    """Where the shard that holds `draw` ends."""
-    height = array.shards[1]
-    return min((draw // height + 1) * height, array.shape[1])
+def _heights(phases: Iterable[list[ArraySpec]], plan: WritePlan) -> dict[str, int]:
+    """A shard's height, or less if the trace was laid out for a larger budget than this one."""
+    heights: dict[str, int] = {}
+    lane = Lane(False, range(plan.arrival.active))
+    for arrays in phases:
+        row = sum(_nbytes(array, lane, array.shards[1]) for array in arrays)
+        room = (plan.queue_bytes - sum(_nbytes(array, lane, 1) for array in arrays)) // 2
+        share = min(room / max(row, 1), 1)
+        heights |= {array.path: max(int(share * array.shards[1]), 1) for array in arrays}
+    return heights
 
 
 def _nbytes(array: ArraySpec, lane: Lane, draws: int) -> int:

@@ -1,7 +1,8 @@
 """`TraceWriter`: what any sampler calls to store its draws."""
 
+import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from tracekit.arrays import ArraySpec
 from tracekit.checks import describe, listing, mapping, seconds, suggestion, whole_number
+from tracekit.encoding.state import encode_state
 from tracekit.errors import InputError, SinkError
-from tracekit.layout.chunks import Arrival, plan_writes
+from tracekit.layout.chunks import Arrival, WritePlan, plan_writes
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.schema import WARMUP_PREFIX, Schema
@@ -20,7 +22,9 @@ from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination, create_trace
 from tracekit.writer.pipeline import Pipeline, timed_out
+from tracekit.writer.resume import Stored
 from tracekit.writer.staging import Lane
+from tracekit.writer.store import Store
 
 
 class TraceWriter:
@@ -28,6 +32,9 @@ class TraceWriter:
 
     Draws are committed at least every `commit_interval` seconds. Leaving a `with` block
     finalizes the trace; leaving it by an exception keeps every appended draw too.
+
+    With `resume`, it goes on with the trace at `target`, if there is one: from the last state
+    that was given to `flush`, or else from the last commit.
     """
 
     def __init__(
@@ -40,17 +47,37 @@ class TraceWriter:
         storage_options: Mapping[str, Any] | None = None,
         sink_options: Mapping[str, Any] | None = None,
         overwrite: bool = False,
+        resume: bool = False,
         commit_interval: float = 30.0,
     ) -> None:
         if not isinstance(schema, Schema):
             raise InputError(f"schema must be a tracekit.Schema, not {type(schema).__name__}.")
-        plan = plan_writes(schema, parse_budget(memory_budget), Arrival(active=schema.chains))
+        budget, arrival = parse_budget(memory_budget), Arrival(active=schema.chains)
         where = resolve_target(target, storage_options, sink_options)
         interval = seconds("commit_interval", commit_interval)
-        self._destination = Destination(choose_sink(where, sink), where, overwrite, interval)
+        self._destination = Destination(
+            choose_sink(where, sink), where, overwrite, interval, resume
+        )
         self._schema = schema
         self._appending = threading.Lock()
-        self._pipeline = create_trace(self._destination, schema, plan, run={})
+        self.state: Any = None
+        """The state that this writer resumed from, if any."""
+        with Stored.find(self._destination) as stored:
+            plan = plan_writes(schema, budget, arrival, stored.shard_bytes if stored else 0)
+            if stored is None:
+                store = create_trace(self._destination, schema, plan)
+            else:
+                store = self._resume(stored, plan)
+        self._pipeline = Pipeline(store, where, plan, interval)
+
+    @property
+    def chain_draws(self) -> tuple[int, ...]:
+        """The draws after warmup that each chain has: its next is appended there."""
+        return tuple(self._pipeline.staging.counts[False])
+
+    @property
+    def chain_warmup(self) -> tuple[int, ...]:
+        return tuple(self._pipeline.staging.counts[True]) or (0,) * self._schema.chains
 
     def append(
         self,
@@ -83,9 +110,18 @@ class TraceWriter:
         finally:
             self._appending.release()
 
-    def flush(self) -> None:
-        """Commit now: when this returns, every appended draw survives a kill."""
-        self._pipeline.flush()
+    def flush(self, state: Any = None) -> None:
+        """Commit now: when this returns, every appended draw survives a kill.
+
+        `state` is the sampler's own after those draws, as numbers, text and arrays in lists and
+        dicts. A writer that resumes the trace has it as `.state`.
+        """
+        with self._appending:
+            if state is not None:
+                counts = self._pipeline.staging.group_counts()
+                parts = encode_state({"counts": counts, "state": state})
+                self._pipeline.call(lambda store: store.save(0, parts))
+            self._pipeline.commit()
 
     def finalize(self) -> Trace:
         """End the run, as "complete" or, if draws are missing, "stopped". May be called again."""
@@ -100,7 +136,22 @@ class TraceWriter:
         if error is None:
             self.finalize()
         else:
-            close_after(error, self._pipeline)
+            with noted_on(error):
+                self._pipeline.close("failed" if isinstance(error, Exception) else "stopped")
+
+    def _resume(self, stored: Stored, plan: WritePlan) -> Store:
+        manifest, draws = stored.manifest, self._schema.draws
+        if manifest.fingerprint:
+            stored.refuse(["it was made by tracekit.sample, which can resume it"])
+        stored.check_schema(self._schema, plan)
+        counts = manifest.counts
+        if (most := max(counts["posterior"])) > draws:
+            stored.refuse([f"it has {most:,} draws, and the schema has room for {draws:,}"])
+        if (saved := stored.load(0)) is not None:
+            self.state = saved["state"]
+            if min(counts["posterior"]) < draws:  # what came after the state will come again
+                counts = saved["counts"]
+        return stored.reopen(self._schema, plan, counts)
 
     def _checked(
         self, lane: Lane, groups: Mapping[str, Any], *, one_chain: bool
@@ -146,13 +197,14 @@ class TraceWriter:
 
 
 def finished_trace(pipeline: Pipeline, destination: Destination) -> Trace:
-    return Trace(Source(destination.info, destination.target, pipeline.committed))
+    return Trace(Source(destination.info, destination.target, pipeline.store.committed))
 
 
-def close_after(error: BaseException, pipeline: Pipeline) -> None:
-    """Keep what was appended before `error`, without hiding that error behind another."""
+@contextlib.contextmanager
+def noted_on(error: BaseException) -> Iterator[None]:
+    """For saving what came before `error`, without hiding that error behind another."""
     try:
-        pipeline.close("failed" if isinstance(error, Exception) else "stopped")
+        yield
     except SinkError as failure:
         if failure.__cause__ is not error.__cause__:
             error.add_note(str(failure))

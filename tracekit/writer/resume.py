@@ -1,0 +1,163 @@
+"""Going on with a stored trace: checking that it is the same one, and changing its length."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tracekit.arrays import ArraySpec, Layout, Piece, shard_pieces, whole
+from tracekit.checks import listing
+from tracekit.errors import ResumeError
+from tracekit.layout.chunks import WritePlan
+from tracekit.layout.groups import Blueprint, lay_out, range_pieces
+from tracekit.layout.slots import load_state
+from tracekit.manifest import Manifest
+from tracekit.protocol import TraceSink
+from tracekit.registry import sink_errors
+from tracekit.schema import Schema
+from tracekit.trace.source import read_region
+from tracekit.writer.create import Destination, check_space, open_sink
+from tracekit.writer.store import Store
+
+_MOST_DIFFERENCES = 4
+
+
+class Stored:
+    """A trace whose lock we hold. Nothing changes it before `reopen`."""
+
+    def __init__(self, destination: Destination, sink: TraceSink, manifest: Manifest) -> None:
+        self.destination, self.sink, self.manifest = destination, sink, manifest
+        self._reopened = False
+
+    @classmethod
+    @contextlib.contextmanager
+    def find(cls, destination: Destination) -> Iterator["Stored | None"]:
+        """The trace to resume, if that was asked for and there is one.
+
+        Its lock is released at the end, unless it was reopened.
+        """
+        stored = None
+        if destination.resume:
+            sink = open_sink(destination)
+            try:
+                with sink_errors(f"open {destination.target}", "Check that it can be read."):
+                    manifest = sink.manifest()
+                if manifest is not None:
+                    yield (stored := cls(destination, sink, manifest))
+            finally:
+                if stored is None or not stored._reopened:
+                    sink.close()
+        if stored is None:
+            yield None
+
+    @property
+    def shard_bytes(self) -> int:
+        """The largest shard that going on will write."""
+        arrays = self.manifest.layout.arrays
+        return int(max(a.shard_bytes for a in arrays if a.role in ("draws", "state", "range")))
+
+    def refuse(self, differences: list[str]) -> None:
+        if not differences:
+            return
+        shown = "; ".join(differences[:_MOST_DIFFERENCES])
+        more = len(differences) - _MOST_DIFFERENCES
+        raise ResumeError(
+            f"{self.destination.target} holds a different run: {shown}"
+            f"{f'; and {more} more' if more > 0 else ''}. Nothing was changed. Undo the "
+            "difference to resume it, choose another target, or start again with overwrite=True "
+            "(--overwrite) in place of resume."
+        )
+
+    def check_schema(self, schema: Schema, plan: WritePlan, *, constants: bool = True) -> None:
+        """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""
+        blueprint = lay_out(schema, plan)
+        self.refuse(_other_arrays(self.manifest.layout, blueprint.layout))
+        self.refuse(list(dict.fromkeys(self._other_values(blueprint, constants))))
+
+    def load(self, entry: int) -> Any:
+        return load_state(self.manifest, entry, self._read)
+
+    def reopen(
+        self,
+        schema: Schema,
+        plan: WritePlan,
+        counts: Mapping[str, tuple[int, ...]],
+        **changes: Any,
+    ) -> Store:
+        """Give the trace the schema's length and these counts, and commit it as running."""
+        target, old = self.destination.target, self.manifest
+        lengths = {
+            a.group: a.shape[1] for a in lay_out(schema, plan).layout.arrays if a.role == "draws"
+        }
+        arrays = tuple(_resized(array, lengths) for array in old.layout.arrays)
+        layout = dataclasses.replace(old.layout, arrays=arrays)
+        with sink_errors(f"resume {target}", "Check that it can be written to."):
+            drawn = (a for a in arrays if a.role == "draws" and a.group in lengths)
+            left = (a.nbytes * (1 - np.mean(old.counts[a.group]) / a.shape[1]) for a in drawn)
+            check_space(target, int(sum(left)), replacing=False)
+            store = Store(self.sink, old, plan.shard_bytes)
+            if any(a.role == "draws" and max(old.counts[a.group]) > a.shape[1] for a in arrays):
+                self.sink.declare(old.layout)  # committed draws cannot be cut before this commit
+                store.commit(counts, status="running")
+            self.sink.declare(layout)
+            for array in arrays:
+                if array.dims == ("draw",) and array.group in lengths:
+                    store.write(range_pieces(array, min(store.committed.counts[array.group])))
+            store.commit(counts, status="running", layout=layout, **changes)
+        self._reopened = True
+        return store
+
+    def _read(self, array: ArraySpec, region: Any) -> Any:
+        return read_region(self.sink, self.destination.target, array, region)
+
+    def _other_values(self, blueprint: Blueprint, constants: bool) -> Iterator[str]:
+        for array in self.manifest.layout.arrays:
+            if array.path in blueprint.values and (constants or array.role == "coordinate"):
+                given = Piece(array, whole(array.shape), blueprint.values[array.path])
+                for _, region, values in shard_pieces(given):
+                    found = self._read(array, region)
+                    if array.role == "constant" and found.dtype.kind == values.dtype.kind == "f":
+                        narrower = min(found.dtype, values.dtype)  # NumPy's data, or JAX's copy
+                        found, values = found.astype(narrower), values.astype(narrower)
+                    if not np.array_equal(found, values, equal_nan=array.dtype != "str"):
+                        kind = "labels of" if array.role == "coordinate" else "data in"
+                        yield f"the {kind} {array.label!r} differ"
+
+
+def _other_arrays(stored: Layout, given: Layout) -> list[str]:
+    was, now = (
+        {(a.group, a.label): a for a in layout.arrays if a.role != "state"}
+        for layout in (stored, given)
+    )
+    if groups := {group for group, _ in was} ^ {group for group, _ in now}:
+        return [f"only one of the two has {listing(sorted(groups))}"]
+    differences = []
+    # Variables first: a difference in one explains those in its dimensions.
+    for roles in (("draws", "constant"), ("coordinate", "range")):
+        for key, array in (was | now).items():
+            if array.role in roles and _outline(was.get(key)) != _outline(now.get(key)):
+                differences.append(
+                    f"{key[1]!r} in {key[0]} was {_outline(was.get(key))} "
+                    f"and is now {_outline(now.get(key))}"
+                )
+        if differences:
+            break
+    return differences
+
+
+def _outline(array: ArraySpec | None) -> str:
+    if array is None:
+        return "absent"
+    fixed = array.group.startswith("warmup_")
+    sizes = zip(array.dims, array.shape, strict=True)
+    axes = ", ".join(dim if dim == "draw" and not fixed else f"{dim}={n}" for dim, n in sizes)
+    kind = {"range": "unlabelled", "constant": "data"}.get(array.role, array.dtype)
+    return f"{kind} ({axes})"
+
+
+def _resized(array: ArraySpec, lengths: Mapping[str, int]) -> ArraySpec:
+    sizes = zip(array.dims, array.shape, strict=True)
+    shape = tuple(lengths.get(array.group, n) if dim == "draw" else n for dim, n in sizes)
+    return dataclasses.replace(array, shape=shape)
