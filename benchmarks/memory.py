@@ -88,39 +88,52 @@ def sample_model(options, stretches):
     import jax
 
     import workloads
+    from tracekit.runner.checkpoints import Checkpoints
     from tracekit.runner.loop import BlockLoop
 
-    device_peaks, seconds = [], []
-    run_chains = BlockLoop.run
+    device_peaks, seconds, saving = [], [], []
+    run_chains, stride = BlockLoop.run, BlockLoop._stride
 
-    def look_at_device():
+    def measured(*arguments):
+        device_peaks.append(0)
+        with stretches:
+            timed(run_chains, seconds)(*arguments)
+
+    def looking_at_device(*arguments):
+        stride(*arguments)
         device_peaks[-1] = max(device_peaks[-1], sum(a.nbytes for a in jax.live_arrays()) / MIB)
 
-    def measured(loop, groups):
-        device_peaks.append(0)
-        loop.on_progress = look_at_device
+    BlockLoop.run, BlockLoop._stride = measured, looking_at_device
+    for name in ("_save", "_save_probes"):
+        setattr(Checkpoints, name, timed(getattr(Checkpoints, name), saving))
+    for batch in range(options.batches):
+        trace = tracekit.sample(
+            getattr(workloads, options.workload),
+            options.target,
+            model_kwargs=workloads.irt_data() if options.workload == "irt" else {},
+            draws=options.draws * (batch + 1),
+            warmup=options.warmup,
+            chains=options.chains,
+            chain_method=options.chain_method,
+            max_tree_depth=options.max_tree_depth,
+            memory_budget=options.budget,
+            precision="float64",
+            sink=paced_sink(options),
+            overwrite=batch == 0,
+            resume=batch > 0,
+            progress=False,
+        )
+    times = {"sampling_seconds": sum(seconds), "checkpoint_seconds": sum(saving)}
+    return trace, {"device_by_chain": device_peaks, **times}
+
+
+def timed(function, seconds):
+    def call(*arguments):
         started = time.monotonic()
-        with stretches:
-            run_chains(loop, groups)
+        function(*arguments)
         seconds.append(time.monotonic() - started)
 
-    BlockLoop.run = measured
-    trace = tracekit.sample(
-        getattr(workloads, options.workload),
-        options.target,
-        model_kwargs=workloads.irt_data() if options.workload == "irt" else {},
-        draws=options.draws,
-        warmup=options.warmup,
-        chains=options.chains,
-        chain_method=options.chain_method,
-        max_tree_depth=options.max_tree_depth,
-        memory_budget=options.budget,
-        precision="float64",
-        sink=paced_sink(options),
-        overwrite=True,
-        progress=False,
-    )
-    return trace, {"device_by_chain": device_peaks, "sampling_seconds": sum(seconds)}
+    return call
 
 
 def sample_in_memory(options):
@@ -149,6 +162,7 @@ def main():
     parser.add_argument("target")
     parser.add_argument("--sink", default="zarr")
     parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--batches", type=int, default=1, help="extend the run by --draws so often")
     parser.add_argument("--warmup", type=int, default=200)
     parser.add_argument("--chains", type=int, default=4)
     parser.add_argument(

@@ -55,3 +55,8 @@ def irt_data(persons=4000, items=40):
 def plain(size=20_000):
     """Many dimensions and nothing else, to show what warmup keeps."""
     numpyro.sample("x", dist.Normal().expand([size]))
+
+
+def small():
+    """`outer` at 3 kB a draw, for runs of many batches."""
+    outer(20)

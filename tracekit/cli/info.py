@@ -31,6 +31,10 @@ def info(
     if len(set(facts["chain_draws"])) > 1:
         draws += f"; by chain: {', '.join(map(str, facts['chain_draws']))}"
     status = facts["status"] + (" (or killed)" if facts["status"] == "running" else "")
+    if facts["reason"] not in (None, "draws", "error"):
+        status += f", by {facts['reason']}"
+    if facts["resumable"] and facts["status"] != "complete":
+        status += "; can be resumed"
     print_table(
         ("", ""),
         [
@@ -59,7 +63,7 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
     source = trace._source
     manifest = source.manifest
     arrays = {array.path: array for array in manifest.layout.arrays}
-    groups: dict[str, dict[str, Any]] = {group: {} for group in manifest.layout.groups}
+    groups: dict[str, dict[str, Any]] = {group: {} for group in trace.groups}
     size = 0
     for array in (a for a in arrays.values() if a.role in ("draws", "constant")):
         groups[array.group][array.label] = {
@@ -76,6 +80,8 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
         "sink": source.info.name,
         "format_version": FORMAT_VERSION,
         "status": trace.status,
+        "reason": trace.reason,
+        "resumable": any(manifest.checkpoint),
         "chains": trace.chains,
         "draws": trace.draws,
         "chain_draws": list(trace.chain_draws),

@@ -9,6 +9,7 @@ from typing import Any
 
 from tracekit.checks import describe, printable, suggestion
 from tracekit.errors import InputError, ModelError
+from tracekit.runner.stopping import STOPPED
 
 _MODULE = "_tracekit_model"
 
@@ -28,6 +29,8 @@ def load_model(reference: str) -> Any:
     try:
         loader.exec_module(module)
     except (Exception, SystemExit) as error:
+        if getattr(error, "code", None) == STOPPED:
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""

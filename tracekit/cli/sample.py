@@ -9,6 +9,7 @@ import tracekit
 from tracekit.cli.data import json_option, model_kwargs, read_data
 from tracekit.cli.models import load_model
 from tracekit.cli.options import Budget, Overwrite, SinkName, SinkOptions, StorageOptions
+from tracekit.runner.stopping import STOPPED, Stop
 
 
 def _option(text: str, metavar: str | None = None, *names: str) -> Any:
@@ -55,13 +56,20 @@ def sample(
         str, _option("auto, interleaved, sequential or vectorized.", "METHOD")
     ] = "auto",
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
+    resume: Annotated[
+        bool, _option("Go on with the run at TARGET, if there is one.", None, "--resume")
+    ] = False,
     overwrite: Overwrite = False,
     commit_interval: Annotated[float, _option("The longest between commits.", "SECONDS")] = 30.0,
+    max_time: Annotated[
+        float | None, _option("Commit and stop after this long.", "SECONDS")
+    ] = None,
     progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
 ) -> None:
     """Sample a NumPyro model into TARGET, in fixed memory.
 
     A JSON option takes either JSON text or the name of a file that holds it.
+    The exit code is 75 if the run was stopped and can be resumed.
     """
     options = dict(locals())
     for name in ("storage_options", "sink_options", "coords", "dims", "attrs", "initial_values"):
@@ -72,6 +80,14 @@ def sample(
         # Arrays that the model's file makes on import must not be rounded to float32.
         os.environ["JAX_ENABLE_X64"] = "1"
     del options["data"]
-    values = {} if data is None else read_data(data)
-    options["model"] = load_model(model)
-    tracekit.sample(**options, model_kwargs=model_kwargs(options["model"], values))
+    try:
+        with Stop().listening():
+            values = {} if data is None else read_data(data)
+            options["model"] = load_model(model)
+        trace = tracekit.sample(**options, model_kwargs=model_kwargs(options["model"], values))
+    except KeyboardInterrupt as interrupt:
+        if not interrupt.args:  # the second Ctrl-C: do not wait for XLA to finish its call
+            os._exit(130)
+        raise typer.Exit(STOPPED) from None
+    if trace.status != "complete":
+        raise typer.Exit(STOPPED)

@@ -1,5 +1,6 @@
 """`tracekit.sample`. It checks what it can before JAX is imported, so mistakes show at once."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ from tracekit.checks import mapping, seconds
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.runner.settings import Contents, Nuts, Request, Settings
+from tracekit.runner.stopping import Stop
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, resolve_target
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination, check_destination
+from tracekit.writer.resume import Stored
 
 
 def sample(
@@ -45,8 +48,10 @@ def sample(
     adaptation: str = "auto",
     chain_method: str = "auto",
     precision: str | None = None,
+    resume: bool = False,
     overwrite: bool = False,
     commit_interval: float = 30.0,
+    max_time: float | None = None,
     progress: bool = True,
 ) -> Trace:
     """Sample `model` into `target` within `memory_budget`, and return the lazy trace.
@@ -70,10 +75,15 @@ def sample(
         adaptation: "stan" is NumPyro's windowed warmup; "auto" chooses.
         chain_method: "interleaved", "sequential", "vectorized", or "auto" to choose.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
+        resume: Go on with the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
         commit_interval: The most seconds between commits.
+        max_time: After this many seconds, commit and return the trace as "stopped".
         progress: Show progress and a verdict. Without it, problems come as warnings.
+
+    Ctrl-C commits and raises `KeyboardInterrupt`; SIGTERM and SIGUSR1, `SystemExit(75)`.
     """
+    stop = Stop(None if max_time is None else seconds("max_time", max_time))
     settings = Settings(
         draws, warmup, chains, seed, thin, save_warmup, adaptation, chain_method, precision
     )
@@ -100,9 +110,15 @@ def sample(
     )
     where = resolve_target(target, storage_options, sink_options)
     interval = seconds("commit_interval", commit_interval)
-    destination = Destination(choose_sink(where, sink), where, overwrite, interval)
-    check_destination(destination)
+    destination = Destination(choose_sink(where, sink), where, overwrite, interval, resume)
+    with stop.listening(), Stored.find(destination) as stored:
+        if stored is None:
+            check_destination(destination)
+        else:
+            given = {"adaptation": adaptation, "chain_method": chain_method}
+            chosen = {n: v for n, v in stored.manifest.run.items() if given.get(n) == "auto"}
+            request = dataclasses.replace(request, settings=dataclasses.replace(settings, **chosen))
 
-    from tracekit.runner.run import run
+        from tracekit.runner.run import run
 
-    return run(request, destination, progress)
+        return run(request, destination, stored, stop, progress)

@@ -1,10 +1,16 @@
 """Compiling, in a way that leaves the process no larger than XLA's own account of it."""
 
+import contextlib
 import ctypes
+import gc
 import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from tracekit.runner.cache import compile_cache
 
 # glibc keeps what is freed in an arena for each thread. Other C libraries have no such call.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -12,6 +18,17 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 # The YNNPACK kernels for sums and products allocate at each call, unseen by memory_analysis().
 # That fragments glibc's heap: by over 500 MiB for 20,000 normals on one core.
 _LIBRARY_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
+
+_TRACING = threading.RLock()  # NumPyro's handlers are one stack for all threads
+
+
+@contextlib.contextmanager
+def preparing() -> Iterator[None]:
+    """For tracing and compiling a model."""
+    with _TRACING, compile_cache():
+        yield
+    gc.collect()  # tracing leaves cycles, which would pile up from call to call
+    release_free_memory()
 
 
 def compile_program(lowered: Any) -> Any:

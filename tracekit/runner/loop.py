@@ -1,20 +1,30 @@
-"""The block loop: advance some chains a little, hand the kept draws to the writer, repeat."""
+"""The block loop: advance some chains a little, hand the kept draws to the writer, repeat.
 
+The chains run on a thread of their own. The caller's thread stays free to take signals, show
+progress and commit, however long one transition takes.
+"""
+
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
+from tracekit.runner.checkpoints import Checkpoints, Group, Moment
 from tracekit.runner.compiling import release_free_memory
 from tracekit.runner.programs import Limits, Programs, Stride
 from tracekit.runner.settings import MOST_ITERATIONS, Settings
+from tracekit.runner.stopping import Stop
 from tracekit.runner.tally import Tally
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.staging import Lane
 
 _STRIDE_SECONDS = 0.2  # short enough for prompt signals and commits, long enough to cost nothing
+_SHORTEST_STRIDE = 0.01
 _NEVER = MOST_ITERATIONS + 1
 
 
@@ -22,51 +32,99 @@ _NEVER = MOST_ITERATIONS + 1
 class BlockLoop:
     programs: Programs
     pipeline: Pipeline
+    checkpoints: Checkpoints
     settings: Settings
     tally: Tally
+    stop: Stop
     on_progress: Callable[[], None]
     commit_interval: float
-    _work: int = 1
+    _last_commit: float = field(default_factory=time.monotonic)
+    _work: dict[bool, int] = field(default_factory=lambda: {True: 1, False: 1})
+    """The gradients that fit a stride, in warmup and after it."""
 
-    def run(self, groups: list[range]) -> None:
+    def run(self, groups: list[Group]) -> None:
         """Take these groups of chains to their end, in turns, so that each commit advances all.
 
         Nothing of them stays on the device afterwards.
         """
+        waiting = deque(group for group in groups if not self._finished(group))
+        if not waiting or self.stop.reason:
+            return
         release_free_memory()
-        waiting = deque(self._strides(chains, self.programs.start(chains)) for chains in groups)
-        while waiting:
-            strides = waiting.popleft()
-            turn_ends = time.monotonic() + self.commit_interval / len(groups)
-            for _ in strides:
-                self.on_progress()
+        turn, x64 = self.commit_interval / len(waiting), jax.config.jax_enable_x64
+        errors: list[BaseException] = []
+        ended = threading.Event()
+
+        def work() -> None:
+            try:
+                with jax.enable_x64(x64), jax.default_device(self.programs.device):
+                    self._take_turns(waiting, turn)
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                ended.set()
+
+        threading.Thread(target=work, name="tracekit-chains", daemon=True).start()
+        try:
+            self._attend(ended)
+        except BaseException:
+            self.stop.request("error")
+            if not self.stop.forced:
+                ended.wait()
+            raise
+        if errors:
+            raise errors.pop()
+        for group in groups:
+            self.checkpoints.put_away(group)
+
+    def _attend(self, ended: threading.Event) -> None:
+        finished = False
+        while not finished:
+            due = self._last_commit + self.commit_interval
+            finished = ended.wait(min(max(due - time.monotonic(), _SHORTEST_STRIDE), 0.1))
+            self.on_progress()
+            self.stop.check_clock()
+            if (now := time.monotonic()) >= due and not self.stop.reason:
+                self._last_commit = now if self.checkpoints.commit() else self._last_commit
+
+    def _take_turns(self, waiting: deque[Group], turn: float) -> None:
+        while waiting and not self.stop.reason:
+            group, turn_ends = waiting.popleft(), time.monotonic() + turn
+            while not self._finished(group) and not self.stop.reason:
+                self._stride(group)
                 if waiting and time.monotonic() >= turn_ends:
-                    self.pipeline.seal()
-                    waiting.append(strides)
+                    waiting.append(group)
                     break
+            self.pipeline.seal()
 
-    def _strides(self, chains: range, state: Any) -> Iterator[None]:
-        settings = self.settings
-        depths = self.programs.depth_limits or (0, 0)
-        phases = (True, settings.warmup, depths[0]), (False, settings.draws, depths[1])
-        for warmup, stop, depth in phases:
-            keep_every = _NEVER if warmup and not settings.save_warmup else settings.thin
-            iteration = 0
-            while iteration < stop:
-                started = time.perf_counter()
-                limits = Limits(iteration, stop, keep_every, self._work, depth)
-                state, positions, stride = self.programs.advance(state, limits)
-                self._pace(int(stride.work), time.perf_counter() - started)
-                for first in range(0, int(stride.kept), self.programs.block):
-                    self._store(Lane(warmup, chains), positions, stride, first)
-                iteration = int(stride.iteration)
-                self.tally.count(chains, warmup, stride)
-                del positions, stride
-                yield
+    def _finished(self, group: Group) -> bool:
+        return group.moment.tallies[0].draws >= self.settings.draws
 
-    def _pace(self, work: int, seconds: float) -> None:
-        on_time = int(work * _STRIDE_SECONDS / max(seconds, 1e-6))
-        self._work = min(max(on_time, 1), 8 * self._work, 2**29)
+    def _stride(self, group: Group) -> None:
+        settings, chains, tallies = self.settings, group.chains, group.moment.tallies
+        warmup = tallies[0].warmup < settings.warmup
+        limits = Limits(
+            first=tallies[0].warmup if warmup else tallies[0].draws,
+            stop=settings.warmup if warmup else settings.draws,
+            keep_every=_NEVER if warmup and not settings.save_warmup else settings.thin,
+            work=self._work[warmup],
+            tree_depth=(self.programs.depth_limits or (0, 0))[not warmup],
+        )
+        state = self.checkpoints.state_of(group)
+        started = time.perf_counter()
+        state, positions, stride = self.programs.advance(state, limits)
+        for first in range(0, int(stride.kept), self.programs.block):
+            self._store(Lane(warmup, chains), positions, stride, first)
+        self._pace(warmup, int(stride.work), time.perf_counter() - started)
+        tallies = tuple(tally.after(stride, i, warmup) for i, tally in enumerate(tallies))
+        group.moment = Moment(state, tallies)
+        self.tally.chains[chains.start : chains.stop], self.tally.active = tallies, chains
+
+    def _pace(self, warmup: bool, work: int, seconds: float) -> None:
+        """`seconds` include storing, so a slow sink makes strides short too."""
+        wanted = min(max(self.commit_interval / 2, _SHORTEST_STRIDE), _STRIDE_SECONDS)
+        on_time = int(work * wanted / max(seconds, 1e-6))
+        self._work[warmup] = min(max(on_time, 1), 8 * self._work[warmup], 2**29)
 
     def _store(self, lane: Lane, positions: Any, stride: Stride, first: int) -> None:
         count = min(self.programs.block, int(stride.kept) - first)

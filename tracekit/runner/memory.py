@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from tracekit.layout.chunks import Arrival, WritePlan, plan_writes, smallest_budget
+from tracekit.layout.chunks import (
+    Arrival,
+    WritePlan,
+    about_stored_shards,
+    plan_writes,
+    smallest_budget,
+)
 from tracekit.runner.programs import Programs
 from tracekit.runner.settings import Request
 from tracekit.schema import Schema
@@ -16,12 +22,16 @@ class MemoryPlan:
     writes: WritePlan
 
 
-def plan_memory(request: Request, programs: Programs, schema: Schema) -> MemoryPlan:
+def plan_memory(
+    request: Request, programs: Programs, schema: Schema, stored_shard: int = 0
+) -> MemoryPlan:
     """The writer gets what computing leaves, and sizes the blocks that it stores from that."""
     groups = request.settings.chain_groups
     lockstep = len(groups[0])
     arrival = Arrival(active=lockstep, lockstep=lockstep)
-    computing, storing = programs.host_bytes(), smallest_budget(schema, arrival)
+    # Besides the new state there is the one before it, and one that is being saved.
+    computing = programs.host_bytes() + 2 * programs.state_bytes
+    storing = smallest_budget(schema, arrival, stored_shard)
     spare = request.budget - computing - storing
     if spare < 0:
         together = f" of {lockstep} vectorized chains" if lockstep > 1 else ""
@@ -29,7 +39,7 @@ def plan_memory(request: Request, programs: Programs, schema: Schema) -> MemoryP
             request.budget,
             computing + storing,
             f"computing a draw{together} takes {format_size(computing)}, "
-            f"and storing it {format_size(storing)}",
+            f"and storing it {format_size(storing)}{about_stored_shards(stored_shard)}",
         )
     # Turns change no draw, so unlike the chain method they may depend on the budget.
     resting = (len(groups) - 1) * programs.state_bytes
@@ -37,4 +47,6 @@ def plan_memory(request: Request, programs: Programs, schema: Schema) -> MemoryP
         rounds, computing = [groups], computing + resting
     else:
         rounds = [[chains] for chains in groups]
-    return MemoryPlan(rounds, plan_writes(schema, request.budget - computing, arrival))
+    return MemoryPlan(
+        rounds, plan_writes(schema, request.budget - computing, arrival, stored_shard)
+    )

@@ -21,6 +21,7 @@ from tracekit.runner.kernels import (
     tree_depth_limits,
 )
 from tracekit.runner.problem import Problem
+from tracekit.runner.states import check_is_arrays
 from tracekit.runner.values import Values, nbytes
 from tracekit.sizes import MIB
 
@@ -57,11 +58,12 @@ class Programs:
     """Traces on creation, so that a model's errors show before any time goes into compiling."""
 
     def __init__(self, problem: Problem, arguments: Arguments, *, eager_start: bool) -> None:
-        self._problem, self._arguments = problem, arguments
+        self._problem, self.arguments = problem, arguments
         self._kernel = copy_kernel(problem.kernel)
         self._vectorized = problem.request.settings.vectorized
         self._over_chains: Any = jax.vmap if self._vectorized else lambda function: function
-        self._data = jax.device_put(arguments.arrays())
+        self.data = jax.device_put(arguments.arrays())
+        self.device = problem.key.device
         self.depth_limits = tree_depth_limits(self._kernel)
         chains = problem.request.settings.chain_groups[0]
         self._width = len(chains)
@@ -71,22 +73,25 @@ class Programs:
                 state = jax.eval_shape(lambda same: same, self.start(chains))
             else:
                 self._start = jax.jit(self._start_chains).lower(
-                    *self._start_inputs(chains), self._data
+                    *self._start_inputs(chains), self.data
                 )
                 state = self._start.out_info
+            self.state = state
+            """The shapes of the state of one group of chains."""
             self.state_bytes = sum(map(nbytes, jax.tree.leaves(state)))
             size = sum(map(nbytes, jax.tree.leaves(self._position(state)))) + 64 * self._width
             self.capacity = min(max(_POSITION_BYTES // size, 1), _MOST_POSITIONS)
             limits = Limits(*[np.int32(0)] * len(Limits._fields))
-            inputs = (state, limits, self._data)
-            traced = jax.jit(self._advance_chains, donate_argnums=0).trace(*inputs)
+            inputs = (state, limits, self.data)
+            # The state is not donated: it is what gets committed if this call fails.
+            traced = jax.jit(self._advance_chains).trace(*inputs)
             if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(inputs)):
                 raise TypeError("the kernel kept a traced value from its init")
             self._advance: Any = traced.lower()
             _, self._positions, stride = self._advance.out_info
             self.stats = jax.tree.map(_one_draw, stride.stats)
-            position = jax.tree.map(_one_draw, self._positions)
-            self.values = Values(problem, self._kernel, arguments, state, position)
+            self.position = jax.tree.map(_one_draw, self._positions)
+            self.values = Values(problem, self._kernel, arguments, state, self.position)
 
     def compile(self, names: Sequence[str]) -> None:
         """Compile what it takes to store the values with these names."""
@@ -101,7 +106,7 @@ class Programs:
 
     def host_bytes(self) -> int:
         """The memory that computing takes. An accelerator's own is not the host's."""
-        on_cpu = self._problem.key.device.platform == "cpu"
+        on_cpu = self.device.platform == "cpu"
         programs = [self._advance, *self._recorders] if on_cpu else self._recorders
         sizes = [memory for program in programs if (memory := program.memory_analysis())]
         # One program runs at a time, but the results of all are held together.
@@ -111,27 +116,32 @@ class Programs:
     def start(self, chains: range) -> Any:
         numbers, given = self._start_inputs(chains)
         if self._start is not None:
-            return self._start(numbers, given, self._data)
-        call = self._arguments.with_arrays(self._data)
+            return self._start(numbers, given, self.data)
+        call = self.arguments.with_arrays(self.data)
         with self._problem.params_held():
             states = [
                 self._problem.start(self._kernel, c, self._problem.initial_values(c), call)
                 for c in chains
             ]
-        # A copy either way: a buffer that stands twice in the state could not be donated.
+        check_is_arrays(self._kernel, states[0])
         join = jnp.stack if self._vectorized else lambda leaves: jnp.array(leaves[0])
         return jax.tree.map(lambda *leaves: join(leaves), *states)
 
+    def first_position(self, state: Any) -> Any:
+        """That of the group's first chain, on the host."""
+        position = jax.device_get(self._position(state))
+        return jax.tree.map(lambda leaf: leaf[0], position) if self._vectorized else position
+
     def advance(self, state: Any, limits: Limits) -> tuple[Any, Any, Stride]:
         """The new state and the kept positions, on the device, and the rest on the host."""
-        state, positions, stride = self._advance(state, Limits(*map(np.int32, limits)), self._data)
+        state, positions, stride = self._advance(state, Limits(*map(np.int32, limits)), self.data)
         return state, positions, jax.device_get(stride)
 
     def record(self, positions: Any, first: int, count: int) -> dict[str, Any]:
         """The values at `count` of the kept positions, at most `block`, on the host."""
         draws: dict[str, Any] = {}
         for recorder in self._recorders:
-            draws |= recorder(positions, np.int32(first), np.int32(count), self._data)
+            draws |= recorder(positions, np.int32(first), np.int32(count), self.data)
         wanted = jax.device_get({name: draws[name] for name in self._names})
         return {name: values[:, :count] for name, values in wanted.items()}
 
@@ -151,7 +161,7 @@ class Programs:
             return lax.fori_loop(0, count, one, empty)
 
         with self._problem.params_held():
-            return jax.jit(record).lower(self._positions, np.int32(0), np.int32(0), self._data)
+            return jax.jit(record).lower(self._positions, np.int32(0), np.int32(0), self.data)
 
     def _start_inputs(self, chains: range) -> tuple[Any, Any]:
         each = [(np.uint32(chain), self._problem.initial_values(chain)) for chain in chains]
@@ -159,12 +169,12 @@ class Programs:
         return stacked if self._vectorized else each[0]
 
     def _start_chains(self, numbers: Any, given: Any, data: Any) -> Any:
-        call = self._arguments.with_arrays(data)
+        call = self.arguments.with_arrays(data)
         start = functools.partial(self._problem.start, self._kernel, call=call)
         return self._over_chains(start)(numbers, given)
 
     def _advance_chains(self, state: Any, limits: Limits, data: Any) -> tuple[Any, Any, Stride]:
-        call = self._arguments.with_arrays(data)
+        call = self.arguments.with_arrays(data)
         depth_limit = None if self.depth_limits is None else limits.tree_depth
 
         def transition(before: Any) -> tuple[Any, dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import html
-import math
 import sys
 import time
 import warnings
@@ -168,7 +167,7 @@ def _rows(tally: Tally) -> list[_Row]:
     rows = []
     for number, chain in enumerate(tally.chains[first : first + size], first):
         phase, done, due = tally.phase(chain)
-        step = "" if math.isnan(chain.step_size) else f"{chain.step_size:.3g}"
+        step = "" if chain.step_size is None else f"{chain.step_size:.3g}"
         counts = f"{done:,}/{due:,}", f"{chain.divergences:,}"
         rows.append(_Row(str(number), phase, tally.fraction(chain), *counts, step))
     if others := tally.chains[:first] + tally.chains[first + size :]:

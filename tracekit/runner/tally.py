@@ -2,43 +2,62 @@
 
 import math
 import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tracekit.runner.settings import Settings
 from tracekit.sizes import format_size
 from tracekit.writer.pipeline import Pipeline
 
 
-@dataclass
-class ChainTally:
+class ChainTally(NamedTuple):
     """Counts are of iterations, whether or not thinning stores them; problems, after warmup."""
 
     warmup: int = 0
     draws: int = 0
     divergences: int = 0
     saturated: int = 0
-    step_size: float = math.nan
+    step_size: float | None = None
+
+    def after(self, stride: Any, chain: int, warmup: bool) -> "ChainTally":
+        """`chain` is its place in its group."""
+        step = float(stride.step_size[chain])
+        tally = self._replace(step_size=step if math.isfinite(step) else None)
+        if warmup:
+            return tally._replace(warmup=int(stride.iteration))
+        return tally._replace(
+            draws=int(stride.iteration),
+            divergences=self.divergences + int(stride.divergences[chain]),
+            saturated=self.saturated + int(stride.saturated[chain]),
+        )
+
+
+def as_progress(chains: Sequence[ChainTally]) -> dict[str, Any]:
+    return {name: [getattr(chain, name) for chain in chains] for name in ChainTally._fields}
+
+
+def from_progress(progress: Mapping[str, Any], chains: int) -> list[ChainTally]:
+    if "draws" not in progress:
+        return [ChainTally()] * chains
+    return list(map(ChainTally, *(progress[name] for name in ChainTally._fields)))
 
 
 class Tally:
     def __init__(self, settings: Settings, pipeline: Pipeline, size: int) -> None:
         self.settings = settings
-        self.chains = [ChainTally() for _ in range(settings.chains)]
+        self.chains = from_progress(pipeline.store.committed.progress, settings.chains)
         self.active = range(0)
         self._pipeline, self._size = pipeline, size
-        self._started = time.monotonic()
+        self._started, self._done_before = time.monotonic(), self._done()
+        manifest = pipeline.store.committed
+        drawn = (array for array in manifest.layout.arrays if array.role == "draws")
+        self._written_before = sum(
+            a.nbytes // math.prod(a.shape[:2]) * sum(manifest.counts[a.group]) for a in drawn
+        )
 
-    def count(self, chains: range, warmup: bool, stride: Any) -> None:
-        self.active = chains
-        for i, chain in enumerate(self.chains[chains.start : chains.stop]):
-            chain.step_size = float(stride.step_size[i])
-            if warmup:
-                chain.warmup = int(stride.iteration)
-            else:
-                chain.draws = int(stride.iteration)
-                chain.divergences += int(stride.divergences[i])
-                chain.saturated += int(stride.saturated[i])
+    @property
+    def written(self) -> int:
+        return self._written_before + self._pipeline.bytes_written
 
     def phase(self, chain: ChainTally) -> tuple[str, int, int]:
         """The chain's phase, and the iterations that are done and due in it."""
@@ -53,20 +72,27 @@ class Tally:
         return (chain.warmup + chain.draws) / (self.settings.warmup + self.settings.draws)
 
     def overall(self) -> str:
-        done = sum(map(self.fraction, self.chains)) / len(self.chains)
-        elapsed = time.monotonic() - self._started
-        left = f"{duration(elapsed * (1 - done) / done)} left" if done else "time left unknown"
+        done, elapsed = self._done(), time.monotonic() - self._started
+        left = "time left unknown"
+        if done > self._done_before:
+            left = f"{duration(elapsed * (1 - done) / (done - self._done_before))} left"
         return (
-            f"{format_size(self._pipeline.bytes_written)} of {format_size(self._size)} written, "
+            f"{format_size(self.written)} of {format_size(self._size)} written, "
             f"{left}, {duration(self._pipeline.seconds_waited)} waiting on the sink"
         )
 
     def outcome(self) -> str:
-        counts = self._pipeline.committed.counts["posterior"]
+        manifest = self._pipeline.store.committed
+        counts = manifest.counts["posterior"]
         took = duration(time.monotonic() - self._started)
-        if self._pipeline.committed.status != "complete":
+        if manifest.status != "complete":
             kept = f"{plural(sum(counts), 'draw')}, {min(counts):,} of them in every chain"
-            return f"Ended early, after {took}. The trace keeps {kept}."
+            stopped = manifest.status == "stopped"
+            how = f"Stopped by {manifest.progress['reason']}" if stopped else "Ended early,"
+            return (
+                f"{how} after {took}. The trace keeps {kept}, and the sampler's state. "
+                "To go on, run it again with resume=True (--resume)."
+            )
         return (
             f"Stored {plural(len(counts), 'chain')} of {plural(counts[0], 'draw')} "
             f"({format_size(self._size)}) in {took}, "
@@ -88,6 +114,9 @@ class Tally:
                 "reparameterise the model."
             )
         return found
+
+    def _done(self) -> float:
+        return sum(map(self.fraction, self.chains)) / len(self.chains)
 
 
 def plural(count: int, noun: str) -> str:

@@ -72,7 +72,7 @@ class Values:
         model = handlers.substitute(self._problem.model, data=rest)
         if self._problem.names("enumerated"):
             model = handlers.seed(model, key)
-        return rest | constrain_fn(_DefaultKey(model), *call, free, return_deterministic=True)
+        return rest | constrain_fn(DefaultKey(model), *call, free, return_deterministic=True)
 
     def _describe(self, position: Any) -> None:
         """Find each value's shape and dtype, and which values rest on a site that is summed out."""
@@ -94,7 +94,7 @@ class Values:
         self.from_enumerated = {name for name, output in outputs if id(output) in random}
 
 
-class _DefaultKey(Messenger):  # type: ignore[misc]
+class DefaultKey(Messenger):  # type: ignore[misc]
     """Gives `numpyro.prng_key()` the key that NumPyro gives it inside the density."""
 
     def process_message(self, msg: dict[str, Any]) -> None:

@@ -1,0 +1,92 @@
+"""What the model does at a position, in a few numbers for each site.
+
+A file may be moved or edited freely. It is the same model if these numbers stay the same.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.infer.util import compute_log_probs
+
+from tracekit.runner.compiling import compile_program
+from tracekit.runner.problem import Problem
+from tracekit.runner.programs import Programs
+from tracekit.runner.states import leaves_of, tree_of
+from tracekit.runner.values import DefaultKey
+
+# Relative to a site's norm: where the same code gives the same bits, and where it may not.
+_TOLERANCES = {"float32": (1e-6, 1e-2), "float64": (1e-12, 1e-6)}
+
+
+class Behaviour:
+    def __init__(self, problem: Problem, programs: Programs, stored: Sequence[str]) -> None:
+        self._problem, self._programs, self._stored = problem, programs, stored
+        self._tolerances = _TOLERANCES[jnp.result_type(float).name]
+        with problem.params_held():
+            lowered = jax.jit(self._digests).lower(programs.position, programs.data)
+        self._program = compile_program(lowered)
+
+    def probe(self, position: Any) -> dict[str, Any]:
+        """One chain's position and what the model does there, ready to be stored."""
+        digests = jax.device_get(self._program(position, self._programs.data))
+        return {"position": leaves_of(position), "digests": digests, "cores": _cores()}
+
+    def repeat(self, probe: dict[str, Any]) -> dict[str, Any]:
+        return self.probe(tree_of(probe["position"], self._programs.position))
+
+    def differences(self, was: dict[str, Any], now: dict[str, Any], *, moved: bool) -> list[str]:
+        moved = moved or was["cores"] != now["cores"]  # sums may be split among the cores
+        return [
+            f"{what} differs at a stored position"
+            for what, old in was["digests"].items()
+            if not _alike(old, now["digests"].get(what), self._tolerances[moved], float(moved))
+        ] + [f"{what} is new" for what in now["digests"] if what not in was["digests"]]
+
+    def _digests(self, position: Any, data: Any) -> dict[str, Any]:
+        problem = self._problem
+        values = self._programs.values.at(position, data, problem.key)
+        terms = {f"the value of {name!r}": values[name] for name in self._stored}
+        if problem.model is not None:
+            latents = {n: values[n] for n in problem.names("continuous", "discrete") if n in values}
+            model = DefaultKey(problem.model)
+            args, kwargs = self._programs.arguments.with_arrays(data)
+            densities, _ = compute_log_probs(
+                handlers.seed(model, problem.key), args, kwargs, latents, sum_log_prob=False
+            )
+            terms |= {f"the density of {name!r}": term for name, term in densities.items()}
+        elif potential := getattr(problem.kernel, "_potential_fn", None):
+            terms["the density"] = potential(position)
+        return {what: _digest(term) for what, term in terms.items()}
+
+
+def _digest(values: Any) -> Any:
+    """A sum with scrambled signs, the norm, and the count of what is not finite.
+
+    In a plain sum, one changed datum among a million would be lost to rounding.
+    """
+    values = jnp.ravel(values)
+    values = (values.real + values.imag if jnp.iscomplexobj(values) else values).astype(float)
+    finite = jnp.isfinite(values)
+    values = jnp.where(finite, values, 0)
+    scrambled = jnp.arange(values.size, dtype="uint32") * np.uint32(2654435761)
+    scrambled = (scrambled ^ (scrambled >> 15)) * np.uint32(2246822519) >> 24
+    weights = (1 + (scrambled >> 1) / 128) * (1 - 2 * (scrambled & 1).astype(float))
+    return jnp.stack([(weights * values).sum(), jnp.sqrt((values**2).sum()), (~finite).sum()])
+
+
+def _alike(old: Any, new: Any, tolerance: float, floor: float) -> bool:
+    if new is None or old[2] != new[2]:
+        return False
+    if not math.isfinite(old[1]):  # the norm overflowed, and leaves nothing to compare by
+        return not math.isfinite(new[1])
+    return bool(np.abs(old[:2] - new[:2]).max() <= tolerance * (old[1] + floor))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0

@@ -1,0 +1,162 @@
+"""What makes a run the same run: its settings, sites and data. `behaviour` adds the model."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.mcmc import MCMCKernel
+
+from tracekit.manifest import Manifest
+from tracekit.runner.cache import processor
+from tracekit.runner.problem import Problem
+
+_SETTINGS = ("chains", "warmup", "seed", "thin", "save_warmup", "adaptation", "precision", "kernel")
+_AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
+_HASHED_AT_ONCE = 2**16
+
+
+def describe_run(problem: Problem) -> dict[str, Any]:
+    """The settings that are stored with the trace, and that `Trace.settings` shows."""
+    request = problem.request
+    record = {
+        **vars(request.settings),
+        "precision": jnp.result_type(float).name,
+        "kernel": type(problem.kernel).__name__,
+        "device": problem.key.device.device_kind,
+        "processor": processor(),
+        "versions": {name: version(name) for name in ("numpyro", "jax", "jaxlib")},
+    }
+    if problem.kernel is not request.model:
+        nuts = vars(request.nuts)
+        plain = [name for name in nuts if name not in ("inverse_mass_matrix", "init_strategy")]
+        record |= {name: nuts[name] for name in plain}
+    return record
+
+
+def fingerprint(problem: Problem) -> dict[str, Any]:
+    given = problem.request.initial_values
+    starts = [problem.initial_values(chain) for chain in range(len(given or ()))]
+    return {
+        "settings": {**_kernel_settings(problem.kernel), "initial_values": _digest(starts)},
+        "sites": {
+            name: f"{site.kind} of shape {site.shape}" for name, site in problem.sites.items()
+        },
+        "data": {name: _digest(value) for name, value in _arguments(problem).items()},
+    }
+
+
+def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
+    if not stored.fingerprint:
+        return ["it was written through TraceWriter, not by tracekit.sample"]
+    was, now = (
+        {name: run[name] for name in _SETTINGS}
+        | {"chain_method": run["chain_method"].replace("interleaved", "sequential")}
+        | marks["settings"]
+        for run, marks in ((stored.run, stored.fingerprint), (record, found))
+    )
+    # Settings and arguments that only one side has come from a library or a signature that
+    # changed. If they matter, the model's behaviour shows it.
+    changed = [
+        f"{name} differs"
+        if "#" in f"{was[name]}{now[name]}"
+        else f"{name} was {was[name]} and is now {now[name]}"
+        for name in was
+        if was[name] != now.get(name, was[name])
+    ]
+    if was["precision"] == now["precision"]:  # or else all data differ
+        data = stored.fingerprint["data"]
+        changed += [
+            f"the data in {name!r} differ"
+            for name, digest in found["data"].items()
+            if digest != data.get(name, digest)
+        ]
+    else:
+        changed = [line for line in changed if not line.endswith("differs")]
+    old, new = stored.fingerprint["sites"], found["sites"]
+    return changed + [
+        f"the site {name!r} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+
+
+def moves(stored: Manifest, record: Mapping[str, Any]) -> list[str]:
+    """How the device and the libraries differ from those of the last commit."""
+    was, now = ({**run, **run["versions"]} for run in (stored.run, record))
+    names = ("device", "processor", *record["versions"])
+    return [f"{n} {was.get(n)} is now {now[n]}" for n in names if was.get(n) != now[n]]
+
+
+def _kernel_settings(kernel: Any) -> dict[str, Any]:
+    """What its constructor was given, as far as it keeps that under the same names."""
+    settings: dict[str, Any] = {}
+    for name in inspect.signature(type(kernel).__init__).parameters:
+        value = vars(kernel).get(f"_{name}", vars(kernel).get(name))
+        if isinstance(value, MCMCKernel):
+            settings |= {name: type(value).__name__, **_kernel_settings(value)}
+        elif name == "init_strategy":
+            settings[name] = _strategy(value)
+        elif not callable(value):
+            plain = value is None or isinstance(value, bool | int | float | str | tuple | list)
+            settings[_AS_IN_SAMPLE.get(name, name)] = repr(value) if plain else _digest(value)
+    return settings
+
+
+def _strategy(strategy: Any) -> str:
+    if not isinstance(strategy, functools.partial):
+        return str(getattr(strategy, "__name__", type(strategy).__name__))
+    # init_to_median and init_to_median() are one strategy.
+    defaults = inspect.signature(strategy.func).parameters
+    given = {
+        name: value
+        for name, value in strategy.keywords.items()
+        if name not in defaults or _digest(value) != _digest(defaults[name].default)
+    }
+    return _strategy(strategy.func) + (_digest(given) or "")
+
+
+def _arguments(problem: Problem) -> dict[str, Any]:
+    """By name, whether they are passed by position or by keyword."""
+    args, kwargs = problem.request.args, problem.request.kwargs
+    try:
+        parameters = inspect.signature(problem.model).parameters.values()
+    except (TypeError, ValueError):
+        parameters = {}.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"argument {i + 1}" for i in range(len(names), len(args))]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _digest(value: Any) -> str | None:
+    """Of the numbers in `value`, as the run sees them. Text may be a path, so it does not count."""
+    digest, empty = hashlib.sha256(), True
+    for array in _arrays(value):
+        empty = False
+        digest.update(repr(array.shape).encode())
+        seen = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "fc" else None
+        for start in range(0, array.size, _HASHED_AT_ONCE):
+            part = array.flat[start : start + _HASHED_AT_ONCE].astype(seen or array.dtype)
+            digest.update(part.astype("<c16" if array.dtype.kind == "c" else "<f8").tobytes())
+    return None if empty else "#" + digest.hexdigest()[:16]
+
+
+def _arrays(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | int | float | complex) or hasattr(value, "__array__"):
+        try:
+            if (array := np.asarray(value)).dtype.kind in "biufc":
+                yield array
+                return
+        except (TypeError, ValueError):
+            pass
+    if isinstance(value, Mapping) or hasattr(value, "columns"):
+        for key in sorted(value if isinstance(value, Mapping) else value.columns, key=str):
+            yield from _arrays(value[key])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _arrays(item)

@@ -1,0 +1,114 @@
+"""All that comes before the first draw. The target is touched only after every check has passed."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from tracekit.errors import ResumeError, TracekitWarning
+from tracekit.layout.chunks import Arrival, plan_writes
+from tracekit.runner.behaviour import Behaviour
+from tracekit.runner.checkpoints import PROBES
+from tracekit.runner.contents import build_schema
+from tracekit.runner.faults import bad_site, check_start
+from tracekit.runner.fingerprint import describe_run, differences, fingerprint, moves
+from tracekit.runner.memory import MemoryPlan, plan_memory
+from tracekit.runner.problem import Problem
+from tracekit.runner.programs import Programs, trace_programs
+from tracekit.runner.settings import Request
+from tracekit.runner.states import tree_of
+from tracekit.runner.tally import ChainTally, from_progress
+from tracekit.schema import Schema
+from tracekit.writer.resume import Stored
+
+
+@dataclass(frozen=True)
+class Prepared:
+    programs: Programs
+    schema: Schema
+    plan: MemoryPlan
+    behaviour: Behaviour
+    probes: list[Any]
+    record: dict[str, Any]
+    fingerprint: dict[str, Any]
+
+
+def prepare(request: Request, stored: Stored | None) -> Prepared | None:
+    """None if the stored run is this one, and already has all that was asked for."""
+    settings, problem = request.settings, Problem(request)
+    record, marks = describe_run(problem), fingerprint(problem)
+    if stored:
+        stored.refuse(differences(stored.manifest, record, marks))
+    programs = _trace(problem)
+    schema = build_schema(problem, programs)
+    names = [variable.name for variable in schema.variables if variable.group == "posterior"]
+    behaviour = Behaviour(problem, programs, names)
+    probes, tallies = [], [ChainTally()] * settings.chains
+    if stored:
+        moved = moves(stored.manifest, record)
+        probes = _check_same_model(stored, schema, behaviour, moved=bool(moved))
+        tallies = from_progress(stored.manifest.progress, settings.chains)
+        if _is_enough(stored, tallies, settings.draws):
+            return None
+        _check_states(stored, request, programs, tallies)
+        if moved:
+            _warn(f"The run goes on, but its bits may differ: {', '.join(moved)}.")
+    programs.compile(names)
+    plan = plan_memory(request, programs, schema, stored.shard_bytes if stored else 0)
+    for chains in settings.chain_groups:
+        if tallies[chains.start] == ChainTally():
+            check_start(problem, state := programs.start(chains), chains)
+            probes = probes or [behaviour.probe(programs.first_position(state))]
+    return Prepared(programs, schema, plan, behaviour, probes, record, marks)
+
+
+def _trace(problem: Problem) -> Programs:
+    try:
+        return trace_programs(problem)
+    except (ValueError, RuntimeError) as error:
+        # NumPyro refuses an invalid constant without saying at which site.
+        if fault := bad_site(problem, chain=0):
+            raise fault from error
+        raise
+
+
+def _check_same_model(
+    stored: Stored, schema: Schema, behaviour: Behaviour, *, moved: bool
+) -> list[Any]:
+    """Returns the stored probes, as they come out here."""
+    # Observed values that the model computes may round differently elsewhere.
+    stored.check_schema(schema, plan_writes(schema, 2**62, Arrival(1)), constants=not moved)
+    found, probes = [], []
+    for probe in stored.load(PROBES) or ():
+        probes.append(behaviour.repeat(probe))
+        found += behaviour.differences(probe, probes[-1], moved=moved)
+    stored.refuse(list(dict.fromkeys(found)))
+    return probes
+
+
+def _is_enough(stored: Stored, tallies: list[ChainTally], draws: int) -> bool:
+    least, most = min(t.draws for t in tallies), max(t.draws for t in tallies)
+    if least < draws < most:
+        raise ResumeError(
+            f"A chain at {stored.destination.target} already has {most:,} draws, and none is ever "
+            f"dropped. Ask for at least that many, not {draws:,}."
+        )
+    if draws < most:
+        _warn(f"The trace already has more than draws={draws:,}, and is returned as it is.")
+    return draws < most or (least == draws and stored.manifest.status == "complete")
+
+
+def _check_states(
+    stored: Stored, request: Request, programs: Programs, tallies: list[ChainTally]
+) -> None:
+    for entry, chains in enumerate(request.settings.chain_groups, PROBES + 1):
+        if tallies[chains.start] != ChainTally():
+            if (leaves := stored.load(entry)) is None:
+                raise ResumeError(
+                    f"{stored.destination.target} has draws but no checkpoint, as it was copied "
+                    "while its run went on. Resume the original, or convert that again."
+                )
+            tree_of(leaves, programs.state)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TracekitWarning, stacklevel=2)
