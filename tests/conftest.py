@@ -7,9 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import s3_server
-from support import SINKS
+from support import ROOT, SINKS
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("TRACEKIT_COMPILE_CACHE", str(ROOT / ".pytest_cache/compiled"))
 
 # No S3 client may find the developer's own keys, or look for any.
 for _name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -63,3 +64,15 @@ def s3(s3_port, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     prefix = f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex[:8]}"
     return SimpleNamespace(prefix=prefix, options=s3_server.options_for(s3_port))
+
+
+@pytest.fixture
+def relay(s3_port, monkeypatch):
+    """With the pauses between retries cut short."""
+    monkeypatch.setattr("tracekit_zarr.remote._PAUSES", (0.01,) * 3)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    quick = {"max_retries": 6, "initial_delay": "1ms", "max_delay": "2ms"}
+    monkeypatch.setattr("tracekit_tensorstore.kvstore._RETRIES", quick)
+    with s3_server.relay(s3_port) as server:
+        yield server

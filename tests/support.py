@@ -15,13 +15,17 @@ import tracekit
 
 ROOT = Path(__file__).parents[1]
 SINKS = {"zarr": ".zarr", "tensorstore": ".zarr", "hdf5": ".nc"}
-WITH_SUPPORT = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "benchmarks")])}
+
+
+def environment(**variables):
+    """For a child that imports what the tests do."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **variables}
 
 
 def python(code, *arguments, under=(), **options):
     """Run code in a fresh interpreter, and return the JSON that it prints last."""
     command = [*under, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    options.setdefault("env", os.environ | WITH_SUPPORT)
+    options.setdefault("env", environment())
     return last_json(subprocess.run(command, capture_output=True, text=True, **options))
 
 

@@ -135,7 +135,7 @@ def test_sinks_lists_zarr(capsys):
 
 
 @pytest.mark.parametrize(
-    ("sent", "code", "status"), [(signal.SIGINT, 130, "stopped"), (signal.SIGKILL, -9, "running")]
+    ("sent", "code", "status"), [(signal.SIGINT, 75, "stopped"), (signal.SIGKILL, -9, "running")]
 )
 def test_an_interrupted_run_keeps_its_commits(target, sent, code, status):
     # A shell's background job would pass an ignored SIGINT on to the child.

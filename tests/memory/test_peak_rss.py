@@ -1,5 +1,6 @@
 """The memory promise, as the peak RSS of whole processes. Sizes are in MiB."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -13,14 +14,17 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peaks are read 
 
 @pytest.fixture
 def measure(tmp_path):
-    def measure(workload, **options):
+    def measure(workload, cached=False, **options):
         target = tmp_path / "stores/run"
         flags = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in options.items()
         ]
         command = [sys.executable, ROOT / "benchmarks/memory.py", workload, target, *flags]
-        figures = last_json(subprocess.run(command, capture_output=True, text=True))
+        # Compiling raises the peak, so runs that are compared must all do it, or none.
+        environment = os.environ | ({} if cached else {"TRACEKIT_COMPILE_CACHE": "off"})
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        figures = last_json(done)
         shutil.rmtree(target.parent)
         assert figures["status"] == "complete"
         # Compiling peaks above sampling, so the overall peak alone would let growth hide.
@@ -114,3 +118,12 @@ def test_convert_and_verify_stay_within_the_budget(store, sink):
     )
     shutil.rmtree(store.parent)
     assert peak <= floor + 32
+
+
+@pytest.mark.slow
+def test_the_tenth_extension_needs_no_more_memory_than_the_first(measure):
+    run = measure("small", batches=11, chains=2, cached=True)
+    assert run["draws"] == 11_000
+    _, first, *_, tenth = run["peak_by_chain"]
+    assert tenth <= 1.05 * first
+    assert run["device_by_chain"][-1] <= run["device_by_chain"][1]

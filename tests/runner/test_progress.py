@@ -4,6 +4,7 @@ import pty
 import re
 import subprocess
 import sys
+import time
 
 import jax
 import nbclient
@@ -15,6 +16,7 @@ import pytest
 import tracekit
 from support import holds_draws, spy_sink
 from tracekit.runner import progress
+from tracekit.runner.loop import BlockLoop
 
 SCRIPT = """
 import numpyro, numpyro.distributions as dist, tracekit
@@ -36,6 +38,8 @@ ROUGH = {"draws": 300, "warmup": 100, "chains": 2, "max_tree_depth": 4, "target_
 
 def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, monkeypatch):
     monkeypatch.setattr(progress, "_FIRST_LOG_GAP", 1e-4)
+    stride = BlockLoop._stride  # slowly, or the run would end before anyone looked
+    monkeypatch.setattr(BlockLoop, "_stride", lambda *given: (stride(*given), time.sleep(0.15)))
     stats = tracekit.sample(funnel, target, **ROUGH).sample_stats
     out, err = capsys.readouterr()
     lines = err.splitlines()
@@ -97,7 +101,7 @@ def test_a_failing_sink_ends_the_run_with_its_cause(target, capsys):
 
 
 def test_a_model_that_fails_mid_run_keeps_its_draws(target):
-    calls = iter(range(60))
+    calls = iter(range(62))
 
     def model():
         x = numpyro.sample("x", dist.Normal())

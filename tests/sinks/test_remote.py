@@ -6,9 +6,7 @@ import traceback
 import pytest
 import s3fs
 
-import s3_server
 import tracekit
-import tracekit_zarr.remote
 from support import SINKS, assert_holds_its_draws, draws, schema, write
 from tracekit.cli import main
 
@@ -16,18 +14,6 @@ from tracekit.cli import main
 @pytest.fixture
 def url(s3, sink):
     return f"{s3.prefix}/run{SINKS[sink]}"
-
-
-@pytest.fixture
-def relay(s3_port, monkeypatch):
-    """With the pauses between retries cut short."""
-    monkeypatch.setattr(tracekit_zarr.remote, "_PAUSES", (0.01,) * 3)
-    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    quick = {"max_retries": 6, "initial_delay": "1ms", "max_delay": "2ms"}
-    monkeypatch.setattr("tracekit_tensorstore.kvstore._RETRIES", quick)
-    with s3_server.relay(s3_port) as server:
-        yield server
 
 
 def objects(s3):

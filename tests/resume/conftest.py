@@ -1,0 +1,7 @@
+import pytest
+from resumable import run
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("unbroken") / "run.zarr")

@@ -1,0 +1,59 @@
+"""One small run that every test of resuming shares, so that it is compiled once."""
+
+import warnings
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+import tracekit
+from support import assert_same_bits
+from tracekit.runner.loop import BlockLoop
+
+Y = np.array([0.3, 1.2, -0.8])
+OPTIONS = {"draws": 60, "warmup": 55, "chains": 2, "save_warmup": True, "progress": False}
+
+
+def model(y, scale=5.0):
+    mu = numpyro.sample("mu", dist.Normal(0, scale))
+    with numpyro.plate("town", len(y)):
+        level = numpyro.sample("level", dist.Normal(mu, 1))
+        numpyro.deterministic("double", 2 * level)
+        numpyro.sample("y", dist.Normal(level, 0.5), obs=y)
+
+
+def run(target, model=model, y=Y, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* transitions after warmup|Stopped by")
+        return tracekit.sample(model, target, (y,), **{"resume": True, **OPTIONS, **options})
+
+
+def after_each_iteration(patch, action):
+    """Calls `action(loop, group)`. `patch` is setattr, or that of pytest's monkeypatch."""
+    stride = BlockLoop._stride
+    patch(BlockLoop, "_pace", lambda *_: None)
+    patch(BlockLoop, "_stride", lambda *arguments: (stride(*arguments), action(*arguments)))
+
+
+def stop_at(monkeypatch, *iterations):
+    """Stop whenever a chain has made so many, warmup included."""
+
+    def action(loop, group):
+        if group.moment.tallies[0].warmup + group.moment.tallies[0].draws in iterations:
+            loop.stop.request("the test")
+
+    after_each_iteration(monkeypatch.setattr, action)
+
+
+def run_to_the_end(target, **options):
+    """Returns the trace, and the number of stops on the way."""
+    for stops in range(100):
+        if (trace := run(target, **options)).status == "complete":
+            return trace, stops
+    raise AssertionError("the run gets nowhere")
+
+
+def assert_same_run(trace, unbroken):
+    assert (trace.status, trace.groups) == ("complete", unbroken.groups)
+    for group in unbroken.groups:
+        assert_same_bits(unbroken[group], trace[group])
