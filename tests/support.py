@@ -115,3 +115,20 @@ def assert_same_bits(one, another):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def store_arrays(target, posterior, coords=None, dims=None, attrs=None, **options):
+    """A finished trace of arrays that lead with (chain, draw). Other groups go in `groups`."""
+    groups = {"posterior": posterior, **options.pop("groups", {})}
+    variables = [
+        tracekit.Variable(name, v.shape[2:], v.dtype, (dims or {}).get(name), group)
+        for group, values in groups.items()
+        for name, v in values.items()
+    ]
+    chains, count = next(iter(posterior.values())).shape[:2]
+    plan = tracekit.Schema(
+        chains=chains, draws=count, variables=variables, coords=coords, attrs=attrs
+    )
+    with tracekit.TraceWriter(target, plan, **options) as writer:
+        writer.append(**groups)
+    return writer.finalize()

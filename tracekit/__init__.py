@@ -1,5 +1,9 @@
 """Run and store large MCMC in fixed memory. The names listed here are the whole public API."""
 
+from tracekit.analysis.derived import log_likelihood, posterior_predictive
+from tracekit.analysis.loo import loo
+from tracekit.analysis.report import report
+from tracekit.analysis.summary import summary
 from tracekit.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.errors import (
     BackpressureTimeout,
@@ -50,9 +54,14 @@ __all__ = [
     "Variable",
     "convert",
     "hookimpl",
+    "log_likelihood",
+    "loo",
     "open",
+    "posterior_predictive",
+    "report",
     "sample",
     "sinks",
     "split_region",
+    "summary",
     "verify",
 ]

@@ -15,6 +15,8 @@ Attributes: TypeAlias = Mapping[str, str | int | float]
 Role: TypeAlias = Literal["draws", "constant", "coordinate", "range", "state"]
 
 STATE_GROUP = "tracekit_state"
+STAND_IN = "tracekit_next_"
+"""Before a group's name: a whole copy of it, kept while the group itself is being replaced."""
 
 NUMERIC_DTYPES = (
     "bool",

@@ -47,6 +47,16 @@ def mapping(name: str, value: Any) -> dict[Any, Any]:
     return dict(value)
 
 
+def names_of(name: str, value: Any) -> list[str] | None:
+    """One name or several, as a list."""
+    if value is None:
+        return None
+    names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not names or not all(isinstance(each, str) for each in names):
+        raise InputError(f"{name} must name at least one site, not {value!r}.")
+    return names
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     shown = [repr(name) for name in names]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from tracekit.arrays import NUMERIC_DTYPES, ArraySpec, Layout, Role
+from tracekit.arrays import NUMERIC_DTYPES, STAND_IN, ArraySpec, Layout, Role
 from tracekit.checks import describe
 from tracekit.errors import FormatError
 
@@ -41,6 +41,8 @@ class Manifest:
     progress: Mapping[str, Any] = field(default_factory=dict)
     """How far the sampler had come at the checkpoint, and why it ended, as JSON."""
     checkpoint: tuple[Saved | None, ...] = ()
+    derived: Mapping[str, str] = field(default_factory=dict)
+    """The groups that were added after sampling, each with a token that is new each time."""
 
     def shape_of(self, array: ArraySpec) -> tuple[int, ...]:
         """The part of `array` that is committed in every chain."""
@@ -48,6 +50,13 @@ class Manifest:
             min(self.counts[array.group]) if dim == "draw" else size
             for dim, size in zip(array.dims, array.shape, strict=True)
         )
+
+    def sampled_arrays(self) -> list[ArraySpec]:
+        """The draws that the sampler itself appends."""
+        drawn = (array for array in self.layout.arrays if array.role == "draws")
+        return [
+            a for a in drawn if a.group not in self.derived and not a.group.startswith(STAND_IN)
+        ]
 
     def to_json(self) -> str:
         layout = {"attrs": self.layout.attrs, "arrays": [vars(a) for a in self.layout.arrays]}
@@ -70,6 +79,7 @@ class Manifest:
                 fingerprint=dict(document["fingerprint"]),
                 progress=dict(document["progress"]),
                 checkpoint=tuple(row and Saved(*_sizes(row, 0)) for row in document["checkpoint"]),
+                derived=dict(document["derived"]),
             )
             _check_consistent(manifest)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

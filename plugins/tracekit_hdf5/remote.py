@@ -58,6 +58,7 @@ class StagedSink:
         self._staged = Path(target.sink_options.get("staging_dir", cache), name)
         self._local = HDF5Sink(target, True, self._staged) if writable else None
         self._replacing = False
+        self._as_downloaded = False
 
     def manifest(self) -> Manifest | None:
         if self._local and (self._replacing or self._staged.exists()):
@@ -86,9 +87,11 @@ class StagedSink:
 
     def commit(self, manifest: Manifest) -> None:
         self._writer().commit(manifest)
+        self._as_downloaded = False
 
     def finalize(self, manifest: Manifest) -> None:
         self._writer().finalize(manifest)
+        self._as_downloaded = False
         try:
             retry(self._upload)
         except Exception as error:
@@ -119,6 +122,9 @@ class StagedSink:
 
     def close(self) -> None:
         if self._local is not None:
+            if self._as_downloaded:
+                self._local.clear()
+                self._as_downloaded = False
             self._local.close()
 
     def _writer(self) -> HDF5Sink:
@@ -127,6 +133,7 @@ class StagedSink:
             partial = self._staged.with_suffix(".download")
             retry(self._fs.get_file, self._remote_path, str(partial))
             os.replace(partial, self._staged)
+            self._as_downloaded = True
         self._replacing = True
         return self._local
 

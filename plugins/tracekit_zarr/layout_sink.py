@@ -1,5 +1,6 @@
 """A trace in Zarr v3: full-size arrays, and a root document that says how much of them counts."""
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
@@ -76,9 +77,9 @@ class LayoutSink(ABC):
                 self.files.remove(path)
         shapes = {array.path: array.shape for array in self._declared.arrays}
         self._declared = layout
-        for group in layout.groups:
+        for group in (group for group in layout.groups if group not in before):
             self._put(group, metadata.group_document(layout.attrs))
-        for array in layout.arrays:
+        for array in (array for array in layout.arrays if array.shape != shapes.get(array.path)):
             self._put(array.path, self.document(array))
             if any(
                 new < old for new, old in zip(array.shape, shapes.get(array.path, ()), strict=False)
@@ -113,8 +114,10 @@ class LayoutSink(ABC):
         try:
             if self._unclaim and self.files.names() == [metadata.FILE]:
                 self.files.remove(metadata.FILE)
+            with contextlib.suppress(Exception):  # it may be a fault that closes the sink
+                self._remove_uncommitted_groups()
         finally:
-            self._unclaim = False
+            self._unclaim, self._declared = False, None
             self.files.close()
 
     def _parse(self, text: bytes) -> Manifest | None:
@@ -147,6 +150,15 @@ class LayoutSink(ABC):
                 raise TargetError(
                     f"Another writer has replaced {self.target}. Give each run its own target."
                 )
+
+    def _remove_uncommitted_groups(self) -> None:
+        """Readers that ignore consolidated metadata would take a half-written one for whole."""
+        known = self._root and self._root[1]
+        if self._declared and known and set(self._declared.groups) - set(known.layout.groups):
+            stored = self.manifest()  # a commit that raised may have landed
+            if stored and stored.id == known.id:
+                for group in set(self._declared.groups) - set(stored.layout.groups):
+                    self.files.remove(group)
 
     def _remove_uncommitted(self, manifest: Manifest) -> None:
         """What a dead writer left past its commit may be torn, and partial writes read it."""

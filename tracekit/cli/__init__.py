@@ -8,11 +8,13 @@ from typing import Any
 import typer
 
 from tracekit.checks import printable
+from tracekit.cli.analysis import report, summary
 from tracekit.cli.conformance import conformance
 from tracekit.cli.info import info
 from tracekit.cli.sample import sample
 from tracekit.cli.sinks import sinks
 from tracekit.cli.transfer import convert, verify
+from tracekit.cli.watch import watch
 from tracekit.errors import TracekitError, TracekitWarning
 
 app = typer.Typer(
@@ -22,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (sample, info, sinks, convert, verify, conformance):
+for _command in (sample, info, sinks, summary, report, watch, convert, verify, conformance):
     app.command()(_command)
 
 

@@ -2,13 +2,11 @@
 
 import json
 import math
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import tracekit
 from tracekit.cli.data import json_option
-from tracekit.cli.options import AsJson, SinkName, StorageOptions
+from tracekit.cli.options import AsJson, SinkName, Source, StorageOptions
 from tracekit.cli.tables import print_table
 from tracekit.encoding.attrs import json_attrs
 from tracekit.manifest import FORMAT_VERSION
@@ -16,7 +14,7 @@ from tracekit.sizes import format_size
 
 
 def info(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="The trace.")],
+    target: Source,
     sink: SinkName = None,
     storage_options: StorageOptions = None,
     as_json: AsJson = False,
@@ -32,7 +30,7 @@ def info(
         draws += f"; by chain: {', '.join(map(str, facts['chain_draws']))}"
     status = facts["status"] + (" (or killed)" if facts["status"] == "running" else "")
     if facts["reason"] not in (None, "draws", "error"):
-        status += f", by {facts['reason']}"
+        status += f", {'' if facts['status'] == 'complete' else 'by '}{facts['reason']}"
     if facts["resumable"] and facts["status"] != "complete":
         status += "; can be resumed"
     print_table(
@@ -65,8 +63,11 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
     arrays = {array.path: array for array in manifest.layout.arrays}
     groups: dict[str, dict[str, Any]] = {group: {} for group in trace.groups}
     size = 0
-    for array in (a for a in arrays.values() if a.role in ("draws", "constant")):
-        groups[array.group][array.label] = {
+    shown = {trace._group(group)[0][0]: group for group in trace.groups}
+    for array in arrays.values():
+        if array.role not in ("draws", "constant") or array.group not in shown:
+            continue
+        groups[shown[array.group]][array.label] = {
             "dtype": array.dtype,
             "dims": [arrays[f"{array.group}/{dim}"].label for dim in array.dims],
             "shape": list(manifest.shape_of(array)),

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Budget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]
@@ -11,3 +11,11 @@ Progress = Annotated[bool, Option(help="Show progress.")]
 SinkName = Annotated[str | None, Option(metavar="NAME", help="By default, from TARGET's ending.")]
 SinkOptions = Annotated[str | None, Option(metavar="JSON", help="Such as compression.")]
 StorageOptions = Annotated[str | None, Option(metavar="JSON", help="How to reach a URL.")]
+Source = Annotated[str, Argument(metavar="TARGET", help="The trace.")]
+VarNames = Annotated[
+    list[str] | None, Option(metavar="NAMES", help="Only these; repeat it or use commas.")
+]
+
+
+def split_names(given: list[str] | None) -> list[str] | None:
+    return [name.strip() for text in given for name in text.split(",") if name] if given else None

@@ -8,7 +8,15 @@ import typer
 import tracekit
 from tracekit.cli.data import json_option, model_kwargs, read_data
 from tracekit.cli.models import load_model
-from tracekit.cli.options import Budget, Overwrite, SinkName, SinkOptions, StorageOptions
+from tracekit.cli.options import (
+    Budget,
+    Overwrite,
+    SinkName,
+    SinkOptions,
+    StorageOptions,
+    VarNames,
+    split_names,
+)
 from tracekit.runner.stopping import STOPPED, Stop
 
 
@@ -34,11 +42,12 @@ def sample(
     storage_options: StorageOptions = None,
     sink_options: SinkOptions = None,
     memory_budget: Budget = "256MiB",
-    var_names: Annotated[
-        list[str] | None, _option("Store only these; repeat it or use commas.", "NAMES")
-    ] = None,
+    var_names: VarNames = None,
     thin: Annotated[int, _option("Store every N-th iteration.", "N")] = 1,
     save_warmup: Annotated[bool, _option("Store warmup too.", None, "--save-warmup")] = False,
+    log_likelihood: Annotated[
+        bool, _option("Store each observation's log likelihood.", None, "--log-likelihood")
+    ] = False,
     coords: Annotated[str | None, _option("Labels for each dimension.", "JSON")] = None,
     dims: Annotated[str | None, _option("Dimension names for each site.", "JSON")] = None,
     attrs: Annotated[str | None, _option("Metadata to store.", "JSON")] = None,
@@ -61,6 +70,9 @@ def sample(
     ] = False,
     overwrite: Overwrite = False,
     commit_interval: Annotated[float, _option("The longest between commits.", "SECONDS")] = 30.0,
+    until: Annotated[
+        str | None, _option('End early at targets, such as {"ess": 400, "r_hat": 1.01}.', "JSON")
+    ] = None,
     max_time: Annotated[
         float | None, _option("Commit and stop after this long.", "SECONDS")
     ] = None,
@@ -72,10 +84,17 @@ def sample(
     The exit code is 75 if the run was stopped and can be resumed.
     """
     options = dict(locals())
-    for name in ("storage_options", "sink_options", "coords", "dims", "attrs", "initial_values"):
+    for name in (
+        "storage_options",
+        "sink_options",
+        "coords",
+        "dims",
+        "attrs",
+        "initial_values",
+        "until",
+    ):
         options[name] = json_option("--" + name.replace("_", "-"), options[name])
-    if var_names:
-        options["var_names"] = [n.strip() for text in var_names for n in text.split(",") if n]
+    options["var_names"] = split_names(var_names)
     if precision == "float64":
         # Arrays that the model's file makes on import must not be rounded to float32.
         os.environ["JAX_ENABLE_X64"] = "1"

@@ -9,15 +9,18 @@ from rich.text import Text
 from tracekit.checks import printable
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, numbers: bool = False
+) -> None:
+    """With `numbers`, every column but the first is set to the right."""
     table = Table(box=None, pad_edge=False, show_header=any(headings))
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
+    for i, heading in enumerate(headings):
+        table.add_column(heading, overflow="fold", justify="right" if numbers and i else "left")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # one line for each row, for grep
+    if numbers or not console.is_terminal:
+        console.width = 10_000  # one line for each row: for grep, and never to fold a number
     for line in console.render_lines(table, pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()

@@ -6,7 +6,15 @@ import typer
 
 import tracekit
 from tracekit.cli.data import json_option
-from tracekit.cli.options import Budget, Overwrite, Progress, SinkName, SinkOptions, StorageOptions
+from tracekit.cli.options import (
+    Budget,
+    Overwrite,
+    Progress,
+    SinkName,
+    SinkOptions,
+    Source,
+    StorageOptions,
+)
 
 
 def convert(
@@ -34,7 +42,7 @@ def convert(
 
 
 def verify(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="The trace.")],
+    target: Source,
     sink: SinkName = None,
     storage_options: StorageOptions = None,
     memory_budget: Budget = "256MiB",

@@ -9,6 +9,7 @@ from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.runner.settings import Contents, Nuts, Request, Settings
 from tracekit.runner.stopping import Stop
+from tracekit.runner.until import Until
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, resolve_target
 from tracekit.trace.trace import Trace
@@ -33,6 +34,7 @@ def sample(
     var_names: str | Sequence[str] | None = None,
     thin: int = 1,
     save_warmup: bool = False,
+    log_likelihood: bool = False,
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str | None]] | None = None,
     attrs: Mapping[str, Any] | None = None,
@@ -51,7 +53,9 @@ def sample(
     resume: bool = False,
     overwrite: bool = False,
     commit_interval: float = 30.0,
+    until: Mapping[str, Any] | None = None,
     max_time: float | None = None,
+    callback: Callable[[Trace], Any] | None = None,
     progress: bool = True,
 ) -> Trace:
     """Sample `model` into `target` within `memory_budget`, and return the lazy trace.
@@ -67,6 +71,7 @@ def sample(
         var_names: The latent and deterministic sites to store; by default, all.
         thin: Store every `thin`-th iteration.
         save_warmup: Store warmup too, in the `warmup_*` groups.
+        log_likelihood: Store each observation's log likelihood too.
         coords, dims, attrs: Labels for dimensions, dimensions for sites, and any metadata.
         target_accept, max_tree_depth, step_size, adapt_step_size, adapt_mass_matrix, dense_mass,
             inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`.
@@ -78,6 +83,9 @@ def sample(
         resume: Go on with the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
         commit_interval: The most seconds between commits.
+        until: Targets such as {"ess": 400, "r_hat": 1.01}: end once every parameter meets them,
+            or at `draws`. `trace.reason` is then "converged" or "unconverged".
+        callback: Called with the trace after each commit. Returning True stops the run.
         max_time: After this many seconds, commit and return the trace as "stopped".
         progress: Show progress and a verdict. Without it, problems come as warnings.
 
@@ -85,7 +93,16 @@ def sample(
     """
     stop = Stop(None if max_time is None else seconds("max_time", max_time))
     settings = Settings(
-        draws, warmup, chains, seed, thin, save_warmup, adaptation, chain_method, precision
+        draws,
+        warmup,
+        chains,
+        seed,
+        thin,
+        save_warmup,
+        adaptation,
+        chain_method,
+        precision,
+        log_likelihood,
     )
     request = Request(
         model=model,
@@ -107,6 +124,8 @@ def sample(
             var_names, mapping("coords", coords), mapping("dims", dims), mapping("attrs", attrs)
         ),
         budget=parse_budget(memory_budget),
+        until=Until.parse(until),
+        callback=callback,
     )
     where = resolve_target(target, storage_options, sink_options)
     interval = seconds("commit_interval", commit_interval)

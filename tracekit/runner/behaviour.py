@@ -17,8 +17,8 @@ from numpyro.infer.util import compute_log_probs
 from tracekit.runner.compiling import compile_program
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
+from tracekit.runner.rerun import DefaultKey
 from tracekit.runner.states import leaves_of, tree_of
-from tracekit.runner.values import DefaultKey
 
 # Relative to a site's norm: where the same code gives the same bits, and where it may not.
 _TOLERANCES = {"float32": (1e-6, 1e-2), "float64": (1e-12, 1e-6)}

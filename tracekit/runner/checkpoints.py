@@ -1,6 +1,7 @@
 """Committing each chain's state together with exactly the draws that led to it."""
 
 import contextlib
+import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,7 +75,7 @@ class Checkpoints:
         if self._saved == self._committed:
             return False
         self._save_probes()
-        self._pipeline.commit(self._counts(), progress=as_progress(self._saved))
+        self._pipeline.commit(self._counts(), progress=self._progress())
         self._committed = list(self._saved)
         return True
 
@@ -82,7 +83,7 @@ class Checkpoints:
         for group in self.groups:
             self.put_away(group)
         self._save_probes()
-        progress = {**as_progress(self._saved), "reason": reason}
+        progress = {**self._progress(), "reason": reason}
         self._pipeline.close(status, self._counts(), finalize=finalize, progress=progress)
 
     def _save(self, group: Group) -> None:
@@ -103,6 +104,9 @@ class Checkpoints:
     def _store(self, entry: int, state: Any) -> None:
         parts = encode_state(state)
         self._pipeline.call(lambda store: store.save(entry, parts))
+
+    def _progress(self) -> dict[str, Any]:
+        return {**as_progress(self._saved), "time": round(time.time(), 3)}
 
     def _counts(self) -> Counts:
         thin = self._settings.thin

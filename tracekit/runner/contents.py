@@ -25,7 +25,7 @@ def build_schema(problem: Problem, programs: Programs) -> Schema:
         if problem.sites[name].value is not None
     }
     shapes = {name: value.shape for name, value in {**values.shapes, **observed}.items()}
-    dims = _dimensions(problem, shapes)
+    dims = dimensions(problem, shapes, contents.dims)
     variables = [
         Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
         for name in _chosen(problem, values)
@@ -35,6 +35,12 @@ def build_schema(problem: Problem, programs: Programs) -> Schema:
         for name, stat in programs.stats.items()
     ]
     variables += [Variable(name, dims=dims[name], value=data) for name, data in observed.items()]
+    if settings.log_likelihood and not programs.likelihoods:
+        raise ModelError("log_likelihood=True needs an observed site. Pass the model its data.")
+    for name, term in programs.likelihoods.items():
+        same = shapes.get(name, ())[: term.ndim] == term.shape
+        own = dims[name][: term.ndim] if same and name in dims else None
+        variables.append(Variable(name, term.shape, term.dtype, own, "log_likelihood"))
     known = {dim or f"{name}_dim_{i}" for name in dims for i, dim in enumerate(dims[name])}
     for dim in contents.coords.keys() - known - set(SAMPLE_DIMS):
         _warn(
@@ -83,8 +89,9 @@ def _chosen(problem: Problem, values: Values) -> list[str]:
     return chosen
 
 
-def _dimensions(problem: Problem, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, _Dims]:
-    given = problem.request.contents.dims
+def dimensions(
+    problem: Problem, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, Any]
+) -> dict[str, _Dims]:
     for name in given.keys() - shapes.keys() - problem.sites.keys():
         raise InputError(f"dims has {name!r}, which is not a site. {suggestion(name, shapes)}")
     dims = {name: _given_dims(name, given[name], shapes[name]) for name in given if name in shapes}
@@ -94,7 +101,9 @@ def _dimensions(problem: Problem, shapes: Mapping[str, tuple[int, ...]]) -> dict
     for name, shape in shapes.items():
         own = dims.setdefault(name, [None] * len(shape))
         site = problem.sites.get(name)
-        for axis, dim in enumerate(site.dims if site and site.shape == shape else ()):
+        # A log likelihood has the site's shape without its event axes.
+        fits = site is not None and (site.shape or ())[: len(shape)] == shape
+        for axis, dim in enumerate(site.dims[: len(shape)] if site and fits else ()):
             free = own[axis] is None and dim not in (*SAMPLE_DIMS, *own) and dim not in shapes
             if free and sizes.setdefault(dim, shape[axis]) == shape[axis]:
                 own[axis] = dim

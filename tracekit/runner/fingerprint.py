@@ -16,7 +16,17 @@ from tracekit.manifest import Manifest
 from tracekit.runner.cache import processor
 from tracekit.runner.problem import Problem
 
-_SETTINGS = ("chains", "warmup", "seed", "thin", "save_warmup", "adaptation", "precision", "kernel")
+_SETTINGS = (
+    "chains",
+    "warmup",
+    "seed",
+    "thin",
+    "save_warmup",
+    "adaptation",
+    "precision",
+    "kernel",
+    "log_likelihood",
+)
 _AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
 _HASHED_AT_ONCE = 2**16
 
@@ -28,6 +38,7 @@ def describe_run(problem: Problem) -> dict[str, Any]:
         **vars(request.settings),
         "precision": jnp.result_type(float).name,
         "kernel": type(problem.kernel).__name__,
+        **({"until": vars(request.until)} if request.until else {}),
         "device": problem.key.device.device_kind,
         "processor": processor(),
         "versions": {name: version(name) for name in ("numpyro", "jax", "jaxlib")},
@@ -47,8 +58,12 @@ def fingerprint(problem: Problem) -> dict[str, Any]:
         "sites": {
             name: f"{site.kind} of shape {site.shape}" for name, site in problem.sites.items()
         },
-        "data": {name: _digest(value) for name, value in _arguments(problem).items()},
+        "data": data_digests(problem),
     }
+
+
+def data_digests(problem: Problem) -> dict[str, str | None]:
+    return {name: _digest(value) for name, value in _arguments(problem).items()}
 
 
 def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:

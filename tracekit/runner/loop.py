@@ -15,6 +15,7 @@ import jax
 
 from tracekit.runner.checkpoints import Checkpoints, Group, Moment
 from tracekit.runner.compiling import release_free_memory
+from tracekit.runner.faults import model_errors
 from tracekit.runner.programs import Limits, Programs, Stride
 from tracekit.runner.settings import MOST_ITERATIONS, Settings
 from tracekit.runner.stopping import Stop
@@ -37,16 +38,19 @@ class BlockLoop:
     tally: Tally
     stop: Stop
     on_progress: Callable[[], None]
+    on_commit: Callable[[], None]
     commit_interval: float
+    _draws: int = 0
     _last_commit: float = field(default_factory=time.monotonic)
     _work: dict[bool, int] = field(default_factory=lambda: {True: 1, False: 1})
     """The gradients that fit a stride, in warmup and after it."""
 
-    def run(self, groups: list[Group]) -> None:
-        """Take these groups of chains to their end, in turns, so that each commit advances all.
+    def run(self, groups: list[Group], draws: int) -> None:
+        """Take these groups of chains to `draws`, in turns, so that each commit advances all.
 
         Nothing of them stays on the device afterwards.
         """
+        self._draws = draws
         waiting = deque(group for group in groups if not self._finished(group))
         if not waiting or self.stop.reason:
             return
@@ -73,9 +77,16 @@ class BlockLoop:
                 ended.wait()
             raise
         if errors:
-            raise errors.pop()
+            with model_errors("Sampling"):
+                raise errors.pop()
         for group in groups:
             self.checkpoints.put_away(group)
+
+    def commit(self) -> None:
+        started = time.monotonic()
+        if self.checkpoints.commit():
+            self._last_commit = started
+            self.on_commit()
 
     def _attend(self, ended: threading.Event) -> None:
         finished = False
@@ -84,8 +95,8 @@ class BlockLoop:
             finished = ended.wait(min(max(due - time.monotonic(), _SHORTEST_STRIDE), 0.1))
             self.on_progress()
             self.stop.check_clock()
-            if (now := time.monotonic()) >= due and not self.stop.reason:
-                self._last_commit = now if self.checkpoints.commit() else self._last_commit
+            if time.monotonic() >= due and not self.stop.reason:
+                self.commit()
 
     def _take_turns(self, waiting: deque[Group], turn: float) -> None:
         while waiting and not self.stop.reason:
@@ -98,14 +109,14 @@ class BlockLoop:
             self.pipeline.seal()
 
     def _finished(self, group: Group) -> bool:
-        return group.moment.tallies[0].draws >= self.settings.draws
+        return group.moment.tallies[0].draws >= self._draws
 
     def _stride(self, group: Group) -> None:
         settings, chains, tallies = self.settings, group.chains, group.moment.tallies
         warmup = tallies[0].warmup < settings.warmup
         limits = Limits(
             first=tallies[0].warmup if warmup else tallies[0].draws,
-            stop=settings.warmup if warmup else settings.draws,
+            stop=settings.warmup if warmup else self._draws,
             keep_every=_NEVER if warmup and not settings.save_warmup else settings.thin,
             work=self._work[warmup],
             tree_depth=(self.programs.depth_limits or (0, 0))[not warmup],
@@ -129,7 +140,7 @@ class BlockLoop:
     def _store(self, lane: Lane, positions: Any, stride: Stride, first: int) -> None:
         count = min(self.programs.block, int(stride.kept) - first)
         groups = {
-            "posterior": self.programs.record(positions, first, count),
+            **self.programs.record(positions, first, count),
             "sample_stats": {n: stat[:, first : first + count] for n, stat in stride.stats.items()},
         }
         values = {

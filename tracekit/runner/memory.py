@@ -20,6 +20,8 @@ class MemoryPlan:
     rounds: list[list[range]]
     """Groups of chains. Those in one round take turns; a round ends before the next begins."""
     writes: WritePlan
+    checks: int
+    """The budget for testing `until`."""
 
 
 def plan_memory(
@@ -32,14 +34,20 @@ def plan_memory(
     # Besides the new state there is the one before it, and one that is being saved.
     computing = programs.host_bytes() + 2 * programs.state_bytes
     storing = smallest_budget(schema, arrival, stored_shard)
-    spare = request.budget - computing - storing
+    checks = 0
+    if request.until:
+        from tracekit.diagnostics.batches import least_budget
+
+        checks = least_budget(schema.chains * schema.draws)
+    spare = request.budget - computing - storing - checks
     if spare < 0:
         together = f" of {lockstep} vectorized chains" if lockstep > 1 else ""
         raise budget_too_small(
             request.budget,
-            computing + storing,
+            computing + storing + checks,
             f"computing a draw{together} takes {format_size(computing)}, "
-            f"and storing it {format_size(storing)}{about_stored_shards(stored_shard)}",
+            f"and storing it {format_size(storing)}{about_stored_shards(stored_shard)}"
+            + (f", and checking for convergence {format_size(checks)}" if checks else ""),
         )
     # Turns change no draw, so unlike the chain method they may depend on the budget.
     resting = (len(groups) - 1) * programs.state_bytes
@@ -47,6 +55,6 @@ def plan_memory(
         rounds, computing = [groups], computing + resting
     else:
         rounds = [[chains] for chains in groups]
-    return MemoryPlan(
-        rounds, plan_writes(schema, request.budget - computing, arrival, stored_shard)
-    )
+    checks += spare // 4 if checks else 0
+    writes = plan_writes(schema, request.budget - computing - checks, arrival, stored_shard)
+    return MemoryPlan(rounds, writes, checks)

@@ -4,7 +4,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from tracekit.errors import ResumeError, TracekitWarning
+from tracekit.checks import suggestion
+from tracekit.errors import InputError, ResumeError, TracekitWarning
 from tracekit.layout.chunks import Arrival, plan_writes
 from tracekit.runner.behaviour import Behaviour
 from tracekit.runner.checkpoints import PROBES
@@ -41,13 +42,18 @@ def prepare(request: Request, stored: Stored | None) -> Prepared | None:
     programs = _trace(problem)
     schema = build_schema(problem, programs)
     names = [variable.name for variable in schema.variables if variable.group == "posterior"]
+    for name in (request.until and request.until.var_names) or ():
+        if name not in names and name.removeprefix("~") not in names:
+            raise InputError(
+                f"until names {name!r}, which is not stored. {suggestion(name, names)}"
+            )
     behaviour = Behaviour(problem, programs, names)
     probes, tallies = [], [ChainTally()] * settings.chains
     if stored:
         moved = moves(stored.manifest, record)
         probes = _check_same_model(stored, schema, behaviour, moved=bool(moved))
         tallies = from_progress(stored.manifest.progress, settings.chains)
-        if _is_enough(stored, tallies, settings.draws):
+        if _has_converged(stored, record) or _is_enough(stored, tallies, settings.draws):
             return None
         _check_states(stored, request, programs, tallies)
         if moved:
@@ -83,6 +89,12 @@ def _check_same_model(
         found += behaviour.differences(probe, probes[-1], moved=moved)
     stored.refuse(list(dict.fromkeys(found)))
     return probes
+
+
+def _has_converged(stored: Stored, record: dict[str, Any]) -> bool:
+    manifest = stored.manifest
+    ended = manifest.status == "complete" and manifest.progress.get("reason") == "converged"
+    return ended and manifest.run.get("until") == record.get("until")
 
 
 def _is_enough(stored: Stored, tallies: list[ChainTally], draws: int) -> bool:

@@ -24,7 +24,8 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Problem:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, sampled: bool = True) -> None:
+        """Unless it is to be `sampled`, any kind of site will do."""
         self.request = request
         self.kernel = make_kernel(request.model, request.nuts)
         self.model: Any = getattr(self.kernel, "model", None)
@@ -34,8 +35,10 @@ class Problem:
         self.sites: dict[str, Site] = {}
         if self.model is not None:
             self.sites = find_sites(self.model, request.args, request.kwargs, self.key)
-            self._check_latents()
-        self._check_initial_values()
+            if sampled:
+                self._check_latents()
+        if sampled:
+            self._check_initial_values()
 
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]

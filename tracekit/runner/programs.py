@@ -92,22 +92,36 @@ class Programs:
             self.stats = jax.tree.map(_one_draw, stride.stats)
             self.position = jax.tree.map(_one_draw, self._positions)
             self.values = Values(problem, self._kernel, arguments, state, self.position)
+            self.likelihoods: dict[str, Any] = {}
+            """The shapes of the log likelihoods that are to be stored."""
+            if problem.request.settings.log_likelihood:
+                terms = self.values.log_likelihoods
+                self.likelihoods = jax.eval_shape(terms, self.position, self.data)
 
     def compile(self, names: Sequence[str]) -> None:
         """Compile what it takes to store the values with these names."""
         self._start = self._start and compile_program(self._start)
         self._advance = compile_program(self._advance)
-        self._names, self._recorders, self.block = names, [], self.capacity
-        for batch in self.values.batches(names):
-            size = self._width * sum(nbytes(self.values.shapes[name]) for name in batch)
+        self._names, self.block = names, self.capacity
+        self._recorders: list[tuple[str, Any]] = []
+        at = functools.partial(self.values.at, key=self._problem.key)
+        batches: list[tuple[str, Any, dict[str, Any]]] = [
+            ("posterior", at, {name: self.values.shapes[name] for name in batch})
+            for batch in self.values.batches(names)
+        ]
+        if self.likelihoods:
+            batches.append(("log_likelihood", self.values.log_likelihoods, self.likelihoods))
+        for group, compute, shapes in batches:
+            size = self._width * sum(map(nbytes, shapes.values()))
             block = min(max(_BLOCK_BYTES // max(size, 1), 1), self.capacity)
-            self._recorders.append(compile_program(self._lower_recorder(batch, block)))
+            lowered = self._lower_recorder(compute, shapes, block)
+            self._recorders.append((group, compile_program(lowered)))
             self.block = min(self.block, block)
 
     def host_bytes(self) -> int:
         """The memory that computing takes. An accelerator's own is not the host's."""
         on_cpu = self.device.platform == "cpu"
-        programs = [self._advance, *self._recorders] if on_cpu else self._recorders
+        programs = [self._advance] * on_cpu + [recorder for _, recorder in self._recorders]
         sizes = [memory for program in programs if (memory := program.memory_analysis())]
         # One program runs at a time, but the results of all are held together.
         scratch = max((size.temp_size_in_bytes for size in sizes if on_cpu), default=0)
@@ -137,19 +151,22 @@ class Programs:
         state, positions, stride = self._advance(state, Limits(*map(np.int32, limits)), self.data)
         return state, positions, jax.device_get(stride)
 
-    def record(self, positions: Any, first: int, count: int) -> dict[str, Any]:
-        """The values at `count` of the kept positions, at most `block`, on the host."""
-        draws: dict[str, Any] = {}
-        for recorder in self._recorders:
-            draws |= recorder(positions, np.int32(first), np.int32(count), self.data)
-        wanted = jax.device_get({name: draws[name] for name in self._names})
-        return {name: values[:, :count] for name, values in wanted.items()}
+    def record(self, positions: Any, first: int, count: int) -> dict[str, dict[str, Any]]:
+        """By group, the values at `count` of the kept positions, at most `block`, on the host."""
+        groups: dict[str, dict[str, Any]] = {"posterior": {}, "log_likelihood": {}}
+        for group, recorder in self._recorders:
+            groups[group] |= recorder(positions, np.int32(first), np.int32(count), self.data)
+        groups["posterior"] = {name: groups["posterior"][name] for name in self._names}
+        return {
+            group: {name: np.asarray(values)[:, :count] for name, values in draws.items()}
+            for group, draws in groups.items()
+        }
 
-    def _lower_recorder(self, names: Sequence[str], block: int) -> Any:
+    def _lower_recorder(self, compute: Any, shapes: dict[str, Any], block: int) -> Any:
         def record(positions: Any, first: Any, count: Any, data: Any) -> Any:
             def chosen(position: Any) -> dict[str, Any]:
-                values = self.values.at(position, data, self._problem.key)
-                return {name: values[name] for name in names}
+                values = compute(position, data)
+                return {name: values[name] for name in shapes}
 
             # Draw by draw, so that the model's intermediates do not multiply.
             def one(i: Any, draws: Any) -> Any:
@@ -157,7 +174,7 @@ class Programs:
                 position = jax.tree.map(lambda buffer: buffer[chains, first + i], positions)
                 return self._store(draws, i, self._over_chains(chosen)(position))
 
-            empty = {name: self._buffer(self.values.shapes[name], block) for name in names}
+            empty = {name: self._buffer(shape, block) for name, shape in shapes.items()}
             return lax.fori_loop(0, count, one, empty)
 
         with self._problem.params_held():

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tracekit.errors import TracekitWarning
-from tracekit.runner.tally import Tally, plural
+from tracekit.runner.tally import Standing, Tally, plural
 
 _MOST_ROWS = 8
 _FIRST_LOG_GAP = 5.0
@@ -32,6 +32,11 @@ class _Row(NamedTuple):
     divergences: str
     step_size: str
 
+    def __str__(self) -> str:
+        step = self.step_size and f", step size {self.step_size}"
+        counts = f"{self.draws} draws, {self.divergences} divergent"
+        return f"chain {self.chain}: {self.phase}, {counts}{step}"
+
 
 class Display:
     """Shows nothing, and raises a run's problems as Python warnings."""
@@ -40,7 +45,7 @@ class Display:
         pass
 
     def warn(self, line: str) -> None:
-        warnings.warn(line, TracekitWarning, stacklevel=5)
+        warnings.warn(line, TracekitWarning, stacklevel=6)
 
     def preparing(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -71,23 +76,19 @@ class _Log(Display):
     def following(self, tally: Tally) -> Iterator[None]:
         self._due = time.monotonic() + self._gap
         yield
-        self._report(tally, _rows(tally))
+        self._report(tally, chain_rows(tally))
 
     def update(self, tally: Tally) -> None:
         if time.monotonic() >= self._due:
             self._gap = min(2 * self._gap, _LONGEST_LOG_GAP)
             self._due = time.monotonic() + self._gap
-            rows = _rows(tally)
+            rows = chain_rows(tally)
             self._report(tally, [r for r in rows if r.phase not in ("waiting", "done")])
 
     def _report(self, tally: Tally, rows: list[_Row]) -> None:
         clock = time.strftime("%H:%M:%S")
         for row in rows:
-            step = row.step_size and f", step size {row.step_size}"
-            self.say(
-                f"{clock} chain {row.chain}: {row.phase}, {row.draws} draws, "
-                f"{row.divergences} divergent{step}"
-            )
+            self.say(f"{clock} {row}")
         self.say(f"{clock} {tally.overall()}")
 
 
@@ -106,7 +107,7 @@ class _Terminal(Display):
 
     @contextlib.contextmanager
     def following(self, tally: Tally) -> Iterator[None]:
-        with self._live(get_renderable=lambda: _table(tally)):
+        with self._live(get_renderable=lambda: chain_table(tally, tally.overall())):
             yield
 
     def _print(self, text: Text) -> None:
@@ -159,7 +160,7 @@ def choose_display(progress: bool) -> Display:
     return _Terminal(console) if live else _Log()
 
 
-def _rows(tally: Tally) -> list[_Row]:
+def chain_rows(tally: Standing) -> list[_Row]:
     """A row for each chain, or for the chains around the active one and a sum of the others."""
     count = len(tally.chains)
     size = count if count <= _MOST_ROWS else _MOST_ROWS - 1
@@ -177,7 +178,7 @@ def _rows(tally: Tally) -> list[_Row]:
                 f"+{plural(len(others), 'other')}",
                 phases.pop() if len(phases) == 1 else "mixed",
                 sum(map(tally.fraction, others)) / len(others),
-                f"{sum(chain.draws for chain in others):,}/{len(others) * tally.settings.draws:,}",
+                f"{sum(chain.draws for chain in others):,}/{len(others) * tally.draws:,}",
                 f"{sum(chain.divergences for chain in others):,}",
                 "",
             )
@@ -185,23 +186,23 @@ def _rows(tally: Tally) -> list[_Row]:
     return rows
 
 
-def _table(tally: Tally) -> Group:
+def chain_table(tally: Standing, *lines: str) -> Group:
     table = Table(box=None, pad_edge=False)
-    widths = (0, 8, 0, 2 * len(f"{tally.settings.draws:,}") + 1, 0, 0)
+    widths = (0, 8, 0, 2 * len(f"{tally.draws:,}") + 1, 0, 0)
     for heading, width in zip(_HEADINGS, widths, strict=True):
         table.add_column(
             heading, justify="left" if heading == "phase" else "right", min_width=width
         )
-    for row in _rows(tally):
+    for row in chain_rows(tally):
         divergences = Text(row.divergences, style="" if row.divergences == "0" else "bold red")
         bar = ProgressBar(total=1, completed=row.fraction, width=20, complete_style="cyan")
         table.add_row(row.chain, row.phase, bar, row.draws, divergences, row.step_size)
-    return Group(table, Text(tally.overall()))
+    return Group(table, *map(Text, lines))
 
 
 def _page(tally: Tally) -> dict[str, str]:
     lines = ["".join(f"<th>{heading}</th>" for heading in _HEADINGS)]
-    for row in _rows(tally):
+    for row in chain_rows(tally):
         cells = [html.escape(str(cell)) for cell in row]
         cells[2] = f'<progress value="{row.fraction:.3f}"></progress>'
         lines.append("".join(f"<td>{cell}</td>" for cell in cells))

@@ -3,6 +3,7 @@
 import contextlib
 
 import jax
+import numpy as np
 
 from tracekit.runner.checkpoints import Checkpoints
 from tracekit.runner.compiling import preparing
@@ -13,6 +14,7 @@ from tracekit.runner.progress import Display, choose_display
 from tracekit.runner.settings import Request
 from tracekit.runner.stopping import Stop
 from tracekit.runner.tally import Tally, plural
+from tracekit.runner.until import check_points
 from tracekit.runner.values import nbytes
 from tracekit.schema import Schema
 from tracekit.sizes import MIB, format_size
@@ -22,7 +24,8 @@ from tracekit.writer.create import Destination, create_trace
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.resume import Stored
 from tracekit.writer.store import Store
-from tracekit.writer.writer import finished_trace, noted_on
+from tracekit.writer.view import running_trace
+from tracekit.writer.writer import noted_on
 
 _QUICK_TO_COPY = 256 * MIB
 _HEADER_BYTES = 128  # for each array in a checkpoint
@@ -43,8 +46,8 @@ def run(
         store = _open_store(request, destination, stored, prepared)
         pipeline = Pipeline(store, destination.target, prepared.plan.writes)
         _announce(display, request, destination, prepared, stored)
-        _sample(request, destination, prepared, pipeline, stop, display)
-    return finished_trace(pipeline, destination)
+        _Sampling(request, destination, prepared, pipeline, stop, display).run()
+    return running_trace(pipeline, destination)
 
 
 def _open_store(
@@ -63,58 +66,118 @@ def _open_store(
     return create_trace(destination, schema, plan, entries, size, **fields)
 
 
-def _sample(
-    request: Request,
-    destination: Destination,
-    prepared: Prepared,
-    pipeline: Pipeline,
-    stop: Stop,
-    display: Display,
-) -> None:
-    settings, programs = request.settings, prepared.programs
-    tally = Tally(settings, pipeline, _draws_size(prepared.schema))
-    checkpoints = Checkpoints(pipeline, programs, settings, prepared.behaviour, prepared.probes)
-    loop = BlockLoop(
-        programs,
-        pipeline,
-        checkpoints,
-        settings,
-        tally,
-        stop,
-        lambda: display.update(tally),
-        destination.commit_interval,
-    )
-    groups = {group.chains: group for group in checkpoints.groups}
-    try:
+class _Sampling:
+    """From the first transition to the verdict."""
+
+    def __init__(
+        self,
+        request: Request,
+        destination: Destination,
+        prepared: Prepared,
+        pipeline: Pipeline,
+        stop: Stop,
+        display: Display,
+    ) -> None:
+        self._request, self._destination, self._prepared = request, destination, prepared
+        self._pipeline, self._stop, self._display = pipeline, stop, display
+        settings, programs = request.settings, prepared.programs
+        self._tally = tally = Tally(settings, pipeline, _draws_size(prepared.schema))
+        self._checkpoints = Checkpoints(
+            pipeline, programs, settings, prepared.behaviour, prepared.probes
+        )
+        self._loop = BlockLoop(
+            programs,
+            pipeline,
+            self._checkpoints,
+            settings,
+            tally,
+            stop,
+            lambda: display.update(tally),
+            self._call_back,
+            destination.commit_interval,
+        )
+        self._shortfall: str | None = None
+
+    def run(self) -> None:
         try:
-            with display.following(tally), model_errors("Sampling"):
-                stop.start_sampling()
-                for chains in prepared.plan.rounds:
-                    loop.run([groups[each] for each in chains])
-                if all(chain.draws == settings.draws for chain in tally.chains):
-                    checkpoints.close("complete", "draws")
+            with self._display.following(self._tally):
+                self._stop.start_sampling()
+                if reason := self._advance():
+                    self._checkpoints.close("complete", reason)
                 else:
-                    quick = _finalizes_quickly(destination, tally)
-                    checkpoints.close("stopped", str(stop.reason), finalize=quick)
+                    quick = _finalizes_quickly(self._destination, self._tally)
+                    self._checkpoints.close("stopped", str(self._stop.reason), finalize=quick)
         except BaseException as error:
-            if not stop.forced:
+            if not self._stop.forced:
                 with noted_on(error):
                     failed = isinstance(error, Exception)
-                    checkpoints.close("failed" if failed else "stopped", "error")
-                display.say(tally.outcome())
+                    self._checkpoints.close("failed" if failed else "stopped", "error")
+                self._display.say(self._tally.outcome())
             raise
-    finally:
-        pipeline.abandon()  # unless it is closed, Ctrl-C came twice
-    stop.advice = tally.outcome()
-    if pipeline.store.committed.status == "stopped":
-        display.warn(stop.advice)
-        return
-    display.say(stop.advice)
-    problems = tally.problems(programs.depth_limits and programs.depth_limits[1])
-    for line in problems:
-        display.warn(line)
-    if not problems and programs.depth_limits:
-        display.say("No divergences, and no tree reached the maximum depth.")
+        finally:
+            self._pipeline.abandon()  # unless it is closed, Ctrl-C came twice
+        self._give_verdict()
+        self._call_back()
+
+    def _advance(self) -> str | None:
+        """Why the run is complete; None if it was stopped."""
+        settings, until, plan = self._request.settings, self._request.until, self._prepared.plan
+        groups = {group.chains: group for group in self._checkpoints.groups}
+        done = max(chain.draws for chain in self._tally.chains)
+        for draws in (
+            check_points(done, settings.draws, settings.thin) if until else [settings.draws]
+        ):
+            for chains in plan.rounds:
+                self._loop.run([groups[each] for each in chains], draws)
+            if any(chain.draws < draws for chain in self._tally.chains):
+                return None
+            if until is None:
+                return "draws"
+            self._loop.commit()
+            with self._so_far() as trace:
+                self._shortfall = until.shortfall(trace, plan.checks, self._is_stopping)
+            if self._shortfall is None:
+                return "converged"
+            if self._stop.reason:
+                return None
+        return "unconverged"
+
+    def _is_stopping(self) -> bool:
+        self._stop.check_clock()
+        return self._stop.reason is not None
+
+    def _so_far(self) -> Trace:
+        return running_trace(self._pipeline, self._destination)
+
+    def _call_back(self) -> None:
+        if self._request.callback is not None:
+            try:
+                answer = self._request.callback(self._so_far())
+            except StopIteration:
+                answer = True
+            # Not just any truthy value: a callback may return what it drew or logged.
+            if getattr(answer, "shape", ()) == () and np.asarray(answer).dtype == bool and answer:
+                self._stop.request("callback")
+
+    def _give_verdict(self) -> None:
+        display, limits = self._display, self._prepared.programs.depth_limits
+        self._stop.advice = outcome = self._tally.outcome()
+        if self._pipeline.store.committed.status == "stopped":
+            display.warn(outcome)
+            return
+        display.say(outcome)
+        problems = self._tally.problems(limits and limits[1])
+        if self._shortfall:
+            problems.append(
+                f"The run reached its cap of draws unconverged: {self._shortfall}. Resume it with "
+                "more draws, or look at tracekit.summary for chains that disagree."
+            )
+        elif self._request.until:
+            display.say("Every parameter meets the targets for ESS and R-hat.")
+        for line in problems:
+            display.warn(line)
+        if not problems and limits:
+            display.say("No divergences, and no tree reached the maximum depth.")
 
 
 def _finalizes_quickly(destination: Destination, tally: Tally) -> bool:

@@ -1,12 +1,13 @@
 """What the user asked of a run, checked and in one form."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracekit.checks import mapping, real_between, suggestion, whole_number
+from tracekit.checks import mapping, names_of, real_between, suggestion, whole_number
 from tracekit.errors import InputError
+from tracekit.runner.until import Until
 
 MOST_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
 _DEEPEST_TREE = 30
@@ -25,6 +26,7 @@ class Settings:
     adaptation: str
     chain_method: str
     precision: str | None
+    log_likelihood: bool = False
 
     def __post_init__(self) -> None:
         draws = whole_number("draws", self.draws, 1, MOST_ITERATIONS)
@@ -36,6 +38,7 @@ class Settings:
             seed=whole_number("seed", self.seed, 0, 2**64 - 1),
             thin=whole_number("thin", self.thin, 1, draws),
             save_warmup=bool(self.save_warmup),
+            log_likelihood=bool(self.log_likelihood),
             adaptation=_choice("adaptation", self.adaptation, ["stan"], {"auto": "stan"}),
             chain_method=_choice(
                 "chain_method",
@@ -117,13 +120,7 @@ class Contents:
     attrs: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if self.var_names is None:
-            return
-        single = isinstance(self.var_names, str) or not isinstance(self.var_names, Iterable)
-        names = [self.var_names] if single else list(self.var_names)
-        if not names or not all(isinstance(name, str) for name in names):
-            raise InputError(f"var_names must name at least one site, not {self.var_names!r}.")
-        vars(self)["var_names"] = names
+        vars(self)["var_names"] = names_of("var_names", self.var_names)
 
 
 @dataclass(frozen=True)
@@ -137,6 +134,8 @@ class Request:
     nuts: Nuts
     contents: Contents
     budget: int
+    until: Until | None = None
+    callback: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.args, tuple | list):
@@ -144,6 +143,8 @@ class Request:
                 f"model_args must be a tuple, not {type(self.args).__name__}. "
                 "Write model_args=(x,) for one argument, or use model_kwargs for a dict."
             )
+        if self.callback is not None and not callable(self.callback):
+            raise InputError(f"callback must be a function of the trace, not {self.callback!r}.")
         values, chains = self.initial_values, self.settings.chains
         if values is None:
             return
@@ -157,6 +158,12 @@ class Request:
         if any(entry.keys() != each[0].keys() for entry in each):
             raise InputError("initial_values must name the same sites for every chain.")
         vars(self)["initial_values"] = each if each[0] else None
+
+
+def replay_request(model: Any, args: Any, kwargs: Any, run: Mapping[str, Any]) -> Request:
+    """For running a model again. The run's seed gives `numpyro.param` sites the run's values."""
+    settings = Settings(1, 0, 1, run.get("seed", 0), 1, False, "auto", "auto", None)
+    return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}), 0)
 
 
 def _choice(name: str, value: Any, known: list[str], aliases: Mapping[str, str]) -> str:

@@ -42,15 +42,39 @@ def from_progress(progress: Mapping[str, Any], chains: int) -> list[ChainTally]:
     return list(map(ChainTally, *(progress[name] for name in ChainTally._fields)))
 
 
-class Tally:
-    def __init__(self, settings: Settings, pipeline: Pipeline, size: int) -> None:
-        self.settings = settings
-        self.chains = from_progress(pipeline.store.committed.progress, settings.chains)
+class Standing:
+    """Each chain's place among `warmup` and then `draws` iterations."""
+
+    def __init__(self, warmup: int, draws: int, chains: list[ChainTally]) -> None:
+        self.warmup, self.draws, self.chains = warmup, draws, chains
         self.active = range(0)
+
+    def phase(self, chain: ChainTally) -> tuple[str, int, int]:
+        """The chain's phase, and the iterations that are done and due in it."""
+        if not chain.warmup and not chain.draws:
+            return "waiting", 0, self.draws
+        if chain.warmup < self.warmup:
+            return "warmup", chain.warmup, self.warmup
+        finished = chain.draws == self.draws
+        return "done" if finished else "sampling", chain.draws, self.draws
+
+    def fraction(self, chain: ChainTally) -> float:
+        return (chain.warmup + chain.draws) / (self.warmup + self.draws)
+
+    def done(self) -> float:
+        return sum(map(self.fraction, self.chains)) / len(self.chains)
+
+
+class Tally(Standing):
+    """The standing of a run in this process."""
+
+    def __init__(self, settings: Settings, pipeline: Pipeline, size: int) -> None:
+        chains = from_progress(pipeline.store.committed.progress, settings.chains)
+        super().__init__(settings.warmup, settings.draws, chains)
         self._pipeline, self._size = pipeline, size
-        self._started, self._done_before = time.monotonic(), self._done()
+        self._started, self._done_before = time.monotonic(), self.done()
         manifest = pipeline.store.committed
-        drawn = (array for array in manifest.layout.arrays if array.role == "draws")
+        drawn = manifest.sampled_arrays()
         self._written_before = sum(
             a.nbytes // math.prod(a.shape[:2]) * sum(manifest.counts[a.group]) for a in drawn
         )
@@ -59,20 +83,8 @@ class Tally:
     def written(self) -> int:
         return self._written_before + self._pipeline.bytes_written
 
-    def phase(self, chain: ChainTally) -> tuple[str, int, int]:
-        """The chain's phase, and the iterations that are done and due in it."""
-        if not chain.warmup and not chain.draws:
-            return "waiting", 0, self.settings.draws
-        if chain.warmup < self.settings.warmup:
-            return "warmup", chain.warmup, self.settings.warmup
-        finished = chain.draws == self.settings.draws
-        return "done" if finished else "sampling", chain.draws, self.settings.draws
-
-    def fraction(self, chain: ChainTally) -> float:
-        return (chain.warmup + chain.draws) / (self.settings.warmup + self.settings.draws)
-
     def overall(self) -> str:
-        done, elapsed = self._done(), time.monotonic() - self._started
+        done, elapsed = self.done(), time.monotonic() - self._started
         left = "time left unknown"
         if done > self._done_before:
             left = f"{duration(elapsed * (1 - done) / (done - self._done_before))} left"
@@ -114,9 +126,6 @@ class Tally:
                 "reparameterise the model."
             )
         return found
-
-    def _done(self) -> float:
-        return sum(map(self.fraction, self.chains)) / len(self.chains)
 
 
 def plural(count: int, noun: str) -> str:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from numpyro import handlers
 from numpyro.infer.util import constrain_fn
-from numpyro.primitives import Messenger
 
 from tracekit.runner.arguments import Arguments
 from tracekit.runner.kernels import energy_states
 from tracekit.runner.problem import Call, Problem
+from tracekit.runner.rerun import DefaultKey, log_likelihoods
 from tracekit.sizes import MIB
 
 _LARGE = 1 * MIB
@@ -56,14 +56,20 @@ class Values:
             values = self._kernel.postprocess_fn(*call)(position)
         if problem.model is None:
             return {
-                jax.tree_util.keystr(path, simple=True, separator=".") or "x": _storable(leaf)
+                jax.tree_util.keystr(path, simple=True, separator=".") or "x": storable(leaf)
                 for path, leaf in jax.tree.leaves_with_path(values)
             }
         return {
-            name: _storable(values[name])
+            name: storable(values[name])
             for name in problem.names("continuous", "discrete", "deterministic")
             if name in values and problem.sites[name].shape is not None
         }
+
+    def log_likelihoods(self, position: Any, data: Any) -> dict[str, Any]:
+        problem, values = self._problem, self.at(position, data, self._problem.key)
+        latents = {name: values[name] for name in problem.names("continuous", "discrete")}
+        call = self._arguments.with_arrays(data)
+        return log_likelihoods(problem, problem.names("observed"), latents, call, problem.key)
 
     def _replay(self, position: Any, call: Call, key: Any) -> Any:
         """Run the model: a kernel's cached transforms miss a bound that depends on another site."""
@@ -94,19 +100,11 @@ class Values:
         self.from_enumerated = {name for name, output in outputs if id(output) in random}
 
 
-class DefaultKey(Messenger):  # type: ignore[misc]
-    """Gives `numpyro.prng_key()` the key that NumPyro gives it inside the density."""
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "prng_key" and msg["value"] is None:
-            msg["value"] = jax.random.key(0)
-
-
 def nbytes(value: Any) -> int:
     return int(math.prod(value.shape) * value.dtype.itemsize)
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     value = jnp.asarray(value)
     if value.dtype.kind == "V" or value.dtype.name.startswith("float8"):
         # bfloat16 and smaller types fit no store, and widening them loses nothing.

@@ -1,7 +1,6 @@
 """Stored groups as xarray Datasets that read values only when they are asked for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,17 @@ from xarray.core import indexing
 
 from tracekit.arrays import ArraySpec
 from tracekit.encoding.coords import decode_coord
+from tracekit.trace.draws import Draws, Stretch
 from tracekit.trace.source import Positions, Source
 
 
-@dataclass(frozen=True)
-class _Part:
-    array: ArraySpec
-    draws: range | None
-
-
 class _LazyArray(xr.backends.BackendArray):
-    """A constant, or chosen chains of one or more stretches of draws laid end to end."""
+    """A constant, or with `draws`, those of a variable."""
 
-    def __init__(self, source: Source, parts: Sequence[_Part], chains: tuple[int, ...]) -> None:
-        self._source, self._parts, self._chains = source, parts, chains
-        array = parts[0].array
+    def __init__(self, source: Source, array: ArraySpec, draws: Draws | None) -> None:
+        self._source, self._array, self._draws = source, array, draws
         self.dtype = array.numpy_dtype
-        self.shape = array.shape
-        if array.role == "draws":
-            draws = sum(len(part.draws or ()) for part in parts)
-            self.shape = (len(chains), draws, *array.shape[2:])
+        self.shape = (draws.chains, draws.count, *draws.shape) if draws else array.shape
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         if not isinstance(key, indexing.VectorizedIndexer):
@@ -45,38 +35,12 @@ class _LazyArray(xr.backends.BackendArray):
             range(size)[index] if isinstance(index, slice) else np.atleast_1d(index) % max(size, 1)
             for index, size in zip(key, self.shape, strict=True)
         ]
-        if self._parts[0].array.role == "draws":
-            values = self._read_draws(positions[0], positions[1], positions[2:])
+        if self._draws:
+            values = self._draws.take(positions[0], positions[1], positions[2:])
         else:
-            values = self._source.read(self._parts[0].array, positions)
+            values = self._source.read(self._array, positions)
         scalars = (isinstance(index, int | np.integer) for index in key)
         return values[(*(0 if scalar else slice(None) for scalar in scalars), ...)]
-
-    def _read_draws(
-        self, chains: Positions, draws: Positions, rest: list[Positions]
-    ) -> NDArray[Any]:
-        chains = _compact(np.array([self._chains[i] for i in chains], np.intp))
-        wanted = np.asarray(draws, np.intp)
-        shape = [len(axis) for axis in (chains, wanted, *rest)]
-        result, first = None, 0
-        for part in self._parts:
-            assert part.draws is not None
-            inside = (first <= wanted) & (wanted < first + len(part.draws))
-            stored = _compact(wanted[inside] - first + part.draws.start)
-            values = self._source.read(part.array, [chains, stored, *rest])
-            if inside.all():
-                return values
-            result = np.empty(shape, self.dtype) if result is None else result
-            result[:, inside] = values
-            first += len(part.draws)
-        assert result is not None
-        return result
-
-
-def _compact(positions: NDArray[np.intp]) -> Positions:
-    if len(positions) and (np.diff(positions) == 1).all():
-        return range(int(positions[0]), int(positions[-1]) + 1)
-    return positions
 
 
 def lazy_dataset(
@@ -97,8 +61,9 @@ def lazy_dataset(
     }
     variables = {}
     for array in (a for a in arrays if a.role in ("draws", "constant")):
-        parts = [_Part(stored[group, array.name], draws) for group, draws in stretches]
-        data: Any = indexing.LazilyIndexedArray(_LazyArray(source, parts, chains))
+        parts = [Stretch(stored[g, array.name], span) for g, span in stretches if span is not None]
+        draws = Draws(source, parts, chains) if parts else None
+        data: Any = indexing.LazilyIndexedArray(_LazyArray(source, array, draws))
         dims = [names[dim] for dim in array.dims]
         encoding = {"preferred_chunks": dict(zip(dims, array.shards, strict=True))}
         variables[names[array.name]] = xr.Variable(

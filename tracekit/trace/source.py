@@ -55,7 +55,7 @@ class Source:
             return result
         runs = map(_runs, positions, array.chunks, array.shards)
         with self._lock:
-            self.check_unchanged()
+            self.check_unchanged(array.group)
             for parts in itertools.product(*runs):
                 values = self.read_region(array, tuple(span for span, _, _ in parts))
                 for axis, (_, wanted, _) in enumerate(parts):
@@ -73,13 +73,15 @@ class Source:
         with sink_errors(f"open {self.target}", "Check that it is a trace and can be read."):
             return self._open_sink().manifest()
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, group: str = "") -> None:
         stored = self._stored_manifest()
         if stored is None or stored.id != self.manifest.id:
             raise TargetError(
                 f"The trace at {self.target} was removed or overwritten after it was opened. "
                 "Open it again, and give each run its own target to keep both."
             )
+        if stored.derived.get(group) != self.manifest.derived.get(group):
+            raise TargetError(f"{group} in {self.target} was computed anew. Open the trace again.")
 
     def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         return read_region(self._open_sink(), self.target, array, region)

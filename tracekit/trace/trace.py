@@ -5,15 +5,16 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from tracekit.arrays import STATE_GROUP
-from tracekit.checks import suggestion, whole_number
+from tracekit.arrays import STAND_IN, STATE_GROUP
+from tracekit.checks import names_of, suggestion, whole_number
 from tracekit.encoding.attrs import decode_attrs
 from tracekit.errors import InputError, MissingGroupError, SinkError, TargetError
-from tracekit.manifest import Status
+from tracekit.manifest import Manifest, Status
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink, sinks
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.target import Location, Target, resolve_target
+from tracekit.trace.draws import Draws, Stretch
 from tracekit.trace.source import Source
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Trace:
 
     @property
     def reason(self) -> str | None:
-        """Why `sample` ended: "draws", "max_time", a signal's name, "error"... None if unknown."""
+        """Why `sample` ended: "draws", "converged", "unconverged", or what stopped it."""
         return self._manifest.progress.get("reason") if self.status != "running" else None
 
     @property
@@ -125,30 +126,84 @@ class Trace:
     def _dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
         from tracekit.trace.datasets import lazy_dataset  # xarray is slow to import
 
+        return lazy_dataset(
+            self._source, self._group(group), self._chains, self.attrs, for_tree=for_tree
+        )
+
+    def _group(self, group: str) -> list[tuple[str, range | None]]:
         stretches = self._stretches()
         if group not in stretches:
             advice = suggestion(group, stretches)
             if str(group).removeprefix(WARMUP_PREFIX) in self._manifest.counts:
                 advice = "Sample with save_warmup=True to store it, or use split_warmup(n)."
             raise MissingGroupError(f"The trace has no group {group!r}. {advice}")
-        return lazy_dataset(
-            self._source, stretches[group], self._chains, self.attrs, for_tree=for_tree
-        )
+        return stretches[group]
 
     def _stretches(self) -> dict[str, list[tuple[str, range | None]]]:
         """For each group of this view, the stored groups and draws that make it up."""
         view: dict[str, list[tuple[str, range | None]]] = {}
         moved = {}
-        for group in (g for g in self._manifest.layout.groups if g != STATE_GROUP):
-            draws = None
+        stored = self._manifest.layout.groups
+        for group in stored:
+            name, draws = group.removeprefix(STAND_IN), None
+            if group == STATE_GROUP or (name != group and name in stored):
+                continue
             if counts := self._manifest.counts.get(group):
                 draws = range(min(counts[chain] for chain in self._chains))
                 if self._split and not group.startswith(WARMUP_PREFIX):
-                    moved[group], draws = draws[: self._split], draws[self._split :]
-            view[group] = [(group, draws)]
-        for group, draws in moved.items():
-            view.setdefault(WARMUP_PREFIX + group, []).append((group, draws))
+                    moved[name], draws = (group, draws[: self._split]), draws[self._split :]
+            view[name] = [(group, draws)]
+        for name, stretch in moved.items():
+            view.setdefault(WARMUP_PREFIX + name, []).append(stretch)
         return view
+
+    # For the analyses.
+
+    def _variables(self, group: str, var_names: Any = None) -> dict[str, Draws]:
+        """The chosen variables of a group of draws, by name. "~name" leaves one out."""
+        stretches = self._group(group)
+        spans = [(stored, span) for stored, span in stretches if span is not None]
+        if not spans:
+            raise InputError(
+                f"{group!r} holds data, not draws. Choose a group such as 'posterior'."
+            )
+        arrays = {(a.group, a.label): a for a in self._manifest.layout.arrays if a.role == "draws"}
+        known = [label for stored, label in arrays if stored == spans[0][0]]
+        asked = names_of("var_names", var_names) or []
+        unwanted = [name[1:] for name in asked if name.startswith("~") and name not in known]
+        wanted = [name for name in asked if not name.startswith("~") or name in known]
+        for name in (name for name in (*wanted, *unwanted) if name not in known):
+            raise InputError(f"{group} has no variable {name!r}. {suggestion(name, known)}")
+        return {
+            name: Draws(self._source, [Stretch(arrays[g, name], s) for g, s in spans], self._chains)
+            for name in wanted or known
+            if name not in unwanted
+        }
+
+    def _common_draws(self, group: str) -> int:
+        count = sum(len(span or ()) for _, span in self._group(group))
+        if not count:
+            raise InputError(
+                f"Not every chain has draws in {group} yet: they have {self.chain_draws}. "
+                "Wait, resume the run, or leave chains out with select_chains."
+            )
+        return count
+
+    def _coords(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """The labels that the trace has for dimensions of these names and sizes."""
+        arrays = self._manifest.layout.arrays
+        groups = {array.group for array in arrays if array.role == "coordinate"}
+        return {
+            dim: index
+            for group in reversed(self.groups)
+            if group in groups
+            for dim, size in sizes.items()
+            if (index := self[group].indexes.get(dim)) is not None and len(index) == size
+        }
+
+    def _refresh(self, manifest: Manifest) -> None:
+        self._source = Source(self._source.info, self._source.target, manifest)
+        self._manifest, self._datasets = manifest, {}
 
 
 def open(
@@ -165,6 +220,12 @@ def open(
             return Trace(source)
         raise
     return Trace(Source(info, where))
+
+
+def as_trace(trace: Trace | Location) -> Trace:
+    if not isinstance(trace, Trace | str | os.PathLike):
+        raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
+    return trace if isinstance(trace, Trace) else open(trace)
 
 
 def _recognise(target: Target) -> Source | None:

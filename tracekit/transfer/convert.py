@@ -12,21 +12,16 @@ from typing import Any
 from tracekit.arrays import Layout, Piece, whole
 from tracekit.errors import FormatError, InputError, TracekitWarning
 from tracekit.layout.groups import range_pieces
+from tracekit.layout.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.manifest import Manifest
+from tracekit.meter import meter
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink, sink_errors
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, Target, resolve_target
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace, open
-from tracekit.transfer.walk import (
-    byte_progress,
-    checkpoint_pieces,
-    committed_bytes,
-    committed_regions,
-    fit_layout,
-    region_bytes,
-)
+from tracekit.transfer.walk import checkpoint_pieces, fit_layout
 from tracekit.writer.create import Destination, start_trace, try_to_clear
 from tracekit.writer.store import Store
 
@@ -70,7 +65,7 @@ def _copy(origin: Source, destination: Destination, budget: int, progress: bool)
     status = "stopped" if origin.manifest.status == "running" else origin.manifest.status
     done = dataclasses.replace(origin.manifest, id=uuid.uuid4().hex, status=status, layout=layout)
     none = {group: (0,) * len(counts) for group, counts in done.counts.items()}
-    with byte_progress("Converting", committed_bytes(done), progress) as advance:
+    with meter("Converting", committed_bytes(done), progress, also_if_quick=True) as advance:
         fixed = _pieces(origin, layout, advance, draws=False)
         unsaved = (None,) * len(done.checkpoint)
         first = dataclasses.replace(

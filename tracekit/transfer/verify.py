@@ -4,18 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracekit.errors import FormatError
+from tracekit.layout.regions import committed_bytes, committed_regions, region_bytes
+from tracekit.meter import meter
 from tracekit.protocol import SinkInfo
 from tracekit.sizes import parse_budget
 from tracekit.target import Location
 from tracekit.trace.trace import Trace, open
-from tracekit.transfer.walk import (
-    byte_progress,
-    checkpoint_pieces,
-    committed_bytes,
-    committed_regions,
-    fit_layout,
-    region_bytes,
-)
+from tracekit.transfer.walk import checkpoint_pieces, fit_layout
 
 _MOST_FAULTS = 10
 
@@ -39,7 +34,7 @@ def verify(
                 pass
         except FormatError as fault:
             faults += [] if source.has_moved_on() else [str(fault)]
-        with byte_progress("Verifying", committed_bytes(manifest), progress) as advance:
+        with meter("Verifying", committed_bytes(manifest), progress, also_if_quick=True) as advance:
             for array, unit in zip(manifest.layout.arrays, units.arrays, strict=True):
                 for region in committed_regions(manifest, unit):
                     if len(faults) == _MOST_FAULTS:

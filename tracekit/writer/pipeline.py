@@ -46,7 +46,7 @@ class Pipeline:
         self.bytes_written = 0
         self.seconds_waited = 0.0
         self._target, self._plan, self._interval = target, plan, interval
-        self.staging = Staging(store.committed, plan)
+        self.staging = Staging(store.committed.sampled_arrays(), store.committed.counts, plan)
         # Two rows let one fill while the other is written; a longer queue would be no faster.
         active = range(plan.arrival.active)
         row = max(self.staging.row_bytes(Lane(warmup, active)) for warmup in (False, True))
@@ -60,6 +60,10 @@ class Pipeline:
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="tracekit-writer", daemon=True)
         self._thread.start()
+
+    @property
+    def is_open(self) -> bool:
+        return self._thread.is_alive()
 
     def put(
         self, lane: Lane, values: Mapping[str, NDArray[Any]], timeout: float | None = None

@@ -73,7 +73,10 @@ class Stored:
     def check_schema(self, schema: Schema, plan: WritePlan, *, constants: bool = True) -> None:
         """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""
         blueprint = lay_out(schema, plan)
-        self.refuse(_other_arrays(self.manifest.layout, blueprint.layout))
+        sampled = {array.group for array in self.manifest.sampled_arrays()}
+        added = self.manifest.counts.keys() - sampled
+        own = [a for a in self.manifest.layout.arrays if a.role != "state" and a.group not in added]
+        self.refuse(_other_arrays(Layout(tuple(own)), blueprint.layout))
         self.refuse(list(dict.fromkeys(self._other_values(blueprint, constants))))
 
     def load(self, entry: int) -> Any:
@@ -127,10 +130,7 @@ class Stored:
 
 
 def _other_arrays(stored: Layout, given: Layout) -> list[str]:
-    was, now = (
-        {(a.group, a.label): a for a in layout.arrays if a.role != "state"}
-        for layout in (stored, given)
-    )
+    was, now = ({(a.group, a.label): a for a in layout.arrays} for layout in (stored, given))
     if groups := {group for group, _ in was} ^ {group for group, _ in now}:
         return [f"only one of the two has {listing(sorted(groups))}"]
     differences = []

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from tracekit.arrays import ArraySpec, Piece, whole
 from tracekit.layout.chunks import WritePlan
-from tracekit.manifest import Manifest
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.sizes import MIB
 
@@ -48,14 +47,15 @@ class _Buffer:
 class Staging:
     """Open buffers, sealed ones, and the bytes that both hold. The caller does the locking."""
 
-    def __init__(self, manifest: Manifest, plan: WritePlan) -> None:
-        drawn = [array for array in manifest.layout.arrays if array.role == "draws"]
+    def __init__(
+        self, drawn: Sequence[ArraySpec], counts: Mapping[str, Sequence[int]], plan: WritePlan
+    ) -> None:
         self.arrays = {
             warmup: [a for a in drawn if a.group.startswith(WARMUP_PREFIX) == warmup]
             for warmup in (False, True)
         }
         self.counts = {
-            warmup: list(manifest.counts[arrays[0].group]) if arrays else []
+            warmup: list(counts[arrays[0].group]) if arrays else []
             for warmup, arrays in self.arrays.items()
         }
         self._heights = _heights(self.arrays.values(), plan)

@@ -48,7 +48,8 @@ class Store:
         self, counts: Mapping[str, tuple[int, ...]], *, finalize: bool = False, **changes: Any
     ) -> None:
         """`changes` are to other fields of the manifest."""
-        counts = {**self._pending.counts, **counts}
+        groups = changes.get("layout", self._pending.layout).groups
+        counts = {g: row for g, row in {**self._pending.counts, **counts}.items() if g in groups}
         manifest = dataclasses.replace(self._pending, counts=counts, **changes)
         (self.sink.finalize if finalize else self.sink.commit)(manifest)
         self.committed = self._pending = manifest

@@ -18,13 +18,13 @@ from tracekit.registry import choose_sink
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, resolve_target
-from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination, create_trace
 from tracekit.writer.pipeline import Pipeline, timed_out
 from tracekit.writer.resume import Stored
 from tracekit.writer.staging import Lane
 from tracekit.writer.store import Store
+from tracekit.writer.view import running_trace
 
 
 class TraceWriter:
@@ -127,7 +127,7 @@ class TraceWriter:
         """End the run, as "complete" or, if draws are missing, "stopped". May be called again."""
         full = min(self._pipeline.staging.counts[False]) == self._schema.draws
         self._pipeline.close("complete" if full else "stopped")
-        return finished_trace(self._pipeline, self._destination)
+        return running_trace(self._pipeline, self._destination)
 
     def __enter__(self) -> Self:
         return self
@@ -194,10 +194,6 @@ class TraceWriter:
                 f"Chain {chain} has {counts[chain]} of the schema's {kind}={first.shape[1]}, "
                 f"so {draws} more do not fit. Create the schema with room for them."
             )
-
-
-def finished_trace(pipeline: Pipeline, destination: Destination) -> Trace:
-    return Trace(Source(destination.info, destination.target, pipeline.store.committed))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,77 @@
+import pickle
+import sys
+import warnings
+from importlib.metadata import version
+
+import arviz
+import numpy as np
+import pytest
+from regression import X, Y, model
+
+import tracekit
+from support import store_arrays
+
+ARVIZ_1 = version("arviz") >= "1"
+
+
+def arviz_loo(trace, **options):
+    tree = trace.to_datatree().load()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = arviz.loo(tree if ARVIZ_1 else arviz.from_datatree(tree), pointwise=True, **options)
+    return found if ARVIZ_1 else found.rename({"elpd_loo": "elpd", "p_loo": "p"})
+
+
+def test_from_the_model_and_from_the_group_it_equals_arviz_and_compares(fitted):
+    direct = tracekit.loo(fitted, model, (X, Y))
+    assert "log_likelihood" not in tracekit.open(fitted._source.target.location)
+    stored = tracekit.loo(tracekit.log_likelihood(fitted, model, (X, Y)))
+    theirs = arviz_loo(fitted)
+    se = theirs.se * (1 if ARVIZ_1 else (30 / 29) ** 0.5)  # ArviZ 0 divides by n, not n - 1
+    for ours in (direct, stored):
+        expected = pytest.approx((theirs.elpd, se, theirs.p), abs=1e-8 if ARVIZ_1 else 0.01)
+        assert (ours.elpd, ours.se, ours.p) == expected
+        assert ours.pareto_k.sel(row="r3").shape == ()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        worse = tracekit.loo(fitted, model, (X[::-1], Y))
+        table = arviz.compare({"worse": worse, "direct": pickle.loads(pickle.dumps(direct))})
+    assert list(table.index) == ["direct", "worse"]
+    assert "elpd_loo" in str(direct)
+
+
+@pytest.mark.skipif(not ARVIZ_1, reason="ArviZ 0 takes a tail of another length")
+@pytest.mark.parametrize("shape", [(4, 500), (1, 30), (3, 77)])
+def test_heavy_tails_in_several_passes_agree_with_arviz(target, shape):
+    rng = np.random.default_rng(0)
+    terms = -(rng.normal(size=(*shape, 30, 9)) ** 2) * np.linspace(0.05, 2, 9) - 500
+    groups = {"log_likelihood": {"y": terms, "other": terms[..., 0, 0]}}
+    trace = store_arrays(target, {"mu": rng.normal(size=shape).cumsum(axis=1)}, groups=groups)
+    theirs = arviz_loo(trace, var_name="y")
+    with pytest.raises(tracekit.BudgetError) as caught:
+        tracekit.loo(trace, var_name="y", reff=1, memory_budget="1MiB")
+    for options in ({}, {"reff": 0.02, "memory_budget": caught.value.smallest + 2**21}):
+        theirs = arviz_loo(trace, var_name="y", reff=options.get("reff"))
+        with pytest.warns(tracekit.TracekitWarning, match="Pareto k is above"):
+            ours = tracekit.loo(trace, var_name="y", **options)
+        np.testing.assert_allclose(ours.pareto_k, theirs.pareto_k, atol=1e-8)
+        np.testing.assert_allclose(ours.elpd_i, theirs.elpd_i, rtol=1e-10)
+    with pytest.raises(tracekit.InputError, match=r"'y', 'other'\. Choose one with var_name"):
+        tracekit.loo(trace)
+    assert tracekit.loo(trace, var_name="other", reff=1).n_data_points == 1
+
+
+def test_a_masked_observation_counts_nothing_and_arviz_is_optional(target, monkeypatch):
+    rng = np.random.default_rng(0)
+    terms = rng.normal(size=(2, 200, 2)) * [0.1, 0]
+    trace = store_arrays(target, {"mu": terms[..., 0]}, groups={"log_likelihood": {"y": terms}})
+    for name in ("arviz", "arviz_stats.utils"):
+        monkeypatch.setitem(sys.modules, name, None)
+    found = tracekit.loo(trace)
+    assert type(found).__name__ == "Loo"
+    assert found.elpd_i.values == pytest.approx([0, 0], abs=0.02)
+
+
+def test_without_a_group_or_a_model_it_says_what_to_do(original):
+    with pytest.raises(tracekit.InputError, match="Pass the model"):
+        tracekit.loo(original)

@@ -1,0 +1,89 @@
+import itertools
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from regression import run
+
+import tracekit
+from support import assert_same_bits
+
+UNTIL = {"until": {"ess": 350, "r_hat": 1.02}, "draws": 5000}
+
+
+@pytest.fixture(scope="module")
+def converged(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("until") / "run.zarr", **UNTIL)
+
+
+def meets(table):
+    return table[["ess_bulk", "ess_tail"]].min(axis=None) >= 350 and table["r_hat"].max() <= 1.02
+
+
+def test_it_ends_at_the_first_check_that_meets_the_targets(converged, tmp_path):
+    checks = [100, 150, 200, 300, 400, 600, 800]
+    assert (converged.status, converged.reason) == ("complete", "converged")
+    assert converged.draws in checks[1:]
+    assert meets(tracekit.summary(converged))
+    before = run(tmp_path / "short.zarr", draws=checks[checks.index(converged.draws) - 1])
+    assert not meets(tracekit.summary(before))
+    assert_same_bits(before.posterior, converged.posterior.isel(draw=slice(before.draws)))
+    again = run(converged._source.target.location, resume=True, **UNTIL)
+    assert again._manifest == converged._manifest
+
+
+def test_the_end_depends_on_neither_the_budget_nor_interruptions(converged, tmp_path):
+    options = {"memory_budget": "16MiB", "chain_method": "sequential", "resume": True, **UNTIL}
+    with pytest.warns(tracekit.TracekitWarning, match="Stopped by callback"):
+        first = run(tmp_path / "run.nc", callback=lambda trace: trace.draws >= 100, **options)
+    assert (first.status, first.reason, first.draws) == ("stopped", "callback", 100)
+    assert_same_bits(run(tmp_path / "run.nc", **options).posterior, converged.posterior)
+
+
+def test_chains_in_two_modes_reach_the_cap_and_are_marked(target):
+    def two_modes():
+        x = numpyro.sample("x", dist.Normal(0, 100))
+        numpyro.factor("modes", -((jnp.abs(x) - 30) ** 2))
+
+    starts = [{"x": -30.0}, {"x": 30.0}]
+    options = {"chains": 2, "warmup": 100, "draws": 250, "initial_values": starts}
+    with pytest.warns(tracekit.TracekitWarning, match="unconverged: 'x' has R-hat 1.8"):
+        trace = tracekit.sample(two_modes, target, until={"ess": 100}, progress=False, **options)
+    assert (trace.status, trace.reason, trace.draws) == ("complete", "unconverged", 250)
+
+
+def test_a_callback_sees_each_commit_also_of_a_staged_file(s3):
+    seen = []
+
+    def callback(trace):
+        seen.append((trace.status, trace.draws, trace.posterior["sigma"].values.size))
+        return seen  # truthy, but not True
+
+    trace = run(f"{s3.prefix}/run.nc", storage_options=s3.options, callback=callback, **UNTIL)
+    assert seen[:2] == [("running", 100, 200), ("running", 150, 300)]
+    assert seen[-1] == ("complete", trace.draws, 2 * trace.draws)
+    assert all(a[1] <= b[1] for a, b in itertools.pairwise(seen))
+
+
+def test_an_error_in_a_callback_is_raised_as_it_is_and_costs_no_draw(target):
+    with pytest.raises(ZeroDivisionError):
+        run(target, callback=lambda _: 1 / 0, **UNTIL)
+    assert (tracekit.open(target).status, tracekit.open(target).draws) == ("failed", 100)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"until": 400}, "must be a dict"),
+        ({"until": {"ESS": 400}}, "Did you mean 'ess'"),
+        ({"until": {"r_hat": 0.01}}, "above 1"),
+        ({"until": {"var_names": "sigm"}}, "Did you mean 'sigma'"),
+        ({"until": {}, "draws": 10**7}, "checking for convergence"),
+        ({"callback": 3}, "must be a function"),
+    ],
+)
+def test_a_mistake_is_refused_before_warmup(target, options, message):
+    with pytest.raises(tracekit.InputError, match=message):
+        run(target, **options)
+    assert not target.exists()

@@ -1,0 +1,51 @@
+"""The memory promise for analyses, as the peak RSS of whole processes. Sizes are in MiB."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from analysis import make_trace
+from support import ROOT, environment, last_json
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="peaks are read from /proc"),
+]
+
+
+def peak(analysis, target, budget):
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/analysis.py",
+        analysis,
+        target,
+        "--budget",
+        budget,
+    ]
+    variables = environment(TRACEKIT_COMPILE_CACHE="off")
+    return last_json(subprocess.run(command, env=variables, capture_output=True, text=True))["peak"]
+
+
+def test_a_summary_of_ten_times_the_draws_takes_no_more_memory(target):
+    peaks = []
+    for draws in (4, 200, 2000):
+        make_trace(target, None, 4, draws, 6000)
+        peaks.append(peak("summary", target, "64MiB"))
+    shutil.rmtree(target)
+    floor, short, long = peaks
+    assert long <= floor + 64
+    assert long <= 1.05 * short
+
+
+def test_200_000_observations_stay_within_the_budget(target):
+    peaks = []
+    for draws in (7, 250):
+        make_trace(target, None, 4, draws, 2)
+        peaks.append(
+            [peak(name, target, "128MiB") for name in ("loo-model", "log_likelihood", "loo")]
+        )
+    shutil.rmtree(target)
+    for floor, run in zip(*peaks, strict=True):
+        assert run <= floor + 128

@@ -1,0 +1,1 @@
+"""What users do with a trace: summarise, predict, compare, watch and report."""

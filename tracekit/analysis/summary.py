@@ -1,0 +1,111 @@
+"""`tracekit.summary`."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracekit.checks import real_between, whole_number
+from tracekit.errors import InputError, TracekitWarning
+from tracekit.meter import meter
+from tracekit.sizes import parse_budget
+from tracekit.target import Location
+from tracekit.trace.trace import Trace, as_trace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tracekit.diagnostics.series import Batch
+
+_DIAGNOSTICS = ("ess_bulk", "ess_tail", "r_hat", "mcse_mean", "mcse_sd")
+
+
+def summary(
+    trace: Trace | Location,
+    var_names: str | Sequence[str] | None = None,
+    memory_budget: int | str = "256MiB",
+    *,
+    group: str = "posterior",
+    ci_prob: float = 0.89,
+    ci_kind: str = "eti",
+    superchains: int | Sequence[int] | None = None,
+    progress: bool = True,
+) -> "pd.DataFrame":
+    """ArviZ's summary table, unrounded, for the draws that every chain has.
+
+    Args:
+        trace: A trace or its location. It may be unfinished.
+        var_names: The variables to take; "~name" leaves one out.
+        ci_prob, ci_kind: The interval: "eti" has equal tails, and "hdi" is the shortest.
+        superchains: Adds the column `r_hat_nested`. A number of equal groups of consecutive
+            chains, or each chain's group.
+    """
+    import pandas as pd
+
+    from tracekit.diagnostics.batches import each_batch, plan_batches
+    from tracekit.diagnostics.series import LEAST_DRAWS
+
+    trace, budget = as_trace(trace), parse_budget(memory_budget)
+    ci_prob = real_between("ci_prob", ci_prob, 0, 1)
+    if ci_kind not in ("eti", "hdi"):
+        raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
+    groups = _superchains(superchains, trace.chains)
+    variables = trace._variables(group, var_names)
+    for name in [name for name, draws in variables.items() if draws.dtype.kind == "c"]:
+        warnings.warn(f"{name!r} is complex, so it is left out.", TracekitWarning, stacklevel=2)
+        del variables[name]
+    count = trace._common_draws(group)
+    plan = plan_batches(trace.chains * count, budget)
+
+    def row(batch: "Batch") -> Any:
+        values = np.full((len(columns), len(batch.mean)), np.nan)
+        values[:2] = batch.mean, batch.sd
+        if ci_kind == "eti":
+            values[2:4] = batch.quantile((1 - ci_prob) / 2), batch.quantile(1 - (1 - ci_prob) / 2)
+        else:
+            values[2:4] = batch.shortest_interval(ci_prob)
+        if count >= LEAST_DRAWS:
+            values[4:9] = [getattr(batch, name)() for name in _DIAGNOSTICS]
+            values[9:] = batch.r_hat_nested(groups) if groups else np.nan
+        values[:, batch.has_nan] = np.nan
+        return values
+
+    interval = [f"{ci_kind}{int(100 * ci_prob)}_{end}" for end in ("lb", "ub")]
+    columns = ["mean", "sd", *interval, *_DIAGNOSTICS, *(["r_hat_nested"] if groups else [])]
+    sizes = [draws.size for draws in variables.values()]
+    starts = dict(zip(variables, itertools.accumulate([0, *sizes]), strict=False))
+    values = np.empty((len(columns), sum(sizes)))
+    series = {name: trace.chains * count * v.dtype.itemsize for name, v in variables.items()}
+    total = sum(series[name] * draws.size for name, draws in variables.items())
+    with meter("Summarising", total, progress) as advance:
+        for name, positions, found in each_batch(variables, row, plan):
+            values[:, starts[name] + positions] = found
+            advance(series[name] * len(positions))
+    if trace.chains == 1:  # as in ArviZ
+        values[columns.index("r_hat")] = np.nan
+    labels = [label for name in variables for label in _labels(trace[group][name])]
+    return pd.DataFrame(values.T, labels, columns, copy=False)
+
+
+def _labels(variable: Any) -> Iterator[str]:
+    axes = [[str(label) for label in variable[dim].values] for dim in variable.dims[2:]]
+    for position in itertools.product(*axes):
+        yield f"{variable.name}[{', '.join(position)}]" if position else variable.name
+
+
+def _superchains(given: Any, chains: int) -> list[int]:
+    if given is None:
+        return []
+    if isinstance(given, Iterable):
+        groups = [whole_number("A superchain's number", group, 0) for group in given]
+    else:
+        count = whole_number("superchains", given, 2)
+        groups = [chain * count // chains for chain in range(chains)] if count <= chains else []
+    sizes = np.unique(groups, return_counts=True)[1]
+    if len(groups) != chains or len(sizes) < 2 or len(set(sizes)) > 1:
+        raise InputError(
+            f"superchains must split the {chains} chains into two or more equal groups."
+        )
+    return groups

@@ -1,0 +1,121 @@
+"""`tracekit summary` and `tracekit report`."""
+
+import contextlib
+import csv
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+from typer import Option
+
+import tracekit
+from tracekit.analysis import findings
+from tracekit.analysis.output import output_file
+from tracekit.checks import printable
+from tracekit.cli.data import json_option
+from tracekit.cli.options import (
+    AsJson,
+    Budget,
+    Progress,
+    SinkName,
+    Source,
+    StorageOptions,
+    VarNames,
+    split_names,
+)
+from tracekit.cli.tables import print_table
+from tracekit.errors import InputError
+from tracekit.runner.tally import plural
+
+
+def summary(
+    target: Source,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Write all rows, as .csv or .json."),
+    ] = None,
+    as_json: AsJson = False,
+    rows: Annotated[int, Option(min=0, metavar="N", help="How many of the worst to show.")] = 20,
+    var_names: VarNames = None,
+    group: Annotated[str, Option(metavar="NAME", help="The group of draws.")] = "posterior",
+    ci_prob: Annotated[float, Option(metavar="P", help="The interval's probability.")] = 0.89,
+    ci_kind: Annotated[str, Option(metavar="eti|hdi", help="Equal tails, or shortest.")] = "eti",
+    superchains: Annotated[
+        int | None, Option(metavar="N", help="Add nested R-hat, over N groups of chains.")
+    ] = None,
+    sink: SinkName = None,
+    storage_options: StorageOptions = None,
+    memory_budget: Budget = "256MiB",
+    progress: Progress = True,
+) -> None:
+    """Show means, intervals, ESS and R-hat, the worst rows first."""
+    write = {".csv": _write_csv, ".json": _write_json}.get(Path(output or "").suffix.lower())
+    if output is not None and write is None:
+        raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
+    with contextlib.ExitStack() as stack:
+        options = json_option("--storage-options", storage_options)
+        trace = stack.enter_context(tracekit.open(target, sink, options))
+        file = stack.enter_context(output_file(output, trace))[1] if output else None
+        table = tracekit.summary(
+            trace,
+            split_names(var_names),
+            memory_budget,
+            group=group,
+            ci_prob=ci_prob,
+            ci_kind=ci_kind,
+            superchains=superchains,
+            progress=progress,
+        )
+        if write and file:
+            write(table, file)
+    if as_json:
+        _write_json(table, sys.stdout)
+        return
+    worst = table.iloc[findings.worst_first(table)[:rows]]
+    print_table(["", *table.columns], findings.formatted(worst), numbers=True)
+    part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
+    draws = f"{plural(trace.chains, 'chain')} of {plural(trace._common_draws(group), 'draw')}"
+    print(f"\n{part}{len(table):,} rows, from {draws} ({trace.status}).")
+    for line in findings.convergence_problems(table):
+        print(line)
+    if output:
+        print(f"Wrote all rows to {printable(output)}.")
+
+
+def report(
+    target: Source,
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The page to write.")
+    ] = "report.html",
+    var_names: VarNames = None,
+    sink: SinkName = None,
+    storage_options: StorageOptions = None,
+    memory_budget: Budget = "256MiB",
+    progress: Progress = True,
+) -> None:
+    """Write one page with a verdict, and plots of the worst parameters."""
+    with tracekit.open(target, sink, json_option("--storage-options", storage_options)) as trace:
+        names = split_names(var_names)
+        path = tracekit.report(trace, output, names, memory_budget=memory_budget, progress=progress)
+    print(f"Wrote {printable(path)}.")
+
+
+def _write_csv(table: Any, file: TextIO) -> None:
+    writer = csv.writer(file)
+    writer.writerow(["parameter", *table.columns])
+    for label, values in zip(table.index, table.to_numpy(), strict=True):
+        formula = label.lstrip().startswith(("=", "+", "-", "@")) or label.startswith(("\t", "\r"))
+        cells = ["" if math.isnan(value) else value for value in values.tolist()]
+        writer.writerow(["'" * formula + label, *cells])  # a spreadsheet would run a formula
+
+
+def _write_json(table: Any, file: TextIO) -> None:
+    """A list of rows, written one at a time. What is not finite is null."""
+    file.write("[")
+    for i, (label, values) in enumerate(zip(table.index, table.to_numpy(), strict=True)):
+        cells = [value if math.isfinite(value) else None for value in values.tolist()]
+        row = {"parameter": label, **dict(zip(table.columns, cells, strict=True))}
+        file.write(f"{',' if i else ''}\n{json.dumps(row)}")
+    file.write("\n]\n")

@@ -1,0 +1,83 @@
+"""Applying a function to all of a trace's series, on every core and within a budget."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.diagnostics.series import COPIES, Batch
+from tracekit.diagnostics.slabs import slabs
+from tracekit.sizes import KIB, MIB, budget_too_small
+from tracekit.trace.draws import Draws
+
+T = TypeVar("T")
+
+# A batch this small stays in a core's cache, and larger slabs are no faster.
+_BATCH_BYTES = 256 * KIB
+_SLAB_BYTES = 8 * MIB
+_SLABS = 6  # one being worked on, the next, and the sink's copies of that
+_LEAST_SLAB = 512 * KIB
+_BOOKKEEPING = 2 * MIB
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    threads: int
+    batch_bytes: int
+    slab_bytes: int
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def least_budget(draws: int) -> int:
+    """`draws` counts all chains: ranks need the whole of one parameter's series."""
+    batch, slab = max(8 * draws, _BATCH_BYTES), max(8 * draws, _LEAST_SLAB)
+    return COPIES * batch + _SLABS * slab + _BOOKKEEPING
+
+
+def plan_batches(draws: int, budget: int) -> BatchPlan:
+    batch, slab = max(8 * draws, _BATCH_BYTES), max(8 * draws, _LEAST_SLAB)
+    smallest = least_budget(draws)
+    if budget < smallest:
+        raise budget_too_small(budget, smallest, f"one parameter has {draws:,} draws to rank")
+    spare = budget - smallest
+    slab = max(slab, min(slab + spare // 2 // _SLABS, _SLAB_BYTES))
+    return BatchPlan(min(1 + spare // 2 // (COPIES * batch), cores()), batch, slab)
+
+
+def each_batch(
+    variables: Mapping[str, Draws], function: Callable[[Batch], T], plan: BatchPlan
+) -> Generator[tuple[str, NDArray[np.intp], T]]:
+    """For each batch in turn: its variable, its flat positions in that, and the result."""
+
+    def apply(values: NDArray[Any]) -> T:
+        with np.errstate(all="ignore"):  # constants and NaN give NaN, and that is the answer
+            return function(Batch(np.ascontiguousarray(values.transpose(2, 0, 1), float)))
+
+    pending: deque[tuple[str, NDArray[np.intp], Future[T]]] = deque()
+
+    def collect(keep: int) -> Iterable[tuple[str, NDArray[np.intp], T]]:
+        while len(pending) > keep:
+            name, positions, future = pending.popleft()
+            yield name, positions, future.result()
+
+    pool = ThreadPoolExecutor(plan.threads, "tracekit-diagnostics")
+    try:
+        for name, draws in variables.items():
+            width = max(plan.batch_bytes // (8 * draws.chains * draws.count), 1)
+            for positions, values in slabs(draws, plan.slab_bytes):
+                starts = range(0, len(positions), width)
+                for part in (slice(start, start + width) for start in starts):
+                    pending.append((name, positions[part], pool.submit(apply, values[..., part])))
+                del values
+                yield from collect(len(starts))  # the next slab is read while this one is used
+        yield from collect(0)
+    finally:
+        pool.shutdown(cancel_futures=True)

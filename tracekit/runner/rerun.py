@@ -1,0 +1,59 @@
+"""A model run again at given values of its latent sites."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax, random
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from tracekit.errors import ModelError
+from tracekit.runner.problem import Call, Problem
+
+
+def log_likelihoods(
+    problem: Problem, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
+) -> dict[str, Any]:
+    """As NumPyro's `log_likelihood`: masked observations count 0, and `scale` is not applied."""
+    if summed := problem.names("enumerated"):
+        raise ModelError(
+            f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
+            "likelihood. Write the mixture as one distribution, such as MixtureSameFamily."
+        )
+    sites = _sites(DefaultKey(problem.model), latents, call, key)
+    return {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in names}
+
+
+def predictions(
+    problem: Problem, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
+) -> dict[str, Any]:
+    sites = _sites(_Unobserved(problem.model, problem.names("observed")), latents, call, key)
+    return {name: sites[name]["value"] for name in names}
+
+
+class DefaultKey(Messenger):  # type: ignore[misc]
+    """Gives `numpyro.prng_key()` the key that NumPyro gives it inside the density."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "prng_key" and msg["value"] is None:
+            msg["value"] = random.key(0)
+
+
+class _Unobserved(Messenger):  # type: ignore[misc]
+    """Has observed sites drawn afresh, in the shape of their data even if no plate says so."""
+
+    def __init__(self, fn: Any, names: Sequence[str]) -> None:
+        super().__init__(fn)
+        self._names = names
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["name"] in self._names and msg["value"] is not None:
+            shape, fn = jnp.shape(msg["value"]), msg["fn"]
+            batch = lax.broadcast_shapes(shape[: max(len(shape) - fn.event_dim, 0)], fn.batch_shape)
+            msg.update(fn=fn.expand(batch), value=None, is_observed=False)
+
+
+def _sites(model: Any, latents: Mapping[str, Any], call: Call, key: Any) -> Any:
+    seeded = handlers.seed(handlers.substitute(model, data=dict(latents)), key)
+    return handlers.trace(seeded).get_trace(*call[0], **call[1])

@@ -1,0 +1,130 @@
+"""Adding a group of draws to a trace, so that no reader ever sees a part of it.
+
+Nothing is committed until the group is whole. One that replaces another is first stored under a
+stand-in's name, which readers take for the group while that is being copied into place.
+"""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tracekit.arrays import STAND_IN, ArraySpec, Layout, Piece, shard_pieces
+from tracekit.errors import InputError, TargetError
+from tracekit.layout.chunks import WritePlan
+from tracekit.layout.groups import Blueprint, lay_out
+from tracekit.layout.regions import committed_regions
+from tracekit.manifest import Manifest
+from tracekit.registry import sink_errors
+from tracekit.schema import Schema
+from tracekit.trace.source import Source
+from tracekit.writer.create import Destination, check_space
+from tracekit.writer.resume import Stored
+from tracekit.writer.staging import Lane, Staging
+from tracekit.writer.store import Store
+
+Blocks = Iterable[tuple[int, Mapping[str, NDArray[Any]]]]
+"""A chain, and its next draws of each variable."""
+
+
+@contextlib.contextmanager
+def adding_to(source: Source) -> Iterator["Addition"]:
+    """Holds the trace's lock."""
+    source.check_unchanged()
+    with Stored.find(Destination(source.info, source.target, False, resume=True)) as stored:
+        if stored is None:
+            raise TargetError(f"There is no trace at {source.target}. Check the path.")
+        with contextlib.closing(Source(source.info, source.target, stored.manifest)) as latest:
+            yield Addition(stored, latest)
+
+
+class Addition:
+    def __init__(self, stored: Stored, source: Source) -> None:
+        self.source = source
+        self._store = Store(stored.sink, stored.manifest, 0)
+
+    def add(self, group: str, schema: Schema, plan: WritePlan, blocks: Blocks) -> Manifest:
+        """`schema` describes the group as though it were a posterior."""
+        store, target, stand_in = self._store, self.source.target, STAND_IN + group
+        store.block_bytes, old = plan.shard_bytes, store.committed
+        if group in old.layout.groups and group not in old.counts:
+            raise InputError(f"{group!r} holds the trace's data. Choose another group.")
+        name = stand_in if group in old.layout.groups else group
+        blueprint = _renamed(lay_out(schema, plan), name)
+        size = sum(array.nbytes for array in blueprint.layout.arrays)
+        check_space(target, size * (1 + (name != group)), replacing=False)
+        # A group that the run itself wrote stays the run's, and is extended with it.
+        own = group in old.layout.groups and group not in old.derived
+        derived = old.derived if own else {**old.derived, group: uuid.uuid4().hex}
+        with sink_errors(f"add {group} to {target}", "What it held before is unchanged."):
+            if name in old.layout.groups:  # left over from a replacement that was killed
+                self._commit(self._layout(without=[name]))
+                store.sink.declare(store.committed.layout)
+            store.sink.declare(self._layout(blueprint.layout.arrays))
+            store.write(blueprint.fixed_pieces())
+            counts = {name: self._write(blueprint.layout, schema.chains, plan, blocks)}
+            if name != group:
+                self._commit(self._layout(blueprint.layout.arrays, [group]), counts, derived)
+                blueprint, counts = _renamed(blueprint, group), {group: counts[name]}
+                self._copy(stand_in, blueprint)
+            layout = self._layout(blueprint.layout.arrays, [stand_in])
+            if stand_in in store.committed.layout.groups:
+                self._commit(layout, counts, derived)
+                store.sink.declare(layout)
+            self._commit(layout, counts, derived, finalize=old.status != "running")
+        return store.committed
+
+    def _layout(self, added: Sequence[ArraySpec] = (), without: Sequence[str] = ()) -> Layout:
+        layout = self._store.committed.layout
+        kept = [array for array in layout.arrays if array.group not in without]
+        return dataclasses.replace(layout, arrays=(*kept, *added))
+
+    def _commit(
+        self, layout: Layout, counts: Any = None, derived: Any = None, *, finalize: bool = False
+    ) -> None:
+        derived = self._store.committed.derived if derived is None else derived
+        self._store.commit(counts or {}, layout=layout, derived=derived, finalize=finalize)
+
+    def _write(
+        self, layout: Layout, chains: int, plan: WritePlan, blocks: Blocks
+    ) -> tuple[int, ...]:
+        drawn = [array for array in layout.arrays if array.role == "draws"]
+        staging, previous = Staging(drawn, {drawn[0].group: (0,) * chains}, plan), 0
+
+        def drain() -> None:
+            while staging.sealed:
+                self._store.write(shard_pieces(staging.sealed.popleft().piece))
+
+        for chain, block in blocks:
+            if chain != previous:
+                staging.seal_all()
+                drain()
+            lane, previous = Lane(False, range(chain, chain + 1)), chain
+            values = {array.path: block[array.label][None] for array in staging.arrays[False]}
+            done, draws = 0, len(next(iter(block.values())))
+            while done < draws:
+                step = min(draws - done, staging.until_edge(lane))
+                staging.take(lane, values, slice(done, done := done + step))
+                drain()
+        staging.seal_all()
+        drain()
+        return tuple(staging.counts[False])
+
+    def _copy(self, stand_in: str, blueprint: Blueprint) -> None:
+        store = self._store
+        store.sink.declare(store.committed.layout)  # the old group goes first
+        store.sink.declare(self._layout(blueprint.layout.arrays))
+        store.write(blueprint.fixed_pieces())
+        for array in (array for array in blueprint.layout.arrays if array.role == "draws"):
+            origin = dataclasses.replace(array, group=stand_in)
+            regions = committed_regions(store.committed, origin)
+            store.write(Piece(array, region, store.sink.read(origin, region)) for region in regions)
+
+
+def _renamed(blueprint: Blueprint, group: str) -> Blueprint:
+    arrays = tuple(dataclasses.replace(array, group=group) for array in blueprint.layout.arrays)
+    values = {f"{group}/{path.partition('/')[2]}": v for path, v in blueprint.values.items()}
+    return Blueprint(Layout(arrays), values)
