@@ -4,6 +4,7 @@ python benchmarks/analysis.py summary /tmp/wide.zarr --make 4,1000,6000 --arviz
 """
 
 import argparse
+import importlib
 import json
 import time
 
@@ -56,6 +57,8 @@ def main():
         "loo": lambda trace: tracekit.loo(trace, **common),
         "loo-model": lambda trace: tracekit.loo(trace, line, tuple(data), **common),
     }
+    for module in ("xarray", "scipy.fft", "scipy.special"):  # as ArviZ's are, before its clock
+        importlib.import_module(module)
     with (stretch := Stretches()):
         started = time.perf_counter()
         analyses[options.analysis](tracekit.open(options.target, options.sink))

@@ -21,7 +21,7 @@ class ChecksumError(OSError):
 
 class Bytes(Protocol):
     def read_at(self, offset: int, size: int) -> bytes: ...
-    def write_at(self, offset: int, data: bytes) -> None: ...
+    def write_at(self, offset: int, data: bytes | memoryview) -> None: ...
 
 
 class Chunks:
@@ -59,10 +59,10 @@ class Chunks:
                 chunk, rows = self._load(tile).copy(), self._checksum(tile)[1]
                 chunk[in_tile] = part
             rows = max(rows, in_tile[1].stop) if self._draws else 1
-            data = chunk.tobytes()
+            data = chunk.reshape(-1).view(np.uint8)
             whole = not self._draws or rows == self._chunks[1]
             checksum = google_crc32c.value(data) if whole else self._crc(chunk, rows)
-            self._file.write_at(int(self._offsets[tile]), data)
+            self._file.write_at(int(self._offsets[tile]), data.data)
             self._file.write_at(self._checksum_at(tile), _CHECKSUM.pack(checksum, rows))
 
     def read(self, region: Region, out: NDArray[Any], counts: Sequence[int]) -> None:
@@ -93,7 +93,8 @@ class Chunks:
         return bool(tile[1] * height + rows <= min(chains, default=0))
 
     def _crc(self, chunk: NDArray[Any], rows: int) -> int:
-        return int(google_crc32c.value((chunk[:, :rows] if self._draws else chunk).tobytes()))
+        covered = np.ascontiguousarray(chunk[:, :rows] if self._draws else chunk)
+        return int(google_crc32c.value(covered.reshape(-1).view(np.uint8)))
 
     def _load(self, tile: tuple[int, ...]) -> NDArray[Any]:
         size = math.prod(self._chunks) * self._dtype.itemsize

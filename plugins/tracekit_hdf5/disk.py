@@ -21,7 +21,7 @@ class LocalFile:
             raise OSError("the file is cut short")
         return data
 
-    def write_at(self, offset: int, data: bytes) -> None:
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
         done = 0
         while done < len(data):  # a disk that fills up first takes a part, and then says so
             done += os.pwrite(self.handle.fileno(), memoryview(data)[done:], offset + done)

@@ -35,7 +35,7 @@ class _RemoteFile:
     def read_at(self, offset: int, size: int) -> bytes:
         return bytes(retry(self._fs.cat_file, self._path, start=offset, end=offset + size))
 
-    def write_at(self, offset: int, data: bytes) -> None:
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
         raise OSError("a remote file is written only by uploading it whole")
 
 

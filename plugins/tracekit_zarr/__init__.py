@@ -1,6 +1,6 @@
-"""The Zarr v3 sink, through zarr-python.
+"""The Zarr v3 sink.
 
-Only `sink` and `store` import zarr-python; the TensorStore sink shares the other modules.
+Only `store` imports zarr-python; the TensorStore sink shares the other modules.
 """
 
 from typing import Any
@@ -28,7 +28,7 @@ def tracekit_sinks() -> list[SinkInfo]:
             name="zarr",
             open=_open,
             protocol_version=1,
-            description="Zarr v3 through zarr-python",
+            description="Zarr v3",
             suffixes=(".zarr",),
             schemes=("*",),
             plain_readers_see_commits=True,

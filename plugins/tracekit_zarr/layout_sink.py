@@ -49,11 +49,16 @@ class LayoutSink(ABC):
     @abstractmethod
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]: ...
 
-    def document(self, array: ArraySpec) -> Any:
-        """The array at its declared size, whatever its stored document shows to others."""
+    @property
+    def compression(self) -> metadata.Document | None:
+        """That of the stored trace, if there is one."""
         if self._root is None:
             self.manifest()
-        return metadata.array_document(array, array.shape, self._compression)
+        return self._compression
+
+    def document(self, array: ArraySpec) -> Any:
+        """The array at its declared size, whatever its stored document shows to others."""
+        return metadata.array_document(array, array.shape, self.compression)
 
     def manifest(self) -> Manifest | None:
         text = self.files.get(metadata.FILE)

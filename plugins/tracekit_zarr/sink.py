@@ -1,17 +1,15 @@
-"""Shards through zarr-python, in a local folder or at any fsspec URL."""
+"""The Zarr layout in a local folder or at any fsspec URL."""
 
 from typing import Any
 
 import numpy as np
-import zarr
 from numpy.typing import NDArray
-from zarr.storage import StorePath
 
 from tracekit import ArraySpec, Block, Region, Target
+from tracekit_zarr import shards
 from tracekit_zarr.folder import Folder
 from tracekit_zarr.layout_sink import LayoutSink
 from tracekit_zarr.remote import RemoteFiles
-from tracekit_zarr.store import ShardStore
 
 
 class ZarrSink(LayoutSink):
@@ -20,14 +18,28 @@ class ZarrSink(LayoutSink):
         self.files = RemoteFiles(target) if target.scheme else Folder(target, writable)
 
     def append(self, block: Block) -> None:
-        for array, region, values in block:
-            self._array(array, reading=False)[region or ...] = values
+        for piece in block:
+            if self._is_plain(piece.array):
+                shards.write(self.files, piece)
+            else:
+                self._array(piece.array, reading=False)[piece.region or ...] = piece.values
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        try:
+            return self._read(array, region)
+        except (OSError, ValueError):
+            # A writer may have replaced the shard between the reads of its index and its chunks.
+            return self._read(array, region)
+
+    def _read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        if self._is_plain(array):
+            return shards.read(self.files, array, region)
         return np.asarray(self._array(array, reading=True)[region or ...], array.numpy_dtype)
 
+    def _is_plain(self, array: ArraySpec) -> bool:
+        return bool(array.shape) and array.dtype != "str" and self.compression is None
+
     def _array(self, array: ArraySpec, *, reading: bool) -> Any:
-        path = StorePath(ShardStore(self.files, strict=reading), array.path)
-        # With every chunk written, one that is missing can only be damage.
-        config: Any = {"write_empty_chunks": True, "order": "C"}
-        return zarr.Array(zarr.AsyncArray(self.document(array), path, config))
+        from tracekit_zarr.store import open_array  # zarr-python is slow to import
+
+        return open_array(self.files, array.path, self.document(array), strict=reading)

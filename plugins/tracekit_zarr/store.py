@@ -1,11 +1,21 @@
 """`Files` as the store that zarr-python reads and writes shards through."""
 
 from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
+import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import StorePath
 
 from tracekit_zarr.layout_sink import Files
+
+
+def open_array(files: Files, path: str, document: Any, *, strict: bool) -> Any:
+    # With every chunk written, one that is missing can only be damage.
+    config: Any = {"write_empty_chunks": True, "order": "C"}
+    place = StorePath(ShardStore(files, strict=strict), path)
+    return zarr.Array(zarr.AsyncArray(document, place, config))
 
 
 class ShardStore(Store):

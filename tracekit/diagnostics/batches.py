@@ -18,7 +18,8 @@ from tracekit.trace.draws import Draws
 T = TypeVar("T")
 
 # A batch this small stays in a core's cache, and larger slabs are no faster.
-_BATCH_BYTES = 256 * KIB
+_BATCH_BYTES = 512 * KIB
+_LEAST_BATCH = 128 * KIB
 _SLAB_BYTES = 8 * MIB
 _SLABS = 6  # one being worked on, the next, and the sink's copies of that
 _LEAST_SLAB = 512 * KIB
@@ -38,18 +39,20 @@ def cores() -> int:
 
 def least_budget(draws: int) -> int:
     """`draws` counts all chains: ranks need the whole of one parameter's series."""
-    batch, slab = max(8 * draws, _BATCH_BYTES), max(8 * draws, _LEAST_SLAB)
+    batch, slab = max(8 * draws, _LEAST_BATCH), max(8 * draws, _LEAST_SLAB)
     return COPIES * batch + _SLABS * slab + _BOOKKEEPING
 
 
 def plan_batches(draws: int, budget: int) -> BatchPlan:
-    batch, slab = max(8 * draws, _BATCH_BYTES), max(8 * draws, _LEAST_SLAB)
+    batch, slab = max(8 * draws, _LEAST_BATCH), max(8 * draws, _LEAST_SLAB)
     smallest = least_budget(draws)
     if budget < smallest:
         raise budget_too_small(budget, smallest, f"one parameter has {draws:,} draws to rank")
     spare = budget - smallest
     slab = max(slab, min(slab + spare // 2 // _SLABS, _SLAB_BYTES))
-    return BatchPlan(min(1 + spare // 2 // (COPIES * batch), cores()), batch, slab)
+    working = batch + spare // 2 // COPIES
+    threads = min(working // batch, cores())
+    return BatchPlan(threads, max(min(working // threads, _BATCH_BYTES), batch), slab)
 
 
 def each_batch(
