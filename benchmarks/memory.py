@@ -90,9 +90,10 @@ def sample_model(options, stretches):
     import workloads
     from tracekit.runner.checkpoints import Checkpoints
     from tracekit.runner.loop import BlockLoop
+    from tracekit.runner.worker import Worker
 
     device_peaks, seconds, saving = [], [], []
-    run_chains, stride = BlockLoop.run, BlockLoop._stride
+    run_chains, pace = BlockLoop.run, Worker._pace
 
     def measured(*arguments):
         device_peaks.append(0)
@@ -100,10 +101,10 @@ def sample_model(options, stretches):
             timed(run_chains, seconds)(*arguments)
 
     def looking_at_device(*arguments):
-        stride(*arguments)
+        pace(*arguments)
         device_peaks[-1] = max(device_peaks[-1], sum(a.nbytes for a in jax.live_arrays()) / MIB)
 
-    BlockLoop.run, BlockLoop._stride = measured, looking_at_device
+    BlockLoop.run, Worker._pace = measured, looking_at_device
     for name in ("_save", "_save_probes"):
         setattr(Checkpoints, name, timed(getattr(Checkpoints, name), saving))
     for batch in range(options.batches):

@@ -60,3 +60,18 @@ def plain(size=20_000):
 def small():
     """`outer` at 3 kB a draw, for runs of many batches."""
     outer(20)
+
+
+def logistic(x, y):
+    """Hierarchical logistic regression: its time goes into gradients."""
+    scale = numpyro.sample("scale", dist.HalfNormal())
+    raw = numpyro.sample("x", dist.Normal().expand([x.shape[1]]))
+    intercept = numpyro.sample("intercept", dist.Normal())
+    numpyro.sample("y", dist.Bernoulli(logits=intercept + x @ (scale * raw)), obs=y)
+
+
+def logistic_data(rows=5000, columns=100):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, columns))
+    logits = x @ rng.normal(scale=0.3, size=columns)
+    return {"x": x, "y": (rng.logistic(size=rows) < logits).astype("int8")}

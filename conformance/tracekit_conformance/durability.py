@@ -78,6 +78,8 @@ def one_writer(subject: Subject) -> None:
             subject.writer(location, samples.schema(1, 1, 1), overwrite=True).finalize()
         except tracekit.TargetError:
             _await_commit(subject, location)
+        except tracekit.SinkError as error:
+            raise Broken(f"a second writer was not refused with TargetError: {error}") from error
         else:
             raise Broken("a second writer replaced a trace that was being written")
 

@@ -57,10 +57,10 @@ def live(life, report):
             self.sink.finalize(manifest)
             die()
 
-    def action(loop, group):
+    def action(job, group):
         if (done := next(iterations)) == 8:
             started = time.monotonic()
-            wait_until(lambda: loop.checkpoints._committed == loop.tally.chains)
+            wait_until(lambda: job.checkpoints._committed == job.tally.chains)
             commits.append(time.monotonic() - started)
         elif done == 11:
             time.sleep(random.Random(life).random() * 1.5 * min(commits))

@@ -8,7 +8,8 @@ import numpyro.distributions as dist
 
 import tracekit
 from support import assert_same_bits
-from tracekit.runner.loop import BlockLoop
+from tracekit.runner import memory
+from tracekit.runner.worker import Worker
 
 Y = np.array([0.3, 1.2, -0.8])
 OPTIONS = {"draws": 60, "warmup": 55, "chains": 2, "save_warmup": True, "progress": False}
@@ -29,18 +30,25 @@ def run(target, model=model, y=Y, **options):
 
 
 def after_each_iteration(patch, action):
-    """Calls `action(loop, group)`. `patch` is setattr, or that of pytest's monkeypatch."""
-    stride = BlockLoop._stride
-    patch(BlockLoop, "_pace", lambda *_: None)
-    patch(BlockLoop, "_stride", lambda *arguments: (stride(*arguments), action(*arguments)))
+    """Calls `action(job, group)`, on one thread. `patch` is setattr, or pytest's monkeypatch's."""
+    store = Worker._store
+
+    def storing(worker, engine, group, *rest):
+        spare = store(worker, engine, group, *rest)
+        action(worker.job, group)
+        return spare
+
+    patch(memory, "cores", lambda: 1)
+    patch(Worker, "_pace", lambda *_: None)
+    patch(Worker, "_store", storing)
 
 
 def stop_at(monkeypatch, *iterations):
     """Stop whenever a chain has made so many, warmup included."""
 
-    def action(loop, group):
+    def action(job, group):
         if group.moment.tallies[0].warmup + group.moment.tallies[0].draws in iterations:
-            loop.stop.request("the test")
+            job.stop.request("the test")
 
     after_each_iteration(monkeypatch.setattr, action)
 

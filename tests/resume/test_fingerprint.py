@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import resumable
-from numpyro.infer import NUTS, init_to_median
+from numpyro.infer import init_to_median
 from resumable import Y, assert_same_run, model, run
 
 import tracekit
@@ -39,6 +39,7 @@ def edited(old, new):
         ({"seed": 1, "warmup": 9, "thin": 2}, "warmup was 55.*seed was 0.*thin was 1"),
         ({"precision": "float64"}, "run: precision was float32 and is now float64. Nothing"),
         ({"chain_method": "vectorized"}, "chain_method was sequential"),
+        ({"adaptation": "stan"}, "adaptation was fisher and is now stan"),
         ({"target_accept": 0.9}, "target_accept was 0.8 and is now 0.9"),
         ({"init_strategy": init_to_median}, "init_strategy was init_to_uniform"),
         ({"initial_values": {"mu": 1.0}}, "initial_values differs"),
@@ -64,10 +65,10 @@ def test_a_different_run_is_refused_by_name_and_no_byte_changes(finished, change
     "change",
     [
         edited("    mu =", "    # the grand mean\n    mu ="),
-        {"model": NUTS(model), "attrs": {"job": 2}},
+        {"attrs": {"job": 2}, "chain_method": "sequential"},
         {"model": functools.partial(model, scale=5), "y": jnp.asarray(Y)},
     ],
-    ids=["a comment", "a kernel and an attribute", "a partial and a JAX array"],
+    ids=["a comment", "an attribute, and one thread", "a partial and a JAX array"],
 )
 def test_the_same_run_is_not_refused(finished, unbroken, change):
     assert_same_run(run(finished, **change), unbroken)

@@ -15,16 +15,19 @@ def state_of(trace, entry=1):
     return load_state(trace._source.manifest, entry, trace._source.read_region)
 
 
-def test_stops_inside_an_adaptation_window_and_on_its_edges_change_nothing(tmp_path, monkeypatch):
-    """With 55 steps of warmup, the metric is estimated from steps 8 to 49. Warmup is not saved."""
-    options = {"chains": 1, "save_warmup": False}
+@pytest.mark.parametrize("adaptation", ["stan", "fisher", "low_rank"])
+def test_stops_inside_an_adaptation_window_and_on_its_edges_change_nothing(
+    tmp_path, monkeypatch, adaptation
+):
+    """With 55 steps of warmup, Stan's window is steps 8 to 49. Ours swap at 10 and end at 47."""
+    options = {"chains": 1, "save_warmup": False, "adaptation": adaptation}
     whole = run(tmp_path / "whole.zarr", **options)
-    stop_at(monkeypatch, 8, 30, 49, 50, 55)
+    stop_at(monkeypatch, 10, 30, 47, 50, 55)
     trace, stops = run_to_the_end(tmp_path / "broken.zarr", **options)
     assert stops == 5
     assert_same_run(trace, whole)
     found, expected = state_of(trace), state_of(whole)
-    assert any("inverse_mass_matrix" in name for name in expected)
+    assert any("inverse_mass_matrix" in name or "metric" in name for name in expected)
     np.testing.assert_equal(found, expected)
 
 

@@ -16,7 +16,7 @@ import pytest
 import tracekit
 from support import holds_draws, spy_sink
 from tracekit.runner import progress
-from tracekit.runner.loop import BlockLoop
+from tracekit.runner.worker import Worker
 
 SCRIPT = """
 import numpyro, numpyro.distributions as dist, tracekit
@@ -38,8 +38,8 @@ ROUGH = {"draws": 300, "warmup": 100, "chains": 2, "max_tree_depth": 4, "target_
 
 def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, monkeypatch):
     monkeypatch.setattr(progress, "_FIRST_LOG_GAP", 1e-4)
-    stride = BlockLoop._stride  # slowly, or the run would end before anyone looked
-    monkeypatch.setattr(BlockLoop, "_stride", lambda *given: (stride(*given), time.sleep(0.15)))
+    pace = Worker._pace  # slowly, or the run would end before anyone looked
+    monkeypatch.setattr(Worker, "_pace", lambda *given: (pace(*given), time.sleep(0.15)))
     stats = tracekit.sample(funnel, target, **ROUGH).sample_stats
     out, err = capsys.readouterr()
     lines = err.splitlines()

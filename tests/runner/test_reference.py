@@ -1,98 +1,38 @@
-"""Six posteriors of posteriordb, read from the folder in TRACEKIT_REFERENCE_POSTERIORS."""
-
 import json
-import os
 from pathlib import Path
 
-import arviz as az
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
-from jax import lax
-from numpyro.distributions import constraints
 
-from tracekit.cli.data import read_data
-
-FOLDER = os.environ.get("TRACEKIT_REFERENCE_POSTERIORS")
+import tracekit
+from posteriors import FOLDER, MODELS, data_of, diamonds, garch, kidiq
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not FOLDER, reason="TRACEKIT_REFERENCE_POSTERIORS is not set"),
 ]
 
+CASES = [
+    *((model, "auto", "float64") for model in MODELS),
+    (diamonds, "auto", "float32"),
+    (kidiq, "fisher", "float32"),
+    (garch, "stan", "float64"),
+]
 
-def flat(name, support=constraints.real, shape=()):
-    return numpyro.sample(name, dist.ImproperUniform(support, (), shape))
 
-
-def eight_schools(y, sigma, **_):
-    mu = numpyro.sample("mu", dist.Normal(0, 5))
-    tau = numpyro.sample("tau", dist.HalfCauchy(5))
-    offset = numpyro.sample("offset", dist.Normal().expand(y.shape))
-    numpyro.sample(
-        "y", dist.Normal(numpyro.deterministic("theta", mu + tau * offset), sigma), obs=y
+@pytest.mark.parametrize(("model", "adaptation", "precision"), CASES)
+def test_means_are_within_4_5_monte_carlo_errors(sample, model, adaptation, precision):
+    options = {"draws": 1000, "warmup": 1000, "chains": 4, "save_warmup": True}
+    trace = sample(
+        model, model_kwargs=data_of(model), adaptation=adaptation, precision=precision, **options
     )
-
-
-def arK(y, K, T):
-    alpha = numpyro.sample("alpha", dist.Normal(0, 10))
-    beta = numpyro.sample("beta", dist.Normal(0, 10).expand([K]))
-    sigma = numpyro.sample("sigma", dist.HalfCauchy(2.5))
-    lags = jnp.stack([y[K - k : T - k] for k in range(1, K + 1)], axis=1)
-    numpyro.sample("y", dist.Normal(alpha + lags @ beta, sigma), obs=y[K:])
-
-
-def garch(y, sigma1, **_):
-    mu = flat("mu")
-    alpha0 = flat("alpha0", constraints.positive)
-    alpha1 = flat("alpha1", constraints.unit_interval)
-    beta1 = flat("beta1", constraints.interval(0, 1 - alpha1))
-
-    def step(variance, value):
-        return alpha0 + alpha1 * (value - mu) ** 2 + beta1 * variance, variance
-
-    _, variances = lax.scan(step, jnp.asarray(sigma1**2, float), y)
-    numpyro.sample("y", dist.Normal(mu, jnp.sqrt(variances)), obs=y)
-
-
-def kidiq(kid_score, mom_iq, **_):
-    beta = flat("beta", constraints.real_vector, (2,))
-    sigma = numpyro.sample("sigma", dist.HalfCauchy(2.5))
-    numpyro.sample("kid_score", dist.Normal(beta[0] + beta[1] * mom_iq, sigma), obs=kid_score)
-
-
-def sblri(X, y, D, **_):
-    beta = numpyro.sample("beta", dist.Normal(0, 10).expand([D]))
-    sigma = numpyro.sample("sigma", dist.HalfNormal(10))
-    numpyro.sample("y", dist.Normal(X @ beta, sigma), obs=y)
-
-
-def diamonds(X, Y, **_):
-    b = numpyro.sample("b", dist.Normal().expand([X.shape[1]]))
-    intercept = numpyro.sample("Intercept", dist.StudentT(3, 8, 10))
-    sigma = numpyro.sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))
-    numpyro.sample("Y", dist.Normal(intercept + X @ b, sigma), obs=Y)
-
-
-@pytest.mark.parametrize("model", [eight_schools, arK, garch, kidiq, sblri, diamonds])
-def test_means_are_within_4_5_monte_carlo_errors(sample, record_property, model):
-    data = read_data(f"{FOLDER}/{model.__name__}.data.json")
-    options = {"draws": 1000, "warmup": 1000, "chains": 4, "precision": "float64"}
-    if model is diamonds:
-        data["X"] = data["X"][:, 1:] - data["X"][:, 1:].mean(axis=0)
-        options["dense_mass"] = True  # a diagonal metric needs about 1,000 gradients a draw
-    posterior = sample(model, model_kwargs=data, **options).posterior.load()
-    errors = az.mcse(posterior, method="mean")
     reference = json.loads(Path(FOLDER, f"{model.__name__}.reference.json").read_text())
-    worst = 0
     for name, truth in reference.items():
-        difference = posterior[name].mean(["chain", "draw"]).values - truth["mean"]
-        worst = max(
-            worst, np.max(abs(difference) / np.hypot(errors[name].values, truth["mcse_mean"]))
-        )
-        assert np.all(errors[name].values < 0.1 * np.array(truth["sd"])), name
-        np.testing.assert_allclose(posterior[name].std(["chain", "draw"]), truth["sd"], rtol=0.15)
-    record_property("worst", float(worst))
-    assert 0 < worst < 4.5
+        found = tracekit.summary(trace, name)
+        errors = np.hypot(found["mcse_mean"], truth["mcse_mean"])
+        assert (abs(found["mean"] - truth["mean"]) < 4.5 * errors).all(), name
+        assert (found["mcse_mean"] < 0.1 * np.array(truth["sd"])).all(), name
+        np.testing.assert_allclose(found["sd"], truth["sd"], rtol=0.15)
+    if model is diamonds:  # NumPyro's own warmup needs thousands
+        stats = (trace[group]["n_steps"].sum() for group in ("sample_stats", "warmup_sample_stats"))
+        assert sum(stats) / tracekit.summary(trace)["ess_bulk"].min() < 40

@@ -110,6 +110,7 @@ def test_declaring_again_extends_arrays_and_adds_and_drops_groups(target):
     (lp,) = (array for array in arrays if array.path == "sample_stats/lp")
     sink.append((tracekit.Piece(lp, (slice(0, 1), slice(20, 30)), np.arange(20.0, 30)[None]),))
     assert sink.read(lp, (slice(0, 1), slice(0, 30))).tolist() == [list(range(30))]
-    sink.close()
     assert {path.name for path in target.glob("*/")} == {"posterior", "sample_stats", "extra"}
+    sink.close()
+    assert not (target / "extra").exists()  # it was never committed
     assert_holds_its_draws(tracekit.open(target))

@@ -13,6 +13,7 @@ import numpy as np
 from tracekit.analysis.elpd import as_result
 from tracekit.arrays import Region, split_region, whole
 from tracekit.checks import listing, mapping, real_between, suggestion
+from tracekit.cores import cores
 from tracekit.errors import InputError, TracekitWarning
 from tracekit.layout.chunks import shards_of
 from tracekit.meter import meter
@@ -165,7 +166,6 @@ def _r_eff(trace: Trace, budget: int, progress: bool) -> float:
 
 def _pointwise(matrix: _Matrix, samples: int, tail: int, budget: int, progress: bool) -> Any:
     """As many observations at a time as the budget has room for the tails of."""
-    from tracekit.diagnostics.batches import cores
     from tracekit.diagnostics.psis import Tails
 
     each, least = 16 * (tail + 4), matrix.host_bytes + _THREAD_BYTES + MIB

@@ -60,9 +60,12 @@ def sample(
     initial_values: Annotated[
         str | None, _option("Starting values: an object, or one for each chain.", "JSON")
     ] = None,
-    adaptation: Annotated[str, _option("The warmup scheme.", "auto|stan")] = "auto",
+    adaptation: Annotated[str, _option("auto, stan, fisher or low_rank.", "METHOD")] = "auto",
+    pool_adaptation: Annotated[
+        bool, _option("One step size and metric for all chains.", None, "--pool-adaptation")
+    ] = False,
     chain_method: Annotated[
-        str, _option("auto, interleaved, sequential or vectorized.", "METHOD")
+        str, _option("auto, parallel, sequential or vectorized.", "METHOD")
     ] = "auto",
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
     resume: Annotated[

@@ -1,6 +1,5 @@
 """Applying a function to all of a trace's series, on every core and within a budget."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.cores import cores
 from tracekit.diagnostics.series import COPIES, Batch
 from tracekit.diagnostics.slabs import slabs
 from tracekit.sizes import KIB, MIB, budget_too_small
@@ -31,10 +31,6 @@ class BatchPlan:
     threads: int
     batch_bytes: int
     slab_bytes: int
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def least_budget(draws: int) -> int:

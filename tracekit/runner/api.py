@@ -48,6 +48,7 @@ def sample(
     init_strategy: Callable[..., Any] | None = None,
     initial_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     adaptation: str = "auto",
+    pool_adaptation: bool = False,
     chain_method: str = "auto",
     precision: str | None = None,
     resume: bool = False,
@@ -77,8 +78,10 @@ def sample(
             inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`.
         initial_values: Where some or all latent sites start, on their own (constrained) scale:
             one dict for all chains, or a list with one for each.
-        adaptation: "stan" is NumPyro's windowed warmup; "auto" chooses.
-        chain_method: "interleaved", "sequential", "vectorized", or "auto" to choose.
+        adaptation: How warmup learns the metric: "stan" is NumPyro's way, "fisher" a diagonal one
+            from draws and gradients, "low_rank" adds correlations to that, and "auto" chooses.
+        pool_adaptation: Give vectorized chains one step size and metric.
+        chain_method: "parallel", "sequential", "vectorized", or "auto" to choose.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
         resume: Go on with the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
@@ -103,6 +106,7 @@ def sample(
         chain_method,
         precision,
         log_likelihood,
+        pool_adaptation,
     )
     request = Request(
         model=model,
@@ -134,7 +138,7 @@ def sample(
         if stored is None:
             check_destination(destination)
         else:
-            given = {"adaptation": adaptation, "chain_method": chain_method}
+            given = {"adaptation": adaptation, "chain_method": chain_method, "group_size": "auto"}
             chosen = {n: v for n, v in stored.manifest.run.items() if given.get(n) == "auto"}
             request = dataclasses.replace(request, settings=dataclasses.replace(settings, **chosen))
 

@@ -4,7 +4,6 @@ A file may be moved or edited freely. It is the same model if these numbers stay
 """
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
+from tracekit.cores import cores
 from tracekit.runner.compiling import compile_program
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
@@ -30,12 +30,12 @@ class Behaviour:
         self._tolerances = _TOLERANCES[jnp.result_type(float).name]
         with problem.params_held():
             lowered = jax.jit(self._digests).lower(programs.position, programs.data)
-        self._program = compile_program(lowered)
+        self._program = compile_program(lowered, runs_once=True)
 
     def probe(self, position: Any) -> dict[str, Any]:
         """One chain's position and what the model does there, ready to be stored."""
         digests = jax.device_get(self._program(position, self._programs.data))
-        return {"position": leaves_of(position), "digests": digests, "cores": _cores()}
+        return {"position": leaves_of(position), "digests": digests, "cores": cores()}
 
     def repeat(self, probe: dict[str, Any]) -> dict[str, Any]:
         return self.probe(tree_of(probe["position"], self._programs.position))
@@ -86,7 +86,3 @@ def _alike(old: Any, new: Any, tolerance: float, floor: float) -> bool:
     if not math.isfinite(old[1]):  # the norm overflowed, and leaves nothing to compare by
         return not math.isfinite(new[1])
     return bool(np.abs(old[:2] - new[:2]).max() <= tolerance * (old[1] + floor))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0

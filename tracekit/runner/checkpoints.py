@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,11 +56,11 @@ class Checkpoints:
             for entry, chains in enumerate(settings.chain_groups, PROBES + 1)
         ]
 
-    def state_of(self, group: Group) -> Any:
+    def state_of(self, group: Group, start: Callable[[range], Any]) -> Any:
         if group.moment.state is not None:
             return group.moment.state
         if group.moment.tallies[0] == ChainTally():
-            return self._programs.start(group.chains)
+            return start(group.chains)
         leaves = self._pipeline.call(lambda store: store.load(group.entry))
         return tree_of(leaves, self._programs.state)
 

@@ -31,14 +31,16 @@ def preparing() -> Iterator[None]:
     release_free_memory()
 
 
-def compile_program(lowered: Any) -> Any:
+def compile_program(lowered: Any, *, runs_once: bool = False) -> Any:
+    """Optimising a program that `runs_once` for each chain or commit takes longer than it saves."""
+    quick = {"xla_backend_optimization_level": 0} if runs_once else {}
     users_choice = _LIBRARY_KERNELS in os.environ.get("XLA_FLAGS", "")
     try:
-        compiled = lowered.compile({} if users_choice else {_LIBRARY_KERNELS: ""})
+        compiled = lowered.compile(quick | ({} if users_choice else {_LIBRARY_KERNELS: ""}))
     except jax.errors.JaxRuntimeError as error:
         if _LIBRARY_KERNELS not in str(error):
             raise
-        compiled = lowered.compile()  # a later XLA may drop the option
+        compiled = lowered.compile(quick)  # a later XLA may drop the option
     release_free_memory()
     return compiled
 

@@ -48,10 +48,11 @@ def model_errors(doing: str) -> Iterator[None]:
 
 def check_start(problem: Problem, state: Any, chains: range) -> None:
     """Refuse a start at which the density or its gradient is not finite."""
+    width = problem.request.settings.group_size or 1  # the last group may be shorter
     valid = np.ones(len(chains), bool)
     for part in energy_states(state):
         for leaf in jax.tree.leaves((part.potential_energy, part.z, getattr(part, "z_grad", ()))):
-            valid &= np.isfinite(np.asarray(leaf)).reshape(len(chains), -1).all(axis=1)
+            valid &= np.isfinite(np.asarray(leaf)).reshape(width, -1).all(axis=1)[: len(chains)]
     if not valid.all():
         chain = chains[int(valid.argmin())]
         raise bad_site(problem, chain) or ModelError(

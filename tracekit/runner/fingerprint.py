@@ -26,6 +26,7 @@ _SETTINGS = (
     "precision",
     "kernel",
     "log_likelihood",
+    "pool_adaptation",
 )
 _AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
 _HASHED_AT_ONCE = 2**16
@@ -71,7 +72,7 @@ def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str,
         return ["it was written through TraceWriter, not by tracekit.sample"]
     was, now = (
         {name: run[name] for name in _SETTINGS}
-        | {"chain_method": run["chain_method"].replace("interleaved", "sequential")}
+        | {"chain_method": run["chain_method"].replace("parallel", "sequential")}
         | marks["settings"]
         for run, marks in ((stored.run, stored.fingerprint), (record, found))
     )

@@ -10,7 +10,8 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.checks import listing
 from tracekit.errors import InputError
-from tracekit.runner.settings import Nuts
+from tracekit.runner.fisher.kernel import FisherNUTS
+from tracekit.runner.settings import Nuts, Settings
 
 _STATS = {
     "energy": "energy",
@@ -21,6 +22,7 @@ _STATS = {
 
 
 def make_kernel(model: Any, nuts: Nuts) -> Any:
+    """With NumPyro's own warmup; `with_adaptation` gives it another."""
     if isinstance(model, MCMCKernel):
         if changed := nuts.changed():
             raise InputError(
@@ -50,6 +52,19 @@ def make_kernel(model: Any, nuts: Nuts) -> Any:
         inverse_mass_matrix=nuts.inverse_mass_matrix,
         init_strategy=nuts.init_strategy or init_to_uniform,
     )
+
+
+def with_adaptation(kernel: Any, settings: Settings) -> Any:
+    if settings.adaptation == "stan":
+        return kernel
+    fisher: Any = FisherNUTS.__new__(FisherNUTS)
+    vars(fisher).update(
+        vars(kernel),
+        low_rank=settings.adaptation == "low_rank",
+        pooled=settings.pool_adaptation,
+        vectorized=settings.vectorized,
+    )
+    return fisher
 
 
 def copy_kernel(kernel: Any) -> Any:

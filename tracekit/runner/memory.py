@@ -1,15 +1,17 @@
-"""Sharing the budget between the compiled programs, the chains' states and the writer."""
+"""Sharing the budget between the threads that compute, the chains' states and the writer."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from tracekit.cores import cores
 from tracekit.layout.chunks import (
     Arrival,
     WritePlan,
     about_stored_shards,
+    draw_bytes,
     plan_writes,
     smallest_budget,
 )
-from tracekit.runner.programs import Programs
 from tracekit.runner.settings import Request
 from tracekit.schema import Schema
 from tracekit.sizes import budget_too_small, format_size
@@ -17,6 +19,12 @@ from tracekit.sizes import budget_too_small, format_size
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """None of it changes a draw, so unlike the chain method it may depend on the budget."""
+
+    workers: list[Any]
+    """The device of each thread that runs chains."""
+    overlap: bool
+    """Whether each worker stores one stride, on a second thread, while it computes the next."""
     rounds: list[list[range]]
     """Groups of chains. Those in one round take turns; a round ends before the next begins."""
     writes: WritePlan
@@ -25,15 +33,19 @@ class MemoryPlan:
 
 
 def plan_memory(
-    request: Request, programs: Programs, schema: Schema, stored_shard: int = 0
+    request: Request,
+    schema: Schema,
+    devices: list[Any],
+    computing: int,
+    state_bytes: int,
+    stored_shard: int,
 ) -> MemoryPlan:
-    """The writer gets what computing leaves, and sizes the blocks that it stores from that."""
-    groups = request.settings.chain_groups
+    """`computing` is what one worker needs. The writer gets what the workers leave."""
+    settings = request.settings
+    groups, on_cpu = settings.chain_groups, devices[0].platform == "cpu"
     lockstep = len(groups[0])
-    arrival = Arrival(active=lockstep, lockstep=lockstep)
-    # Besides the new state there is the one before it, and one that is being saved.
-    computing = programs.host_bytes() + 2 * programs.state_bytes
-    storing = smallest_budget(schema, arrival, stored_shard)
+    computing += 0 if on_cpu else 2 * state_bytes  # the host's copies, while one is saved
+    storing = smallest_budget(schema, Arrival(lockstep, lockstep), stored_shard)
     checks = 0
     if request.until:
         from tracekit.diagnostics.batches import least_budget
@@ -49,12 +61,20 @@ def plan_memory(
             f"and storing it {format_size(storing)}{about_stored_shards(stored_shard)}"
             + (f", and checking for convergence {format_size(checks)}" if checks else ""),
         )
-    # Turns change no draw, so unlike the chain method they may depend on the budget.
-    resting = (len(groups) - 1) * programs.state_bytes
-    if request.settings.chain_method == "interleaved" and resting <= spare // 8:
-        rounds, computing = [groups], computing + resting
+    wanted = max(len(devices), cores() * (on_cpu and not settings.vectorized))
+    wanted = 1 if settings.chain_method == "sequential" else min(wanted, len(groups))
+    each = computing + lockstep * draw_bytes(schema)
+    count = min(wanted, 1 + spare // 2 // each)
+    left = spare - (count - 1) * each
+    overlap = (not on_cpu or 2 * count <= cores()) and count * computing <= left // 4
+    left -= overlap * count * computing
+    resting = (len(groups) - count) * state_bytes
+    if settings.chain_method != "sequential" and resting <= left // 8:
+        rounds, left = [groups], left - resting
     else:
-        rounds = [[chains] for chains in groups]
-    checks += spare // 4 if checks else 0
-    writes = plan_writes(schema, request.budget - computing - checks, arrival, stored_shard)
-    return MemoryPlan(rounds, writes, checks)
+        rounds = [groups[first : first + count] for first in range(0, len(groups), count)]
+    more = left // 4 if checks else 0
+    budget = storing + (count - 1) * lockstep * draw_bytes(schema) + left - more
+    writes = plan_writes(schema, budget, Arrival(count * lockstep, lockstep), stored_shard)
+    workers = [devices[i % len(devices)] for i in range(count)]
+    return MemoryPlan(workers, overlap, rounds, writes, checks + more)

@@ -1,15 +1,21 @@
 """All that comes before the first draw. The target is touched only after every check has passed."""
 
+import dataclasses
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from tracekit.checks import suggestion
-from tracekit.errors import InputError, ResumeError, TracekitWarning
+from tracekit.errors import InputError, ModelError, ResumeError, TracekitWarning
 from tracekit.layout.chunks import Arrival, plan_writes
 from tracekit.runner.behaviour import Behaviour
 from tracekit.runner.checkpoints import PROBES
+from tracekit.runner.choices import choose, devices
 from tracekit.runner.contents import build_schema
+from tracekit.runner.engines import Engines, free_memory, is_out_of_memory
 from tracekit.runner.faults import bad_site, check_start
 from tracekit.runner.fingerprint import describe_run, differences, fingerprint, moves
 from tracekit.runner.memory import MemoryPlan, plan_memory
@@ -18,13 +24,18 @@ from tracekit.runner.programs import Programs, trace_programs
 from tracekit.runner.settings import Request
 from tracekit.runner.states import tree_of
 from tracekit.runner.tally import ChainTally, from_progress
+from tracekit.runner.values import nbytes
 from tracekit.schema import Schema
 from tracekit.writer.resume import Stored
+
+_USABLE = 0.8  # of a device's free memory; its allocator fragments the rest
 
 
 @dataclass(frozen=True)
 class Prepared:
+    request: Request
     programs: Programs
+    engines: Engines
     schema: Schema
     plan: MemoryPlan
     behaviour: Behaviour
@@ -35,7 +46,9 @@ class Prepared:
 
 def prepare(request: Request, stored: Stored | None) -> Prepared | None:
     """None if the stored run is this one, and already has all that was asked for."""
-    settings, problem = request.settings, Problem(request)
+    problem = Problem(request)
+    problem.settle(settings := choose(problem))
+    request = problem.request
     record, marks = describe_run(problem), fingerprint(problem)
     if stored:
         stored.refuse(differences(stored.manifest, record, marks))
@@ -58,13 +71,48 @@ def prepare(request: Request, stored: Stored | None) -> Prepared | None:
         _check_states(stored, request, programs, tallies)
         if moved:
             _warn(f"The run goes on, but its bits may differ: {', '.join(moved)}.")
-    programs.compile(names)
-    plan = plan_memory(request, programs, schema, stored.shard_bytes if stored else 0)
+    engines, narrower = _compile(programs, names)
+    if narrower and not stored:
+        settings = dataclasses.replace(settings, group_size=narrower)
+        return prepare(dataclasses.replace(request, settings=settings), stored)
+    if engines is None:
+        raise ModelError(
+            "The device has too little free memory for this run's chains. Free some, or lower "
+            "max_tree_depth."
+        )
+    sizes = engines.first.host_bytes(), programs.state_bytes, stored.shard_bytes if stored else 0
+    plan = plan_memory(request, schema, devices(), *sizes)
+    for device in dict.fromkeys(plan.workers).keys() - {engines.first.device}:
+        engines.add(device)
     for chains in settings.chain_groups:
         if tallies[chains.start] == ChainTally():
-            check_start(problem, state := programs.start(chains), chains)
+            check_start(problem, state := engines.start(chains), chains)
             probes = probes or [behaviour.probe(programs.first_position(state))]
-    return Prepared(programs, schema, plan, behaviour, probes, record, marks)
+    return Prepared(request, programs, engines, schema, plan, behaviour, probes, record, marks)
+
+
+def _compile(programs: Programs, names: list[str]) -> tuple[Engines | None, int]:
+    """And, if its group of chains does not fit the device, the size of one that should."""
+    device, width, chains = devices()[0], programs.width, programs.problem.request.settings.chains
+    try:
+        engines = Engines(programs, names, device)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None, width // 2
+    free = free_memory(device)
+    # A second buffer of positions, as one stride is stored while the next is computed.
+    needed = engines.first.device_bytes() + programs.capacity * programs.width * _position_bytes(
+        programs
+    )
+    if free is None or needed <= _USABLE * free or width == 1:
+        return engines, 0
+    fitting = max(int(width * _USABLE * free / needed), 1)
+    return engines, math.ceil(chains / math.ceil(chains / fitting))  # equal groups
+
+
+def _position_bytes(programs: Programs) -> int:
+    return sum(map(nbytes, jax.tree.leaves(programs.position)))
 
 
 def _trace(problem: Problem) -> Programs:

@@ -1,6 +1,7 @@
 """A kernel with its model and data: where a chain starts, and what a position means."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from numpyro.infer.util import initialize_model
 from tracekit.checks import describe, listing, suggestion
 from tracekit.errors import InputError, ModelError
 from tracekit.runner.kernels import init_strategy, make_kernel
-from tracekit.runner.settings import Request
+from tracekit.runner.settings import Request, Settings
 from tracekit.runner.sites import Kind, Site, find_sites
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -30,8 +31,9 @@ class Problem:
         self.kernel = make_kernel(request.model, request.nuts)
         self.model: Any = getattr(self.kernel, "model", None)
         seed = request.settings.seed
-        low, high = np.uint32(seed % 2**32), np.uint32(seed >> 32)
-        self.key: Any = jax.random.fold_in(jax.random.key(low), high)
+        self.seed = np.array([seed % 2**32, seed >> 32], np.uint32)
+        # For all but the chains themselves, so that no compiled program depends on the seed.
+        self.key: Any = jax.random.key(0)
         self.sites: dict[str, Site] = {}
         if self.model is not None:
             self.sites = find_sites(self.model, request.args, request.kwargs, self.key)
@@ -39,6 +41,9 @@ class Problem:
                 self._check_latents()
         if sampled:
             self._check_initial_values()
+
+    def settle(self, settings: Settings) -> None:
+        self.request = dataclasses.replace(self.request, settings=settings)
 
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
@@ -53,15 +58,17 @@ class Problem:
     def initial_values(self, chain: int) -> dict[str, Any]:
         if self.request.initial_values is None:
             return {}
-        given = self.request.initial_values[chain]
+        given = self.request.initial_values[min(chain, self.request.settings.chains - 1)]
         return {name: self._initial_value(name, value) for name, value in given.items()}
 
     def strategy(self, given: Mapping[str, Any]) -> Any:
         return functools.partial(_start_at, given=given, otherwise=init_strategy(self.kernel))
 
-    def start(self, kernel: Any, chain: Any, given: Mapping[str, Any], call: Call) -> Any:
+    def start(
+        self, kernel: Any, seed: Any, chain: Any, given: Mapping[str, Any], call: Call
+    ) -> Any:
         """A chain's first state. Its key depends on its number, not on how many there are."""
-        key, search_key = jax.random.split(jax.random.fold_in(self.key, chain))
+        key, search_key = jax.random.split(jax.random.fold_in(seeded_key(seed), chain))
         position = dict(given) or None
         if given and self.model is not None:
             position = initialize_model(
@@ -126,6 +133,10 @@ class Problem:
             raise InputError(
                 f"The initial value of {name!r} must be {wanted} ({describe(error)})."
             ) from error
+
+
+def seeded_key(seed: Any) -> Any:
+    return jax.random.fold_in(jax.random.key(seed[0]), seed[1])
 
 
 def _start_at(site: Mapping[str, Any], given: Mapping[str, Any], otherwise: Any) -> Any:

@@ -17,7 +17,7 @@ from tracekit.runner.compiling import compile_program, preparing
 from tracekit.runner.contents import dimensions
 from tracekit.runner.faults import model_errors
 from tracekit.runner.fingerprint import data_digests
-from tracekit.runner.problem import Problem
+from tracekit.runner.problem import Problem, seeded_key
 from tracekit.runner.rerun import log_likelihoods, predictions
 from tracekit.runner.settings import replay_request
 from tracekit.runner.values import nbytes, storable
@@ -46,7 +46,7 @@ def replaying(trace: Trace, model: Any, args: Any, kwargs: Any) -> Iterator["Rep
 class Replay:
     def __init__(self, trace: Trace, model: Any, args: Any, kwargs: Any) -> None:
         self.trace = trace
-        self.problem = Problem(replay_request(model, args, kwargs, trace.settings), sampled=False)
+        self.problem = Problem(replay_request(model, args, kwargs), sampled=False)
         if self.problem.model is None:
             raise InputError("This kernel has no model, so no observed sites. Pass the model.")
         self.observed = self.problem.names("observed")
@@ -106,7 +106,7 @@ class Program:
             for name, draws in replay.latents.items()
         }
         with preparing(), model_errors("Preparing the model"), problem.params_held():
-            self._key = jax.random.fold_in(jax.random.key(np.uint32(seed % 2**32)), seed >> 32)
+            self._key = seeded_key(np.array([seed % 2**32, seed >> 32], np.uint32))
             *others, last = ways_to_pass(problem.request.args, problem.request.kwargs)
             for arguments in others:
                 with contextlib.suppress(Exception):

@@ -16,6 +16,7 @@ from tracekit.runner.stopping import Stop
 from tracekit.runner.tally import Tally, plural
 from tracekit.runner.until import check_points
 from tracekit.runner.values import nbytes
+from tracekit.runner.worker import Job
 from tracekit.schema import Schema
 from tracekit.sizes import MIB, format_size
 from tracekit.trace.source import Source
@@ -43,6 +44,7 @@ def run(
             display.say(f"{destination.target} already has these draws.")
             return Trace(Source(destination.info, destination.target, stored.manifest))
         stop.defer()
+        request = prepared.request
         store = _open_store(request, destination, stored, prepared)
         pipeline = Pipeline(store, destination.target, prepared.plan.writes)
         _announce(display, request, destination, prepared, stored)
@@ -85,17 +87,17 @@ class _Sampling:
         self._checkpoints = Checkpoints(
             pipeline, programs, settings, prepared.behaviour, prepared.probes
         )
-        self._loop = BlockLoop(
-            programs,
+        job = Job(
+            settings,
+            programs.depth_limits,
+            prepared.engines,
             pipeline,
             self._checkpoints,
-            settings,
             tally,
             stop,
-            lambda: display.update(tally),
-            self._call_back,
             destination.commit_interval,
         )
+        self._loop = BlockLoop(job, prepared.plan, lambda: display.update(tally), self._call_back)
         self._shortfall: str | None = None
 
     def run(self) -> None:
@@ -203,10 +205,13 @@ def _announce(
 ) -> None:
     settings, record = request.settings, prepared.record
     kind = "vectorized chain" if settings.vectorized else "chain"
+    workers = prepared.plan.workers
+    count = len(set(workers)) if len(set(workers)) > 1 else len(workers)
+    where = f"{count} {'devices' if len(set(workers)) > 1 else 'threads'} of " * (count > 1)
     display.say(
         f"{'Resuming' if stored else 'Sampling'} {plural(settings.chains, kind)} of "
         f"{settings.warmup:,} warmup + {settings.draws:,} draws with {record['kernel']}, "
-        f"in {record['precision']} on {record['device']}."
+        f"in {record['precision']} on {where}{record['device']}."
     )
     display.say(
         f"The trace will take {format_size(prepared.schema.nbytes)} at {destination.target} "

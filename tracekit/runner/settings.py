@@ -15,7 +15,7 @@ _DEEPEST_TREE = 30
 
 @dataclass(frozen=True)
 class Settings:
-    """How long to sample, and how. "auto" is replaced by what it stands for."""
+    """How long to sample, and how. `choices` replaces "auto" once the model is known."""
 
     draws: int
     warmup: int
@@ -27,10 +27,12 @@ class Settings:
     chain_method: str
     precision: str | None
     log_likelihood: bool = False
+    pool_adaptation: bool = False
+    group_size: int | None = None
+    """How many chains advance together."""
 
     def __post_init__(self) -> None:
         draws = whole_number("draws", self.draws, 1, MOST_ITERATIONS)
-        methods = {"auto": "interleaved", "vectorised": "vectorized"}
         vars(self).update(
             draws=draws,
             warmup=whole_number("warmup", self.warmup, 0, MOST_ITERATIONS),
@@ -39,12 +41,15 @@ class Settings:
             thin=whole_number("thin", self.thin, 1, draws),
             save_warmup=bool(self.save_warmup),
             log_likelihood=bool(self.log_likelihood),
-            adaptation=_choice("adaptation", self.adaptation, ["stan"], {"auto": "stan"}),
+            pool_adaptation=bool(self.pool_adaptation),
+            adaptation=_choice(
+                "adaptation", self.adaptation, ["auto", "stan", "fisher", "low_rank"], {}
+            ),
             chain_method=_choice(
                 "chain_method",
                 self.chain_method,
-                ["interleaved", "sequential", "vectorized"],
-                methods,
+                ["auto", "parallel", "sequential", "vectorized"],
+                {"vectorised": "vectorized"},
             ),
         )
         if self.precision is not None:
@@ -56,9 +61,9 @@ class Settings:
 
     @property
     def chain_groups(self) -> list[range]:
-        """The chains that advance together, in order."""
-        size = self.chains if self.vectorized else 1
-        return [range(first, first + size) for first in range(0, self.chains, size)]
+        """The chains that advance together, in order. The last group may be short."""
+        size, chains = self.group_size or 1, range(self.chains)
+        return [chains[first : first + size] for first in chains[::size]]
 
 
 @dataclass(frozen=True)
@@ -160,9 +165,9 @@ class Request:
         vars(self)["initial_values"] = each if each[0] else None
 
 
-def replay_request(model: Any, args: Any, kwargs: Any, run: Mapping[str, Any]) -> Request:
-    """For running a model again. The run's seed gives `numpyro.param` sites the run's values."""
-    settings = Settings(1, 0, 1, run.get("seed", 0), 1, False, "auto", "auto", None)
+def replay_request(model: Any, args: Any, kwargs: Any) -> Request:
+    """For running a model again, without sampling it."""
+    settings = Settings(1, 0, 1, 0, 1, False, "auto", "auto", None)
     return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}), 0)
 
 

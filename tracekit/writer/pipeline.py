@@ -78,10 +78,11 @@ class Pipeline:
             for part, own in parts:
                 self._feed(part, own, draws, wait=timeout is None)
 
-    def seal(self) -> None:
-        """Send half-filled buffers on their way, because their chains are going to rest."""
+    def seal(self, chains: range) -> None:
+        """Send half-filled buffers on their way, because these chains are going to rest."""
         with self._changed:
-            self.staging.seal_all()
+            for warmup in (False, True):
+                self.staging.seal_overlapping(Lane(warmup, chains))
             self._changed.notify_all()
 
     def call(self, run: Callable[[Store], T]) -> T:

@@ -94,7 +94,7 @@ class Staging:
         at = self._position(lane)
         end = at + part.stop - part.start
         if lane not in self._open:
-            self._seal_overlapping(lane)
+            self.seal_overlapping(lane)
         buffers = self._open.setdefault(lane, {})
         for array in self.arrays[lane.warmup]:
             if array.path not in buffers:
@@ -127,7 +127,7 @@ class Staging:
     def _position(self, lane: Lane) -> int:
         return self.counts[lane.warmup][lane.chains.start]
 
-    def _seal_overlapping(self, lane: Lane) -> None:
+    def seal_overlapping(self, lane: Lane) -> None:
         for other in list(self._open):
             apart = other.chains.stop <= lane.chains.start or lane.chains.stop <= other.chains.start
             if other.warmup == lane.warmup and not apart:

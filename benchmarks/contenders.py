@@ -1,0 +1,88 @@
+"""One whole run of a workload by one sampler, as its users would write it. `compare` times these.
+
+Each leaves the draws of `x`, and the gradients that it spent after warmup, in result.npz.
+"""
+
+import sys
+
+import numpy as np
+
+WARMUP = {"outer": 200, "logistic": 300}
+
+
+def numpyro_model(workload):
+    import numpyro
+
+    import workloads
+
+    numpyro.enable_x64()
+    return getattr(workloads, workload), workloads.logistic_data() if workload == "logistic" else {}
+
+
+def pymc_outer():
+    import pymc
+
+    with pymc.Model() as model:
+        x, y = pymc.Normal("x", shape=300), pymc.Normal("y", shape=300)
+        pymc.Deterministic("z", x[:, None] * y)
+    return model
+
+
+def with_tracekit(workload, draws):
+    import tracekit
+
+    model, data = numpyro_model(workload)
+    options = {"draws": draws, "warmup": WARMUP[workload], "progress": False}
+    trace = tracekit.sample(model, "run.zarr", model_kwargs=data, **options)
+    return trace.posterior["x"].values, trace.sample_stats["n_steps"].values
+
+
+def with_numpyro(workload, draws, method="sequential"):
+    import numpyro
+
+    numpyro.set_host_device_count(4 if method == "parallel" else 1)
+    import arviz
+    import jax
+
+    model, data = numpyro_model(workload)
+    options = {"num_warmup": WARMUP[workload], "num_samples": draws, "num_chains": 4}
+    kernel = numpyro.infer.NUTS(model)
+    mcmc = numpyro.infer.MCMC(kernel, **options, chain_method=method, progress_bar=False)
+    mcmc.run(jax.random.key(0), extra_fields=["num_steps"], **data)
+    if workload == "outer":
+        arviz.from_numpyro(mcmc).to_zarr("run.zarr")
+    return mcmc.get_samples(group_by_chain=True)["x"], mcmc.get_extra_fields()["num_steps"]
+
+
+def with_nutpie(workload, draws):
+    import os
+
+    import nutpie
+
+    os.mkdir("run.zarr")
+    options = {"draws": draws, "tune": WARMUP[workload], "chains": 4, "save_warmup": False}
+    trace = nutpie.sample(
+        nutpie.compile_pymc_model(pymc_outer()),
+        zarr_store=nutpie.zarr_store.LocalStore(os.path.abspath("run.zarr")),
+        progress_bar=False,
+        **options,
+    )
+    return trace.posterior["x"].values, trace.sample_stats["n_steps"].values
+
+
+def with_pymc(workload, draws):
+    import pymc
+    import zarr
+    from pymc.backends.zarr import ZarrTrace
+
+    store = ZarrTrace(zarr.storage.LocalStore("run.zarr"), draws_per_chunk=20)
+    options = {"tune": WARMUP[workload], "chains": 4, "cores": 1, "progressbar": False}
+    options |= {"nuts_sampler": "pymc", "compute_convergence_checks": False}
+    trace = pymc.sample(draws, model=pymc_outer(), trace=store, **options)
+    return trace.posterior["x"].values, trace.sample_stats["n_steps"].values
+
+
+if __name__ == "__main__":
+    (sampler, *method), workload, draws = sys.argv[1].split("-"), sys.argv[2], int(sys.argv[3])
+    x, steps = globals()[f"with_{sampler}"](workload, draws, *method)
+    np.savez("result.npz", x=x, gradients=np.sum(steps))

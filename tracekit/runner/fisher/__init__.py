@@ -1,0 +1,1 @@
+"""NUTS whose metric is learnt from draws and gradients (Seyboldt et al., arXiv 2603.18845)."""
