@@ -4,14 +4,14 @@ VENV ?= .venv
 TESTS ?= not slow
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 # `make test TESTS=` runs the slow tests too.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist loadscope -m "$(TESTS)"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(TESTS)"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
@@ -19,12 +19,23 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# About an hour on two cores. The second part needs TRACEKIT_REFERENCE_POSTERIORS.
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
+	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
+	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
+
+gpu-check: $(VENV)/.test $(VENV)/.cuda
+	TRACEKIT_NEEDS_GPU=1 $(BIN)/python -m pytest tests/gpu
+	$(BIN)/python benchmarks/compare.py --workloads logistic \
+		--samplers tracekit-cold,tracekit,numpyro-sequential,numpyro-vectorized
+
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: set PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
 	@touch $@

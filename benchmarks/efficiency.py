@@ -30,6 +30,25 @@ def funnel():
     numpyro.sample("x", dist.Normal(0, jnp.exp(scale / 2)).expand([9]))
 
 
+def diamonds_reduced(R, projected, rest, rows):
+    """The density of `diamonds` through a QR decomposition, for metrics that need millions."""
+    b = numpyro.sample("b", dist.Normal().expand([len(R) - 1]))
+    intercept = numpyro.sample("Intercept", dist.StudentT(3, 8, 10))
+    sigma = numpyro.sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))
+    squares = rest + jnp.sum((projected - R @ jnp.append(b, intercept)) ** 2)
+    numpyro.factor("Y", -rows * jnp.log(sigma) - squares / (2 * sigma**2))
+
+
+def data_of(model):
+    if model is not diamonds_reduced:
+        return {} if model is funnel else posteriors.data_of(model)
+    data = posteriors.data_of(posteriors.diamonds)
+    y = data["Y"]
+    Q, R = np.linalg.qr(np.column_stack([data["X"], np.ones(len(y))]))
+    rest = np.sum((y - Q @ (Q.T @ y)) ** 2)
+    return {"R": R, "projected": Q.T @ y, "rest": rest, "rows": len(y)}
+
+
 def with_tracekit(model, data, adaptation, seed, precision):
     with tempfile.TemporaryDirectory() as folder:
         options = {"adaptation": adaptation, "precision": precision, "save_warmup": True}
@@ -72,7 +91,7 @@ def with_nutpie(model, data, adaptation, seed, precision):
 
 
 def measure(model, sampler, seeds, precision):
-    data = {} if model is funnel else posteriors.data_of(model)
+    data = data_of(model)
     run = with_nutpie if sampler.startswith("nutpie") else with_tracekit
     rows = []
     for seed in range(seeds):
@@ -101,7 +120,7 @@ def main():
     for sampler in options.samplers.split(","):
         costs = []
         for name in options.models.split(","):
-            model = funnel if name == "funnel" else getattr(posteriors, name)
+            model = globals().get(name) or getattr(posteriors, name)
             figures = measure(model, sampler, options.seeds, options.precision)
             costs.append(figures["gradients_per_ess"])
             print(json.dumps({"sampler": sampler, "model": name, **figures}), flush=True)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import uuid
@@ -30,6 +31,17 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each run would search every imported module for garbage
+
+
+@pytest.fixture(scope="session", autouse=True)
+def early_s3_server(request):
+    """It takes no writes for its first 15 s, which other tests can use."""
+    if shutil.which("weed") and any("s3_port" in t.fixturenames for t in request.session.items):
+        request.getfixturevalue("s3_port")
 
 
 @pytest.fixture

@@ -90,7 +90,10 @@ def without_credentials(text: str) -> str:
 
 def describe(error: BaseException) -> str:
     """Someone else's exception, short enough to quote in a message of ours."""
-    text = without_credentials(str(error)).strip().split("\n\n")[0]
+    text = without_credentials(str(error)).strip()
+    if "Traceback (most recent call last)" in text:  # how JAX reports a callback's error
+        text = text.splitlines()[-1]
+    text = text.split("\n\n")[0]
     text = printable(text.split(" [source locations=")[0]).rstrip(".")
     if len(text) > 400:  # the cause may come first or last
         text = f"{text[:250]} ... {text[-150:]}"

@@ -14,6 +14,8 @@ from regression import X, Y, model, run
 import tracekit
 from support import SINKS, assert_same_bits, snapshot, store_arrays
 
+pytestmark = pytest.mark.both
+
 
 def numpyros(trace):
     with jax.enable_x64():

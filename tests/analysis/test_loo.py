@@ -11,6 +11,8 @@ from regression import X, Y, model
 import tracekit
 from support import store_arrays
 
+pytestmark = pytest.mark.both
+
 ARVIZ_1 = version("arviz") >= "1"
 
 

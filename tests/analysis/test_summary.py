@@ -19,6 +19,8 @@ from support import draws, python, schema, spy_sink, store_arrays
 from tracekit.cli import main
 from tracekit.diagnostics.series import COPIES, Batch
 
+pytestmark = pytest.mark.both
+
 needs_arviz_1 = pytest.mark.skipif(version("arviz") < "1", reason="ArviZ 1 needs Python 3.12")
 
 

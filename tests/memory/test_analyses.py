@@ -24,7 +24,7 @@ def peak(analysis, target, budget):
         "--budget",
         budget,
     ]
-    variables = environment(TRACEKIT_COMPILE_CACHE="off")
+    variables = environment(TRACEKIT_COMPILE_CACHE="off")  # or only the floor would compile
     return last_json(subprocess.run(command, env=variables, capture_output=True, text=True))["peak"]
 
 

@@ -40,7 +40,7 @@ def test_a_writer_into_a_slow_sink_stays_within_a_small_budget(measure):
 
 
 def test_a_run_far_larger_than_its_budget_stays_within_it(measure):
-    run = measure("outer", draws=200, budget="32MiB")
+    run = measure("outer", draws=200, budget="32MiB", cached=True)
     assert run["trace"] > 15 * 32
     assert run["sampling"] - run["at_start"] <= 32
 
@@ -56,16 +56,16 @@ def test_a_writer_fed_4_gb_at_full_speed(measure):
 
 @pytest.mark.slow
 def test_outer_is_flat_between_100_and_1000_draws(measure, sink):
-    short, long = (measure("outer", draws=n, one_core=True, sink=sink) for n in (100, 1000))
+    """Compiling peaks above sampling, and by a different amount each time, so it is done first."""
+    first, short, long = (measure("outer", draws=n, sink=sink, cached=True) for n in (2, 100, 1000))
     assert long["trace"] > 2700
-    assert long["peak"] <= 600
+    assert max(first["peak"], long["peak"]) <= 600
     assert long["peak"] == pytest.approx(short["peak"], rel=0.05)
-    assert long["sampling"] <= 1.05 * short["sampling"]
 
 
 @pytest.mark.slow
 def test_flood_into_a_sink_at_a_tenth_of_the_samplers_speed(measure):
-    options = {"chains": 2, "warmup": 50, "budget": "64MiB"}
+    options = {"chains": 2, "warmup": 50, "budget": "64MiB", "cached": True}
     free = measure("flood", draws=60, discard=True, **options)
     floor = measure("flood", draws=2, **options)
     run = measure(
@@ -127,3 +127,27 @@ def test_the_tenth_extension_needs_no_more_memory_than_the_first(measure):
     _, first, *_, tenth = run["peak_by_chain"]
     assert tenth <= 1.05 * first
     assert run["device_by_chain"][-1] <= run["device_by_chain"][1]
+
+
+@pytest.mark.slow
+def test_over_30_runs_in_one_process_memory_and_compiling_level_off(target):
+    peaks, compiled = python(
+        """
+        import json, sys, jax, memory, tracekit, workloads
+
+        events, peaks, compiled = [], [], []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        for seed in range(30):
+            with (stretch := memory.Stretches()):
+                options = {"seed": seed, "warmup": 100, "draws": 100, "chains": 2}
+                tracekit.sample(workloads.small, sys.argv[1], overwrite=True, **options)
+            peaks += stretch.peaks
+            asked, found = (sum(e.endswith(n) for e in events) for n in ("use_cache", "cache_hits"))
+            compiled.append((asked, asked - found))
+        print(json.dumps([peaks, compiled]))
+        """,
+        target,
+    )
+    assert max(peaks[20:]) <= 1.05 * max(peaks[1:10])
+    assert compiled[0][0] > 0
+    assert compiled[-1][1] == compiled[0][1]

@@ -16,6 +16,7 @@ def state_of(trace, entry=1):
 
 
 @pytest.mark.parametrize("adaptation", ["stan", "fisher", "low_rank"])
+@pytest.mark.slow
 def test_stops_inside_an_adaptation_window_and_on_its_edges_change_nothing(
     tmp_path, monkeypatch, adaptation
 ):

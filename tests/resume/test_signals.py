@@ -1,5 +1,7 @@
 import contextlib
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +11,8 @@ from resumable import after_each_iteration, assert_same_run, run
 
 import tracekit
 from support import ROOT, committed, environment, spy_sink, wait_until
+
+pytestmark = pytest.mark.both
 
 SIGNALS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit, signal.SIGUSR1: SystemExit}
 
@@ -104,6 +108,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_transition(target):
     assert tracekit.verify(target, progress=False).draws == 0
 
 
+@pytest.mark.slow
 def test_the_command_exits_with_75_until_the_run_is_finished(target):
     command = ["-m", "tracekit", "sample", ROOT / "examples/eight_schools.py", target, "--resume"]
     command += ["--thin=100", "--chains=1", "--commit-interval=0.1"]
@@ -118,3 +123,23 @@ def test_the_command_exits_with_75_until_the_run_is_finished(target):
     with started(*command, f"--draws={100 * (draws + 2)}") as process:
         assert process.wait(120) == 0
     assert tracekit.open(target).draws == draws + 2
+
+
+@pytest.mark.slow
+def test_the_slurm_script_of_the_docs_asks_to_be_queued_again(tmp_path):
+    (script,) = re.findall(
+        r"```bash\n(.*?)```", (ROOT / "docs/long-runs.md").read_text(), re.DOTALL
+    )
+    shutil.copy(ROOT / "examples/eight_schools.py", tmp_path / "model.py")
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    flags = ["--thin=100", "--chains=1", "--commit-interval=0.1", "--draws=100000000"]
+    options = {"cwd": tmp_path, "env": environment(PATH=path, SLURM_JOB_ID="7")}
+    with subprocess.Popen(["bash", "-c", script, "job", *flags], **options) as job:
+        try:
+            wait_until(lambda: min(committed(tmp_path / "run.zarr")))
+        finally:
+            job.send_signal(signal.SIGUSR1)
+        assert job.wait(30) == 75
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"

@@ -14,6 +14,8 @@ from numpyro.infer import MCMC, NUTS
 import tracekit
 from support import python
 
+pytestmark = pytest.mark.both
+
 Y = np.arange(12.0).reshape(4, 3) / 7
 DAYS = pd.date_range("2024-01-01", periods=4)
 ATTRS = {"none": None, "flag": True, "nested": {"a": [1]}, "scalar": np.float32(2)}

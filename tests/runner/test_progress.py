@@ -34,6 +34,7 @@ def funnel():
 
 
 ROUGH = {"draws": 300, "warmup": 100, "chains": 2, "max_tree_depth": 4, "target_accept": 0.4}
+ROUGH["adaptation"] = "stan"
 
 
 def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, monkeypatch):
@@ -108,7 +109,11 @@ def test_a_model_that_fails_mid_run_keeps_its_draws(target):
         x = jax.lax.stop_gradient(x)
         numpyro.deterministic("y", jax.pure_callback(lambda x: x + 0 * next(calls), x, x))
 
-    with pytest.raises(tracekit.ModelError, match="Sampling failed"):
-        tracekit.sample(model, target, draws=50, warmup=10, chains=2, progress=False)
+    with pytest.raises(
+        tracekit.ModelError, match="Sampling failed: JaxRuntimeError: StopIteration"
+    ):
+        tracekit.sample(
+            model, target, draws=50, warmup=10, chains=2, progress=False, chain_method="sequential"
+        )
     trace = tracekit.open(target)
     assert (trace.status, trace.chain_draws[0]) == ("failed", 50)

@@ -60,17 +60,20 @@ def test_thinning_keeps_every_nth_draw_and_chains_do_not_depend_on_their_number(
         assert_same_bits(trace[group], full[group].isel(chain=[0], draw=slice(6, None, 7)))
 
 
+@pytest.mark.slow
 def test_the_high_bits_of_a_seed_count(sample, full):
     other = sample(model, **OPTIONS | {"seed": 1})
     assert (other.posterior["x"] != full.posterior["x"]).all()
 
 
+@pytest.mark.slow
 def test_vectorized_chains_do_not_depend_on_the_budget_either(sample):
     options = OPTIONS | {"chain_method": "vectorised", "chains": 5}
     small, large = (sample(model, memory_budget=size, **options) for size in ("8MiB", "1GiB"))
     assert_same_bits(small.posterior, large.posterior)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_trace_through_every_sink(tmp_path):
     options = {"draws": 30, "warmup": 30, "chains": 2, "save_warmup": True, "progress": False}
     options["coords"] = {"x_dim_0": pd.date_range("2024-01-01", periods=40)}

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+import xarray as xr
 
 import tracekit
 from support import SINKS, assert_holds_its_draws, python, write
@@ -17,7 +18,7 @@ def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
     promises = python(
         """
         import json, os, random, signal, sys, time, tracekit
-        import tracekit_hdf5.sink, tracekit_zarr.sink, tensorstore
+        import tracekit_hdf5.sink, tracekit_zarr.sink, tracekit_tensorstore.sink
         from support import draws, schema
 
         store, sink, kills = sys.argv[1:]
@@ -53,8 +54,9 @@ def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
             assert trace.status == "running"
             assert promised <= trace.draws <= promised + 7
             assert_holds_its_draws(trace, 1000)
-        with tracekit.sinks()[sink].info.plain_reader(tracekit.Target(str(target))) as plain:
-            lp = plain["sample_stats"]["lp"][0].values
+        engine = "h5netcdf" if sink == "hdf5" else "zarr"
+        with xr.open_dataset(target, group="sample_stats", engine=engine) as plain:
+            lp = plain["lp"][0].values
         assert lp[:promised].tolist() == list(range(promised))
         assert len(lp) == (7000 if sink == "hdf5" else trace.draws)
     shutil.rmtree(store.parent)

@@ -15,6 +15,8 @@ from tracekit import Variable
 from tracekit_conformance.model import Model
 from tracekit_conformance.subject import Setup, Subject
 
+pytestmark = pytest.mark.both
+
 
 @pytest.fixture
 def target(tmp_path):

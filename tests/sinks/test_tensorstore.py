@@ -11,6 +11,8 @@ from support import assert_holds_its_draws, python, snapshot, write
 from tracekit_conformance.model import Model
 from tracekit_conformance.subject import Setup, Subject
 
+pytestmark = pytest.mark.both
+
 PAIRS = [("zarr", "tensorstore"), ("tensorstore", "zarr")]
 
 

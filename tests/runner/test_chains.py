@@ -1,0 +1,120 @@
+"""Threads, devices, and a device's memory."""
+
+import jax
+import numpy as np
+import pytest
+from numpyro.infer import BarkerMH
+
+import tracekit
+import workloads
+from support import assert_same_bits, environment, python
+from tracekit.runner import engines, memory, prepare, worker
+
+
+def model():
+    workloads.outer(5)
+
+
+@pytest.fixture(scope="module")
+def alone(sample):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "cores", lambda: 1)
+        return sample(model, chains=5, draws=300)
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(3, 3), (16, 5)])
+def test_threads_give_the_bits_of_one(sample, alone, monkeypatch, capsys, cores, threads):
+    """With 16 cores each also stores on a second thread."""
+    monkeypatch.setattr(memory, "cores", lambda: cores)
+    trace = sample(model, chains=5, draws=300, commit_interval=0, progress=True)
+    assert f"on {threads} threads of cpu" in capsys.readouterr().err
+    assert trace.settings["chain_method"] == "parallel"
+    for group in alone.groups:
+        assert_same_bits(alone[group], trace[group])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["auto", "vectorized"])
+def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, target, method):
+    """With a kernel that is quick to compile, as that is done for each device."""
+    chains = 6 if method == "auto" else 7
+    flags = "--xla_force_host_platform_device_count=4"
+    used = python(
+        """
+        import json, sys, tracekit, test_chains
+        from tracekit.runner.engines import Engine
+
+        used, advance = set(), Engine.advance
+
+        def noting(*arguments):
+            state, *rest = advance(*arguments)
+            used.add(state.potential_energy.device.id)
+            return state, *rest
+
+        Engine.advance = noting
+        options = {"chain_method": sys.argv[2], "chains": int(sys.argv[3]), "commit_interval": 0}
+        kernel = test_chains.BarkerMH(test_chains.model)
+        tracekit.sample(kernel, sys.argv[1], draws=200, warmup=40, **options)
+        print(json.dumps(sorted(used)))
+        """,
+        target,
+        method,
+        chains,
+        env=environment(XLA_FLAGS=flags),
+    )
+    assert used == [0, 1, 2, 3]
+    options = {"draws": 300, "warmup": 40, "chains": chains, "resume": True, "progress": False}
+    trace = tracekit.sample(BarkerMH(model), target, **options)
+    assert len(np.unique(trace.posterior["x"][:, -1, 0])) == chains
+    assert trace.settings["group_size"] == (1 if method == "auto" else 2)
+    if method == "auto":
+        assert_same_bits(sample(BarkerMH(model), chains=6, draws=300).posterior, trace.posterior)
+
+
+@pytest.mark.parametrize("place", ["advance", "record"])
+@pytest.mark.slow
+def test_after_running_out_of_device_memory_the_run_goes_on_in_smaller_blocks(
+    sample, alone, monkeypatch, place
+):
+    usual, first = getattr(engines.Engine, place), []
+
+    def failing(engine, *arguments):
+        first.append(engine)
+        if engine is first[0] and len(first) > 6:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return usual(engine, *arguments)
+
+    monkeypatch.setattr(engines.Engine, place, failing)
+    with pytest.warns(tracekit.TracekitWarning, match="smaller blocks"):
+        trace = sample(model, chains=5, draws=300)
+    assert first[-1].block == first[0].block // 2
+    np.testing.assert_allclose(trace.posterior["z"], alone.posterior["z"], atol=1e-3)
+
+
+def test_running_out_of_memory_in_the_smallest_block_ends_the_run_resumably(sample, monkeypatch):
+    def failing(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(worker.Worker, "_store", failing)
+    monkeypatch.setattr(engines.Engines, "shrink", lambda *_: False)
+    with pytest.raises(tracekit.ModelError, match="Out of memory"):
+        sample(model)
+
+
+@pytest.mark.slow
+def test_groups_are_as_large_as_the_devices_free_memory_allows(sample, monkeypatch):
+    needs, device_bytes = [], engines.Engine.device_bytes
+
+    def noting(engine):
+        needs.append(device_bytes(engine))
+        return needs[-1]
+
+    monkeypatch.setattr(engines.Engine, "device_bytes", noting)
+    monkeypatch.setattr(prepare, "free_memory", lambda _: 2_000_000)
+    trace = sample(model, chains=7, chain_method="vectorized", pool_adaptation=True)
+    size = trace.settings["group_size"]
+    assert 1 < size < 7
+    assert needs[-1] < 2_000_000 < needs[0]
+    steps = trace.sample_stats["step_size"][:, -1].values
+    assert len(set(steps[:size])) == 1
+    assert len(set(steps)) == -(-7 // size)
