@@ -84,7 +84,7 @@ def printable(text: object) -> str:
 
 def without_credentials(text: str) -> str:
     """Every URL in `text` without its user, password and query."""
-    text = re.sub(r"://[^\s'\"]*@", "://", text)
+    text = re.sub(r"://(?=[^/\s]*[:@])[^\s'\"]*@", "://", text)
     return re.sub(r"(://[^\s'\"?]*)\?[^\s'\"]*", r"\1", text)
 
 

@@ -34,7 +34,8 @@ class Target:
     def __str__(self) -> str:
         if self.scheme is None:
             return printable(self.location)
-        return printable(re.sub(r"://.*@", "://", self.location).split("?")[0])
+        # A secret may hold slashes, and a bucket's key an "@".
+        return printable(re.sub(r"://(?=[^/]*[:@]).*@", "://", self.location).split("?")[0])
 
     def __repr__(self) -> str:
         return f"Target({str(self)!r})"

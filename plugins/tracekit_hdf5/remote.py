@@ -19,6 +19,7 @@ from tracekit import (
     Region,
     SinkError,
     Target,
+    TargetError,
 )
 from tracekit_hdf5.sink import HDF5Sink
 from tracekit_hdf5.tracefile import TraceFile
@@ -54,30 +55,23 @@ class StagedSink:
         self._remote: tuple[Any, TraceFile] | None = None
         # Not the temporary folder, which may be memory, and may not outlast a reboot.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tracekit")
-        name = hashlib.sha256(str(target).encode()).hexdigest()[:16] + ".nc"
+        options = {**target.storage_options, **target.storage_options.get("client_kwargs", {})}
+        endpoint = options.get("endpoint_url")
+        name = hashlib.sha256(f"{target.location} {endpoint}".encode()).hexdigest()[:16] + ".nc"
         self._staged = Path(target.sink_options.get("staging_dir", cache), name)
         self._local = HDF5Sink(target, True, self._staged) if writable else None
         self._replacing = False
+        self._replaces: Any = None
+        """The version of the remote file that an upload may replace."""
         self._as_downloaded = False
 
     def manifest(self) -> Manifest | None:
-        if self._local and (self._replacing or self._staged.exists()):
-            staged = self._local.manifest()
-            if staged and staged.status == "complete":  # its upload failed, or was killed
-                return dataclasses.replace(staged, status="stopped")
-            return staged
-        self._fs.invalidate_cache()
-        try:
-            version = retry(self._fs.ukey, self._remote_path)
-        except FileNotFoundError:
-            self._remote = None
-            return None
-        if self._remote is None or self._remote[0] != version:
-            self._remote = (
-                version,
-                TraceFile(_RemoteFile(self._fs, self._remote_path), self._target),
-            )
-        return self._remote[1].manifest()
+        if self._local is None or not (self._replacing or self._staged_is_latest(self._local)):
+            return self._remote_manifest()
+        staged = self._local.manifest()
+        if staged and staged.status == "complete":  # its upload failed, or was killed
+            return dataclasses.replace(staged, status="stopped")
+        return staged
 
     def declare(self, layout: Layout) -> None:
         self._writer().declare(layout)
@@ -93,25 +87,30 @@ class StagedSink:
         self._writer().finalize(manifest)
         self._as_downloaded = False
         try:
-            retry(self._upload)
+            if not (overtaken := self._version() != self._replaces):
+                retry(self._upload)
         except Exception as error:
             raise SinkError(
                 f"The upload failed ({type(error).__name__}). The trace is kept at {self._staged}"
             ) from error
+        if overtaken:
+            raise TargetError(
+                f"Another writer has replaced it. This trace is kept at {self._staged}"
+            )
         self._writer().clear()
         self._replacing = False
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
-        if self._local and self._replacing:
+        if self._local and (self._replacing or self._staged_is_latest(self._local)):
             return self._local.read(array, region)
         if self._remote is None:
-            self.manifest()
+            self._remote_manifest()
         if self._remote is None:
-            return self._writer().read(array, region)
+            raise TargetError(f"There is no trace at {self._target}. Check the path.")
         return self._remote[1].read(array, region)
 
     def clear(self) -> None:
-        self._replacing = True
+        self._replaces, self._replacing = None, True
         self._writer().clear()
         # Find out now, not after the run, whether the upload will be allowed.
         probe = self._remote_path + ".partial"
@@ -129,13 +128,44 @@ class StagedSink:
 
     def _writer(self) -> HDF5Sink:
         assert self._local is not None, "the sink was opened for reading"
-        if not self._replacing and not self._staged.exists() and self.manifest() is not None:
-            partial = self._staged.with_suffix(".download")
-            retry(self._fs.get_file, self._remote_path, str(partial))
-            os.replace(partial, self._staged)
-            self._as_downloaded = True
-        self._replacing = True
+        if not self._replacing:
+            if not self._staged_is_latest(self._local) and self._remote_manifest() is not None:
+                partial = self._staged.with_suffix(".download")
+                retry(self._fs.get_file, self._remote_path, str(partial))
+                os.replace(partial, self._staged)
+                self._as_downloaded = True
+            self._replaces, self._replacing = self._version(), True
         return self._local
+
+    def _staged_is_latest(self, local: HDF5Sink) -> bool:
+        """A file may be left from a killed run that has since gone on elsewhere."""
+        if (staged := local.manifest()) is None:
+            return False
+        if (remote := self._remote_manifest()) is None:
+            return True
+        if remote.id != staged.id:
+            raise TargetError(
+                f"{self._target} holds one run, and another for it is staged at {self._staged}. "
+                "Move or remove the staged file."
+            )
+        ours, theirs = (sum(map(sum, each.counts.values())) for each in (staged, remote))
+        return ours > theirs or (ours == theirs and remote.status != "complete")
+
+    def _version(self) -> Any:
+        self._fs.invalidate_cache()
+        try:
+            return retry(self._fs.ukey, self._remote_path)
+        except FileNotFoundError:
+            return None
+
+    def _remote_manifest(self) -> Manifest | None:
+        if (version := self._version()) is None:
+            self._remote = None
+            return None
+        if self._remote is None or self._remote[0] != version:
+            file = _RemoteFile(self._fs, self._remote_path)
+            self._remote = version, TraceFile(file, self._target)
+        return self._remote[1].manifest()
 
     def _upload(self) -> None:
         # S3 takes at most 10,000 parts. With autocommit off, a failed upload leaves no object.

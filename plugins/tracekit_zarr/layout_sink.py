@@ -42,6 +42,8 @@ class LayoutSink(ABC):
         self._declared: Layout | None = None
         self._root: tuple[bytes, Manifest | None] | None = None
         self._unclaim = False
+        self._ours: list[bytes] = []
+        """The root that this writer started from or last stored, and any that it tried to since."""
 
     @abstractmethod
     def append(self, block: Block) -> None: ...
@@ -73,6 +75,8 @@ class LayoutSink(ABC):
             if (committed := self.manifest()) is None:
                 self._claim()
             else:
+                assert self._root is not None
+                self._ours = [self._root[0]]
                 self._remove_uncommitted(committed)
             self._declared = committed.layout if committed else Layout(())
         # A path that is new may still hold shards, from a run that died before it committed.
@@ -148,13 +152,11 @@ class LayoutSink(ABC):
 
     def _check_still_ours(self) -> None:
         """An object store has no locks, but the loser of a race can at least stop."""
-        if self.target.scheme and self._root and self._root[1]:
-            ours, stored = self._root, self.manifest()
-            self._root = ours
-            if stored is None or stored.id != ours[1].id:  # type: ignore[union-attr]
-                raise TargetError(
-                    f"Another writer has replaced {self.target}. Give each run its own target."
-                )
+        if self.target.scheme and self._ours and self.files.get(metadata.FILE) not in self._ours:
+            raise TargetError(
+                f"Another writer has replaced {self.target}, or resumed it. "
+                "Give each run its own target."
+            )
 
     def _remove_uncommitted_groups(self) -> None:
         """Readers that ignore consolidated metadata would take a half-written one for whole."""
@@ -188,7 +190,9 @@ class LayoutSink(ABC):
 
     def _put_root(self, document: metadata.Document, manifest: Manifest | None) -> None:
         text = metadata.encode(document)
+        self._ours.append(text)
         self.files.put(metadata.FILE, text)
+        self._ours = [text]
         self._root, self._unclaim = (text, manifest), manifest is None
         self.files.sync()
 

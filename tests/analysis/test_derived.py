@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
+from numpyro.contrib.control_flow import scan
 from regression import X, Y, model, run
 
 import tracekit
@@ -41,6 +42,10 @@ def test_in_the_same_pass_it_changes_no_draw_and_is_extended_with_the_run(origin
     assert_same_bits(original.posterior, trace.posterior)
     np.testing.assert_allclose(trace.log_likelihood["y"], numpyros(trace), rtol=1e-12)
     assert trace.log_likelihood["y"].dims == ("chain", "draw", "row")
+    with pytest.raises(tracekit.InputError, match="The run itself stores"):
+        tracekit.log_likelihood(trace, model, (X, Y + 1))
+    tracekit.log_likelihood(trace, model, (X, Y + 1), group="held_out")
+    assert trace.held_out["y"].mean() < trace.log_likelihood["y"].mean()
 
 
 def test_a_run_with_an_added_group_is_extended_and_loo_notices(fitted, target):
@@ -73,6 +78,7 @@ def test_new_data_get_their_own_shape_labels_and_group(fitted):
     other = tracekit.posterior_predictive(fitted, model, (X + 1,)).posterior_predictive
     assert other["row"].values.tolist() == list(range(30))
     assert fitted.groups[-2:] == ("predictions", "posterior_predictive")
+    assert fitted._coords({"row": 2}) == {}
 
 
 def test_data_without_a_plate_are_predicted_in_their_shape_for_uneven_chains(store, sink):
@@ -160,8 +166,8 @@ def test_mistakes_are_named_and_change_nothing(fitted, target):
         (tracekit.log_likelihood, (X,), {}, "no draws of 'y'. Give the model its data"),
         (tracekit.log_likelihood, (X, Y), {"var_names": "Y"}, "Did you mean 'y'"),
         (tracekit.log_likelihood, (X, Y[:3]), {}, "regression.py, line|broadcast"),
-        (tracekit.posterior_predictive, (X,), {"group": "posterior"}, "cannot replace"),
-        (tracekit.posterior_predictive, (X,), {"group": "observed_data"}, "the trace's data"),
+        (tracekit.posterior_predictive, (X,), {"group": "log_likelihood"}, "cannot replace"),
+        (tracekit.posterior_predictive, (X,), {"group": "observed_data"}, "the run's own"),
     ]:
         with pytest.raises(tracekit.TracekitError, match=message):
             call(fitted, model, args, **options)
@@ -174,3 +180,20 @@ def test_mistakes_are_named_and_change_nothing(fitted, target):
 def test_a_latent_that_was_not_stored_is_never_taken_from_its_prior(target):
     with pytest.raises(tracekit.ModelError, match="no draws of 'sigma'"):
         tracekit.posterior_predictive(run(target, var_names=["line"]), model, (X,))
+
+
+def test_predicting_a_series_from_its_observed_past_comes_with_a_warning(target):
+    def walk(y):
+        step = numpyro.sample("step", dist.HalfNormal())
+
+        def one(last, observed):
+            return numpyro.sample("y", dist.Normal(last, step), obs=observed), None
+
+        scan(one, 0.0, y, length=3)
+
+    trace = store_arrays(target, {"step": np.full((1, 5), 0.01, "f4")})
+    with pytest.warns(tracekit.TracekitWarning, match="one step ahead"):
+        tracekit.posterior_predictive(trace, walk, (np.array([5.0, 9, 1]),))
+    assert trace.posterior_predictive["y"][0, 0].values == pytest.approx([0, 5, 9], abs=0.1)
+    tracekit.posterior_predictive(trace, walk, (None,))
+    assert trace.posterior_predictive["y"][0, 0].values == pytest.approx([0, 0, 0], abs=0.1)

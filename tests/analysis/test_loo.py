@@ -77,3 +77,11 @@ def test_a_masked_observation_counts_nothing_and_arviz_is_optional(target, monke
 def test_without_a_group_or_a_model_it_says_what_to_do(original):
     with pytest.raises(tracekit.InputError, match="Pass the model"):
         tracekit.loo(original)
+
+
+def test_an_outlier_whose_tail_cannot_be_fitted_is_warned_of(target):
+    mu = np.random.default_rng(0).normal(size=(2, 200))
+    terms = -((np.array([0.0, 1e5]) - mu[..., None] / 9) ** 2) / 2
+    trace = store_arrays(target, {"mu": mu}, groups={"log_likelihood": {"y": terms}})
+    with pytest.warns(tracekit.TracekitWarning, match="for 1 of 2 observations"):
+        assert tracekit.loo(trace).warning

@@ -49,7 +49,7 @@ def test_each_problem_is_named_and_text_stays_text(target, capsys):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(4, 200, 3))
     noise[0, :, 2] += 5
-    posterior = {HOSTILE: noise, "lost": np.full((4, 200), np.nan), "fixed": np.ones((4, 200))}
+    posterior = {HOSTILE: noise, "lost": np.full((4, 200), np.nan), "fixed": np.full((4, 200), 0.1)}
     stats = {"energy": noise[..., 0].cumsum(axis=1), "diverging": np.eye(4, 200, dtype=bool)}
     options = {"groups": {"sample_stats": stats}, "attrs": {HOSTILE: HOSTILE}}
     store_arrays(target, posterior, {"k": ["a", "b", "<b>"]}, {HOSTILE: ["k"]}, **options)

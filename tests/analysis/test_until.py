@@ -58,7 +58,7 @@ def test_a_callback_sees_each_commit_also_of_a_staged_file(s3):
 
     def callback(trace):
         seen.append((trace.status, trace.draws, trace.posterior["sigma"].values.size))
-        return seen  # truthy, but not True
+        return trace.posterior  # truthy, but not True
 
     trace = run(f"{s3.prefix}/run.nc", storage_options=s3.options, callback=callback, **UNTIL)
     assert seen[:2] == [("running", 100, 200), ("running", 150, 300)]

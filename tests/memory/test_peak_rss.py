@@ -39,10 +39,12 @@ def test_a_writer_into_a_slow_sink_stays_within_a_small_budget(measure):
     assert run["sampling"] - run["at_start"] <= 16
 
 
+@pytest.mark.slow
 def test_a_run_far_larger_than_its_budget_stays_within_it(measure):
-    run = measure("outer", draws=200, budget="32MiB", cached=True)
+    # The floor's own sampling takes about 16 MiB: threads, and code used for the first time.
+    floor, run = (measure("outer", draws=n, budget="32MiB", cached=True) for n in (2, 200))
     assert run["trace"] > 15 * 32
-    assert run["sampling"] - run["at_start"] <= 32
+    assert run["sampling"] - run["at_start"] <= floor["sampling"] - floor["at_start"] + 32
 
 
 @pytest.mark.slow

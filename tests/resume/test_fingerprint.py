@@ -1,5 +1,3 @@
-import contextlib
-import dataclasses
 import functools
 import inspect
 import shutil
@@ -94,17 +92,16 @@ def test_data_in_tables_and_dicts_counts_and_paths_do_not():
     assert _digest(data()) == _digest(data(path="/b")) != _digest(data(x=1.5))
 
 
-def test_on_another_device_or_version_it_goes_on_with_a_warning(finished):
-    info = tracekit.sinks()["zarr"].info
-    with contextlib.closing(info.open(tracekit.Target(str(finished)), True)) as sink:
-        manifest = sink.manifest()
-        elsewhere = {"device": "H100", "versions": {**manifest.run["versions"], "jax": "0.1"}}
-        sink.commit(dataclasses.replace(manifest, run=manifest.run | elsewhere))
-    with pytest.raises(tracekit.ResumeError, match="the density of 'mu' differs"):
-        run(finished, draws=70, **edited("scale=5.0", "scale=6.0"))
-    with pytest.warns(
-        tracekit.TracekitWarning, match="may differ: device H100 is now cpu, jax 0.1"
+def test_on_another_device_or_version_it_goes_on_with_a_warning(finished, monkeypatch):
+    monkeypatch.setattr("tracekit.runner.fingerprint.processor", lambda: "Z80")
+    monkeypatch.setattr("tracekit.runner.fingerprint.version", lambda _: "9.9")
+    for change, message in (
+        (edited("scale=5.0", "scale=6.0"), "the density of 'mu' differs"),
+        (edited("obs=y", "obs=y + 1e-4"), "the data in 'y' differ"),
     ):
+        with pytest.raises(tracekit.ResumeError, match=message):
+            run(finished, draws=70, **change)
+    with pytest.warns(tracekit.TracekitWarning, match=r"may differ: .* is now Z80, .* is now 9\.9"):
         assert run(finished, draws=70).draws == 70
 
 

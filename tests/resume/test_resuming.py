@@ -119,7 +119,8 @@ def test_a_run_resumes_once_a_lost_s3_server_is_back(s3, relay, monkeypatch, unb
     url, lost, relay.refuses = f"{s3.prefix}/{name}", [], lose
     with pytest.raises(tracekit.SinkError):
         run(url, storage_options=relay.options)
-    assert run(url, storage_options=s3.options).status == "complete"
+    relay.refuses = lambda *_: False
+    assert run(url, storage_options=relay.options).status == "complete"
     assert_same_run(tracekit.open(url, storage_options=s3.options), unbroken)
 
 

@@ -89,6 +89,8 @@ def test_a_copy_of_a_run_that_has_gone_on_has_no_stale_state(target):
         writer.flush(state=3)
     with pytest.warns(tracekit.TracekitWarning, match="cannot be resumed"):
         tracekit.convert(earlier, target.with_suffix(".nc"), progress=False)
+    with pytest.raises(tracekit.ResumeError, match="no checkpoint"):
+        TraceWriter(target.with_suffix(".nc"), schema(1), resume=True)
 
 
 @pytest.mark.slow

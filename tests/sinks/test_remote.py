@@ -94,6 +94,40 @@ def test_a_failed_upload_keeps_the_staged_file_and_says_where(s3, relay):
     (kept,) = (word.rstrip(".") for word in str(caught.value).split() if os.path.isabs(word))
     assert_holds_its_draws(trace := tracekit.open(kept))
     assert trace.draws == 20
+    relay.refuses = lambda *_: False
+    url = f"{s3.prefix}/run.nc"
+    tracekit.convert(kept, url, storage_options=relay.options, overwrite=True, progress=False)
+    assert_holds_its_draws(trace := tracekit.open(url, storage_options=s3.options))
+    assert (trace.status, trace.draws) == ("complete", 20)
+
+
+def test_a_stale_staged_file_never_replaces_a_run_that_went_on_elsewhere(tmp_path):
+    def writer(machine):
+        options = {"sink_options": {"staging_dir": tmp_path / machine}, "resume": True}
+        return tracekit.TraceWriter(f"memory://{tmp_path.name}/run.nc", schema(1), **options)
+
+    with writer("a") as first:
+        first.append(**draws(0, 0, 3))
+    overtaken = writer("a")
+    with writer("b") as second:
+        second.append(**draws(0, 3, 15))
+    with pytest.raises(tracekit.SinkError, match="Another writer has replaced"):
+        overtaken.finalize()
+    with writer("a") as third:
+        assert third.chain_draws == (15,)
+    assert_holds_its_draws(third.finalize())
+
+
+def test_of_two_writers_that_resume_one_store_the_overtaken_one_stops(tmp_path):
+    url = f"memory://{tmp_path.name}/a@v1/run.zarr"
+    old = tracekit.TraceWriter(url, schema(1), resume=True)
+    old.append(**draws(0, 0, 3))
+    old.flush()
+    with tracekit.TraceWriter(url, schema(1), resume=True) as new:
+        new.append(**draws(0, 3, 20))
+    with pytest.raises(tracekit.SinkError, match=r"a@v1/run\.zarr, or resumed it"):
+        old.finalize()
+    assert (tracekit.open(url).status, tracekit.open(url).draws) == ("complete", 20)
 
 
 def test_the_commands_reach_s3(s3, tmp_path, capsys):

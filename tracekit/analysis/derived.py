@@ -13,6 +13,8 @@ from tracekit.target import Location
 from tracekit.trace.trace import Trace, as_trace
 from tracekit.writer.addition import adding_to
 
+_THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
+
 
 def log_likelihood(
     trace: Trace | Location,
@@ -21,19 +23,19 @@ def log_likelihood(
     model_kwargs: Mapping[str, Any] | None = None,
     *,
     var_names: str | Sequence[str] | None = None,
+    group: str = "log_likelihood",
     memory_budget: int | str = "256MiB",
     progress: bool = True,
 ) -> Trace:
     """Store each observation's log likelihood at every draw, and return the trace.
 
     The group appears whole or not at all, and replaces an earlier one only once it is whole.
-    `var_names` are the observed sites to take; by default, all.
+    `var_names` are the observed sites to take; by default, all. Another `group` keeps the values
+    for held-out data apart.
     """
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
     call = model, model_args, mapping("model_kwargs", model_kwargs)
-    return _derive(
-        trace, call, "log_likelihood", lambda r: r.log_likelihood(names, budget), budget, progress
-    )
+    return _derive(trace, call, group, lambda r: r.log_likelihood(names, budget), budget, progress)
 
 
 def posterior_predictive(
@@ -60,7 +62,7 @@ def posterior_predictive(
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
     seed, labels = whole_number("seed", seed, 0, 2**64 - 1), mapping("coords", coords)
     call = model, model_args, mapping("model_kwargs", model_kwargs)
-    if Variable("x", group=group).group in ("posterior", "sample_stats", "log_likelihood"):
+    if group == "log_likelihood":
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."
         )
@@ -80,6 +82,8 @@ def _derive(
 ) -> Trace:
     from tracekit.runner.replay import replaying
 
+    if Variable("x", group=group).group in _THE_RUNS:
+        raise InputError(f"The group {group!r} is the run's own. Choose another.")
     trace = as_trace(trace)
     with adding_to(trace._source) as addition, replaying(Trace(addition.source), *call) as replay:
         counts = replay.trace.chain_draws
@@ -88,7 +92,8 @@ def _derive(
         program = build(replay)
         sizes = {dim: n for v in program.variables for dim, n in zip(v.dims, v.shape, strict=True)}
         # New data of the old length need not have the old labels.
-        known = replay.trace._coords(sizes) if replay.has_stored_data() else {}
+        same_data = replay.has_stored_data()
+        known = replay.trace._coords(sizes) if same_data else {}
         schema = Schema(
             chains=len(counts),
             draws=max(counts),
@@ -107,6 +112,6 @@ def _derive(
                 for chain, count in enumerate(counts)
                 for block in program.blocks(chain, count, advance)
             )
-            manifest = addition.add(group, schema, plan, blocks)
+            manifest = addition.add(group, schema, plan, blocks, same_data=same_data)
     trace._refresh(manifest)
     return trace

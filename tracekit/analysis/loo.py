@@ -23,7 +23,6 @@ from tracekit.trace.trace import Trace, as_trace
 
 _GROUP = "log_likelihood"
 _STRIP_BYTES = 4 * MIB
-_MOST_TAIL_BYTES = 64 * MIB
 _THREAD_BYTES = 4 * MIB
 
 
@@ -33,6 +32,7 @@ class _Matrix:
 
     shape: tuple[int, ...]
     dims: tuple[str, ...]
+    coords: Mapping[Any, Any]
     tile: tuple[int, ...]
     """The smallest box that is worth asking for."""
     strips: Callable[[Region], Iterator[Any]]
@@ -80,14 +80,20 @@ def loo(
         tail = min(max(tail_length(samples, reff), LEAST_TAIL), samples - 1)
         elpd, lppd, pareto_k = _pointwise(matrix, samples, tail, budget, progress)
     good_k = min(1 - 1 / math.log10(samples), 0.7)
-    if doubtful := int((pareto_k > good_k).sum()):
+    # No tail can be fitted to a gross outlier's ratios, nor to a masked observation's equal ones.
+    unfitted = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
+    if doubtful := int(((pareto_k > good_k) | unfitted).sum()):
         warnings.warn(
-            f"Pareto k is above {good_k:.2f} for {doubtful:,} of {elpd.size:,} observations, so "
-            "LOO is unreliable for them. Look at .pareto_k, and consider a more robust model.",
+            f"Pareto k is above {good_k:.2f}, or NaN, for {doubtful:,} of {elpd.size:,} "
+            "observations, so LOO is unreliable for them. "
+            "Look at .pareto_k, and consider a more robust model.",
             TracekitWarning,
             stacklevel=2,
         )
-    labels = trace._coords(dict(zip(matrix.dims, matrix.shape, strict=True)))
+
+    def labelled(values: Any, name: str) -> Any:
+        return xr.DataArray(values, matrix.coords, matrix.dims, name)
+
     return as_result(
         elpd=float(elpd.sum()),
         se=math.sqrt(elpd.size * elpd.var(ddof=1)) if elpd.size > 1 else math.nan,
@@ -97,8 +103,8 @@ def loo(
         scale="log",
         warning=bool(doubtful),
         good_k=good_k,
-        elpd_i=xr.DataArray(elpd, labels, matrix.dims, "elpd_i"),
-        pareto_k=xr.DataArray(pareto_k, labels, matrix.dims, "pareto_k"),
+        elpd_i=labelled(elpd, "elpd_i"),
+        pareto_k=labelled(pareto_k, "pareto_k"),
     )
 
 
@@ -123,7 +129,8 @@ def _stored(trace: Trace, var_name: str | None, budget: int) -> _Matrix:
             yield draws.read(range(chain, chain + 1), span, region)[0]
 
     dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
-    return _Matrix(draws.shape, dims, draws.chunks[2:], strips, 5 * strip_bytes)
+    coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
+    return _Matrix(draws.shape, dims, coords, draws.chunks[2:], strips, 5 * strip_bytes)
 
 
 def _computed(replay: Any, var_name: str | None, budget: int) -> _Matrix:
@@ -137,7 +144,9 @@ def _computed(replay: Any, var_name: str | None, budget: int) -> _Matrix:
                 yield block[name][(slice(None), *region)].reshape(len(block[name]), -1)
 
     tile = (1,) * len(variable.shape)
-    return _Matrix(variable.shape, variable.dims, tile, strips, program.host_bytes)
+    sizes = dict(zip(variable.dims, variable.shape, strict=True))
+    coords = replay.trace._coords(sizes) if replay.has_stored_data() else {}
+    return _Matrix(variable.shape, variable.dims, coords, tile, strips, program.host_bytes)
 
 
 def _choose(name: str | None, known: list[str]) -> str:
@@ -165,7 +174,7 @@ def _r_eff(trace: Trace, budget: int, progress: bool) -> float:
 
 
 def _pointwise(matrix: _Matrix, samples: int, tail: int, budget: int, progress: bool) -> Any:
-    """As many observations at a time as the budget has room for the tails of."""
+    """As many observations at a time as a quarter of the budget holds the tails of."""
     from tracekit.diagnostics.psis import Tails
 
     each, least = 16 * (tail + 4), matrix.host_bytes + _THREAD_BYTES + MIB
@@ -174,7 +183,7 @@ def _pointwise(matrix: _Matrix, samples: int, tail: int, budget: int, progress: 
             budget, least + each, "the log likelihood needs room to pass through"
         )
     threads = min(1 + (budget - least) // 4 // _THREAD_BYTES, cores())
-    room = min(budget - least - (threads - 1) * _THREAD_BYTES, _MOST_TAIL_BYTES) // each
+    room = min(budget - least - (threads - 1) * _THREAD_BYTES, max(budget // 4, each)) // each
     tile = matrix.tile if math.prod(matrix.tile) <= room else (1,) * len(matrix.shape)
     found = np.empty((3, *matrix.shape))
     with (

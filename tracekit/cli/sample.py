@@ -111,5 +111,6 @@ def sample(
         if not interrupt.args:  # the second Ctrl-C: do not wait for XLA to finish its call
             os._exit(130)
         raise typer.Exit(STOPPED) from None
-    if trace.status != "complete":
+    if trace.status != "complete" and trace.settings["draws"] <= draws:
+        # With more planned, the trace was returned because it has all that was asked for.
         raise typer.Exit(STOPPED)

@@ -32,7 +32,8 @@ class Batch:
 
     @functools.cached_property
     def mean(self) -> Array:
-        return np.asarray(self._flat.mean(axis=1))
+        # The mean of a constant such as 0.1 would be a little off, and give it a spread.
+        return np.where(self.is_constant, self._flat[:, 0], self._flat.mean(axis=1))
 
     @functools.cached_property
     def sd(self) -> Array:
@@ -44,7 +45,7 @@ class Batch:
 
     @property
     def is_constant(self) -> Array:
-        return np.asarray(self._sorted[:, 0] == self._sorted[:, -1])
+        return np.asarray(self._flat.min(axis=1) == self._flat.max(axis=1))
 
     def quantile(self, probability: float) -> Array:
         position = (self._sorted.shape[1] - 1) * probability

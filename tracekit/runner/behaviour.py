@@ -20,12 +20,20 @@ from tracekit.runner.programs import Programs
 from tracekit.runner.rerun import DefaultKey
 from tracekit.runner.states import leaves_of, tree_of
 
-# Relative to a site's norm: where the same code gives the same bits, and where it may not.
-_TOLERANCES = {"float32": (1e-6, 1e-2), "float64": (1e-12, 1e-6)}
+# Relative to a site's norm: where the same code gives the same bits; on another number of cores,
+# among which sums may be split; and on other hardware or libraries.
+_TOLERANCES = {"float32": (1e-6, 1e-4, 1e-2), "float64": (1e-12, 1e-9, 1e-6)}
 
 
 class Behaviour:
-    def __init__(self, problem: Problem, programs: Programs, stored: Sequence[str]) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        programs: Programs,
+        stored: Sequence[str],
+        environment: dict[str, str],
+    ) -> None:
+        self._where = {"environment": environment, "cores": cores()}
         self._problem, self._programs, self._stored = problem, programs, stored
         self._tolerances = _TOLERANCES[jnp.result_type(float).name]
         with problem.params_held():
@@ -35,17 +43,17 @@ class Behaviour:
     def probe(self, position: Any) -> dict[str, Any]:
         """One chain's position and what the model does there, ready to be stored."""
         digests = jax.device_get(self._program(position, self._programs.data))
-        return {"position": leaves_of(position), "digests": digests, "cores": cores()}
+        return {"position": leaves_of(position), "digests": digests, **self._where}
 
     def repeat(self, probe: dict[str, Any]) -> dict[str, Any]:
         return self.probe(tree_of(probe["position"], self._programs.position))
 
-    def differences(self, was: dict[str, Any], now: dict[str, Any], *, moved: bool) -> list[str]:
-        moved = moved or was["cores"] != now["cores"]  # sums may be split among the cores
+    def differences(self, was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+        moved = 2 if was["environment"] != now["environment"] else was["cores"] != now["cores"]
         return [
             f"{what} differs at a stored position"
             for what, old in was["digests"].items()
-            if not _alike(old, now["digests"].get(what), self._tolerances[moved], float(moved))
+            if not _alike(old, now["digests"].get(what), self._tolerances[moved], float(moved > 0))
         ] + [f"{what} is new" for what in now["digests"] if what not in was["digests"]]
 
     def _digests(self, position: Any, data: Any) -> dict[str, Any]:

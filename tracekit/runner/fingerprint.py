@@ -102,11 +102,16 @@ def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str,
     ]
 
 
+def environment(record: Mapping[str, Any]) -> dict[str, str]:
+    return {"device": record["device"], "processor": record["processor"], **record["versions"]}
+
+
 def moves(stored: Manifest, record: Mapping[str, Any]) -> list[str]:
     """How the device and the libraries differ from those of the last commit."""
-    was, now = ({**run, **run["versions"]} for run in (stored.run, record))
-    names = ("device", "processor", *record["versions"])
-    return [f"{n} {was.get(n)} is now {now[n]}" for n in names if was.get(n) != now[n]]
+    was, now = environment(stored.run), environment(record)
+    return [
+        f"{name} {was.get(name)} is now {now[name]}" for name in now if was.get(name) != now[name]
+    ]
 
 
 def _kernel_settings(kernel: Any) -> dict[str, Any]:
@@ -119,9 +124,21 @@ def _kernel_settings(kernel: Any) -> dict[str, Any]:
         elif name == "init_strategy":
             settings[name] = _strategy(value)
         elif not callable(value):
-            plain = value is None or isinstance(value, bool | int | float | str | tuple | list)
-            settings[_AS_IN_SAMPLE.get(name, name)] = repr(value) if plain else _digest(value)
+            settings[_AS_IN_SAMPLE.get(name, name)] = str(_setting(value))
     return settings
+
+
+def _setting(value: Any) -> Any:
+    """In a form that is the same in every process."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, MCMCKernel):
+        return [type(value).__name__, _kernel_settings(value)]
+    if isinstance(value, list | tuple):
+        return [_setting(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if value is None or isinstance(value, int | float | str) else _digest(value)
 
 
 def _strategy(strategy: Any) -> str:

@@ -17,7 +17,7 @@ from tracekit.runner.choices import choose, devices
 from tracekit.runner.contents import build_schema
 from tracekit.runner.engines import Engines, free_memory, is_out_of_memory
 from tracekit.runner.faults import bad_site, check_start
-from tracekit.runner.fingerprint import describe_run, differences, fingerprint, moves
+from tracekit.runner.fingerprint import describe_run, differences, environment, fingerprint, moves
 from tracekit.runner.memory import MemoryPlan, plan_memory
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs, trace_programs
@@ -60,11 +60,11 @@ def prepare(request: Request, stored: Stored | None) -> Prepared | None:
             raise InputError(
                 f"until names {name!r}, which is not stored. {suggestion(name, names)}"
             )
-    behaviour = Behaviour(problem, programs, names)
+    behaviour = Behaviour(problem, programs, names, environment(record))
     probes, tallies = [], [ChainTally()] * settings.chains
     if stored:
         moved = moves(stored.manifest, record)
-        probes = _check_same_model(stored, schema, behaviour, moved=bool(moved))
+        probes = _check_same_model(stored, schema, behaviour)
         tallies = from_progress(stored.manifest.progress, settings.chains)
         if _has_converged(stored, record) or _is_enough(stored, tallies, settings.draws):
             return None
@@ -125,16 +125,13 @@ def _trace(problem: Problem) -> Programs:
         raise
 
 
-def _check_same_model(
-    stored: Stored, schema: Schema, behaviour: Behaviour, *, moved: bool
-) -> list[Any]:
+def _check_same_model(stored: Stored, schema: Schema, behaviour: Behaviour) -> list[Any]:
     """Returns the stored probes, as they come out here."""
-    # Observed values that the model computes may round differently elsewhere.
-    stored.check_schema(schema, plan_writes(schema, 2**62, Arrival(1)), constants=not moved)
+    stored.check_schema(schema, plan_writes(schema, 2**62, Arrival(1)))
     found, probes = [], []
     for probe in stored.load(PROBES) or ():
         probes.append(behaviour.repeat(probe))
-        found += behaviour.differences(probe, probes[-1], moved=moved)
+        found += behaviour.differences(probe, probes[-1])
     stored.refuse(list(dict.fromkeys(found)))
     return probes
 
@@ -160,14 +157,10 @@ def _is_enough(stored: Stored, tallies: list[ChainTally], draws: int) -> bool:
 def _check_states(
     stored: Stored, request: Request, programs: Programs, tallies: list[ChainTally]
 ) -> None:
+    stored.require_checkpoint()
     for entry, chains in enumerate(request.settings.chain_groups, PROBES + 1):
         if tallies[chains.start] != ChainTally():
-            if (leaves := stored.load(entry)) is None:
-                raise ResumeError(
-                    f"{stored.destination.target} has draws but no checkpoint, as it was copied "
-                    "while its run went on. Resume the original, or convert that again."
-                )
-            tree_of(leaves, programs.state)
+            tree_of(stored.load(entry), programs.state)
 
 
 def _warn(message: str) -> None:

@@ -1,5 +1,6 @@
 """A model run again at given values of its latent sites."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax import lax, random
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from tracekit.errors import ModelError
+from tracekit.errors import ModelError, TracekitWarning
 from tracekit.runner.problem import Call, Problem
 
 
@@ -49,6 +50,13 @@ class _Unobserved(Messenger):  # type: ignore[misc]
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["name"] in self._names and msg["value"] is not None:
+            if msg.get("_control_flow_done"):  # the loop has run, with the data in its carry
+                warnings.warn(
+                    f"{msg['name']!r} is observed inside a scan, so it is predicted one step ahead "
+                    "of its data. To simulate whole series, pass None for its observations.",
+                    TracekitWarning,
+                    stacklevel=1,
+                )
             shape, fn = jnp.shape(msg["value"]), msg["fn"]
             batch = lax.broadcast_shapes(shape[: max(len(shape) - fn.event_dim, 0)], fn.batch_shape)
             msg.update(fn=fn.expand(batch), value=None, is_observed=False)

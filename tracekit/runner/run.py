@@ -3,7 +3,6 @@
 import contextlib
 
 import jax
-import numpy as np
 
 from tracekit.runner.checkpoints import Checkpoints
 from tracekit.runner.compiling import preparing
@@ -47,8 +46,11 @@ def run(
         request = prepared.request
         store = _open_store(request, destination, stored, prepared)
         pipeline = Pipeline(store, destination.target, prepared.plan.writes)
-        _announce(display, request, destination, prepared, stored)
-        _Sampling(request, destination, prepared, pipeline, stop, display).run()
+        try:
+            _announce(display, request, destination, prepared, stored)
+            _Sampling(request, destination, prepared, pipeline, stop, display).run()
+        finally:
+            pipeline.abandon()  # it is closed by now, unless Ctrl-C came twice
     return running_trace(pipeline, destination)
 
 
@@ -116,8 +118,6 @@ class _Sampling:
                     self._checkpoints.close("failed" if failed else "stopped", "error")
                 self._display.say(self._tally.outcome())
             raise
-        finally:
-            self._pipeline.abandon()  # unless it is closed, Ctrl-C came twice
         self._give_verdict()
         self._call_back()
 
@@ -158,7 +158,10 @@ class _Sampling:
             except StopIteration:
                 answer = True
             # Not just any truthy value: a callback may return what it drew or logged.
-            if getattr(answer, "shape", ()) == () and np.asarray(answer).dtype == bool and answer:
+            single = (
+                getattr(answer, "shape", None) == () and getattr(answer, "dtype", None) == "bool"
+            )
+            if answer is True or (single and answer):
                 self._stop.request("callback")
 
     def _give_verdict(self) -> None:

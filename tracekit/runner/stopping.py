@@ -56,9 +56,9 @@ class Stop:
         finally:
             for number, handler in usual.items():
                 signal.signal(number, handler)
-        for number in dict.fromkeys(self._signals):
-            if callable(usual[number]) and usual[number] is not signal.default_int_handler:
-                usual[number](number, None)
+            for number in dict.fromkeys(self._signals) if not self.forced else ():
+                if callable(usual[number]) and usual[number] is not signal.default_int_handler:
+                    usual[number](number, None)
         if self._signals:
             raise self._exit(self._signals[0])
 

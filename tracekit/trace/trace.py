@@ -190,13 +190,13 @@ class Trace:
         return count
 
     def _coords(self, sizes: Mapping[str, int]) -> dict[str, Any]:
-        """The labels that the trace has for dimensions of these names and sizes."""
+        """The labels that the run gave dimensions of these names and sizes."""
         arrays = self._manifest.layout.arrays
         groups = {array.group for array in arrays if array.role == "coordinate"}
         return {
             dim: index
             for group in reversed(self.groups)
-            if group in groups
+            if group in groups and group not in self._manifest.derived
             for dim, size in sizes.items()
             if (index := self[group].indexes.get(dim)) is not None and len(index) == size
         }

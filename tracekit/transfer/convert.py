@@ -22,7 +22,7 @@ from tracekit.target import Location, Target, resolve_target
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace, open
 from tracekit.transfer.walk import checkpoint_pieces, fit_layout
-from tracekit.writer.create import Destination, start_trace, try_to_clear
+from tracekit.writer.create import Destination, open_sink, start_trace, try_to_clear
 from tracekit.writer.store import Store
 
 
@@ -56,7 +56,28 @@ def convert(
         raise InputError(f"{where} is the source, or one holds the other. Choose another target.")
     destination = Destination(choose_sink(where, sink), where, overwrite)
     with contextlib.closing(origin):
-        return Trace(_copy(origin, destination, budget, progress))
+        return Trace(_upload(origin, destination) or _copy(origin, destination, budget, progress))
+
+
+def _upload(origin: Source, destination: Destination) -> Source | None:
+    """The source may be the very file that the target's sink has staged, and failed to send."""
+    if not (destination.info.stages_remote and destination.target.scheme):
+        return None
+    manifest, advice = origin.manifest, "The source is unchanged."
+    with (
+        contextlib.closing(open_sink(destination)) as sink,
+        sink_errors(f"write {destination.target}", advice),
+    ):
+        try:
+            stored = sink.manifest()
+        except FormatError:
+            return None
+        if stored is None or dataclasses.replace(stored, status=manifest.status) != manifest:
+            return None
+        if manifest.status == "running":
+            manifest = dataclasses.replace(manifest, status="stopped")
+        sink.finalize(manifest)
+    return Source(destination.info, destination.target, manifest)
 
 
 def _copy(origin: Source, destination: Destination, budget: int, progress: bool) -> Source:
@@ -80,7 +101,10 @@ def _copy(origin: Source, destination: Destination, budget: int, progress: bool)
                     origin.check_unchanged()
                     sink.finalize(done)
             except BaseException:
-                try_to_clear(sink)
+                with contextlib.suppress(Exception):
+                    # A whole copy whose upload failed is kept, as that error says.
+                    if not any(map(any, (sink.manifest() or first).counts.values())):
+                        try_to_clear(sink)
                 raise
     return Source(destination.info, destination.target, done)
 
@@ -97,7 +121,7 @@ def _copy_checkpoint(origin: Source, store: Store, done: Manifest) -> Manifest:
             TracekitWarning,
             stacklevel=4,
         )
-        return dataclasses.replace(done, checkpoint=store.committed.checkpoint)
+        return dataclasses.replace(done, checkpoint=())
     return done
 
 

@@ -46,7 +46,9 @@ class Addition:
         self.source = source
         self._store = Store(stored.sink, stored.manifest, 0)
 
-    def add(self, group: str, schema: Schema, plan: WritePlan, blocks: Blocks) -> Manifest:
+    def add(
+        self, group: str, schema: Schema, plan: WritePlan, blocks: Blocks, *, same_data: bool
+    ) -> Manifest:
         """`schema` describes the group as though it were a posterior."""
         store, target, stand_in = self._store, self.source.target, STAND_IN + group
         store.block_bytes, old = plan.shard_bytes, store.committed
@@ -57,7 +59,14 @@ class Addition:
         size = sum(array.nbytes for array in blueprint.layout.arrays)
         check_space(target, size * (1 + (name != group)), replacing=False)
         # A group that the run itself wrote stays the run's, and is extended with it.
-        own = group in old.layout.groups and group not in old.derived
+        own = [a for a in old.layout.arrays if a.group in (group, stand_in) and a.role == "draws"]
+        own = [] if group in old.derived else own
+        shapes = {(v.name, v.shape, v.dtype.name) for v in schema.variables}
+        if own and not (same_data and shapes == {(a.label, a.shape[2:], a.dtype) for a in own}):
+            raise InputError(
+                f"The run itself stores {group!r}, for other data or sites than these. "
+                "Name another with group=."
+            )
         derived = old.derived if own else {**old.derived, group: uuid.uuid4().hex}
         with sink_errors(f"add {group} to {target}", "What it held before is unchanged."):
             if name in old.layout.groups:  # left over from a replacement that was killed

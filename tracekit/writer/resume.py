@@ -70,14 +70,21 @@ class Stored:
             "(--overwrite) in place of resume."
         )
 
-    def check_schema(self, schema: Schema, plan: WritePlan, *, constants: bool = True) -> None:
+    def check_schema(self, schema: Schema, plan: WritePlan) -> None:
         """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""
         blueprint = lay_out(schema, plan)
         sampled = {array.group for array in self.manifest.sampled_arrays()}
         added = self.manifest.counts.keys() - sampled
         own = [a for a in self.manifest.layout.arrays if a.role != "state" and a.group not in added]
         self.refuse(_other_arrays(Layout(tuple(own)), blueprint.layout))
-        self.refuse(list(dict.fromkeys(self._other_values(blueprint, constants))))
+        self.refuse(list(dict.fromkeys(self._other_values(blueprint))))
+
+    def require_checkpoint(self) -> None:
+        if not self.manifest.checkpoint:
+            raise ResumeError(
+                f"{self.destination.target} has draws but no checkpoint, as it was copied while "
+                "its run went on. Resume the original, or convert that again."
+            )
 
     def load(self, entry: int) -> Any:
         return load_state(self.manifest, entry, self._read)
@@ -108,25 +115,30 @@ class Stored:
             for array in arrays:
                 if array.dims == ("draw",) and array.group in lengths:
                     store.write(range_pieces(array, min(store.committed.counts[array.group])))
-            store.commit(counts, status="running", layout=layout, **changes)
+            progress = {key: value for key, value in old.progress.items() if key != "reason"}
+            store.commit(counts, status="running", layout=layout, progress=progress, **changes)
         self._reopened = True
         return store
 
     def _read(self, array: ArraySpec, region: Any) -> Any:
         return read_region(self.sink, self.destination.target, array, region)
 
-    def _other_values(self, blueprint: Blueprint, constants: bool) -> Iterator[str]:
-        for array in self.manifest.layout.arrays:
-            if array.path in blueprint.values and (constants or array.role == "coordinate"):
-                given = Piece(array, whole(array.shape), blueprint.values[array.path])
-                for _, region, values in shard_pieces(given):
-                    found = self._read(array, region)
-                    if array.role == "constant" and found.dtype.kind == values.dtype.kind == "f":
-                        narrower = min(found.dtype, values.dtype)  # NumPy's data, or JAX's copy
-                        found, values = found.astype(narrower), values.astype(narrower)
-                    if not np.array_equal(found, values, equal_nan=array.dtype != "str"):
-                        kind = "labels of" if array.role == "coordinate" else "data in"
-                        yield f"the {kind} {array.label!r} differ"
+    def _other_values(self, blueprint: Blueprint) -> Iterator[str]:
+        for array in (a for a in self.manifest.layout.arrays if a.path in blueprint.values):
+            given = Piece(array, whole(array.shape), blueprint.values[array.path])
+            for _, region, values in shard_pieces(given):
+                if not _alike(array, self._read(array, region), values):
+                    kind = "labels of" if array.role == "coordinate" else "data in"
+                    yield f"the {kind} {array.label!r} differ"
+
+
+def _alike(array: ArraySpec, found: Any, given: Any) -> bool:
+    if array.role != "constant" or not found.dtype.kind == given.dtype.kind == "f":
+        return bool(np.array_equal(found, given, equal_nan=array.dtype != "str"))
+    # Data may come as NumPy's or as JAX's narrower copy, or be computed on other hardware.
+    rounding = 8 * float(np.finfo(min(found.dtype, given.dtype)).eps)
+    typical = np.abs(found[np.isfinite(found)]).sum(dtype=float) / max(found.size, 1)
+    return bool(np.allclose(found, given, rounding, rounding * typical, equal_nan=True))
 
 
 def _other_arrays(stored: Layout, given: Layout) -> list[str]:

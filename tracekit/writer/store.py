@@ -60,7 +60,8 @@ class Store:
         if stored is not None and stored.id == self.committed.id:
             self.committed = self._pending = stored
             if stored.status == "running":
-                self.commit({}, finalize=True, status="failed")
+                progress = {**stored.progress, "reason": "error"}
+                self.commit({}, finalize=True, status="failed", progress=progress)
 
 
 def blocks(pieces: Iterable[Piece], limit: int) -> Iterator[Block]:

@@ -144,6 +144,7 @@ class TraceWriter:
         if manifest.fingerprint:
             stored.refuse(["it was made by tracekit.sample, which can resume it"])
         stored.check_schema(self._schema, plan)
+        stored.require_checkpoint()
         counts = manifest.counts
         if (most := max(counts["posterior"])) > draws:
             stored.refuse([f"it has {most:,} draws, and the schema has room for {draws:,}"])
