@@ -26,6 +26,7 @@ CASES = {
         ],
     ),
 }
+RUN_ONCE = ("numpyro", "pymc")  # on outer each takes a minute, and gigabytes
 CHART_DRAWS = (100, 400)
 NAMES = {
     "tracekit-cold": "tracekit",
@@ -62,9 +63,9 @@ def run_once(contender, workload, draws, cache):
 
 def measure(workload, draws, contenders, repeats):
     runs = {contender: [] for contender in contenders}
-    for _ in range(repeats):
+    for repeat in range(repeats):
         with tempfile.TemporaryDirectory() as cache:
-            for contender in contenders:
+            for contender in (c for c in contenders if not repeat or c not in RUN_ONCE):
                 runs[contender].append(run_once(contender, workload, draws, cache))
     medians = {}
     for contender, rows in runs.items():

@@ -79,7 +79,7 @@ def with_pymc(workload, draws):
     options = {"tune": WARMUP[workload], "chains": 4, "cores": 1, "progressbar": False}
     options |= {"nuts_sampler": "pymc", "compute_convergence_checks": False}
     trace = pymc.sample(draws, model=pymc_outer(), trace=store, **options)
-    return trace.posterior["x"].values, trace.sample_stats["n_steps"].values
+    return trace.posterior["x"].values, trace.sample_stats["sampler_0__tree_size"].values
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def sample_model(options, stretches):
     from tracekit.runner.loop import BlockLoop
     from tracekit.runner.worker import Worker
 
-    device_peaks, seconds, saving = [], [], []
+    device_peaks, seconds, saving, closing = [], [], [], []
     run_chains, pace = BlockLoop.run, Worker._pace
 
     def measured(*arguments):
@@ -107,11 +107,12 @@ def sample_model(options, stretches):
     BlockLoop.run, Worker._pace = measured, looking_at_device
     for name in ("_save", "_save_probes"):
         setattr(Checkpoints, name, timed(getattr(Checkpoints, name), saving))
+    Checkpoints.close = timed(Checkpoints.close, closing)
     for batch in range(options.batches):
         trace = tracekit.sample(
             getattr(workloads, options.workload),
             options.target,
-            model_kwargs=workloads.irt_data() if options.workload == "irt" else {},
+            model_kwargs=getattr(workloads, f"{options.workload}_data", dict)(),
             draws=options.draws * (batch + 1),
             warmup=options.warmup,
             chains=options.chains,
@@ -124,14 +125,18 @@ def sample_model(options, stretches):
             resume=batch > 0,
             progress=False,
         )
-    times = {"sampling_seconds": sum(seconds), "checkpoint_seconds": sum(saving)}
+    times = {
+        "sampling_seconds": sum(seconds),
+        "closing_seconds": sum(closing),
+        "checkpoint_seconds": sum(saving),
+    }
     return trace, {"device_by_chain": device_peaks, **times}
 
 
 def timed(function, seconds):
-    def call(*arguments):
+    def call(*arguments, **options):
         started = time.monotonic()
-        function(*arguments)
+        function(*arguments, **options)
         seconds.append(time.monotonic() - started)
 
     return call

@@ -133,6 +133,7 @@ class StagedSink:
                 partial = self._staged.with_suffix(".download")
                 retry(self._fs.get_file, self._remote_path, str(partial))
                 os.replace(partial, self._staged)
+                self._local.manifest()  # lets go of any stale file that it had open
                 self._as_downloaded = True
             self._replaces, self._replacing = self._version(), True
         return self._local

@@ -67,7 +67,7 @@ def test_outer_is_flat_between_100_and_1000_draws(measure, sink):
 
 @pytest.mark.slow
 def test_flood_into_a_sink_at_a_tenth_of_the_samplers_speed(measure):
-    options = {"chains": 2, "warmup": 50, "budget": "64MiB", "cached": True}
+    options = {"chains": 2, "warmup": 50, "budget": "64MiB"}
     free = measure("flood", draws=60, discard=True, **options)
     floor = measure("flood", draws=2, **options)
     run = measure(
@@ -124,6 +124,7 @@ def test_convert_and_verify_stay_within_the_budget(store, sink):
 
 @pytest.mark.slow
 def test_the_tenth_extension_needs_no_more_memory_than_the_first(measure):
+    measure("small", chains=2, cached=True)  # so that every batch finds its programs compiled
     run = measure("small", batches=11, chains=2, cached=True)
     assert run["draws"] == 11_000
     _, first, *_, tenth = run["peak_by_chain"]

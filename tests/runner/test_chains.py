@@ -110,11 +110,11 @@ def test_groups_are_as_large_as_the_devices_free_memory_allows(sample, monkeypat
         return needs[-1]
 
     monkeypatch.setattr(engines.Engine, "device_bytes", noting)
-    monkeypatch.setattr(prepare, "free_memory", lambda _: 2_000_000)
+    monkeypatch.setattr(prepare, "free_memory", lambda _: 1_400_000)
     trace = sample(model, chains=7, chain_method="vectorized", pool_adaptation=True)
     size = trace.settings["group_size"]
     assert 1 < size < 7
-    assert needs[-1] < 2_000_000 < needs[0]
+    assert needs[-1] < 1_400_000 < needs[0]
     steps = trace.sample_stats["step_size"][:, -1].values
     assert len(set(steps[:size])) == 1
     assert len(set(steps)) == -(-7 // size)

@@ -23,6 +23,7 @@ from tracekit.runner.states import leaves_of, tree_of
 # Relative to a site's norm: where the same code gives the same bits; on another number of cores,
 # among which sums may be split; and on other hardware or libraries.
 _TOLERANCES = {"float32": (1e-6, 1e-4, 1e-2), "float64": (1e-12, 1e-9, 1e-6)}
+_MOST_VALUES = 2**16
 
 
 class Behaviour:
@@ -59,7 +60,7 @@ class Behaviour:
     def _digests(self, position: Any, data: Any) -> dict[str, Any]:
         problem = self._problem
         values = self._programs.values.at(position, data, problem.key)
-        terms = {f"the value of {name!r}": values[name] for name in self._stored}
+        terms = {f"the value of {name!r}": _some_of(values[name]) for name in self._stored}
         if problem.model is not None:
             latents = {n: values[n] for n in problem.names("continuous", "discrete") if n in values}
             model = DefaultKey(problem.model)
@@ -71,6 +72,11 @@ class Behaviour:
         elif potential := getattr(problem.kernel, "_potential_fn", None):
             terms["the density"] = potential(position)
         return {what: _digest(term) for what, term in terms.items()}
+
+
+def _some_of(values: Any) -> Any:
+    """A large deterministic is sampled, so that it is never made whole just for this."""
+    return jnp.ravel(values)[:: values.size // _MOST_VALUES | 1]
 
 
 def _digest(values: Any) -> Any:

@@ -63,7 +63,8 @@ def plan_memory(
         )
     wanted = max(len(devices), cores() * (on_cpu and not settings.vectorized))
     wanted = 1 if settings.chain_method == "sequential" else min(wanted, len(groups))
-    each = computing + lockstep * draw_bytes(schema)
+    # The allocator keeps what each thread frees, which doubles a further one's cost.
+    each = 2 * computing + lockstep * draw_bytes(schema)
     count = min(wanted, 1 + spare // 2 // each)
     left = spare - (count - 1) * each
     overlap = (not on_cpu or 2 * count <= cores()) and count * computing <= left // 4

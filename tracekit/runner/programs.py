@@ -158,8 +158,8 @@ class Programs:
         return jax.tree.map(lambda *leaves: join(leaves), *states)
 
     def first_position(self, state: Any) -> Any:
-        """That of the group's first chain, on the host."""
-        return self._one_chain(jax.device_get(self._position(state)))
+        """That of the group's first chain, as a copy on the host."""
+        return jax.tree.map(np.array, self._one_chain(jax.device_get(self._position(state))))
 
     def _one_chain(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf[0], tree) if self._vectorized else tree
