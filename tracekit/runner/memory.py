@@ -67,6 +67,7 @@ def plan_memory(
     each = 2 * computing + lockstep * draw_bytes(schema)
     count = min(wanted, 1 + spare // 2 // each)
     left = spare - (count - 1) * each
+    left -= min(2 * computing * on_cpu, left // 2)  # and XLA's own threads keep as much again
     overlap = (not on_cpu or 2 * count <= cores()) and count * computing <= left // 4
     left -= overlap * count * computing
     resting = (len(groups) - count) * state_bytes

@@ -114,9 +114,12 @@ class Warmup:
         """One unbroken dual averaging gives the longest step that meets the target.
 
         In a funnel that step leaves chains stuck. So a divergence counts double, and after any
-        the averaging restarts near the end, as Stan's does, which gives a shorter step.
+        the averaging restarts near the end, as Stan's does, which gives a shorter step. A diagonal
+        metric leaves stiff directions, which any step above the average upsets: that is no sign.
         """
-        diverged = outcome.diverged & (done > int(0.3 * self.length))
+        tried, usual = learnt.averaging[:2]
+        telling = self.has_low_rank | (tried <= usual)
+        diverged = outcome.diverged & telling & (done > int(0.3 * self.length))
         error, troubled = (
             self.target_accept - outcome.accepted + diverged,
             learnt.troubled | diverged,
