@@ -123,6 +123,7 @@ def sample_model(options, stretches):
             sink=paced_sink(options),
             overwrite=batch == 0,
             resume=batch > 0,
+            commit_interval=options.commit_interval,
             progress=False,
         )
     times = {
@@ -175,6 +176,7 @@ def main():
         "--chain-method", default="auto", help="`sequential` gives figures by chain"
     )
     parser.add_argument("--max-tree-depth", type=int, default=10)
+    parser.add_argument("--commit-interval", type=float, default=30)
     parser.add_argument("--budget", default="256MiB")
     parser.add_argument("--throttle", type=float, default=float("inf"), metavar="MIB_PER_S")
     parser.add_argument("--discard", action="store_true", help="store no draws")

@@ -80,9 +80,9 @@ def test_flood_into_a_sink_at_a_tenth_of_the_samplers_speed(measure):
 @pytest.mark.slow
 @pytest.mark.parametrize(("workload", "draws"), [("irt", 40), ("wide", 10)])
 def test_nothing_grows_from_chain_to_chain(measure, workload, draws):
-    run = measure(
-        workload, chain_method="sequential", chains=8, draws=draws, warmup=30, max_tree_depth=3
-    )
+    """With no timed commit, which would hold a second state in whichever chain it fell."""
+    options = {"chain_method": "sequential", "warmup": 30, "max_tree_depth": 3}
+    run = measure(workload, chains=8, draws=draws, commit_interval=3600, **options)
     device, host = run["device_by_chain"], run["peak_by_chain"]
     assert len(device) == 8
     assert 0 < max(device) <= 1.001 * device[0]

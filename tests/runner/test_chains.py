@@ -26,7 +26,7 @@ def alone(sample):
 def test_threads_give_the_bits_of_one(sample, alone, monkeypatch, capsys, cores, threads):
     """With 16 cores each also stores on a second thread."""
     monkeypatch.setattr(memory, "cores", lambda: cores)
-    trace = sample(model, chains=5, draws=300, commit_interval=0, progress=True)
+    trace = sample(model, chains=5, draws=300, commit_interval=0.05, progress=True)
     assert f"on {threads} threads of cpu" in capsys.readouterr().err
     assert trace.settings["chain_method"] == "parallel"
     for group in alone.groups:
@@ -52,7 +52,7 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
             return state, *rest
 
         Engine.advance = noting
-        options = {"chain_method": sys.argv[2], "chains": int(sys.argv[3]), "commit_interval": 0}
+        options = {"chain_method": sys.argv[2], "chains": int(sys.argv[3]), "commit_interval": 0.05}
         kernel = test_chains.BarkerMH(test_chains.model)
         tracekit.sample(kernel, sys.argv[1], draws=200, warmup=40, **options)
         print(json.dumps(sorted(used)))
