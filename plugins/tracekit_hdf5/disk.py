@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from tracekit import Target, TargetError
+from tracekit_zarr.folder import sync_path
 
 
 class LocalFile:
@@ -38,7 +39,7 @@ class WriterLock:
         self._created = [parent for parent in path.parents if not parent.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
         for folder in self._created:
-            sync_folder(folder.parent)
+            sync_path(folder.parent)
         while True:
             self._path.touch()
             self._file = LocalFile(self._path, writable=True)
@@ -62,11 +63,3 @@ class WriterLock:
             with contextlib.suppress(OSError):  # a folder that holds anything stays
                 for folder in self._created:
                     folder.rmdir()
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

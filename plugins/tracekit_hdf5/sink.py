@@ -24,8 +24,9 @@ from tracekit import (
 )
 from tracekit_hdf5 import structure
 from tracekit_hdf5.chunks import ChecksumError
-from tracekit_hdf5.disk import LocalFile, WriterLock, sync_folder
+from tracekit_hdf5.disk import LocalFile, WriterLock
 from tracekit_hdf5.tracefile import SLOT_OVERHEAD, TraceFile
+from tracekit_zarr.folder import sync_path
 
 
 class HDF5Sink:
@@ -93,7 +94,7 @@ class HDF5Sink:
         if self._drafting:
             os.replace(self._draft_path, self._path)
             self._drafting = False
-            sync_folder(self._path.parent)
+            sync_path(self._path.parent)
 
     def finalize(self, manifest: Manifest) -> None:
         self.commit(manifest)

@@ -54,14 +54,14 @@ class Folder:
             with open(partial, "wb") as file:
                 file.write(data)
             if replacing:
-                _fsync(partial)
+                sync_path(partial)
             os.replace(partial, path)
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
         self._changed_folders.add(path.parent)
         if not replacing:
-            self._syncs.append(self._syncer.submit(_fsync, path))
+            self._syncs.append(self._syncer.submit(sync_path, path))
             self._await_syncs(_SYNCS_IN_FLIGHT)
 
     def sync(self) -> None:
@@ -69,7 +69,7 @@ class Folder:
         self._await_syncs(0)
         for folder in self._changed_folders:
             with contextlib.suppress(FileNotFoundError):  # removed since
-                _fsync(folder)
+                sync_path(folder)
         self._changed_folders.clear()
 
     def names(self, key: str = "") -> list[str]:
@@ -127,7 +127,7 @@ class Folder:
             self._syncs.popleft().result()
 
 
-def _fsync(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -102,17 +102,12 @@ def _compile(programs: Programs, names: list[str]) -> tuple[Engines | None, int]
         return None, width // 2
     free = free_memory(device)
     # A second buffer of positions, as one stride is stored while the next is computed.
-    needed = engines.first.device_bytes() + programs.capacity * programs.width * _position_bytes(
-        programs
-    )
+    spare = sum(map(nbytes, jax.tree.leaves(programs.positions(programs.capacity))))
+    needed = engines.first.device_bytes() + spare
     if free is None or needed <= _USABLE * free or width == 1:
         return engines, 0
     fitting = max(int(width * _USABLE * free / needed), 1)
     return engines, math.ceil(chains / math.ceil(chains / fitting))  # equal groups
-
-
-def _position_bytes(programs: Programs) -> int:
-    return sum(map(nbytes, jax.tree.leaves(programs.position)))
 
 
 def _trace(problem: Problem) -> Programs:

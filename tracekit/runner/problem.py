@@ -30,8 +30,7 @@ class Problem:
         self.request = request
         self.kernel = make_kernel(request.model, request.nuts)
         self.model: Any = getattr(self.kernel, "model", None)
-        seed = request.settings.seed
-        self.seed = np.array([seed % 2**32, seed >> 32], np.uint32)
+        self.seed = seed_words(request.settings.seed)
         # For all but the chains themselves, so that no compiled program depends on the seed.
         self.key: Any = jax.random.key(0)
         self.sites: dict[str, Site] = {}
@@ -133,6 +132,10 @@ class Problem:
             raise InputError(
                 f"The initial value of {name!r} must be {wanted} ({describe(error)})."
             ) from error
+
+
+def seed_words(seed: int) -> Any:
+    return np.array([seed % 2**32, seed >> 32], np.uint32)
 
 
 def seeded_key(seed: Any) -> Any:

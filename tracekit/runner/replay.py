@@ -17,7 +17,7 @@ from tracekit.runner.compiling import compile_program, preparing
 from tracekit.runner.contents import dimensions
 from tracekit.runner.faults import model_errors
 from tracekit.runner.fingerprint import data_digests
-from tracekit.runner.problem import Problem, seeded_key
+from tracekit.runner.problem import Problem, seed_words, seeded_key
 from tracekit.runner.rerun import log_likelihoods, predictions
 from tracekit.runner.settings import replay_request
 from tracekit.runner.values import nbytes, storable
@@ -106,7 +106,7 @@ class Program:
             for name, draws in replay.latents.items()
         }
         with preparing(), model_errors("Preparing the model"), problem.params_held():
-            self._key = seeded_key(np.array([seed % 2**32, seed >> 32], np.uint32))
+            self._key = seeded_key(seed_words(seed))
             *others, last = ways_to_pass(problem.request.args, problem.request.kwargs)
             for arguments in others:
                 with contextlib.suppress(Exception):

@@ -16,7 +16,7 @@ from tracekit.layout.slots import load_state
 from tracekit.manifest import Manifest
 from tracekit.protocol import TraceSink
 from tracekit.registry import sink_errors
-from tracekit.schema import Schema
+from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.trace.source import read_region
 from tracekit.writer.create import Destination, check_space, open_sink
 from tracekit.writer.store import Store
@@ -162,7 +162,7 @@ def _other_arrays(stored: Layout, given: Layout) -> list[str]:
 def _outline(array: ArraySpec | None) -> str:
     if array is None:
         return "absent"
-    fixed = array.group.startswith("warmup_")
+    fixed = array.group.startswith(WARMUP_PREFIX)
     sizes = zip(array.dims, array.shape, strict=True)
     axes = ", ".join(dim if dim == "draw" and not fixed else f"{dim}={n}" for dim, n in sizes)
     kind = {"range": "unlabelled", "constant": "data"}.get(array.role, array.dtype)
