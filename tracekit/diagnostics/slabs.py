@@ -71,7 +71,8 @@ def _turn_round(
 ) -> None:
     """Lay the region's values out as one slab after another."""
     itemsize = draws.dtype.itemsize
-    for chain, span in draws.strips(slab_bytes // (size * itemsize)):
+    height = max(slab_bytes // 4 // (size * itemsize), draws.chunks[1])
+    for chain, span in draws.strips(height):
         (strip,) = draws.read(range(chain, chain + 1), span, region)
         for first in range(0, size, width):
             part = np.ascontiguousarray(strip[:, first : first + width])

@@ -47,10 +47,8 @@ class Pipeline:
         self.seconds_waited = 0.0
         self._target, self._plan, self._interval = target, plan, interval
         self.staging = Staging(store.committed.sampled_arrays(), store.committed.counts, plan)
-        # Two rows let one fill while the other is written; a longer queue would be no faster.
-        active = range(plan.arrival.active)
-        row = max(self.staging.row_bytes(Lane(warmup, active)) for warmup in (False, True))
-        self._capacity = min(2 * row, plan.queue_bytes)
+        one = max(self.staging.row_bytes(Lane(warmup, range(1))) for warmup in (False, True))
+        self._chain_bytes = one
         self._changed = threading.Condition()
         self._tasks: deque[_Task] = deque()
         self._buffers_written = 0
@@ -73,7 +71,7 @@ class Pipeline:
         with self._changed:
             self._check_open()
             parts = self._split(lane, values) if draws else []
-            if timeout is not None:
+            if timeout is not None and parts:
                 self._admit_whole([part for part, _ in parts], draws, timeout)
             for part, own in parts:
                 self._feed(part, own, draws, wait=timeout is None)
@@ -124,7 +122,7 @@ class Pipeline:
     ) -> list[tuple[Lane, Mapping[str, NDArray[Any]]]]:
         """The lane as it is, or chain by chain if they are out of step or too large together."""
         counts = self.staging.counts[lane.warmup][lane.chains.start : lane.chains.stop]
-        if len(set(counts)) == 1 and self.staging.row_bytes(lane) <= self._capacity:
+        if len(set(counts)) == 1 and self.staging.row_bytes(lane) <= self._capacity(lane):
             return [(lane, values)]
         return [
             (
@@ -140,7 +138,7 @@ class Pipeline:
         done = 0
         while done < draws:
             if wait:
-                self._make_room(lambda: self.staging.bytes_to_take(lane, 1), math.inf)
+                self._make_room(lambda: self.staging.bytes_to_take(lane, 1), lane, math.inf)
             step = min(draws - done, self.staging.until_edge(lane))
             self.staging.take(lane, values, slice(done, done + step))
             done += step
@@ -159,11 +157,16 @@ class Pipeline:
                 )
             return size
 
-        if not self._make_room(needed, time.monotonic() + timeout):
+        if not self._make_room(needed, lanes[0], time.monotonic() + timeout):
             raise timed_out(timeout)
 
-    def _make_room(self, needed: Callable[[], int], deadline: float) -> bool:
-        while self.staging.held + needed() > self._capacity:
+    def _capacity(self, lane: Lane) -> int:
+        """Every chain fills its buffers while one lane's are written; more would be no faster."""
+        chains = self._plan.arrival.active + len(lane.chains)
+        return min(chains * self._chain_bytes, self._plan.queue_bytes)
+
+    def _make_room(self, needed: Callable[[], int], lane: Lane, deadline: float) -> bool:
+        while self.staging.held + needed() > self._capacity(lane):
             if not self.staging.sealed:
                 # Only half-filled buffers are in the way, so waiting would free nothing.
                 if self.staging.held + needed() <= self._plan.queue_bytes:
