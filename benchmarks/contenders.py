@@ -19,15 +19,6 @@ def numpyro_model(workload):
     return getattr(workloads, workload), workloads.logistic_data() if workload == "logistic" else {}
 
 
-def pymc_outer():
-    import pymc
-
-    with pymc.Model() as model:
-        x, y = pymc.Normal("x", shape=300), pymc.Normal("y", shape=300)
-        pymc.Deterministic("z", x[:, None] * y)
-    return model
-
-
 def with_tracekit(workload, draws):
     import tracekit
 
@@ -59,10 +50,12 @@ def with_nutpie(workload, draws):
 
     import nutpie
 
+    from pymc_memory import outer
+
     os.mkdir("run.zarr")
     options = {"draws": draws, "tune": WARMUP[workload], "chains": 4, "save_warmup": False}
     trace = nutpie.sample(
-        nutpie.compile_pymc_model(pymc_outer()),
+        nutpie.compile_pymc_model(outer()),
         zarr_store=nutpie.zarr_store.LocalStore(os.path.abspath("run.zarr")),
         progress_bar=False,
         **options,
@@ -75,10 +68,12 @@ def with_pymc(workload, draws):
     import zarr
     from pymc.backends.zarr import ZarrTrace
 
+    from pymc_memory import outer
+
     store = ZarrTrace(zarr.storage.LocalStore("run.zarr"), draws_per_chunk=20)
     options = {"tune": WARMUP[workload], "chains": 4, "cores": 1, "progressbar": False}
     options |= {"nuts_sampler": "pymc", "compute_convergence_checks": False}
-    trace = pymc.sample(draws, model=pymc_outer(), trace=store, **options)
+    trace = pymc.sample(draws, model=outer(), trace=store, **options)
     return trace.posterior["x"].values, trace.sample_stats["sampler_0__tree_size"].values
 
 

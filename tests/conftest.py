@@ -11,6 +11,8 @@ import s3_server
 from support import ROOT, SINKS
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# For models this small, PyTensor's compilers take far longer than they save.
+os.environ.setdefault("PYTENSOR_FLAGS", "cxx=,linker=py")
 os.environ.setdefault("TRACEKIT_COMPILE_CACHE", str(ROOT / ".pytest_cache/compiled"))
 
 # No S3 client may find the developer's own keys, or look for any.

@@ -1,8 +1,10 @@
 """What several test modules share."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -40,6 +42,20 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
     return result
+
+
+def kill_once(condition, *command, number=signal.SIGKILL, **options):
+    """Signal a command and its children once `condition()` holds. Returns what it printed."""
+    options = {"env": environment(), "stdout": subprocess.PIPE, "text": True, **options}
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or condition())
+            assert process.poll() is None, "it ended too soon"
+            os.killpg(process.pid, number)
+            return process.communicate(timeout=120)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def committed(target, **options):

@@ -18,12 +18,15 @@ from tracekit.errors import (
     TracekitWarning,
 )
 from tracekit.manifest import Manifest
+from tracekit.opening import open
 from tracekit.protocol import SinkInfo, TraceSink, hookimpl
+from tracekit.pymc.api import pymc_backend
 from tracekit.registry import sinks
 from tracekit.runner.api import sample
+from tracekit.runner.frontends.log_density import LogDensity
 from tracekit.schema import Schema, Variable
 from tracekit.target import Target
-from tracekit.trace.trace import Trace, open
+from tracekit.trace.trace import Trace
 from tracekit.transfer.convert import convert
 from tracekit.transfer.verify import verify
 from tracekit.writer.writer import TraceWriter
@@ -36,6 +39,7 @@ __all__ = [
     "FormatError",
     "InputError",
     "Layout",
+    "LogDensity",
     "Manifest",
     "ModelError",
     "Piece",
@@ -58,6 +62,7 @@ __all__ = [
     "loo",
     "open",
     "posterior_predictive",
+    "pymc_backend",
     "report",
     "sample",
     "sinks",

@@ -46,8 +46,9 @@ class Manifest:
 
     def shape_of(self, array: ArraySpec) -> tuple[int, ...]:
         """The part of `array` that is committed in every chain."""
+        counts = self.counts.get(array.group)
         return tuple(
-            min(self.counts[array.group]) if dim == "draw" else size
+            min(counts) if counts and dim == "draw" else size
             for dim, size in zip(array.dims, array.shape, strict=True)
         )
 
@@ -150,6 +151,8 @@ def _check_consistent(manifest: Manifest) -> None:
         for dim, size in zip(array.dims, array.shape, strict=True):
             if axes.get((array.group, dim)) != (size,):
                 raise ValueError(f"{array.path} does not fit the coordinate {dim!r}")
+            if array.role != "draws" and array.group not in manifest.counts:
+                continue  # such as a prior's, whose chains and draws are its own
             if (dim == "chain" and size != chains) or (
                 dim == "draw" and size < max(manifest.counts[array.group])
             ):

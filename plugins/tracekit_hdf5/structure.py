@@ -43,7 +43,7 @@ def build(
             file.create_group(group).attrs.update(layout.attrs)
         tiled = []
         for array in sorted(layout.arrays, key=lambda array: array.dims != (array.name,)):
-            done = counts[array.group] if counts and "draw" in array.dims else None
+            done = counts.get(array.group) if counts and "draw" in array.dims else None
             dataset = _create(file, array.path, array, min(done) if done else None)
             tiled.append(dataset)
             dataset.attrs.update(array.attrs)

@@ -7,10 +7,11 @@ from tracekit.checks import mapping, names_of, whole_number
 from tracekit.errors import InputError
 from tracekit.layout.chunks import Arrival, plan_writes, smallest_budget
 from tracekit.meter import meter
+from tracekit.opening import as_trace
 from tracekit.schema import Schema, Variable
 from tracekit.sizes import budget_too_small, format_size, parse_budget
 from tracekit.target import Location
-from tracekit.trace.trace import Trace, as_trace
+from tracekit.trace.trace import Trace
 from tracekit.writer.addition import adding_to
 
 _THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
@@ -91,14 +92,11 @@ def _derive(
             raise InputError("The trace has no draws after warmup yet. Resume its run first.")
         program = build(replay)
         sizes = {dim: n for v in program.variables for dim, n in zip(v.dims, v.shape, strict=True)}
-        # New data of the old length need not have the old labels.
-        same_data = replay.has_stored_data()
-        known = replay.trace._coords(sizes) if same_data else {}
         schema = Schema(
             chains=len(counts),
             draws=max(counts),
             variables=program.variables,
-            coords={**known, **(coords or {})},
+            coords={**replay.coords(sizes), **(coords or {})},
         )
         storing = smallest_budget(schema, Arrival(1))
         if budget < program.host_bytes + storing:
@@ -112,6 +110,6 @@ def _derive(
                 for chain, count in enumerate(counts)
                 for block in program.blocks(chain, count, advance)
             )
-            manifest = addition.add(group, schema, plan, blocks, same_data=same_data)
+            manifest = addition.add(group, schema, plan, blocks, same_data=replay.has_stored_data())
     trace._refresh(manifest)
     return trace

@@ -13,13 +13,14 @@ import numpy as np
 from tracekit.analysis.elpd import as_result
 from tracekit.arrays import Region, split_region, whole
 from tracekit.checks import listing, mapping, real_between, suggestion
-from tracekit.cores import cores
 from tracekit.errors import InputError, TracekitWarning
 from tracekit.layout.chunks import shards_of
+from tracekit.machine import cores
 from tracekit.meter import meter
+from tracekit.opening import as_trace
 from tracekit.sizes import MIB, budget_too_small, parse_budget
 from tracekit.target import Location
-from tracekit.trace.trace import Trace, as_trace
+from tracekit.trace.trace import Trace
 
 _GROUP = "log_likelihood"
 _STRIP_BYTES = 4 * MIB
@@ -130,7 +131,9 @@ def _stored(trace: Trace, var_name: str | None, budget: int) -> _Matrix:
 
     dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
     coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
-    return _Matrix(draws.shape, dims, coords, draws.chunks[2:], strips, 5 * strip_bytes)
+    return _Matrix(
+        draws.shape, dims, coords, draws.chunks[2:], strips, 5 * strip_bytes + draws.reading_bytes
+    )
 
 
 def _computed(replay: Any, var_name: str | None, budget: int) -> _Matrix:
@@ -145,7 +148,7 @@ def _computed(replay: Any, var_name: str | None, budget: int) -> _Matrix:
 
     tile = (1,) * len(variable.shape)
     sizes = dict(zip(variable.dims, variable.shape, strict=True))
-    coords = replay.trace._coords(sizes) if replay.has_stored_data() else {}
+    coords = replay.coords(sizes)
     return _Matrix(variable.shape, variable.dims, coords, tile, strips, program.host_bytes)
 
 
@@ -164,10 +167,10 @@ def _r_eff(trace: Trace, budget: int, progress: bool) -> float:
     if trace.chains == 1 or trace.draws < LEAST_DRAWS:
         return 1.0
     samples, total, count = trace.chains * trace.draws, 0.0, 0
-    variables = {n: v for n, v in trace._variables("posterior").items() if v.dtype.kind != "c"}
+    variables = trace._real_variables("posterior")
     size = samples * sum(draws.size * draws.dtype.itemsize for draws in variables.values())
     with meter("Effective sizes", size, progress) as advance:
-        for name, _, ess in each_batch(variables, Batch.ess_mean, plan_batches(samples, budget)):
+        for name, _, ess in each_batch(variables, Batch.ess_mean, plan_batches(variables, budget)):
             total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
             advance(samples * len(ess) * variables[name].dtype.itemsize)
     return total / count / samples if count else 1.0

@@ -14,9 +14,10 @@ from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summary
 from tracekit.errors import TracekitError
+from tracekit.opening import as_trace
 from tracekit.runner.tally import plural
 from tracekit.target import Location
-from tracekit.trace.trace import Trace, as_trace
+from tracekit.trace.trace import Trace
 
 _PLOTTED = 5
 _LISTED = 15
@@ -98,9 +99,7 @@ def _contents(trace: Trace, table: Any, var_names: Any) -> dict[str, Any]:
 
 def _series(trace: Trace, var_names: Any, rows: Any) -> Iterator[Any]:
     """The draws behind some rows of the summary."""
-    variables = [
-        v for v in trace._variables("posterior", var_names).values() if v.dtype.kind != "c"
-    ]
+    variables = list(trace._real_variables("posterior", var_names).values())
     starts = [0, *itertools.accumulate(draws.size for draws in variables)]
     for row in rows:
         draws = variables[place := bisect.bisect_right(starts, row) - 1]

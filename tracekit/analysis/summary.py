@@ -10,9 +10,10 @@ import numpy as np
 from tracekit.checks import real_between, whole_number
 from tracekit.errors import InputError, TracekitWarning
 from tracekit.meter import meter
+from tracekit.opening import as_trace
 from tracekit.sizes import parse_budget
 from tracekit.target import Location
-from tracekit.trace.trace import Trace, as_trace
+from tracekit.trace.trace import Trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,12 +53,11 @@ def summary(
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
     groups = _superchains(superchains, trace.chains)
-    variables = trace._variables(group, var_names)
-    for name in [name for name, draws in variables.items() if draws.dtype.kind == "c"]:
+    variables = trace._real_variables(group, var_names)
+    for name in (name for name in trace._variables(group, var_names) if name not in variables):
         warnings.warn(f"{name!r} is complex, so it is left out.", TracekitWarning, stacklevel=2)
-        del variables[name]
     count = trace._common_draws(group)
-    plan = plan_batches(trace.chains * count, budget)
+    plan = plan_batches(variables, budget)
 
     def row(batch: "Batch") -> Any:
         values = np.full((len(columns), len(batch.mean)), np.nan)

@@ -1,5 +1,6 @@
 """Reading data and options from JSON and NPZ, as people save them."""
 
+import functools
 import inspect
 import json
 import math
@@ -13,6 +14,7 @@ import numpy as np
 
 from tracekit.checks import describe, listing, near_match, printable
 from tracekit.errors import InputError, TracekitWarning
+from tracekit.runner.frontends.log_density import LogDensity
 
 # JSON has no spelling for these. Stan's and R's writers put them in quotes.
 _SPECIAL = {"nan": math.nan, "na": math.nan} | {
@@ -50,6 +52,8 @@ def json_option(flag: str, text: str | None) -> Any:
 def model_kwargs(model: Any, data: Mapping[str, Any]) -> dict[str, Any]:
     """The data that the model takes. Files often hold more, such as the sizes that Stan needs."""
     function: Any = getattr(model, "model", None) if hasattr(model, "sample_field") else model
+    if isinstance(model, LogDensity):
+        function = functools.partial(model.fn, None)
     while hasattr(function, "process_message") and function.fn is not None:
         function = function.fn  # an effect handler passes its arguments on
     try:

@@ -41,7 +41,7 @@ def info(
             ("chains", facts["chains"]),
             ("draws", draws),
             ("size", format_size(facts["bytes"])),
-            ("format", f"{facts['format_version']}, {facts['sink']}"),
+            ("format", ", ".join(str(facts[n]) for n in ("format_version", "sink") if facts[n])),
             *([("settings", _pairs(facts["settings"]))] if facts["settings"] else []),
             ("attributes", _pairs(facts["attrs"])),
         ],
@@ -79,7 +79,7 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
     return {
         "target": str(source.target),
         "sink": source.info.name,
-        "format_version": FORMAT_VERSION,
+        "format_version": None if source.is_foreign else FORMAT_VERSION,
         "status": trace.status,
         "reason": trace.reason,
         "resumable": any(manifest.checkpoint),

@@ -9,6 +9,8 @@ from typing import Any
 
 from tracekit.checks import describe, printable, suggestion
 from tracekit.errors import InputError, ModelError
+from tracekit.runner.frontends import is_pymc
+from tracekit.runner.frontends.log_density import LogDensity
 from tracekit.runner.stopping import STOPPED
 
 _MODULE = "_tracekit_model"
@@ -39,7 +41,10 @@ def load_model(reference: str) -> Any:
         own = [
             key
             for key, value in vars(module).items()
-            if getattr(value, "__module__", None) == _MODULE or hasattr(value, "sample_field")
+            if getattr(value, "__module__", None) == _MODULE
+            or hasattr(value, "sample_field")
+            or isinstance(value, LogDensity)
+            or is_pymc(value)
         ]
         raise InputError(
             f"{printable(file)} defines no {name!r}. {suggestion(name, own)} "

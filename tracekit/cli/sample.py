@@ -81,7 +81,7 @@ def sample(
     ] = None,
     progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
 ) -> None:
-    """Sample a NumPyro model into TARGET, in fixed memory.
+    """Sample a NumPyro or PyMC model, or a LogDensity, into TARGET, in fixed memory.
 
     A JSON option takes either JSON text or the name of a file that holds it.
     The exit code is 75 if the run was stopped and can be resumed.

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.cores import cores
 from tracekit.diagnostics.series import COPIES, Batch
 from tracekit.diagnostics.slabs import slabs
-from tracekit.sizes import KIB, MIB, budget_too_small
+from tracekit.machine import cores
+from tracekit.sizes import KIB, MIB, budget_too_small, format_size
 from tracekit.trace.draws import Draws
 
 T = TypeVar("T")
@@ -39,11 +39,16 @@ def least_budget(draws: int) -> int:
     return COPIES * batch + _SLABS * slab + _BOOKKEEPING
 
 
-def plan_batches(draws: int, budget: int) -> BatchPlan:
+def plan_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
+    draws = max((each.chains * each.count for each in variables.values()), default=1)
+    reading = max((each.reading_bytes for each in variables.values()), default=0)
     batch, slab = max(8 * draws, _LEAST_BATCH), max(8 * draws, _LEAST_SLAB)
-    smallest = least_budget(draws)
+    smallest = least_budget(draws) + reading
     if budget < smallest:
-        raise budget_too_small(budget, smallest, f"one parameter has {draws:,} draws to rank")
+        chunks = f", and reading a chunk takes {format_size(reading)}" if reading else ""
+        raise budget_too_small(
+            budget, smallest, f"one parameter has {draws:,} draws to rank{chunks}"
+        )
     spare = budget - smallest
     slab = max(slab, min(slab + spare // 2 // _SLABS, _SLAB_BYTES))
     working = batch + spare // 2 // COPIES

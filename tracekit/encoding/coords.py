@@ -22,6 +22,10 @@ class Labels:
     values: NDArray[Any]
     attrs: Attributes = field(default_factory=dict)
 
+    @property
+    def dtype(self) -> str:
+        return "str" if self.values.dtype == object else self.values.dtype.name
+
 
 def encode_coord(dim: str, labels: Any) -> dict[str, Labels]:
     """The labels of `dim` under its own name, or each level of a MultiIndex under the level's."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracekit.arrays import ArraySpec
 from tracekit.schema import Schema, Variable
 from tracekit.sizes import KIB, MIB, budget_too_small, format_size
 
@@ -15,6 +16,8 @@ _SMALLEST_SHARD = 128 * KIB
 
 _SINK_COPIES = 4  # the protocol allows a sink 3 copies of a shard; one more is for the allocator
 _BOOKKEEPING = 1 * MIB
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def tile_constant(
     shape: tuple[int, ...], itemsize: int, plan: WritePlan
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Chunks and shards that span the last axes first."""
-    chunks = _fit(shape, _chunk_bytes(plan) // itemsize)
+    chunks = tile_of(shape, _chunk_bytes(plan) // itemsize)
     return chunks, shards_of(shape, chunks, itemsize, plan.shard_bytes)
 
 
@@ -105,15 +108,45 @@ def shards_of(
 ) -> tuple[int, ...]:
     """As many whole chunks as fit, and at least one."""
     grid = [math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True)]
-    per_shard = _fit(grid, shard_bytes // (math.prod(chunks) * itemsize))
+    per_shard = tile_of(grid, shard_bytes // (math.prod(chunks) * itemsize))
     return tuple(chunk * count for chunk, count in zip(chunks, per_shard, strict=True))
+
+
+def grown(shape: Shape, tile: Shape, room: int, *, drawn: bool) -> Shape:
+    """As many whole tiles as `room` items hold, and at least one. Draws grow taller first."""
+    if not drawn:
+        return shards_of(shape, tile, 1, room)
+    *rest, height = shards_of((*shape[2:], shape[1]), (*tile[2:], tile[1]), tile[0], room)
+    return tile[0], height, *rest
+
+
+def tile_within(array: ArraySpec, shard_bytes: int) -> tuple[Shape, Shape]:
+    """Chunks and shards of our own kind that never cross the edges of `array`'s present shards."""
+    itemsize, drawn = array.numpy_dtype.itemsize, array.role == "draws"
+    axes = list(reversed(range(len(array.shape))))
+    axes = [1, *axes[:-2]] if drawn else axes
+    tiles = [[1] * len(array.shape)]
+    for size in (min(_LARGEST_CHUNK, shard_bytes), min(_LARGEST_SHARD, shard_bytes)):
+        tile = list(tiles[-1])
+        for axis in axes:
+            room, length = size // (math.prod(tile) * itemsize), array.shape[axis]
+            if array.shards[axis] >= length:
+                tile[axis] *= _even_part(math.ceil(length / tile[axis]), room)
+            else:
+                count = array.shards[axis] // tile[axis]
+                tile[axis] *= next(
+                    n for n in range(max(min(room, count), 1), 0, -1) if not count % n
+                )
+        tiles.append(tile)
+    return tuple(tiles[1]), tuple(tiles[2])
 
 
 def _chunk_bytes(plan: WritePlan) -> int:
     return min(_LARGEST_CHUNK, plan.shard_bytes)
 
 
-def _fit(shape: Sequence[int], room: int) -> tuple[int, ...]:
+def tile_of(shape: Sequence[int], room: int) -> tuple[int, ...]:
+    """One of at most `room` items, which spans the last axes first."""
     tile: list[int] = []
     for size in reversed(shape):
         tile.insert(0, _even_part(size, room))

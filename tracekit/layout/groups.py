@@ -100,8 +100,10 @@ class _Group:
             if dim not in labelled:
                 yield self._spec(dim, (dim,), "int64", "range"), None
             for name, labels in labelled.items():
-                dtype = "str" if labels.values.dtype == object else labels.values.dtype.name
-                yield self._spec(name, (dim,), dtype, "coordinate", labels.attrs), labels.values
+                yield (
+                    self._spec(name, (dim,), labels.dtype, "coordinate", labels.attrs),
+                    labels.values,
+                )
         for variable in self._variables:
             dims = (*SAMPLE_DIMS, *variable.dims) if self.draws else variable.dims
             levels = [self._stored[level] for dim in dims for level in self._levels[dim]]

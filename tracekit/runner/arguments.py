@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+"""A model's positional and keyword arguments."""
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -21,11 +24,11 @@ class Arguments:
         self._replace(found.append)
         return found
 
-    def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def with_arrays(self, arrays: Sequence[Any]) -> Call:
         remaining = iter(arrays)
         return self._replace(lambda _: next(remaining))
 
-    def _replace(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _replace(self, change: Callable[[Any], Any]) -> Call:
         # jax.tree would sort each dict, and a model may depend on the order of its items.
         def visit(node: Any) -> Any:
             if type(node) is dict:

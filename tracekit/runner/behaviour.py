@@ -13,7 +13,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
-from tracekit.cores import cores
+from tracekit.machine import cores
 from tracekit.runner.compiling import compile_program
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
@@ -63,6 +63,7 @@ class Behaviour:
         terms = {f"the value of {name!r}": _some_of(values[name]) for name in self._stored}
         if problem.model is not None:
             latents = {n: values[n] for n in problem.names("continuous", "discrete") if n in values}
+            latents |= {name: position[name] for name in problem.hidden}
             model = DefaultKey(problem.model)
             args, kwargs = self._programs.arguments.with_arrays(data)
             densities, _ = compute_log_probs(

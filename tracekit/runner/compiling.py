@@ -1,7 +1,6 @@
 """Compiling, in a way that leaves the process no larger than XLA's own account of it."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import threading
@@ -10,10 +9,8 @@ from typing import Any
 
 import jax
 
+from tracekit.machine import release_free_memory
 from tracekit.runner.cache import compile_cache
-
-# glibc keeps what is freed in an arena for each thread. Other C libraries have no such call.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 # The YNNPACK kernels for sums and products allocate at each call, unseen by memory_analysis().
 # That fragments glibc's heap: by over 500 MiB for 20,000 normals on one core.
@@ -43,9 +40,3 @@ def compile_program(lowered: Any, *, runs_once: bool = False) -> Any:
         compiled = lowered.compile(quick)  # a later XLA may drop the option
     release_free_memory()
     return compiled
-
-
-def release_free_memory() -> None:
-    """Compiling leaves over 100 MiB behind, and each of XLA's threads a copy of its buffers."""
-    if _malloc_trim is not None:
-        _malloc_trim(0)

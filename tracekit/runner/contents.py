@@ -10,21 +10,23 @@ from tracekit.checks import listing, suggestion
 from tracekit.errors import InputError, ModelError, TracekitWarning
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
+from tracekit.runner.sites import Kind
 from tracekit.runner.values import Values
 from tracekit.schema import SAMPLE_DIMS, Schema, Variable
 
 _Dims = list[str | None]
+_DATA_GROUPS: dict[Kind, str] = {"observed": "observed_data", "constant": "constant_data"}
 
 
 def build_schema(problem: Problem, programs: Programs) -> Schema:
     contents, settings = problem.request.contents, problem.request.settings
     values = programs.values
-    observed = {
+    data = {
         name: _as_data(problem.sites[name].value)
-        for name in problem.names("observed")
+        for name in problem.names(*_DATA_GROUPS)
         if problem.sites[name].value is not None
     }
-    shapes = {name: value.shape for name, value in {**values.shapes, **observed}.items()}
+    shapes = {name: value.shape for name, value in {**values.shapes, **data}.items()}
     dims = dimensions(problem, shapes, contents.dims)
     variables = [
         Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
@@ -34,7 +36,10 @@ def build_schema(problem: Problem, programs: Programs) -> Schema:
         Variable(name, stat.shape, stat.dtype, group="sample_stats")
         for name, stat in programs.stats.items()
     ]
-    variables += [Variable(name, dims=dims[name], value=data) for name, data in observed.items()]
+    variables += [
+        Variable(name, dims=dims[name], group=_DATA_GROUPS[problem.sites[name].kind], value=value)
+        for name, value in data.items()
+    ]
     if settings.log_likelihood and not programs.likelihoods:
         raise ModelError("log_likelihood=True needs an observed site. Pass the model its data.")
     for name, term in programs.likelihoods.items():
@@ -52,8 +57,8 @@ def build_schema(problem: Problem, programs: Programs) -> Schema:
         draws=settings.draws // settings.thin,
         warmup=settings.warmup // settings.thin if settings.save_warmup else 0,
         variables=variables,
-        coords=contents.coords,
-        attrs={"inference_library": "numpyro", **contents.attrs},
+        coords={**problem.coords, **contents.coords},
+        attrs={"inference_library": problem.library, **contents.attrs},
     )
 
 

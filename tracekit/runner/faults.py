@@ -15,6 +15,7 @@ from numpyro.infer.util import compute_log_probs
 
 from tracekit.checks import describe, printable
 from tracekit.errors import ModelError, TracekitError
+from tracekit.runner.frontends import advice_for
 from tracekit.runner.kernels import energy_states
 from tracekit.runner.problem import Problem
 from tracekit.runner.sites import prototype_trace
@@ -28,7 +29,7 @@ _NOT_THE_USERS = (
 
 
 @contextlib.contextmanager
-def model_errors(doing: str) -> Iterator[None]:
+def model_errors(doing: str, model: Any = None) -> Iterator[None]:
     """Report an exception from the model, or from NumPyro, with the user's line if it has one."""
     try:
         yield
@@ -41,8 +42,7 @@ def model_errors(doing: str) -> Iterator[None]:
         if inside:
             where = printable(f"{Path(inside[-1].filename).name}, line {inside[-1].lineno}")
         raise ModelError(
-            f"{doing} failed{where and ' at '}{where}: {describe(error)}. "
-            "Check the model and its arguments."
+            f"{doing} failed{where and ' at '}{where}: {describe(error)}. {advice_for(model)}"
         ) from error
 
 
@@ -65,7 +65,7 @@ def bad_site(problem: Problem, chain: int) -> ModelError | None:
     """The error for the first site that is at fault wherever the chain might start."""
     if problem.model is None:
         return None
-    given = problem.initial_values(chain)
+    given = problem.starting_point(chain)
     order: list[str] = []
 
     def probe(key: Any) -> Any:

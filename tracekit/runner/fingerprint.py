@@ -35,6 +35,7 @@ _HASHED_AT_ONCE = 2**16
 def describe_run(problem: Problem) -> dict[str, Any]:
     """The settings that are stored with the trace, and that `Trace.settings` shows."""
     request = problem.request
+    libraries = dict.fromkeys((problem.library, "numpyro", "jax", "jaxlib"))
     record = {
         **vars(request.settings),
         "precision": jnp.result_type(float).name,
@@ -42,7 +43,7 @@ def describe_run(problem: Problem) -> dict[str, Any]:
         **({"until": vars(request.until)} if request.until else {}),
         "device": problem.key.device.device_kind,
         "processor": processor(),
-        "versions": {name: version(name) for name in ("numpyro", "jax", "jaxlib")},
+        "versions": {name: version(name) for name in libraries},
     }
     if problem.kernel is not request.model:
         nuts = vars(request.nuts)
@@ -64,7 +65,7 @@ def fingerprint(problem: Problem) -> dict[str, Any]:
 
 
 def data_digests(problem: Problem) -> dict[str, str | None]:
-    return {name: _digest(value) for name, value in _arguments(problem).items()}
+    return {name: _digest(value) for name, value in problem.data().items()}
 
 
 def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
@@ -152,18 +153,6 @@ def _strategy(strategy: Any) -> str:
         if name not in defaults or _digest(value) != _digest(defaults[name].default)
     }
     return _strategy(strategy.func) + (_digest(given) or "")
-
-
-def _arguments(problem: Problem) -> dict[str, Any]:
-    """By name, whether they are passed by position or by keyword."""
-    args, kwargs = problem.request.args, problem.request.kwargs
-    try:
-        parameters = inspect.signature(problem.model).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names += [f"argument {i + 1}" for i in range(len(names), len(args))]
-    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def _digest(value: Any) -> str | None:

@@ -38,8 +38,8 @@ def make_kernel(model: Any, nuts: Nuts) -> Any:
     if not callable(model) or isinstance(model, type):
         hint = " Pass its kernel: mcmc.sampler." if hasattr(model, "sampler") else ""
         raise InputError(
-            "The model must be a NumPyro model (a function) or an MCMCKernel such as "
-            f"NUTS(model), not {type(model).__name__}.{hint}"
+            "The model must be a NumPyro model (a function), an MCMCKernel such as NUTS(model), "
+            f"a PyMC model or a tracekit.LogDensity, not {type(model).__name__}.{hint}"
         )
     return NUTS(
         model,

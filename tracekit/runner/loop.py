@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tracekit.machine import release_free_memory
 from tracekit.runner.checkpoints import Group
-from tracekit.runner.compiling import release_free_memory
 from tracekit.runner.faults import model_errors
 from tracekit.runner.memory import MemoryPlan
 from tracekit.runner.worker import SHORTEST_STRIDE, Job, Worker

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tracekit.cores import cores
 from tracekit.layout.chunks import (
     Arrival,
     WritePlan,
@@ -12,6 +11,7 @@ from tracekit.layout.chunks import (
     plan_writes,
     smallest_budget,
 )
+from tracekit.machine import cores
 from tracekit.runner.settings import Request
 from tracekit.schema import Schema
 from tracekit.sizes import budget_too_small, format_size

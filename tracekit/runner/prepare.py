@@ -18,6 +18,7 @@ from tracekit.runner.contents import build_schema
 from tracekit.runner.engines import Engines, free_memory, is_out_of_memory
 from tracekit.runner.faults import bad_site, check_start
 from tracekit.runner.fingerprint import describe_run, differences, environment, fingerprint, moves
+from tracekit.runner.frontends import problem_for
 from tracekit.runner.memory import MemoryPlan, plan_memory
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs, trace_programs
@@ -44,9 +45,9 @@ class Prepared:
     fingerprint: dict[str, Any]
 
 
-def prepare(request: Request, stored: Stored | None) -> Prepared | None:
+def prepare(asked: Request, stored: Stored | None) -> Prepared | None:
     """None if the stored run is this one, and already has all that was asked for."""
-    problem = Problem(request)
+    problem = problem_for(asked)
     problem.settle(settings := choose(problem))
     request = problem.request
     record, marks = describe_run(problem), fingerprint(problem)
@@ -74,7 +75,7 @@ def prepare(request: Request, stored: Stored | None) -> Prepared | None:
     engines, narrower = _compile(programs, names)
     if narrower and not stored:
         settings = dataclasses.replace(settings, group_size=narrower)
-        return prepare(dataclasses.replace(request, settings=settings), stored)
+        return prepare(dataclasses.replace(asked, settings=settings), stored)
     if engines is None:
         raise ModelError(
             "The device has too little free memory for this run's chains. Free some, or lower "

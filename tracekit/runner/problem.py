@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,15 +17,18 @@ from numpyro.infer.util import initialize_model
 
 from tracekit.checks import describe, listing, suggestion
 from tracekit.errors import InputError, ModelError
+from tracekit.runner import rerun
+from tracekit.runner.arguments import Call
 from tracekit.runner.kernels import init_strategy, make_kernel
 from tracekit.runner.settings import Request, Settings
 from tracekit.runner.sites import Kind, Site, find_sites
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""A model's positional and keyword arguments."""
-
 
 class Problem:
+    """For NumPyro's models and kernels. Those in `frontends` extend it to others."""
+
+    library = "numpyro"
+
     def __init__(self, request: Request, *, sampled: bool = True) -> None:
         """Unless it is to be `sampled`, any kind of site will do."""
         self.request = request
@@ -34,6 +38,10 @@ class Problem:
         # For all but the chains themselves, so that no compiled program depends on the seed.
         self.key: Any = jax.random.key(0)
         self.sites: dict[str, Site] = {}
+        self.hidden: Collection[str] = ()
+        """Sites that the user never named, and that are not stored."""
+        self.coords: Mapping[str, Any] = {}
+        """The labels that the model itself holds."""
         if self.model is not None:
             self.sites = find_sites(self.model, request.args, request.kwargs, self.key)
             if sampled:
@@ -47,6 +55,30 @@ class Problem:
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
 
+    @property
+    def latents(self) -> list[str]:
+        """The stored values that all others follow from."""
+        return self.names("continuous", "discrete")
+
+    def data(self) -> dict[str, Any]:
+        return named_arguments(self.model, self.request.args, self.request.kwargs)
+
+    def log_likelihoods(
+        self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
+    ) -> dict[str, Any]:
+        if summed := self.names("enumerated"):
+            raise ModelError(
+                f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
+                "likelihood. Write the mixture as one distribution, such as MixtureSameFamily."
+            )
+        return rerun.log_likelihoods(self.model, names, latents, call, key)
+
+    def predictions(
+        self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
+    ) -> dict[str, Any]:
+        model = rerun.Unobserved(self.model, self.names("observed"))
+        return rerun.values_of(model, names, latents, call, key)
+
     @contextlib.contextmanager
     def params_held(self) -> Iterator[None]:
         """MCMC leaves `numpyro.param` sites as they start. Every program must see one value."""
@@ -59,6 +91,10 @@ class Problem:
             return {}
         given = self.request.initial_values[min(chain, self.request.settings.chains - 1)]
         return {name: self._initial_value(name, value) for name, value in given.items()}
+
+    def starting_point(self, chain: int) -> dict[str, Any]:
+        """What `strategy` and `start` are given for this chain."""
+        return self.initial_values(chain)
 
     def strategy(self, given: Mapping[str, Any]) -> Any:
         return functools.partial(_start_at, given=given, otherwise=init_strategy(self.kernel))
@@ -117,7 +153,7 @@ class Problem:
             self.initial_values(chain)
 
     def _initial_value(self, name: str, value: Any) -> Any:
-        latent = self.names("continuous")
+        latent = self.latents
         if self.model is not None and name not in latent:
             raise InputError(
                 f"initial_values names {name!r}, which is not a latent site. "
@@ -132,6 +168,19 @@ class Problem:
             raise InputError(
                 f"The initial value of {name!r} must be {wanted} ({describe(error)})."
             ) from error
+
+
+def named_arguments(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """By name, whether they are passed by position or by keyword."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        parameters = {}.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"argument {i + 1}" for i in range(len(names), len(args))]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def seed_words(seed: int) -> Any:

@@ -142,7 +142,7 @@ class Programs:
     def start_inputs(self, first: int) -> tuple[Any, ...]:
         """A short last group is filled with further chains, so that one program serves all."""
         chains = range(first, first + self.width)
-        each = [(np.uint32(chain), self.problem.initial_values(chain)) for chain in chains]
+        each = [(np.uint32(chain), self.problem.starting_point(chain)) for chain in chains]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
         return self.problem.seed, *(stacked if self._vectorized else each[0])
 
@@ -150,7 +150,7 @@ class Programs:
         problem, call = self.problem, self.arguments.with_arrays(data)
         with problem.params_held():
             states = [
-                problem.start(self._kernel, problem.seed, c, problem.initial_values(c), call)
+                problem.start(self._kernel, problem.seed, c, problem.starting_point(c), call)
                 for c in range(first, first + self.width)
             ]
         check_is_arrays(self._kernel, states[0])

@@ -1,6 +1,7 @@
 """Running a model at a trace's stored draws, for log likelihoods and predictions."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,8 +18,8 @@ from tracekit.runner.compiling import compile_program, preparing
 from tracekit.runner.contents import dimensions
 from tracekit.runner.faults import model_errors
 from tracekit.runner.fingerprint import data_digests
-from tracekit.runner.problem import Problem, seed_words, seeded_key
-from tracekit.runner.rerun import log_likelihoods, predictions
+from tracekit.runner.frontends import problem_for
+from tracekit.runner.problem import seed_words, seeded_key
 from tracekit.runner.settings import replay_request
 from tracekit.runner.values import nbytes, storable
 from tracekit.schema import Variable
@@ -28,6 +29,7 @@ from tracekit.trace.trace import Trace
 _BLOCK_BYTES = 2 * MIB
 _MOST_DRAWS = 1024
 _READ_BYTES = 8 * MIB
+_NOT_SAMPLED = ("observed", "enumerated")
 
 AtOneDraw = Callable[[Any, Any, Any], dict[str, Any]]
 """From the latent sites' values, the model's arguments and a key, to values by name."""
@@ -46,12 +48,12 @@ def replaying(trace: Trace, model: Any, args: Any, kwargs: Any) -> Iterator["Rep
 class Replay:
     def __init__(self, trace: Trace, model: Any, args: Any, kwargs: Any) -> None:
         self.trace = trace
-        self.problem = Problem(replay_request(model, args, kwargs), sampled=False)
+        self.problem = problem_for(replay_request(model, args, kwargs), sampled=False)
         if self.problem.model is None:
             raise InputError("This kernel has no model, so no observed sites. Pass the model.")
         self.observed = self.problem.names("observed")
         posterior, sites = trace._variables("posterior"), self.problem.sites
-        unobserved = self.problem.names("continuous", "discrete")
+        unobserved = self.problem.latents
         self.latents = {name: posterior[name] for name in unobserved if name in posterior}
         self._unstored = [name for name in unobserved if name not in posterior]
         for name, draws in self.latents.items():
@@ -71,21 +73,28 @@ class Replay:
         was = self.trace._manifest.fingerprint.get("data", {})
         return all(d in (None, was.get(n, d)) for n, d in data_digests(self.problem).items())
 
+    def coords(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """The labels of these dimensions. New data of the old length need not have the old ones."""
+        known = self.trace._coords(sizes) if self.has_stored_data() else {}
+        own = self.problem.coords
+        return known | {dim: own[dim] for dim in sizes if len(own.get(dim, ())) == sizes[dim] > 0}
+
     def log_likelihood(self, names: Sequence[str] | None, budget: int) -> "Program":
         self._require_stored(self._unstored)
         chosen = _chosen(names, self.observed, self.observed, "observed site")
-        return Program(self, lambda *at: log_likelihoods(self.problem, chosen, *at), budget, 0)
+        return Program(self, functools.partial(self.problem.log_likelihoods, chosen), budget, 0)
 
     def predictive(self, names: Sequence[str] | None, budget: int, seed: int) -> "Program":
         """A site that the run observed or did not have is drawn; one that it sampled is needed."""
         sampled = self.trace._manifest.fingerprint.get("sites", {})
         self._require_stored(
-            [n for n in self._unstored if sampled.get(n, "").startswith(("continuous", "discrete"))]
+            [n for n in self._unstored if not sampled.get(n, "observed").startswith(_NOT_SAMPLED)]
         )
         drawn = [*self.observed, *self._unstored]
-        known = [name for name, site in self.problem.sites.items() if site.shape is not None]
+        sites = self.problem.sites
+        known = [n for n in sites if sites[n].shape is not None and n not in self.problem.hidden]
         chosen = _chosen(names, drawn, known, "site to predict")
-        return Program(self, lambda *at: predictions(self.problem, chosen, *at), budget, seed)
+        return Program(self, functools.partial(self.problem.predictions, chosen), budget, seed)
 
     def _require_stored(self, missing: Sequence[str]) -> None:
         if missing:
@@ -124,6 +133,7 @@ class Program:
         self.host_bytes = int(
             on_cpu * memory.temp_size_in_bytes
             + 2 * memory.output_size_in_bytes
+            + max(draws.reading_bytes for draws in replay.latents.values())
             + 4 * draw * min(self._strip, max(replay.trace.chain_draws))
         )
         dims = dimensions(problem, {n: s.shape for n, s in shapes.items()}, self._dims(shapes))

@@ -1,4 +1,4 @@
-"""A model run again at given values of its latent sites."""
+"""A NumPyro model run again at given values of its latent sites."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,27 +9,22 @@ from jax import lax, random
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from tracekit.errors import ModelError, TracekitWarning
-from tracekit.runner.problem import Call, Problem
+from tracekit.errors import TracekitWarning
+from tracekit.runner.arguments import Call
 
 
 def log_likelihoods(
-    problem: Problem, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
+    model: Any, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
 ) -> dict[str, Any]:
     """As NumPyro's `log_likelihood`: masked observations count 0, and `scale` is not applied."""
-    if summed := problem.names("enumerated"):
-        raise ModelError(
-            f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
-            "likelihood. Write the mixture as one distribution, such as MixtureSameFamily."
-        )
-    sites = _sites(DefaultKey(problem.model), latents, call, key)
+    sites = _sites(DefaultKey(model), latents, call, key)
     return {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in names}
 
 
-def predictions(
-    problem: Problem, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
+def values_of(
+    model: Any, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
 ) -> dict[str, Any]:
-    sites = _sites(_Unobserved(problem.model, problem.names("observed")), latents, call, key)
+    sites = _sites(model, latents, call, key)
     return {name: sites[name]["value"] for name in names}
 
 
@@ -41,7 +36,7 @@ class DefaultKey(Messenger):  # type: ignore[misc]
             msg["value"] = random.key(0)
 
 
-class _Unobserved(Messenger):  # type: ignore[misc]
+class Unobserved(Messenger):  # type: ignore[misc]
     """Has observed sites drawn afresh, in the shape of their data even if no plate says so."""
 
     def __init__(self, fn: Any, names: Sequence[str]) -> None:

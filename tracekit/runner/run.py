@@ -7,6 +7,7 @@ import jax
 from tracekit.runner.checkpoints import Checkpoints
 from tracekit.runner.compiling import preparing
 from tracekit.runner.faults import model_errors
+from tracekit.runner.frontends import own_precision
 from tracekit.runner.loop import BlockLoop
 from tracekit.runner.prepare import Prepared, prepare
 from tracekit.runner.progress import Display, choose_display
@@ -34,9 +35,10 @@ _HEADER_BYTES = 128  # for each array in a checkpoint
 def run(
     request: Request, destination: Destination, stored: Stored | None, stop: Stop, progress: bool
 ) -> Trace:
-    precision, display = request.settings.precision, choose_display(progress)
+    precision = request.settings.precision or own_precision(request.model)
+    display = choose_display(progress)
     with jax.enable_x64(precision == "float64") if precision else contextlib.nullcontext():
-        with preparing(), display.preparing(), model_errors("Preparing the model"):
+        with preparing(), display.preparing(), model_errors("Preparing the model", request.model):
             prepared = prepare(request, stored)
         if prepared is None:
             assert stored is not None

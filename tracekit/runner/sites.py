@@ -12,7 +12,9 @@ from numpyro.infer import init_to_uniform
 
 from tracekit.errors import ModelError
 
-Kind = Literal["continuous", "discrete", "enumerated", "deterministic", "observed", "param"]
+Kind = Literal[
+    "continuous", "discrete", "enumerated", "deterministic", "observed", "constant", "param"
+]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Site:
     dims: tuple[str | None, ...]
     """For each axis, the plate or event dimension that it belongs to, where that is known."""
     value: Any = None
-    """Observed data, or the value at which a `param` is held."""
+    """Data, or the value at which a `param` is held."""
 
 
 class _DistinctNames(handlers.trace):  # type: ignore[misc]

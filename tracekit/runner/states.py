@@ -20,6 +20,14 @@ def leaves_of(tree: Any) -> dict[str, Any]:
     return leaves
 
 
+def named_leaves(tree: Any, bare: str = "x") -> dict[str, Any]:
+    """Under names such as "prior.scale", for storing as variables."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".") or bare: leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
 def tree_of(leaves: Mapping[str, Any], like: Any) -> Any:
     """On the device, with the structure, shapes and dtypes of `like`."""
 

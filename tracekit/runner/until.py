@@ -52,12 +52,8 @@ class Until:
 
         if trace.draws < LEAST_DRAWS:
             return "there are too few draws to tell"
-        variables = trace._variables("posterior", self.var_names)
-        real = {name: draws for name, draws in variables.items() if draws.dtype.kind != "c"}
-        moving = 0
-        for name, _, found in each_batch(
-            real, measure, plan_batches(trace.chains * trace.draws, budget)
-        ):
+        real, moving = trace._real_variables("posterior", self.var_names), 0
+        for name, _, found in each_batch(real, measure, plan_batches(real, budget)):
             (bulk, tail, r_hat), moving = found, moving + found.shape[1]
             met = (bulk >= self.ess_bulk) & (tail >= self.ess_tail) & (r_hat <= self.r_hat)
             for i in np.flatnonzero(~met):

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from numpyro import handlers
 from numpyro.infer.util import constrain_fn
 
-from tracekit.runner.arguments import Arguments
+from tracekit.runner.arguments import Arguments, Call
 from tracekit.runner.kernels import energy_states
-from tracekit.runner.problem import Call, Problem
-from tracekit.runner.rerun import DefaultKey, log_likelihoods
+from tracekit.runner.problem import Problem
+from tracekit.runner.rerun import DefaultKey
+from tracekit.runner.states import named_leaves
 from tracekit.sizes import MIB
 
 _LARGE = 1 * MIB
@@ -55,21 +56,20 @@ class Values:
         else:
             values = self._kernel.postprocess_fn(*call)(position)
         if problem.model is None:
-            return {
-                jax.tree_util.keystr(path, simple=True, separator=".") or "x": storable(leaf)
-                for path, leaf in jax.tree.leaves_with_path(values)
-            }
+            return {name: storable(leaf) for name, leaf in named_leaves(values).items()}
         return {
             name: storable(values[name])
             for name in problem.names("continuous", "discrete", "deterministic")
-            if name in values and problem.sites[name].shape is not None
+            if name in values
+            and problem.sites[name].shape is not None
+            and name not in problem.hidden
         }
 
     def log_likelihoods(self, position: Any, data: Any) -> dict[str, Any]:
         problem, values = self._problem, self.at(position, data, self._problem.key)
-        latents = {name: values[name] for name in problem.names("continuous", "discrete")}
+        latents = {name: values[name] for name in problem.latents}
         call = self._arguments.with_arrays(data)
-        return log_likelihoods(problem, problem.names("observed"), latents, call, problem.key)
+        return problem.log_likelihoods(problem.names("observed"), latents, call, problem.key)
 
     def _replay(self, position: Any, call: Call, key: Any) -> Any:
         """Run the model: a kernel's cached transforms miss a bound that depends on another site."""

@@ -79,7 +79,7 @@ def lazy_dataset(
         }
         if not labels:
             labels[dim] = pd.RangeIndex(dataset.sizes[dim] if dim == "draw" else axis.shape[0])
-        if axis.name == "chain":
+        if axis.name == "chain" and stretches[0][1] is not None:
             labels = {name: index[list(chains)] for name, index in labels.items()}
         if dim in labels:
             dataset = dataset.assign_coords({dim: (dim, labels[dim])})

@@ -51,6 +51,10 @@ class Draws:
     def dtype(self) -> np.dtype[Any]:
         return self.stretches[0].array.numpy_dtype
 
+    @property
+    def reading_bytes(self) -> int:
+        return max(self.source.reading_bytes(stretch.array) for stretch in self.stretches)
+
     def read(self, chains: range, draws: range, region: Region | None = None) -> NDArray[Any]:
         """As (chain, draw, parameter), with `region` of each draw made flat."""
         rest = [range(axis.start, axis.stop) for axis in region or whole(self.shape)]

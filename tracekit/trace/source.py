@@ -22,6 +22,8 @@ Positions = range | NDArray[np.intp]
 class Source:
     """The sink behind a trace. It reopens on demand, so lazy arrays outlive `close` and pickle."""
 
+    is_foreign = False
+
     def __init__(self, info: SinkInfo, target: Target, manifest: Manifest | None = None) -> None:
         self.info = info
         self.target = target
@@ -34,10 +36,14 @@ class Source:
         self.manifest = manifest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.info, self.target, self.manifest)
+        return type(self), (self.info, self.target, self.manifest)
 
     def __deepcopy__(self, memo: object) -> "Source":
         return self
+
+    def reading_bytes(self, array: ArraySpec) -> int:
+        """What reading takes beyond a few chunks of the size that tracekit writes."""
+        return 0
 
     def close(self) -> None:
         with self._lock:
@@ -53,9 +59,12 @@ class Source:
         result = np.empty([len(axis) for axis in positions], array.numpy_dtype)
         if not result.size:
             return result
-        runs = map(_runs, positions, array.chunks, array.shards)
+        runs = list(map(_runs, positions, array.chunks, array.shards))
         with self._lock:
             self.check_unchanged(array.group)
+            if all(len(axis) == 1 and axis[0][1] is None for axis in runs):
+                region = tuple(axis[0][0] for axis in runs)
+                return np.require(self.read_region(array, region), result.dtype, ["C", "W"])
             for parts in itertools.product(*runs):
                 values = self.read_region(array, tuple(span for span, _, _ in parts))
                 for axis, (_, wanted, _) in enumerate(parts):

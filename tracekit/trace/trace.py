@@ -1,19 +1,15 @@
 """The lazy trace that `sample`, `TraceWriter.finalize` and `open` return."""
 
 import copy
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from tracekit.arrays import STAND_IN, STATE_GROUP
 from tracekit.checks import names_of, suggestion, whole_number
 from tracekit.encoding.attrs import decode_attrs
-from tracekit.errors import InputError, MissingGroupError, SinkError, TargetError
+from tracekit.errors import InputError, MissingGroupError
 from tracekit.manifest import Manifest, Status
-from tracekit.protocol import SinkInfo
-from tracekit.registry import choose_sink, sinks
 from tracekit.schema import WARMUP_PREFIX
-from tracekit.target import Location, Target, resolve_target
 from tracekit.trace.draws import Draws, Stretch
 from tracekit.trace.source import Source
 
@@ -180,6 +176,11 @@ class Trace:
             if name not in unwanted
         }
 
+    def _real_variables(self, group: str, var_names: Any = None) -> dict[str, Draws]:
+        """Those that can be ranked."""
+        variables = self._variables(group, var_names)
+        return {name: draws for name, draws in variables.items() if draws.dtype.kind != "c"}
+
     def _common_draws(self, group: str) -> int:
         count = sum(len(span or ()) for _, span in self._group(group))
         if not count:
@@ -204,41 +205,3 @@ class Trace:
     def _refresh(self, manifest: Manifest) -> None:
         self._source = Source(self._source.info, self._source.target, manifest)
         self._manifest, self._datasets = manifest, {}
-
-
-def open(
-    target: Location,
-    sink: str | SinkInfo | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Trace:
-    """Open a trace without reading its draws: a finished one, a running one, or a killed one."""
-    where = resolve_target(target, storage_options)
-    try:
-        info = choose_sink(where, sink)
-    except SinkError:
-        if sink is None and where.scheme is None and (source := _recognise(where)):
-            return Trace(source)
-        raise
-    return Trace(Source(info, where))
-
-
-def as_trace(trace: Trace | Location) -> Trace:
-    if not isinstance(trace, Trace | str | os.PathLike):
-        raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
-    return trace if isinstance(trace, Trace) else open(trace)
-
-
-def _recognise(target: Target) -> Source | None:
-    """Ask each sink in turn, for a trace whose name does not say what it is."""
-    if not os.path.exists(target.location):
-        raise TargetError(f"There is no trace at {target}. Check the path.") from None
-    installed = sinks().values()
-    for sink in installed:
-        if sink.info and not sink.problem:
-            try:
-                return Source(sink.info, target)
-            except (TargetError, SinkError):
-                continue
-    if any(sink.problem for sink in installed):
-        return None
-    raise TargetError(f"{target} is not a trace that any installed sink can open.") from None

@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tracekit.arrays import Layout, Piece, whole
+from tracekit.arrays import Piece, shard_pieces, whole
 from tracekit.errors import FormatError, InputError, TracekitWarning
 from tracekit.layout.groups import range_pieces
 from tracekit.layout.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.manifest import Manifest
 from tracekit.meter import meter
+from tracekit.opening import open
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink, sink_errors
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, Target, resolve_target
 from tracekit.trace.source import Source
-from tracekit.trace.trace import Trace, open
-from tracekit.transfer.walk import checkpoint_pieces, fit_layout
+from tracekit.trace.trace import Trace
+from tracekit.transfer.walk import Walk, checkpoint_pieces, plan_walk
 from tracekit.writer.create import Destination, open_sink, start_trace, try_to_clear
 from tracekit.writer.store import Store
 
@@ -81,23 +82,26 @@ def _upload(origin: Source, destination: Destination) -> Source | None:
 
 
 def _copy(origin: Source, destination: Destination, budget: int, progress: bool) -> Source:
-    layout, unit = fit_layout(origin.manifest.layout, budget)
+    walk = plan_walk(origin, budget)
     # Nothing runs in the copy. Until its last commit it has no draws, so it never looks whole.
     status = "stopped" if origin.manifest.status == "running" else origin.manifest.status
-    done = dataclasses.replace(origin.manifest, id=uuid.uuid4().hex, status=status, layout=layout)
+    done = dataclasses.replace(
+        origin.manifest, id=uuid.uuid4().hex, status=status, layout=walk.copy
+    )
     none = {group: (0,) * len(counts) for group, counts in done.counts.items()}
     with meter("Converting", committed_bytes(done), progress, also_if_quick=True) as advance:
-        fixed = _pieces(origin, layout, advance, draws=False)
         unsaved = (None,) * len(done.checkpoint)
         first = dataclasses.replace(
             done, status="running", counts=none, progress={}, checkpoint=unsaved
         )
-        store = start_trace(destination, first, fixed, unit)
+        block_bytes = max(array.shard_bytes for array in walk.copy.arrays)
+        fixed = _pieces(origin, walk, advance, draws=False)
+        store = start_trace(destination, first, fixed, block_bytes)
         with contextlib.closing(store.sink) as sink:
             try:
                 with sink_errors(f"write {destination.target}", "The source is unchanged."):
                     done = _copy_checkpoint(origin, store, done)
-                    store.write(_pieces(origin, layout, advance, draws=True))
+                    store.write(_pieces(origin, walk, advance, draws=True))
                     origin.check_unchanged()
                     sink.finalize(done)
             except BaseException:
@@ -126,18 +130,24 @@ def _copy_checkpoint(origin: Source, store: Store, done: Manifest) -> Manifest:
 
 
 def _pieces(
-    origin: Source, layout: Layout, advance: Callable[[int], None], *, draws: bool
+    origin: Source, walk: Walk, advance: Callable[[int], None], *, draws: bool
 ) -> Iterator[Piece]:
     manifest = origin.manifest
-    for stored, array in zip(manifest.layout.arrays, layout.arrays, strict=True):
+    for stored, unit, array in zip(
+        manifest.layout.arrays, walk.units, walk.copy.arrays, strict=True
+    ):
         if (array.role == "draws") != draws:
             continue
         if array.role == "range":  # the source may hold no more of it than is committed
             yield from range_pieces(array)
             advance(region_bytes(array, whole(manifest.shape_of(array))))
             continue
-        for region in committed_regions(manifest, array):
-            yield Piece(array, region, origin.read_region(stored, region))
+        for region in committed_regions(manifest, unit):
+            pieces = shard_pieces(Piece(array, region, origin.read_region(stored, region)))
+            if unit.shards != array.shards:  # a view would keep this unit while the next is read
+                pieces = (piece._replace(values=piece.values.copy()) for piece in pieces)
+            yield from pieces
+            del pieces
             advance(region_bytes(array, region))
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from tracekit.errors import FormatError
 from tracekit.layout.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.meter import meter
+from tracekit.opening import open
 from tracekit.protocol import SinkInfo
 from tracekit.sizes import parse_budget
 from tracekit.target import Location
-from tracekit.trace.trace import Trace, open
-from tracekit.transfer.walk import checkpoint_pieces, fit_layout
+from tracekit.trace.trace import Trace
+from tracekit.transfer.walk import checkpoint_pieces, plan_walk
 
 _MOST_FAULTS = 10
 
@@ -28,14 +29,14 @@ def verify(
     faults: list[str] = []
     with open(target, sink, storage_options) as trace:
         source, manifest = trace._source, trace._source.manifest
-        units, _ = fit_layout(manifest.layout, budget)
+        units = plan_walk(source, budget).units
         try:
             for _piece in checkpoint_pieces(source):
                 pass
         except FormatError as fault:
             faults += [] if source.has_moved_on() else [str(fault)]
         with meter("Verifying", committed_bytes(manifest), progress, also_if_quick=True) as advance:
-            for array, unit in zip(manifest.layout.arrays, units.arrays, strict=True):
+            for array, unit in zip(manifest.layout.arrays, units, strict=True):
                 for region in committed_regions(manifest, unit):
                     if len(faults) == _MOST_FAULTS:
                         break

@@ -2,32 +2,60 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from tracekit.arrays import Layout, Piece
-from tracekit.layout.chunks import shards_of
+from tracekit.arrays import ArraySpec, Layout, Piece
+from tracekit.layout.chunks import grown, shards_of, tile_within
 from tracekit.layout.slots import saved_pieces
 from tracekit.sizes import MIB, budget_too_small, format_size
 from tracekit.trace.source import Source
 
 _COPIES = 8  # a unit, three copies in each of two sinks, and one for the allocator
 _BOOKKEEPING = 1 * MIB
+_LEAST_UNIT, _LARGEST_UNIT = MIB // 2, 16 * MIB
 
 
-def fit_layout(layout: Layout, budget: int) -> tuple[Layout, int]:
-    """The layout with its shards made small enough for the budget, and their largest size."""
+class Walk(NamedTuple):
+    """The source's arrays, with shards of the size to read; and as a copy should store them."""
+
+    units: Sequence[ArraySpec]
+    copy: Layout
+
+
+def plan_walk(source: Source, budget: int) -> Walk:
+    layout = source.manifest.layout
+    reading = max(map(source.reading_bytes, layout.arrays))
     chunk = max(math.prod(array.chunks) * array.numpy_dtype.itemsize for array in layout.arrays)
-    unit = (budget - _BOOKKEEPING) // _COPIES
-    if unit < chunk:
+    least = _LEAST_UNIT if reading else chunk
+    room = (budget - reading - _BOOKKEEPING) // _COPIES
+    if room < least:
         why = f"the trace has chunks of {format_size(chunk)}"
-        raise budget_too_small(budget, _COPIES * chunk + _BOOKKEEPING, why)
-    arrays = tuple(
-        dataclasses.replace(a, shards=shards_of(a.shards, a.chunks, a.numpy_dtype.itemsize, unit))
-        if a.shard_bytes > unit
-        else a
-        for a in layout.arrays
-    )
-    return Layout(arrays, layout.attrs), max(array.shard_bytes for array in arrays)
+        raise budget_too_small(budget, reading + _COPIES * least + _BOOKKEEPING, why)
+    units = tuple((_larger if reading else _smaller)(array, room) for array in layout.arrays)
+    copies = tuple(_retiled(array, room) for array in units) if reading else units
+    return Walk(units, Layout(copies, layout.attrs))
+
+
+def _smaller(array: ArraySpec, room: int) -> ArraySpec:
+    if array.shard_bytes <= room:
+        return array
+    shards = shards_of(array.shards, array.chunks, array.numpy_dtype.itemsize, room)
+    return dataclasses.replace(array, shards=shards)
+
+
+def _larger(array: ArraySpec, room: int) -> ArraySpec:
+    """Another library's chunks may hold few draws. However large they are, each is read once."""
+    items = min(room, _LARGEST_UNIT) // array.numpy_dtype.itemsize
+    shards = grown(array.shape, array.shards, items, drawn=array.role == "draws")
+    return dataclasses.replace(array, shards=shards)
+
+
+def _retiled(array: ArraySpec, room: int) -> ArraySpec:
+    if array.role not in ("draws", "constant"):
+        return dataclasses.replace(array, shards=array.chunks)
+    chunks, shards = tile_within(array, room // 4)
+    return dataclasses.replace(array, chunks=chunks, shards=shards)
 
 
 def checkpoint_pieces(source: Source) -> Iterator[Piece]:

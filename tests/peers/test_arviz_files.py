@@ -1,0 +1,158 @@
+"""Files that ArviZ and xarray wrote."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tracekit
+from support import snapshot
+from tracekit.cli import main
+
+pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("ignore:Consolidated metadata")]
+
+
+@pytest.fixture(scope="module")
+def data():
+    import arviz as az
+
+    rng = np.random.default_rng(0)
+    groups = {
+        "posterior": {"x": rng.normal(size=(2, 30, 3, 2)), "n": rng.integers(9, size=(2, 30))},
+        "sample_stats": {"diverging": rng.random((2, 30)) < 0.1, "model_logp": np.ones((2, 30))},
+        "log_likelihood": {"y": rng.normal(size=(2, 30, 3))},
+        "prior": {"x": rng.normal(size=(1, 7, 3, 2))},
+        "observed_data": {"y": np.arange(3)},
+    }
+    labels = {
+        "coords": {"k": ["a", "β", "c"], "day": pd.date_range("2026", periods=2)},
+        "dims": {"x": ["k", "day"], "y": ["k"]},
+    }
+    return (
+        az.from_dict(**groups, **labels) if az.__version__ < "1" else az.from_dict(groups, **labels)
+    )
+
+
+def as_tree(data):
+    return data if isinstance(data, xr.DataTree) else data.to_datatree()
+
+
+@pytest.fixture(params=["netcdf", "zarr 3", "zarr 2", "zip"])
+def file(request, data, tmp_path):
+    if request.param == "netcdf":
+        (tmp_path / "theirs").mkdir()
+        data.to_netcdf(str(path := tmp_path / "theirs/arviz.nc"))
+        return path
+    path = tmp_path / "theirs/arviz.zarr"
+    as_tree(data).to_zarr(path, zarr_format=2 if request.param == "zarr 2" else 3)
+    return (
+        shutil.make_archive(path.with_suffix(""), "zip", path) if request.param == "zip" else path
+    )
+
+
+def test_it_opens_and_converts_with_every_group_and_label(data, file, tmp_path):
+    before = snapshot(tmp_path / "theirs")
+    trace = tracekit.open(file)
+    assert (trace.status, trace.chains, trace.draws) == ("complete", 2, 30)
+    copies = [
+        tracekit.convert(file, tmp_path / name, progress=False) for name in ("a.nc", "b.zarr")
+    ]
+    trees = [each.to_datatree() for each in (trace, *copies)]
+    for tree in (
+        *trees,
+        xr.open_datatree(tmp_path / "a.nc"),
+        xr.open_datatree(tmp_path / "b.zarr"),
+    ):
+        for group, node in as_tree(data).children.items():
+            expected = node.to_dataset()
+            expected = expected.rename(model_logp="lp") if group == "sample_stats" else expected
+            xr.testing.assert_equal(tree[group].to_dataset(), expected)
+        assert tree["sample_stats"]["diverging"].dtype == bool
+    pd.testing.assert_frame_equal(tracekit.summary(file), tracekit.summary(copies[0]))
+    xr.testing.assert_equal(pickle.loads(pickle.dumps(trace.posterior)), trace.posterior)
+    assert trace.select_chains([1]).split_warmup(10).prior.sizes["draw"] == 7
+    assert snapshot(tmp_path / "theirs") == before
+
+
+def test_the_commands_take_it_and_nothing_changes_it(data, tmp_path, capsys):
+    data.to_netcdf(file := str(tmp_path / "arviz.nc"))
+    assert main(["info", file, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["groups"]["prior"]["x"]["shape"] == [1, 7, 3, 2]
+    for command in (["verify"], ["summary"], ["report", "-o", str(tmp_path / "report.html")]):
+        assert main([*command, file]) == 0
+    assert "x[β, 2026-01-01" in (tmp_path / "report.html").read_text()
+    before = snapshot(tmp_path)
+    with pytest.raises(tracekit.TargetError, match="Make a copy with"):
+        tracekit.log_likelihood(file, lambda: None)
+    with pytest.raises(tracekit.TargetError, match="not a tracekit trace"):
+        tracekit.sample(lambda: None, file, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_on_s3(data, s3, tmp_path):
+    import s3fs
+
+    data.to_netcdf(str(tmp_path / "arviz.nc"))
+    as_tree(data).to_zarr(tmp_path / "arviz.zarr")
+    for name in ("arviz.nc", "arviz.zarr"):
+        s3fs.S3FileSystem(**s3.options).put(str(tmp_path / name), f"{s3.prefix}/{name}", True)
+        trace = tracekit.open(f"{s3.prefix}/{name}", storage_options=s3.options)
+        xr.testing.assert_equal(trace.posterior["x"], data.posterior["x"])
+
+
+@settings(max_examples=20)
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 12), st.integers(1, 9), st.integers(1, 9)),
+    chunks=st.tuples(st.integers(1, 3), st.integers(2, 13), st.integers(2, 9), st.integers(2, 9)),
+    order=st.permutations(range(4)),
+    room=st.integers(64, 2000),
+)
+def test_any_chunks_and_order_of_axes_convert(tmp_path_factory, shape, chunks, order, room):
+    folder, dims = tmp_path_factory.mktemp("chunks"), np.array(["chain", "draw", "i", "j"])
+    values = np.arange(np.prod(shape), dtype=float).reshape(shape)
+    zarr.open_group(folder / "theirs").create_group("posterior").create_array(
+        "x",
+        data=values.transpose(order),
+        chunks=tuple(chunks[axis] for axis in order),
+        dimension_names=dims[order].tolist(),
+    )
+    with pytest.MonkeyPatch.context() as patch:  # so that these small arrays are cut as large are
+        patch.setattr("tracekit.foreign.variables.UNIT_BYTES", room)
+        patch.setattr("tracekit.transfer.walk._LARGEST_UNIT", 2 * room)
+        patch.setattr("tracekit.layout.chunks._LARGEST_CHUNK", room)
+        patch.setattr("tracekit.layout.chunks._LARGEST_SHARD", 3 * room)
+        copy = tracekit.convert(folder / "theirs", folder / "copy.nc", progress=False)
+    np.testing.assert_array_equal(copy.posterior["x"].transpose(*dims), values)
+
+
+def test_what_a_trace_cannot_hold_is_left_out_with_a_warning_and_no_pickle_is_run(tmp_path):
+    draws = ("chain", "draw"), np.ones((2, 3))
+    posterior = xr.Dataset({"x": draws, "trap": draws, "word": ("chain", ["a", "b"])})
+    posterior.to_zarr(store := tmp_path / "odd.zarr", group="posterior", zarr_format=2)
+    document = json.loads((store / "posterior/trap/.zarray").read_text())
+    document |= {"compressor": {"id": "pickle", "protocol": 5}}
+    (store / "posterior/trap/.zarray").write_text(json.dumps(document))
+    with pytest.warns(tracekit.TracekitWarning, match="'posterior/trap', 'posterior/word' cannot"):
+        assert list(tracekit.open(store).posterior) == ["x"]
+
+
+def test_a_file_with_no_draws_or_too_large_chunks_is_refused(tmp_path):
+    xr.Dataset({"x": ("sample", np.ones(3))}).to_netcdf(tmp_path / "flat.nc", group="posterior")
+    with pytest.raises(
+        tracekit.TargetError, match="no variable with the dimensions chain and draw"
+    ):
+        tracekit.open(tmp_path / "flat.nc")
+    shape, dims = (1, 100, 10**6), ("chain", "draw", "k")
+    group = zarr.open_group(store := tmp_path / "huge.zarr").create_group("posterior")
+    group.create_array("x", shape=shape, chunks=shape, dtype=float, dimension_names=dims)
+    for call in (tracekit.summary, lambda source: tracekit.convert(source, tmp_path / "copy.zarr")):
+        with pytest.raises(tracekit.BudgetError, match="chunk") as refusal:
+            call(store)
+        assert refusal.value.smallest > 8 * 10**8

@@ -1,0 +1,165 @@
+"""A manifest for a store that has none."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.arrays import NUMERIC_DTYPES, ArraySpec, Attributes, Layout, Role
+from tracekit.checks import listing
+from tracekit.encoding.attrs import encode_attrs, plain_attrs
+from tracekit.encoding.coords import Labels, encode_coord
+from tracekit.encoding.names import stored_names
+from tracekit.errors import InputError, TracekitWarning
+from tracekit.foreign.dialects import Reading
+from tracekit.foreign.nodes import Tree
+from tracekit.foreign.variables import Place, View, read_all
+from tracekit.layout.chunks import Shape, tile_of
+from tracekit.manifest import Manifest
+from tracekit.schema import WARMUP_PREFIX
+
+_LABELS_IN_A_CHUNK = 8192
+
+Contents = dict[str, Place | NDArray[Any]]
+"""By path: where a variable lies, or a coordinate's labels. Ranges have no entry."""
+
+
+class Description:
+    def __init__(self, tree: Tree, reading: Reading) -> None:
+        self._tree, self._reading = tree, reading
+        self.contents: Contents = {}
+        self.counts: dict[str, tuple[int, ...]] = {}
+        self._arrays: list[ArraySpec] = []
+        self._left_out: list[str] = []
+        self.notes = list(reading.notes)
+        names = stored_names(reading.groups)
+        for group in sorted(
+            reading.groups, key=lambda g: (g != "posterior", g.startswith(WARMUP_PREFIX))
+        ):
+            self._add_group(names[group], group, reading.groups[group])
+        if lost := [name for name in self._left_out if "sample_stats" not in name]:
+            self.notes.append(f"{listing(lost)} cannot be held in a trace, and so is left out")
+
+    def manifest(self, identity: str) -> Manifest:
+        theirs = {**self._tree[""].attrs, **self._tree["posterior"].attrs}
+        notes = [f"Written by {self._reading.library}", *self.notes]
+        if self._left_out:
+            notes.append(f"left out: {listing(self._left_out, most=100)}")
+        attrs = _tagged({**theirs, "tracekit_notes": "; ".join(notes) + "."})
+        layout = Layout(tuple(self._arrays), plain_attrs(attrs))
+        return Manifest(
+            identity, self._reading.status, layout, self.counts, attrs, checkpoint=(None,)
+        )
+
+    def _add_group(self, stored: str, group: str, places: Mapping[str, Place]) -> None:
+        arrays = {name: self._tree[p.group].arrays[p.name] for name, p in places.items()}
+        axes = {name: a for name, a in arrays.items() if a and a.dims[:1] == (name,)}
+        views = {n: View(a, places[n].first) for n, a in arrays.items() if a and n not in axes}
+        sample_sizes = self._sample_sizes(stored, group, views)
+        views, sizes = _fitting(views, sample_sizes)
+        self._left_out += [f"{group}/{name}" for name in arrays if name not in views | axes]
+        specs = _Specs(stored, sizes, stored_names([*sizes, *views]))
+        for dim, size in sizes.items():
+            labels = self._labels(group, dim, size, axes.get(dim), drawn=bool(sample_sizes))
+            self._arrays.append(spec := specs.axis(dim, labels))
+            if labels is not None:
+                self.contents[spec.path] = labels.values
+        for name, view in views.items():
+            self._arrays.append(spec := specs.variable(name, view, drawn=bool(sample_sizes)))
+            self.contents[spec.path] = places[name]
+
+    def _sample_sizes(self, stored: str, group: str, views: Mapping[str, View]) -> dict[str, int]:
+        """Those of chain and draw. A group with other chains than the posterior's is data."""
+        shapes = {
+            view.shape[:2]
+            for view in views.values()
+            if view.is_drawn and view.dtype.kind in "biufc"
+        }
+        if not shapes or "prior" in group:
+            return {}
+        chains, length = min(shapes)
+        if not chains or chains != len(self.counts.get("posterior", range(chains))):
+            return {}
+        self.counts[stored] = tuple(self._reading.counts.get(group, [length] * chains))
+        return {"chain": chains, "draw": max(*self.counts[stored], 1)}
+
+    def _labels(self, group: str, dim: str, size: int, axis: Any, *, drawn: bool) -> Labels | None:
+        if axis is None:
+            return None
+        values = read_all(axis)
+        if values.dtype.kind in "iu" and np.array_equal(values, np.arange(len(values))):
+            return None
+        if drawn and dim == "draw":
+            if (note := "its draws are numbered from 0 again") not in self.notes:
+                self.notes.append(note)
+            return None
+        with contextlib.suppress(InputError, KeyError, UnicodeError):
+            given = values.astype(str) if values.dtype.kind == "S" else values
+            labels = encode_coord(dim, given.tolist() if given.dtype.kind in "UT" else given)[dim]
+            if len(labels.values) == size:
+                return labels
+        self._left_out.append(f"{group}/{dim}")
+        return None
+
+
+def _fitting(
+    views: Mapping[str, View], sample_sizes: Mapping[str, int]
+) -> tuple[dict[str, View], dict[str, int]]:
+    """The variables that a group of ours can hold together, and the sizes of their dimensions."""
+    kept, sizes = {}, dict(sample_sizes)
+    for name, view in views.items():
+        own = {d: n for d, n in zip(view.dims, view.shape, strict=True) if d not in sample_sizes}
+        if (
+            view.dtype.name in NUMERIC_DTYPES
+            and (view.is_drawn or not sample_sizes)
+            and len({name, *view.dims}) == 1 + len(view.dims)
+            and name not in sizes
+            and all(sizes.get(dim, size) == size for dim, size in own.items())
+        ):
+            kept[name], sizes = view, sizes | own
+    return kept, sizes
+
+
+@dataclass(frozen=True)
+class _Specs:
+    """For the arrays of one group."""
+
+    group: str
+    sizes: Mapping[str, int]
+    names: Mapping[str, str]
+
+    def axis(self, dim: str, labels: Labels | None) -> ArraySpec:
+        tile = tile_of((self.sizes[dim],), _LABELS_IN_A_CHUNK)
+        if labels is None:
+            return self._spec(dim, (dim,), "int64", "range", tile, tile, {})
+        return self._spec(dim, (dim,), labels.dtype, "coordinate", tile, tile, labels.attrs)
+
+    def variable(self, name: str, view: View, *, drawn: bool) -> ArraySpec:
+        role: Role = "draws" if drawn else "constant"
+        attrs = plain_attrs(_tagged(view.attrs))
+        return self._spec(name, view.dims, view.dtype.name, role, view.chunks, view.unit, attrs)
+
+    def _spec(
+        self,
+        label: str,
+        dims: tuple[str, ...],
+        dtype: str,
+        role: Role,
+        chunks: Shape,
+        shards: Shape,
+        attrs: Attributes,
+    ) -> ArraySpec:
+        name, shape = self.names[label], tuple(self.sizes[dim] for dim in dims)
+        dims = tuple(self.names[dim] for dim in dims)
+        attrs = {**attrs, **({} if name == label else plain_attrs({"long_name": label}))}
+        return ArraySpec(self.group, name, dims, shape, dtype, chunks, shards, role, label, attrs)
+
+
+def _tagged(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TracekitWarning)  # that an odd one becomes text
+        return encode_attrs(attrs)

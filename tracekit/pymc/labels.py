@@ -1,0 +1,33 @@
+"""A PyMC model's dimensions, coordinates and data, in the form that a schema takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pymc.backends.arviz import find_constants, find_observations
+
+
+@dataclass(frozen=True)
+class Labels:
+    dims: dict[str, tuple[str | None, ...]]
+    coords: dict[str, Any]
+    observed: dict[str, Any]
+    constants: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: Any) -> "Labels":
+        coords = {dim: list(labels) for dim, labels in model.coords.items() if labels is not None}
+        dims = {}
+        for name, given in model.named_vars_to_dims.items():
+            own = list(given)
+            for axis, dim in enumerate(given):  # PyMC allows one twice, and xarray does not
+                if dim is not None and (earlier := given[:axis].count(dim)):
+                    own[axis] = f"{dim}_{earlier + 1}"
+                    coords |= {own[axis]: coords[dim]} if dim in coords else {}
+            dims[name] = tuple(own)
+        return cls(dims, coords, _dense(find_observations(model)), _dense(find_constants(model)))
+
+
+def _dense(data: dict[str, Any]) -> dict[str, Any]:
+    arrays = {name: np.asarray(value) for name, value in data.items()}
+    return {name: array for name, array in arrays.items() if array.dtype != object}
