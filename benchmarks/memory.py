@@ -30,6 +30,11 @@ def peak():
     return _status("VmHWM") if ON_LINUX else resource.getrusage(resource.RUSAGE_SELF)[2] / MIB
 
 
+def forget_peak():
+    if ON_LINUX:
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 class Stretches:
     """The peak of each stretch of a run, which compilation's earlier peak would otherwise hide."""
 
@@ -40,8 +45,7 @@ class Stretches:
 
     def __enter__(self):
         self.overall = max(self.overall, peak())
-        if ON_LINUX:
-            Path("/proc/self/clear_refs").write_text("5")
+        forget_peak()
         self.starts.append(peak())
 
     def __exit__(self, *exception):

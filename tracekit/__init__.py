@@ -8,6 +8,7 @@ from tracekit.arrays import ArraySpec, Block, Layout, Piece, Region, split_regio
 from tracekit.errors import (
     BackpressureTimeout,
     BudgetError,
+    ClusterError,
     FormatError,
     InputError,
     ModelError,
@@ -19,7 +20,7 @@ from tracekit.errors import (
 )
 from tracekit.manifest import Manifest
 from tracekit.opening import open
-from tracekit.protocol import SinkInfo, TraceSink, hookimpl
+from tracekit.protocol import ConcurrentSink, SinkInfo, TraceSink, hookimpl
 from tracekit.pymc.api import pymc_backend
 from tracekit.registry import sinks
 from tracekit.runner.api import sample
@@ -36,6 +37,8 @@ __all__ = [
     "BackpressureTimeout",
     "Block",
     "BudgetError",
+    "ClusterError",
+    "ConcurrentSink",
     "FormatError",
     "InputError",
     "Layout",

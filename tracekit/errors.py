@@ -1,5 +1,9 @@
 """The errors and the warning that tracekit raises."""
 
+import inspect
+import warnings
+from contextvars import ContextVar
+
 
 class TracekitError(Exception):
     """The base of every error of ours. The message says what to do next."""
@@ -33,6 +37,10 @@ class SinkError(TracekitError):
     """A sink cannot be found or loaded, or failed while reading or writing."""
 
 
+class ClusterError(TracekitError):
+    """The Dask cluster cannot be reached, cannot load the model, or keeps losing its workers."""
+
+
 class FormatError(TracekitError):
     """The target is a trace, but it is damaged or in a newer format."""
 
@@ -50,3 +58,18 @@ class MissingGroupError(TracekitError, KeyError, AttributeError):
 
 class TracekitWarning(UserWarning):
     """The run goes on, or has ended, but something deserves a look."""
+
+
+held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
+"""While this is a list, warnings go into it: to be sent to a client, or to be dropped."""
+
+
+def warn(message: str) -> None:
+    """As from the user's own line."""
+    if (held := held_warnings.get()) is not None:
+        held.append(message)
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("tracekit.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TracekitWarning, stacklevel=level)

@@ -65,6 +65,29 @@ class TraceSink(Protocol):
         """Release files and locks without committing. A second call is harmless."""
 
 
+class ConcurrentSink(TraceSink, Protocol):
+    """What a sink adds to take `concurrent_writers`, as a cluster needs.
+
+    The writer still declares and commits. Guests, in other processes, append to shards that no one
+    else is appending to. A writer's first `declare` or `clear` revokes every earlier ticket.
+    """
+
+    def admit(self, ticket: str) -> None:
+        """For the writer: let a guest join with this ticket, even before there is a trace."""
+
+    def revoke(self, ticket: str) -> None:
+        """For the writer: from now on that guest replaces nothing that others store.
+
+        That holds for an append that it has already begun, too: it may only seem to be dead.
+        """
+
+    def join(self, ticket: str) -> None:
+        """Make a reader a guest. Raises unless it can see the ticket, and can write."""
+
+    def sync(self) -> None:
+        """For a guest: make its appends durable, so that the writer may commit them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SinkInfo:
     """What a plugin says about one sink. Making it must not import the backend."""
@@ -81,7 +104,7 @@ class SinkInfo:
     stages_remote: bool = False
     """Whether a remote target is written locally, and appears only when it is finalized."""
     concurrent_writers: bool = False
-    """Whether several processes may append to different shards of one trace."""
+    """Whether it is a `ConcurrentSink`."""
     plain_readers_see_commits: bool = False
     """Whether readers without tracekit see only committed draws while a run is unfinished."""
     plain_reader: Callable[[Target], Any] | None = None

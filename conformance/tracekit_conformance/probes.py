@@ -71,6 +71,32 @@ def write_while_refused(subject: Subject, location: str, during: list[str]) -> N
         _report(False)
 
 
+def append_as_guest(subject: Subject, location: str, ticket: str, chain: int, count: int) -> None:
+    sink: Any = subject.info.open(subject.target(location), False)
+    sink.join(ticket)
+    for start in range(0, count, STEP):
+        samples.append(sink, chain, start, start + STEP, WIDTH)
+    sink.sync()
+    _report("synced")
+    sys.stdin.readline()  # to be killed, so that closing cannot make up for anything
+
+
+def haunt(subject: Subject, location: str) -> None:
+    """For each ticket that it is told, append wrong draws until that fails."""
+    for ticket in sys.stdin:
+        sink: Any = subject.info.open(subject.target(location), False)
+        sink.join(ticket.strip())
+        _report("joined")
+        try:
+            for error in range(1, 2000):
+                samples.append(sink, 0, 0, STEP, WIDTH, error)
+        except Exception:
+            _report("refused")
+        else:
+            _report("never refused")
+        sink.close()
+
+
 def _report(value: Any) -> None:
     print(f"\n{REPORT}{json.dumps(value)}", flush=True)
 

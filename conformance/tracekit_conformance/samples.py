@@ -22,6 +22,16 @@ def draws(chain: int, start: int, stop: int, width: int) -> dict[str, Any]:
     return {"posterior": {"x": x}, "sample_stats": {"lp": lp}, "chain": chain}
 
 
+def append(sink: Any, chain: int, start: int, stop: int, width: int, error: float = 0) -> None:
+    """Those draws, with `error` added, straight into a sink whose trace has `schema`'s arrays."""
+    given = draws(chain, start, stop, width)
+    for array in sink.manifest().sampled_arrays():
+        values = given[array.group][array.label][None] + error
+        region = slice(chain, chain + 1), slice(start, stop), *map(slice, [0], array.shape[2:])
+        for part in tracekit.split_region(region, array.shards):
+            sink.append((tracekit.Piece(array, part.in_array, values[part.in_region]),))
+
+
 def require_draws(trace: tracekit.Trace, width: int, last: int | None = None) -> None:
     """Each chain holds what `draws` gave for it; with `last`, look only at so many."""
     for chain, count in enumerate(trace.chain_draws):

@@ -91,9 +91,8 @@ class Subject:
             ) as process,
         ):
             try:
-                assert process.stdin is not None
-                print(json.dumps(order), file=process.stdin, flush=True)
-                yield Probe(process, errors)
+                (probe := Probe(process, errors)).tell(json.dumps(order))
+                yield probe
             finally:
                 process.kill()
 
@@ -111,6 +110,9 @@ class Subject:
 class Probe:
     process: "subprocess.Popen[str]"
     errors: Any
+
+    def tell(self, line: str) -> None:
+        print(line, file=self.process.stdin, flush=True)
 
     def next(self) -> Any:
         """The next thing that it reports."""

@@ -19,6 +19,7 @@ def tracekit_sinks() -> list[SinkInfo]:
             protocol_version=1,
             description="Zarr v3 through TensorStore",
             schemes=("s3", "gs"),
+            concurrent_writers=True,
             plain_readers_see_commits=True,
             plain_reader=open_with_xarray,
         )

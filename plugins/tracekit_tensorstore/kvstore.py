@@ -7,13 +7,14 @@ from typing import IO, Any
 import tensorstore
 
 from tracekit import InputError, Target
+from tracekit_zarr.fencing import ObjectFiles
 
 _RETRIES = {"max_retries": 6, "initial_delay": "0.25s", "max_delay": "8s"}
 _S3_OPTIONS = {"key", "secret", "token", "anon", "profile", "endpoint_url", "region_name"}
 
 
-class KvFiles:
-    """Files under a key prefix. An object store makes each `put` atomic and durable."""
+class KvFiles(ObjectFiles):
+    """Files under a key prefix."""
 
     def __init__(self, target: Target) -> None:
         self._credentials: IO[str] | None = None
@@ -37,25 +38,28 @@ class KvFiles:
             context["gcs_request_retries"] = _RETRIES
             spec = {"driver": "gcs", **remote}
         self.context = tensorstore.Context(context)
-        self.store = tensorstore.KvStore.open(spec, context=self.context).result()
+        self.kv = tensorstore.KvStore.open(spec, context=self.context).result()
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        found = self.store.read(key).result()
+        found = self.kv.read(key).result()
         return bytes(found.value[start:stop]) if found.state == "value" else None
 
-    def put(self, key: str, data: bytes | memoryview) -> None:
-        self.store.write(key, bytes(data)).result()
+    def store(self, key: str, data: bytes) -> None:
+        self.kv.write(key, data).result()
 
-    def sync(self) -> None:
-        """Nothing is pending when `put` returns."""
+    def version(self, key: str) -> Any:
+        return self.kv.read(key).result().stamp.generation
+
+    def store_if(self, key: str, data: bytes, version: Any) -> bool:
+        return bool(self.kv.write(key, data, if_equal=version).result().generation)
 
     def names(self, key: str = "") -> list[str]:
-        keys = (self.store + (key and key + "/")).list().result()
+        keys = (self.kv + (key and key + "/")).list().result()
         return sorted({found.decode().split("/")[0] for found in keys} - {""})
 
     def remove(self, key: str) -> None:
-        self.store.write(key, None).result()
-        (self.store + f"{key}/").delete_range(tensorstore.KvStore.KeyRange()).result()
+        self.kv.write(key, None).result()
+        (self.kv + f"{key}/").delete_range(tensorstore.KvStore.KeyRange()).result()
 
     def close(self) -> None:
         if self._credentials is not None:
@@ -75,6 +79,8 @@ class KvFiles:
             "aws_region": options.get("region_name")
             or env.get("AWS_REGION", env.get("AWS_DEFAULT_REGION")),
             "aws_credentials": self._s3_credentials(options),
+            # Or it would ask first, in a way that servers other than AWS answer differently.
+            "use_conditional_write": True,
         }
         return {name: value for name, value in settings.items() if value}
 

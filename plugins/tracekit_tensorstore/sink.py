@@ -26,7 +26,7 @@ class TensorStoreSink(LayoutSink):
             for piece in block:
                 if piece.array.dtype == "str":
                     self._write_text(piece)
-                elif self.target.scheme:
+                elif self.target.scheme or self.is_guest:
                     self._upload(piece)
                 else:
                     commits.append(self._open(piece.array)[piece.region].write(piece.values).commit)
@@ -46,7 +46,7 @@ class TensorStoreSink(LayoutSink):
         return np.array(labels, object)
 
     def _upload(self, piece: Piece) -> None:
-        """Build the shard in memory, and store it with a plain PUT.
+        """Build the shard in memory, and store it through `files`, which fences a guest.
 
         TensorStore would make a partial write conditional, and repeat it for ever on a server
         that answers such requests differently from AWS.
@@ -80,7 +80,7 @@ class TensorStoreSink(LayoutSink):
         }
         return tensorstore.open(
             spec,
-            kvstore=self._kv.store + f"{array.path}/" if kvstore is None else kvstore,
+            kvstore=self._kv.kv + f"{array.path}/" if kvstore is None else kvstore,
             context=self._kv.context,
             open=True,
             assume_metadata=True,

@@ -31,6 +31,7 @@ def tracekit_sinks() -> list[SinkInfo]:
             description="Zarr v3",
             suffixes=(".zarr",),
             schemes=("*",),
+            concurrent_writers=True,
             plain_readers_see_commits=True,
             plain_reader=open_with_xarray,
         )

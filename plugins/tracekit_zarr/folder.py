@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tracekit import InputError, Target, TargetError
+from tracekit_zarr.files import revoked
 
 _PARTIAL = ".partial"
 _SYNCS_IN_FLIGHT = 8
@@ -21,6 +22,7 @@ class Folder:
         self._root = Path(target.location)
         self._created: list[Path] = []
         self._lock: int | None = None
+        self._ticket: Path | None = None
         self._changed_folders: set[Path] = set()
         self._syncs: deque[Future[None]] = deque()
         self._syncer = ThreadPoolExecutor(1, "tracekit-fsync")
@@ -45,8 +47,11 @@ class Folder:
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         path = self._root / key
-        partial = path.with_name(path.name + _PARTIAL)
-        self._make_folders(path.parent)
+        if self._ticket is None:
+            partial = path.with_name(path.name + _PARTIAL)
+            self._make_folders(path.parent)
+        elif not (partial := self._ticket.with_name(_PARTIAL)).parent.exists():
+            raise revoked()
         # A file that is replaced may hold committed draws, so its successor must be on disk
         # first. A new one can reach the disk while the next is being encoded.
         replacing = path.exists()
@@ -63,6 +68,10 @@ class Folder:
         if not replacing:
             self._syncs.append(self._syncer.submit(sync_path, path))
             self._await_syncs(_SYNCS_IN_FLIGHT)
+
+    def fence(self, ticket: str) -> None:
+        """Files are written beside the ticket: once that folder is gone, no rename can succeed."""
+        self._ticket = self._root / ticket
 
     def sync(self) -> None:
         """Make every earlier `put` durable."""
@@ -81,7 +90,10 @@ class Folder:
         self._await_syncs(0)
         path = self._root / key
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            # A guest may still be adding a file. Its next attempt then finds no folder.
+            shutil.rmtree(path, ignore_errors=True)
+            if path.exists():
+                shutil.rmtree(path.rename(path.with_name(f"{path.name}.{os.getpid()}{_PARTIAL}")))
         else:
             path.unlink(missing_ok=True)
 

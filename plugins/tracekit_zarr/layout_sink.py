@@ -3,7 +3,7 @@
 import contextlib
 import json
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -18,17 +18,7 @@ from tracekit import (
     TargetError,
 )
 from tracekit_zarr import metadata
-
-
-class Files(Protocol):
-    """A local folder, or a prefix in an object store."""
-
-    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None: ...
-    def put(self, key: str, data: bytes | memoryview) -> None: ...
-    def sync(self) -> None: ...
-    def names(self, key: str = "") -> list[str]: ...
-    def remove(self, key: str) -> None: ...
-    def close(self) -> None: ...
+from tracekit_zarr.files import GUESTS, Files
 
 
 class LayoutSink(ABC):
@@ -41,7 +31,7 @@ class LayoutSink(ABC):
         self._compression = metadata.compressor(target.sink_options)
         self._declared: Layout | None = None
         self._root: tuple[bytes, Manifest | None] | None = None
-        self._unclaim = False
+        self._unclaim = self._has_guests = self.is_guest = False
         self._ours: list[bytes] = []
         """The root that this writer started from or last stored, and any that it tried to since."""
 
@@ -64,7 +54,7 @@ class LayoutSink(ABC):
 
     def manifest(self) -> Manifest | None:
         text = self.files.get(metadata.FILE)
-        if text is None and not self.files.names():
+        if text is None and not set(self.files.names()) - {GUESTS}:
             return None
         if text is None or self._root is None or self._root[0] != text:
             self._root = (text or b"", self._parse(text or b""))
@@ -72,6 +62,7 @@ class LayoutSink(ABC):
 
     def declare(self, layout: Layout) -> None:
         if self._declared is None:
+            self.files.remove(GUESTS)
             if (committed := self.manifest()) is None:
                 self._claim()
             else:
@@ -110,6 +101,7 @@ class LayoutSink(ABC):
         self.commit(manifest)
 
     def clear(self) -> None:
+        self.files.remove(GUESTS)
         self._claim()
         for name in self.files.names():
             # Groups go, whoever added them. Other files stay, and so does another trace.
@@ -119,14 +111,32 @@ class LayoutSink(ABC):
         self._declared = Layout(())
         self._compression = metadata.compressor(self.target.sink_options)
 
+    def admit(self, ticket: str) -> None:
+        self._has_guests = True
+        self.files.put(f"{GUESTS}/{ticket}/ticket", b"admitted")
+
+    def revoke(self, ticket: str) -> None:
+        self.files.remove(f"{GUESTS}/{ticket}")
+
+    def join(self, ticket: str) -> None:
+        self.is_guest = True
+        self.files.fence(f"{GUESTS}/{ticket}/ticket")
+        self.files.put(f"{GUESTS}/{ticket}/joined", b"joined")
+
+    def sync(self) -> None:
+        self.files.sync()
+
     def close(self) -> None:
         try:
+            with contextlib.suppress(Exception):
+                if self._has_guests and not self.files.names(GUESTS):
+                    self.files.remove(GUESTS)
             if self._unclaim and self.files.names() == [metadata.FILE]:
                 self.files.remove(metadata.FILE)
             with contextlib.suppress(Exception):  # it may be a fault that closes the sink
                 self._remove_uncommitted_groups()
         finally:
-            self._unclaim, self._declared = False, None
+            self._unclaim, self._has_guests, self._declared = False, False, None
             self.files.close()
 
     def _parse(self, text: bytes) -> Manifest | None:

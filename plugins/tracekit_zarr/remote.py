@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracekit import Target
+from tracekit_zarr.fencing import ObjectFiles
 
 _PAUSES = (0.5, 2.0, 8.0)  # on top of any retries that the file system's own client makes
 _PERMANENT = (
@@ -27,8 +28,8 @@ def retry(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     return call(*arguments, **options)
 
 
-class RemoteFiles:
-    """An object store makes each `put` atomic and durable. Other file systems may not."""
+class RemoteFiles(ObjectFiles):
+    """Not every file system is atomic, and only on S3 are a guest's writes conditional."""
 
     def __init__(self, target: Target) -> None:
         import fsspec
@@ -46,14 +47,27 @@ class RemoteFiles:
             _unlink_frames(error)
             return None
 
-    def put(self, key: str, data: bytes | memoryview) -> None:
+    def store(self, key: str, data: bytes) -> None:
         path = f"{self._root}/{key}"
         if self._has_folders:
             retry(self._fs.makedirs, path.rpartition("/")[0], exist_ok=True)
-        retry(self._fs.pipe_file, path, bytes(data))
+        retry(self._fs.pipe_file, path, data)
 
-    def sync(self) -> None:
-        """Nothing is pending when `put` returns."""
+    def version(self, key: str) -> Any:
+        """The condition that holds until the object changes."""
+        if "s3" not in _protocols(self._fs):
+            return None
+        try:
+            return {"IfMatch": retry(self._call_s3, "head_object", key)["ETag"]}
+        except FileNotFoundError as error:
+            _unlink_frames(error)
+            return {"IfNoneMatch": "*"}
+
+    def store_if(self, key: str, data: bytes, version: Any) -> bool:
+        if version is None:
+            self.store(key, data)
+            return True
+        return bool(retry(self._put_if, key, data, version))
 
     def names(self, key: str = "") -> list[str]:
         self._fs.invalidate_cache()
@@ -75,6 +89,21 @@ class RemoteFiles:
 
     def close(self) -> None:
         """fsspec keeps its connections for the next use."""
+
+    def _call_s3(self, method: str, key: str, **options: Any) -> Any:
+        bucket, path, _ = self._fs.split_path(f"{self._root}/{key}")
+        return self._fs.call_s3(method, Bucket=bucket, Key=path, **options)
+
+    def _put_if(self, key: str, data: bytes, condition: dict[str, str]) -> bool:
+        try:
+            self._call_s3("put_object", key, Body=data, **condition)
+        except OSError as error:
+            answer = getattr(error.__cause__, "response", None) or {}
+            if answer.get("ResponseMetadata", {}).get("HTTPStatusCode") not in (404, 409, 412):
+                raise
+            _unlink_frames(error)
+            return False
+        return True
 
 
 def _unlink_frames(error: BaseException | None) -> None:

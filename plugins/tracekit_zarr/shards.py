@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit import ArraySpec, Piece, Region, split_region
-from tracekit_zarr.layout_sink import Files
+from tracekit_zarr.files import Files
 
 _CRC = 4
 _ABSENT = 2**64 - 1

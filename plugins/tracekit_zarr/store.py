@@ -8,7 +8,7 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import StorePath
 
-from tracekit_zarr.layout_sink import Files
+from tracekit_zarr.files import Files
 
 
 def open_array(files: Files, path: str, document: Any, *, strict: bool) -> Any:

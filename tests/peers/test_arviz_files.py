@@ -156,3 +156,30 @@ def test_a_file_with_no_draws_or_too_large_chunks_is_refused(tmp_path):
         with pytest.raises(tracekit.BudgetError, match="chunk") as refusal:
             call(store)
         assert refusal.value.smallest > 8 * 10**8
+
+
+@pytest.mark.parametrize("name", ["padded.nc", "padded.zarr"])
+def test_padding_fill_values_and_groups_with_other_draws(tmp_path, name, capsys):
+    dims, draws = ("chain", "draw"), {"draw": np.arange(8)}
+    lp = np.where(np.arange(8) < [[8], [0], [6]], 1.0, np.nan)
+    x = np.arange(24.0).reshape(3, 8) * lp
+    x[0, 0] = np.nan
+    tree = xr.DataTree.from_dict(
+        {
+            "posterior": xr.Dataset({"x": (dims, x)}, draws),
+            "sample_stats": xr.Dataset({"lp": (dims, lp)}, draws),
+            "log_prior": xr.Dataset({"x": (dims, lp)}, draws),
+            "predictions": xr.Dataset({"y": (dims, x[:, ::4])}, {"draw": [0, 4]}),
+        }
+    )
+    save = tree.to_netcdf if name.endswith(".nc") else tree.to_zarr
+    save(file := str(tmp_path / name), encoding={"/posterior": {"x": {"_FillValue": -9999.0}}})
+    with pytest.warns(tracekit.TracekitWarning, match="claims 8 draws a chain but holds 0 to 8"):
+        trace = tracekit.open(file).select_chains([0, 2])
+    np.testing.assert_array_equal(trace.posterior["x"], x[[0, 2], :6])
+    assert trace.split_warmup(2).log_prior.sizes["draw"] == 4
+    assert list(trace.predictions["draw"]) == [0, 4]
+    assert main(["summary", file]) == 1
+    assert "--chains" in capsys.readouterr().err
+    assert main(["summary", file, "--chains", "0,2"]) == 0
+    assert "2 chains of 6 draws" in capsys.readouterr().out

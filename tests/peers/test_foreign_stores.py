@@ -64,8 +64,11 @@ def test_a_finished_nutpie_store(target, tmp_path, recwarn):
     assert snapshot(target) == before
 
     shutil.rmtree(target / "posterior/z/c/1/3")  # as if killed while the last chunks were queued
+    shutil.rmtree(target / "sample_stats/divergence_draw", ignore_errors=True)
     with pytest.warns(tracekit.TracekitWarning, match="claims 50 draws a chain but holds 48 to 50"):
         assert_real(tracekit.open(target))
+    zarr.open_array(target, path="posterior/z")[1, 40] = np.nan  # then a NaN chunk is no surprise
+    assert tracekit.open(target).status == "complete"
 
 
 def test_a_killed_nutpie_store_shows_only_its_real_draws(target, tmp_path):

@@ -62,6 +62,12 @@ def test_pm_sample_returns_its_usual_type_without_reading_a_draw(mixed, in_memor
         tracekit.pymc_backend(target)
 
 
+@pytest.mark.parametrize("given", [{"nuts_sampler": "numpyro"}, {"idata_kwargs": {"dims": {}}}])
+def test_what_would_bypass_the_trace_is_refused(mixed, target, given):
+    with pytest.raises(tracekit.InputError, match=r"tracekit\.(sample|log_likelihood)"):
+        tracekit.pymc_backend(target).sample(**mixed.options(**given))
+
+
 def test_an_error_keeps_the_draws_and_frees_the_target(mixed, in_memory, target):
     def fail(trace, draw):
         if draw.draw_idx == 19:

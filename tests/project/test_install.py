@@ -71,7 +71,7 @@ def test_the_example_adapter_is_found_passes_the_suite_and_takes_a_run(
     run(scripts / "pip", "install", "-q", *packages, cwd=tmp_path)
     assert "tracekit-sqlite" in run(command, "sinks", cwd=tmp_path)
     shutil.copy(example / "test_sqlite_sink.py", tmp_path)
-    assert f"{len(RULES) - 1} passed, 1 skipped" in run(scripts / "pytest", cwd=tmp_path)
+    assert f"{len(RULES) - 4} passed, 4 skipped" in run(scripts / "pytest", cwd=tmp_path)
     model = repository / "examples/eight_schools.py"
     run(command, "sample", model, "run.sqlite", "--draws=50", cwd=tmp_path)
     assert "No damage found in 200 draws" in run(command, "verify", "run.sqlite", cwd=tmp_path)

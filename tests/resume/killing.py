@@ -60,7 +60,7 @@ def live(life, report):
     def action(job, group):
         if (done := next(iterations)) == 8:
             started = time.monotonic()
-            wait_until(lambda: job.checkpoints._committed == job.tally.chains)
+            wait_until(lambda: job.checkpoints.ledger._committed == job.tally.chains)
             commits.append(time.monotonic() - started)
         elif done == 11:
             time.sleep(random.Random(life).random() * 1.5 * min(commits))

@@ -148,3 +148,28 @@ class SwallowsErrors(Sound):
 class TakesNoLock(Sound):
     def __init__(self, target, writable):
         super().__init__(target, False)
+
+
+@faulty
+class DropsWhatGuestsAppend(Sound):
+    def join(self, ticket):
+        self.sink.join(ticket)
+        self.append = lambda block: None
+
+
+@faulty
+class ForgetsToRevoke(Sound):
+    def revoke(self, ticket):
+        pass
+
+
+@faulty
+class ChecksTheTicketAndThenWrites(Sound):
+    def join(self, ticket):
+        def append(block):
+            self.sink.join(ticket)
+            time.sleep(0.05)
+            ZARR.open(self.sink.target, False).append(block)
+
+        self.sink.join(ticket)
+        self.append = append

@@ -49,6 +49,9 @@ def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
         ("CommitsBeforeItsData", "durability.kills", "other values|missing"),
         ("SwallowsErrors", "durability.failed-writes", "other values|missing"),
         ("TakesNoLock", "durability.one-writer", "second writer"),
+        ("DropsWhatGuestsAppend", "concurrency.guests", "missing"),
+        ("ForgetsToRevoke", "concurrency.tickets", "could still append"),
+        ("ChecksTheTicketAndThenWrites", "concurrency.fencing", "other values"),
     ],
 )
 def test_a_faulty_sink_is_caught_by_the_rule_meant_for_it(fault, rule, finding):

@@ -1,18 +1,25 @@
 """`tracekit.log_likelihood` and `tracekit.posterior_predictive`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from tracekit.analysis.passes import Means, means_for
 from tracekit.checks import mapping, names_of, whole_number
+from tracekit.cluster.errand import Link
+from tracekit.cluster.guests import require_concurrent, share_writing
 from tracekit.errors import InputError
-from tracekit.layout.chunks import Arrival, plan_writes, smallest_budget
+from tracekit.layout.chunks import Arrival, WritePlan, plan_writes, smallest_budget
 from tracekit.meter import meter
 from tracekit.opening import as_trace
 from tracekit.schema import Schema, Variable
 from tracekit.sizes import budget_too_small, format_size, parse_budget
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
-from tracekit.writer.addition import adding_to
+from tracekit.writer.addition import Advance, Write, adding_to
 
 _THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
 
@@ -27,16 +34,19 @@ def log_likelihood(
     group: str = "log_likelihood",
     memory_budget: int | str = "256MiB",
     progress: bool = True,
+    client: Any = None,
 ) -> Trace:
     """Store each observation's log likelihood at every draw, and return the trace.
 
     The group appears whole or not at all, and replaces an earlier one only once it is whole.
     `var_names` are the observed sites to take; by default, all. Another `group` keeps the values
-    for held-out data apart.
+    for held-out data apart. With a Dask `client`, its workers compute and store the values.
     """
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
-    call = model, model_args, mapping("model_kwargs", model_kwargs)
-    return _derive(trace, call, group, lambda r: r.log_likelihood(names, budget), budget, progress)
+    call, trace = (model, model_args, mapping("model_kwargs", model_kwargs)), as_trace(trace)
+    recipe = _Recipe(call, operator.methodcaller("log_likelihood", names, budget))
+    with means_for(trace, budget, progress, client) as means:
+        return _derive(trace, recipe, group, means, {})
 
 
 def posterior_predictive(
@@ -51,6 +61,7 @@ def posterior_predictive(
     coords: Mapping[str, Any] | None = None,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
+    client: Any = None,
 ) -> Trace:
     """Store a prediction at every draw, as `log_likelihood` stores its group.
 
@@ -67,49 +78,76 @@ def posterior_predictive(
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."
         )
-    return _derive(
-        trace, call, group, lambda r: r.predictive(names, budget, seed), budget, progress, labels
-    )
+    recipe = _Recipe(call, operator.methodcaller("predictive", names, budget, seed))
+    with means_for(trace := as_trace(trace), budget, progress, client) as means:
+        return _derive(trace, recipe, group, means, labels)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to compute a group. It holds nothing compiled, so a worker can follow it too."""
+
+    call: tuple[Any, Any, Any]
+    build: Callable[[Any], Any]
+    """From a `Replay` to its `Program`."""
+
+    @contextlib.contextmanager
+    def program(self, trace: Trace) -> Iterator[Any]:
+        from tracekit.runner.replay import replaying
+
+        with replaying(trace, *self.call) as replay:
+            yield self.build(replay)
+
+    def outline(self, trace: Trace, _: Link) -> Any:
+        with self.program(trace) as program:
+            return program.outline()
+
+    def blocks(self, trace: Trace, chains: range, advance: Advance) -> Iterator[Any]:
+        with self.program(trace) as program:
+            yield from program.of_chains(chains, advance)
 
 
 def _derive(
-    trace: Trace | Location,
-    call: tuple[Any, Any, Any],
-    group: str,
-    build: Callable[[Any], Any],
-    budget: int,
-    progress: bool,
-    coords: Mapping[str, Any] | None = None,
+    trace: Trace, recipe: _Recipe, group: str, means: Means, coords: Mapping[str, Any]
 ) -> Trace:
-    from tracekit.runner.replay import replaying
-
     if Variable("x", group=group).group in _THE_RUNS:
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
-    trace = as_trace(trace)
-    with adding_to(trace._source) as addition, replaying(Trace(addition.source), *call) as replay:
-        counts = replay.trace.chain_draws
-        if not any(counts):
+    crew, info, target = means.crew, trace._source.info, trace._source.target
+    with adding_to(trace._source) as addition, contextlib.ExitStack() as stack:
+        latest = Trace(addition.source)
+        if not any(counts := latest.chain_draws):
             raise InputError("The trace has no draws after warmup yet. Resume its run first.")
-        program = build(replay)
-        sizes = {dim: n for v in program.variables for dim, n in zip(v.dims, v.shape, strict=True)}
+        if crew is None:
+            program = stack.enter_context(recipe.program(latest))
+            outline, blocks_of = program.outline(), program.of_chains
+        else:
+            require_concurrent(info)
+            outline = crew.ask(functools.partial(recipe.outline, latest))
+            blocks_of = functools.partial(recipe.blocks, latest)
         schema = Schema(
             chains=len(counts),
             draws=max(counts),
-            variables=program.variables,
-            coords={**replay.coords(sizes), **(coords or {})},
+            variables=outline.variables,
+            coords={**outline.coords, **coords},
         )
-        storing = smallest_budget(schema, Arrival(1))
-        if budget < program.host_bytes + storing:
-            why = f"computing a draw takes {format_size(program.host_bytes)}"
-            raise budget_too_small(budget, program.host_bytes + storing, why)
-        plan = plan_writes(schema, budget - program.host_bytes, Arrival(1))
-        total = sum(counts) * sum(variable.nbytes for variable in program.variables)
-        with meter(f"Storing {group}", total, progress) as advance:
-            blocks = (
-                (chain, block)
-                for chain, count in enumerate(counts)
-                for block in program.blocks(chain, count, advance)
+        plan = _plan(schema, means.budget, outline.host_bytes)
+        total = sum(counts) * sum(variable.nbytes for variable in outline.variables)
+        with meter(f"Storing {group}", total, means.progress) as advance:
+
+            def spread(write: Write) -> None:
+                if crew is None:
+                    write(addition.sink, range(len(counts)), advance)
+                else:
+                    share_writing(crew, addition.sink, info, target, len(counts), write, advance)
+
+            manifest = addition.add(
+                group, schema, plan, blocks_of, spread, same_data=outline.same_data
             )
-            manifest = addition.add(group, schema, plan, blocks, same_data=replay.has_stored_data())
     trace._refresh(manifest)
     return trace
+
+
+def _plan(schema: Schema, budget: int, computing: int) -> WritePlan:
+    if budget < (least := computing + smallest_budget(schema, Arrival(1))):
+        raise budget_too_small(budget, least, f"computing a draw takes {format_size(computing)}")
+    return plan_writes(schema, budget - computing, Arrival(1))

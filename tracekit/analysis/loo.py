@@ -1,44 +1,28 @@
 """`tracekit.loo`."""
 
 import contextlib
+import functools
 import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tracekit.analysis.elpd import as_result
-from tracekit.arrays import Region, split_region, whole
-from tracekit.checks import listing, mapping, real_between, suggestion
-from tracekit.errors import InputError, TracekitWarning
-from tracekit.layout.chunks import shards_of
-from tracekit.machine import cores
+from tracekit.analysis.passes import Means, boxes_of, each_series, means_for
+from tracekit.analysis.pointwise import Matrix, Observations, matrix_of
+from tracekit.arrays import Region, whole
+from tracekit.checks import mapping, real_between
+from tracekit.cluster.crew import Crew
+from tracekit.cluster.errand import Link
+from tracekit.errors import InputError, warn
 from tracekit.meter import meter
 from tracekit.opening import as_trace
-from tracekit.sizes import MIB, budget_too_small, parse_budget
+from tracekit.sizes import parse_budget
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
 
-_GROUP = "log_likelihood"
-_STRIP_BYTES = 4 * MIB
-_THREAD_BYTES = 4 * MIB
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """A log likelihood that is read, or computed, a box of observations at a time."""
-
-    shape: tuple[int, ...]
-    dims: tuple[str, ...]
-    coords: Mapping[Any, Any]
-    tile: tuple[int, ...]
-    """The smallest box that is worth asking for."""
-    strips: Callable[[Region], Iterator[Any]]
-    """All the draws of a box, as (draw, observation) arrays."""
-    host_bytes: int
+_Opener = Callable[[], contextlib.AbstractContextManager[Matrix]]
 
 
 def loo(
@@ -51,6 +35,7 @@ def loo(
     reff: float | None = None,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
+    client: Any = None,
 ) -> Any:
     """PSIS leave-one-out cross-validation: `.elpd`, `.se`, `.p`, `.elpd_i` and `.pareto_k`.
 
@@ -60,6 +45,7 @@ def loo(
     Args:
         var_name: The observed site, if there are several.
         reff: The ESS as a part of all draws; by default its mean over the posterior.
+        client: A `dask.distributed.Client`, whose workers then do the work, each in the budget.
     """
     import xarray as xr
 
@@ -69,31 +55,36 @@ def loo(
     samples = trace.chains * trace._common_draws("posterior")
     if samples < 5 * LEAST_TAIL:
         raise InputError(f"LOO needs at least 25 draws, and the trace has {samples}. Sample more.")
-    with contextlib.ExitStack() as stack:
-        if model is None:
-            matrix = _stored(trace, var_name, budget)
+    reff = None if reff is None else real_between("reff", reff, 0)
+    call = model, model_args, mapping("model_kwargs", model_kwargs)
+    opener = functools.partial(matrix_of, trace, call, var_name, budget)
+    with means_for(trace, budget, progress, client) as means, contextlib.ExitStack() as stack:
+        if means.crew is None:
+            observations = (matrix := stack.enter_context(opener())).observations
         else:
-            from tracekit.runner.replay import replaying
-
-            call = model, model_args, mapping("model_kwargs", model_kwargs)
-            matrix = _computed(stack.enter_context(replaying(trace, *call)), var_name, budget)
-        reff = _r_eff(trace, budget, progress) if reff is None else real_between("reff", reff, 0)
-        tail = min(max(tail_length(samples, reff), LEAST_TAIL), samples - 1)
-        elpd, lppd, pareto_k = _pointwise(matrix, samples, tail, budget, progress)
+            observations = means.crew.ask(functools.partial(_observations, opener))
+        tail = tail_length(samples, reff or _r_eff(trace, means))
+        tail = min(max(tail, LEAST_TAIL), samples - 1)
+        with meter(
+            "Leave-one-out", 8 * samples * math.prod(observations.shape), progress
+        ) as advance:
+            if means.crew is None:
+                found = matrix.pointwise(whole(observations.shape), tail, advance)
+            else:
+                found = _on_workers(means.crew, opener, observations, tail, advance)
+    elpd, lppd, pareto_k = found[0, ...], found[1, ...], found[2, ...]
     good_k = min(1 - 1 / math.log10(samples), 0.7)
     # No tail can be fitted to a gross outlier's ratios, nor to a masked observation's equal ones.
     unfitted = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
     if doubtful := int(((pareto_k > good_k) | unfitted).sum()):
-        warnings.warn(
+        warn(
             f"Pareto k is above {good_k:.2f}, or NaN, for {doubtful:,} of {elpd.size:,} "
             "observations, so LOO is unreliable for them. "
-            "Look at .pareto_k, and consider a more robust model.",
-            TracekitWarning,
-            stacklevel=2,
+            "Look at .pareto_k, and consider a more robust model."
         )
 
     def labelled(values: Any, name: str) -> Any:
-        return xr.DataArray(values, matrix.coords, matrix.dims, name)
+        return xr.DataArray(values, observations.coords, observations.dims, name)
 
     return as_result(
         elpd=float(elpd.sum()),
@@ -109,99 +100,39 @@ def loo(
     )
 
 
-def _stored(trace: Trace, var_name: str | None, budget: int) -> _Matrix:
-    if _GROUP not in trace.groups:
-        raise InputError(
-            "The trace has no log_likelihood group. Pass the model and its arguments to loo, "
-            "or store the group with tracekit.log_likelihood."
-        )
-    variables = trace._variables(_GROUP)
-    draws = variables[name := _choose(var_name, list(variables))]
-    if draws.count != trace.draws:
-        raise InputError(
-            f"The log likelihood has {draws.count:,} draws and the posterior {trace.draws:,}. "
-            "Call tracekit.log_likelihood again, or pass the model to loo."
-        )
-    strip_bytes = min(_STRIP_BYTES, budget // 16)
-
-    def strips(region: Region) -> Iterator[Any]:
-        size = math.prod(axis.stop - axis.start for axis in region) * draws.dtype.itemsize
-        for chain, span in draws.strips(strip_bytes // size):
-            yield draws.read(range(chain, chain + 1), span, region)[0]
-
-    dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
-    coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
-    return _Matrix(
-        draws.shape, dims, coords, draws.chunks[2:], strips, 5 * strip_bytes + draws.reading_bytes
-    )
-
-
-def _computed(replay: Any, var_name: str | None, budget: int) -> _Matrix:
-    name = _choose(var_name, replay.observed)
-    program = replay.log_likelihood([name], budget)
-    (variable,) = program.variables
-
-    def strips(region: Region) -> Iterator[Any]:
-        for chain in range(replay.trace.chains):
-            for block in program.blocks(chain, replay.trace.draws):
-                yield block[name][(slice(None), *region)].reshape(len(block[name]), -1)
-
-    tile = (1,) * len(variable.shape)
-    sizes = dict(zip(variable.dims, variable.shape, strict=True))
-    coords = replay.coords(sizes)
-    return _Matrix(variable.shape, variable.dims, coords, tile, strips, program.host_bytes)
-
-
-def _choose(name: str | None, known: list[str]) -> str:
-    if name is None and len(known) != 1:
-        raise InputError(f"The observed sites are {listing(known)}. Choose one with var_name.")
-    if name is not None and name not in known:
-        raise InputError(f"var_name is {name!r}, which is not observed. {suggestion(name, known)}")
-    return name or known[0]
-
-
-def _r_eff(trace: Trace, budget: int, progress: bool) -> float:
-    from tracekit.diagnostics.batches import each_batch, plan_batches
+def _r_eff(trace: Trace, means: Means) -> float:
     from tracekit.diagnostics.series import LEAST_DRAWS, Batch
 
     if trace.chains == 1 or trace.draws < LEAST_DRAWS:
         return 1.0
-    samples, total, count = trace.chains * trace.draws, 0.0, 0
-    variables = trace._real_variables("posterior")
-    size = samples * sum(draws.size * draws.dtype.itemsize for draws in variables.values())
-    with meter("Effective sizes", size, progress) as advance:
-        for name, _, ess in each_batch(variables, Batch.ess_mean, plan_batches(variables, budget)):
-            total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
-            advance(samples * len(ess) * variables[name].dtype.itemsize)
-    return total / count / samples if count else 1.0
+    total, count, variables = 0.0, 0, trace._real_variables("posterior")
+    for _, _, ess in each_series(variables, Batch.ess_mean, means, "Effective sizes"):
+        total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
+    return total / count / (trace.chains * trace.draws) if count else 1.0
 
 
-def _pointwise(matrix: _Matrix, samples: int, tail: int, budget: int, progress: bool) -> Any:
-    """As many observations at a time as a quarter of the budget holds the tails of."""
-    from tracekit.diagnostics.psis import Tails
-
-    each, least = 16 * (tail + 4), matrix.host_bytes + _THREAD_BYTES + MIB
-    if budget < least + each:
-        raise budget_too_small(
-            budget, least + each, "the log likelihood needs room to pass through"
-        )
-    threads = min(1 + (budget - least) // 4 // _THREAD_BYTES, cores())
-    room = min(budget - least - (threads - 1) * _THREAD_BYTES, max(budget // 4, each)) // each
-    tile = matrix.tile if math.prod(matrix.tile) <= room else (1,) * len(matrix.shape)
-    found = np.empty((3, *matrix.shape))
-    with (
-        meter("Leave-one-out", 8 * samples * math.prod(matrix.shape), progress) as advance,
-        ThreadPoolExecutor(threads, "tracekit-loo") as pool,
+def _on_workers(
+    crew: Crew,
+    opener: _Opener,
+    observations: Observations,
+    tail: int,
+    advance: Callable[[int], None],
+) -> Any:
+    shape, found = observations.shape, np.empty((3, *observations.shape))
+    share = math.ceil(math.prod(shape) / max(len(crew.workers()), 1))
+    parts = list(boxes_of(shape, observations.tile, max(share, 1)))
+    for region, values in crew.share_out(
+        parts, lambda region: functools.partial(_pointwise, opener, region, tail), advance
     ):
-        for overlap in split_region(whole(matrix.shape), shards_of(matrix.shape, tile, 1, room)):
-            into = found[(slice(None), *overlap.in_array)]
-            size = into[0].size
-            step = max(math.ceil(size / threads), 1024)
-            shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            tails = [Tails(share.stop - share.start, tail) for share in shares]
-            for strip in matrix.strips(overlap.in_array):
-                list(pool.map(Tails.add, tails, [strip[:, share] for share in shares]))
-                advance(8 * strip.size)
-            into[...] = np.hstack(list(pool.map(Tails.finish, tails))).reshape(into.shape)
-            del tails
-    return found[0, ...], found[1, ...], found[2, ...]
+        found[(slice(None), *region)] = values
+    return found
+
+
+def _observations(opener: _Opener, link: Link) -> Observations:
+    with opener() as matrix:
+        return matrix.observations
+
+
+def _pointwise(opener: _Opener, region: Region, tail: int, link: Link) -> Any:
+    with opener() as matrix:
+        return matrix.pointwise(region, tail, link.advance)

@@ -31,6 +31,7 @@ def report(
     *,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
+    client: Any = None,
 ) -> Path:
     """Write one self-contained page that says whether the draws can be trusted, and why."""
     if importlib.util.find_spec("matplotlib") is None:
@@ -41,7 +42,7 @@ def report(
 
     trace = as_trace(trace)
     with output_file(output, trace) as (path, file):
-        table = summary(trace, var_names, memory_budget, progress=progress)
+        table = summary(trace, var_names, memory_budget, progress=progress, client=client)
         template = files(__package__).joinpath("report.html").read_text("utf-8")
         file.write(
             jinja2.Template(template, autoescape=True).render(_contents(trace, table, var_names))

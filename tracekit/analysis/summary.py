@@ -1,15 +1,15 @@
 """`tracekit.summary`."""
 
+import functools
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracekit.analysis.passes import each_series, means_for
 from tracekit.checks import real_between, whole_number
-from tracekit.errors import InputError, TracekitWarning
-from tracekit.meter import meter
+from tracekit.errors import InputError, warn
 from tracekit.opening import as_trace
 from tracekit.sizes import parse_budget
 from tracekit.target import Location
@@ -33,6 +33,7 @@ def summary(
     ci_kind: str = "eti",
     superchains: int | Sequence[int] | None = None,
     progress: bool = True,
+    client: Any = None,
 ) -> "pd.DataFrame":
     """ArviZ's summary table, unrounded, for the draws that every chain has.
 
@@ -42,11 +43,9 @@ def summary(
         ci_prob, ci_kind: The interval: "eti" has equal tails, and "hdi" is the shortest.
         superchains: Adds the column `r_hat_nested`. A number of equal groups of consecutive
             chains, or each chain's group.
+        client: A `dask.distributed.Client`, whose workers then do the work, each in the budget.
     """
     import pandas as pd
-
-    from tracekit.diagnostics.batches import each_batch, plan_batches
-    from tracekit.diagnostics.series import LEAST_DRAWS
 
     trace, budget = as_trace(trace), parse_budget(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
@@ -55,38 +54,37 @@ def summary(
     groups = _superchains(superchains, trace.chains)
     variables = trace._real_variables(group, var_names)
     for name in (name for name in trace._variables(group, var_names) if name not in variables):
-        warnings.warn(f"{name!r} is complex, so it is left out.", TracekitWarning, stacklevel=2)
-    count = trace._common_draws(group)
-    plan = plan_batches(variables, budget)
-
-    def row(batch: "Batch") -> Any:
-        values = np.full((len(columns), len(batch.mean)), np.nan)
-        values[:2] = batch.mean, batch.sd
-        if ci_kind == "eti":
-            values[2:4] = batch.quantile((1 - ci_prob) / 2), batch.quantile(1 - (1 - ci_prob) / 2)
-        else:
-            values[2:4] = batch.shortest_interval(ci_prob)
-        if count >= LEAST_DRAWS:
-            values[4:9] = [getattr(batch, name)() for name in _DIAGNOSTICS]
-            values[9:] = batch.r_hat_nested(groups) if groups else np.nan
-        values[:, batch.has_nan] = np.nan
-        return values
-
+        warn(f"{name!r} is complex, so it is left out.")
+    trace._common_draws(group)
     interval = [f"{ci_kind}{int(100 * ci_prob)}_{end}" for end in ("lb", "ub")]
     columns = ["mean", "sd", *interval, *_DIAGNOSTICS, *(["r_hat_nested"] if groups else [])]
     sizes = [draws.size for draws in variables.values()]
     starts = dict(zip(variables, itertools.accumulate([0, *sizes]), strict=False))
     values = np.empty((len(columns), sum(sizes)))
-    series = {name: trace.chains * count * v.dtype.itemsize for name, v in variables.items()}
-    total = sum(series[name] * draws.size for name, draws in variables.items())
-    with meter("Summarising", total, progress) as advance:
-        for name, positions, found in each_batch(variables, row, plan):
+    rows = functools.partial(_rows, ci_prob, ci_kind, groups)
+    with means_for(trace, budget, progress, client) as means:
+        for name, positions, found in each_series(variables, rows, means, "Summarising"):
             values[:, starts[name] + positions] = found
-            advance(series[name] * len(positions))
     if trace.chains == 1:  # as in ArviZ
         values[columns.index("r_hat")] = np.nan
     labels = [label for name in variables for label in _labels(trace[group][name])]
     return pd.DataFrame(values.T, labels, columns, copy=False)
+
+
+def _rows(ci_prob: float, ci_kind: str, superchains: list[int], batch: "Batch") -> Any:
+    from tracekit.diagnostics.series import LEAST_DRAWS
+
+    values = np.full((4 + len(_DIAGNOSTICS) + bool(superchains), len(batch.mean)), np.nan)
+    values[:2] = batch.mean, batch.sd
+    if ci_kind == "eti":
+        values[2:4] = batch.quantile((1 - ci_prob) / 2), batch.quantile(1 - (1 - ci_prob) / 2)
+    else:
+        values[2:4] = batch.shortest_interval(ci_prob)
+    if batch.draws >= LEAST_DRAWS:
+        values[4:9] = [getattr(batch, name)() for name in _DIAGNOSTICS]
+        values[9:] = batch.r_hat_nested(superchains) if superchains else np.nan
+    values[:, batch.has_nan] = np.nan
+    return values
 
 
 def _labels(variable: Any) -> Iterator[str]:

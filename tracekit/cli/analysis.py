@@ -18,13 +18,16 @@ from tracekit.cli.data import json_option
 from tracekit.cli.options import (
     AsJson,
     Budget,
+    Chains,
     Progress,
     SinkName,
     Source,
     StorageOptions,
     VarNames,
+    chosen_chains,
     split_names,
 )
+from tracekit.cli.scheduler import Scheduler, client_of
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError
 from tracekit.runner.tally import plural
@@ -39,6 +42,7 @@ def summary(
     as_json: AsJson = False,
     rows: Annotated[int, Option(min=0, metavar="N", help="How many of the worst to show.")] = 20,
     var_names: VarNames = None,
+    chains: Chains = None,
     group: Annotated[str, Option(metavar="NAME", help="The group of draws.")] = "posterior",
     ci_prob: Annotated[float, Option(metavar="P", help="The interval's probability.")] = 0.89,
     ci_kind: Annotated[str, Option(metavar="eti|hdi", help="Equal tails, or shortest.")] = "eti",
@@ -49,6 +53,7 @@ def summary(
     storage_options: StorageOptions = None,
     memory_budget: Budget = "256MiB",
     progress: Progress = True,
+    scheduler: Scheduler = None,
 ) -> None:
     """Show means, intervals, ESS and R-hat, the worst rows first."""
     write = {".csv": _write_csv, ".json": _write_json}.get(Path(output or "").suffix.lower())
@@ -56,7 +61,7 @@ def summary(
         raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
     with contextlib.ExitStack() as stack:
         options = json_option("--storage-options", storage_options)
-        trace = stack.enter_context(tracekit.open(target, sink, options))
+        trace = chosen_chains(stack.enter_context(tracekit.open(target, sink, options)), chains)
         file = stack.enter_context(output_file(output, trace))[1] if output else None
         table = tracekit.summary(
             trace,
@@ -67,6 +72,7 @@ def summary(
             ci_kind=ci_kind,
             superchains=superchains,
             progress=progress,
+            client=stack.enter_context(client_of(scheduler)),
         )
         if write and file:
             write(table, file)
@@ -90,15 +96,24 @@ def report(
         str, Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = "report.html",
     var_names: VarNames = None,
+    chains: Chains = None,
     sink: SinkName = None,
     storage_options: StorageOptions = None,
     memory_budget: Budget = "256MiB",
     progress: Progress = True,
+    scheduler: Scheduler = None,
 ) -> None:
     """Write one page with a verdict, and plots of the worst parameters."""
-    with tracekit.open(target, sink, json_option("--storage-options", storage_options)) as trace:
-        names = split_names(var_names)
-        path = tracekit.report(trace, output, names, memory_budget=memory_budget, progress=progress)
+    options, names = json_option("--storage-options", storage_options), split_names(var_names)
+    with tracekit.open(target, sink, options) as trace, client_of(scheduler) as client:
+        path = tracekit.report(
+            chosen_chains(trace, chains),
+            output,
+            names,
+            memory_budget=memory_budget,
+            progress=progress,
+            client=client,
+        )
     print(f"Wrote {printable(path)}.")
 
 

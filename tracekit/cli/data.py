@@ -4,7 +4,6 @@ import functools
 import inspect
 import json
 import math
-import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracekit.checks import describe, listing, near_match, printable
-from tracekit.errors import InputError, TracekitWarning
+from tracekit.errors import InputError, warn
 from tracekit.runner.frontends.log_density import LogDensity
 
 # JSON has no spelling for these. Stan's and R's writers put them in quotes.
@@ -75,7 +74,7 @@ def model_kwargs(model: Any, data: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"The model needs {listing(missing)}. {given}")
     if spare:
         message = f"The model does not take {listing(spare)}; that data is not used."
-        warnings.warn(message, TracekitWarning, stacklevel=2)
+        warn(message)
     return {name: value for name, value in data.items() if name not in spare}
 
 

@@ -51,3 +51,17 @@ def load_model(reference: str) -> Any:
             f"Name it as {printable(file)}:NAME."
         )
     return getattr(module, name)
+
+
+def send_model_whole() -> None:
+    """Workers cannot import the model's file or its neighbours, so their code is sent along."""
+    import cloudpickle
+
+    folder = Path(str(sys.modules[_MODULE].__file__)).parent
+    for name, module in list(sys.modules.items()):
+        file, top = getattr(module, "__file__", None), name.partition(".")[0]
+        near = (folder / top, folder / f"{top}.py")
+        if name == _MODULE or (
+            file and top != "tracekit" and any(map(Path(file).is_relative_to, near))
+        ):
+            cloudpickle.register_pickle_by_value(module)

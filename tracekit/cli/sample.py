@@ -7,7 +7,7 @@ import typer
 
 import tracekit
 from tracekit.cli.data import json_option, model_kwargs, read_data
-from tracekit.cli.models import load_model
+from tracekit.cli.models import load_model, send_model_whole
 from tracekit.cli.options import (
     Budget,
     Overwrite,
@@ -17,6 +17,7 @@ from tracekit.cli.options import (
     VarNames,
     split_names,
 )
+from tracekit.cli.scheduler import Scheduler, client_of
 from tracekit.runner.stopping import STOPPED, Stop
 
 
@@ -67,6 +68,7 @@ def sample(
     chain_method: Annotated[
         str, _option("auto, parallel, sequential or vectorized.", "METHOD")
     ] = "auto",
+    group_size: Annotated[int | None, _option("Vectorized chains in a group.", "N")] = None,
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
     resume: Annotated[
         bool, _option("Go on with the run at TARGET, if there is one.", None, "--resume")
@@ -80,6 +82,7 @@ def sample(
         float | None, _option("Commit and stop after this long.", "SECONDS")
     ] = None,
     progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
+    scheduler: Scheduler = None,
 ) -> None:
     """Sample a NumPyro or PyMC model, or a LogDensity, into TARGET, in fixed memory.
 
@@ -101,12 +104,16 @@ def sample(
     if precision == "float64":
         # Arrays that the model's file makes on import must not be rounded to float32.
         os.environ["JAX_ENABLE_X64"] = "1"
-    del options["data"]
+    del options["data"], options["scheduler"]
     try:
         with Stop().listening():
             values = {} if data is None else read_data(data)
             options["model"] = load_model(model)
-        trace = tracekit.sample(**options, model_kwargs=model_kwargs(options["model"], values))
+        options["model_kwargs"] = model_kwargs(options["model"], values)
+        with client_of(scheduler) as client:
+            if client is not None:
+                send_model_whole()
+            trace = tracekit.sample(**options, client=client)
     except KeyboardInterrupt as interrupt:
         if not interrupt.args:  # the second Ctrl-C: do not wait for XLA to finish its call
             os._exit(130)

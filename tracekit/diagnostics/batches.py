@@ -1,7 +1,7 @@
 """Applying a function to all of a trace's series, on every core and within a budget."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.arrays import Region, whole
 from tracekit.diagnostics.series import COPIES, Batch
 from tracekit.diagnostics.slabs import slabs
 from tracekit.machine import cores
@@ -16,6 +17,9 @@ from tracekit.sizes import KIB, MIB, budget_too_small, format_size
 from tracekit.trace.draws import Draws
 
 T = TypeVar("T")
+
+Box = tuple[str, Region]
+"""Some of a variable's parameters."""
 
 # A batch this small stays in a core's cache, and larger slabs are no faster.
 _BATCH_BYTES = 512 * KIB
@@ -57,7 +61,10 @@ def plan_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
 
 
 def each_batch(
-    variables: Mapping[str, Draws], function: Callable[[Batch], T], plan: BatchPlan
+    variables: Mapping[str, Draws],
+    function: Callable[[Batch], T],
+    plan: BatchPlan,
+    boxes: Sequence[Box] | None = None,
 ) -> Generator[tuple[str, NDArray[np.intp], T]]:
     """For each batch in turn: its variable, its flat positions in that, and the result."""
 
@@ -74,9 +81,10 @@ def each_batch(
 
     pool = ThreadPoolExecutor(plan.threads, "tracekit-diagnostics")
     try:
-        for name, draws in variables.items():
+        for name, region in boxes or [(n, whole(draws.shape)) for n, draws in variables.items()]:
+            draws = variables[name]
             width = max(plan.batch_bytes // (8 * draws.chains * draws.count), 1)
-            for positions, values in slabs(draws, plan.slab_bytes):
+            for positions, values in slabs(draws, region, plan.slab_bytes):
                 starts = range(0, len(positions), width)
                 for part in (slice(start, start + width) for start in starts):
                     pending.append((name, positions[part], pool.submit(apply, values[..., part])))

@@ -26,7 +26,7 @@ class Batch:
     """Each statistic has one value for each parameter. What several of them need is made once."""
 
     def __init__(self, values: Array) -> None:
-        self._values = values
+        self._values, self.draws = values, values.shape[2]
         self._flat = values.reshape(len(values), -1)
         self._halves = _split(values)
 

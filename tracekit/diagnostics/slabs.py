@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.arrays import Region, split_region, whole
+from tracekit.arrays import Region, split_region
 from tracekit.layout.chunks import shards_of
 from tracekit.sizes import MIB
 from tracekit.trace.draws import Draws
@@ -25,8 +25,8 @@ Slab = tuple[NDArray[np.intp], NDArray[Any]]
 """The flat positions of some parameters, and their values as (chain, draw, parameter)."""
 
 
-def slabs(draws: Draws, slab_bytes: int) -> Iterator[Slab]:
-    series = draws.chains * draws.count * draws.dtype.itemsize
+def slabs(draws: Draws, within: Region, slab_bytes: int) -> Iterator[Slab]:
+    series = draws.series_bytes
     width = max(slab_bytes // series, 1)
     box = shards_of(draws.shape, draws.chunks[2:], 1, width)
     with contextlib.ExitStack() as stack:
@@ -35,7 +35,7 @@ def slabs(draws: Draws, slab_bytes: int) -> Iterator[Slab]:
             scratch, room = _open_scratch(stack)
             room = min(room // series, slab_bytes // draws.dtype.itemsize)
             box = shards_of(box, (1,) * len(box), 1, max(room, width))
-        for overlap in split_region(whole(draws.shape), box):
+        for overlap in split_region(within, box):
             region = overlap.in_array
             positions = flat_positions(region, draws.shape)
             if len(positions) <= width or scratch is None:

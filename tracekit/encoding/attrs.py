@@ -4,7 +4,6 @@ import datetime
 import json
 import math
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracekit.arrays import Attributes
-from tracekit.errors import InputError, TracekitWarning
+from tracekit.errors import InputError, warn
 
 _TAG = "$type"
 
@@ -86,11 +85,7 @@ def _encode(value: Any, key: str) -> Any:
     for name, (kind, to_text, _) in _AS_TEXT.items():
         if isinstance(value, kind):
             return {_TAG: name, "value": to_text(value)}
-    warnings.warn(
-        f"The attribute {key!r} holds a {type(value).__name__}, which is stored as text.",
-        TracekitWarning,
-        stacklevel=2,
-    )
+    warn(f"The attribute {key!r} holds a {type(value).__name__}, which is stored as text.")
     return str(value)
 
 

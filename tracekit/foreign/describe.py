@@ -1,7 +1,6 @@
 """A manifest for a store that has none."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from tracekit.checks import listing
 from tracekit.encoding.attrs import encode_attrs, plain_attrs
 from tracekit.encoding.coords import Labels, encode_coord
 from tracekit.encoding.names import stored_names
-from tracekit.errors import InputError, TracekitWarning
+from tracekit.errors import InputError, held_warnings
 from tracekit.foreign.dialects import Reading
 from tracekit.foreign.nodes import Tree
 from tracekit.foreign.variables import Place, View, read_all
@@ -73,19 +72,34 @@ class Description:
             self.contents[spec.path] = places[name]
 
     def _sample_sizes(self, stored: str, group: str, views: Mapping[str, View]) -> dict[str, int]:
-        """Those of chain and draw. A group with other chains than the posterior's is data."""
+        """Those of chain and draw. A group with others than the posterior's is kept as data."""
         shapes = {
             view.shape[:2]
             for view in views.values()
             if view.is_drawn and view.dtype.kind in "biufc"
         }
-        if not shapes or "prior" in group:
+        is_prior = group.startswith("prior") or (group.endswith("_prior") and group != "log_prior")
+        if not shapes or is_prior or not self._has_the_posteriors_draws(group):
             return {}
         chains, length = min(shapes)
         if not chains or chains != len(self.counts.get("posterior", range(chains))):
             return {}
         self.counts[stored] = tuple(self._reading.counts.get(group, [length] * chains))
         return {"chain": chains, "draw": max(*self.counts[stored], 1)}
+
+    def _has_the_posteriors_draws(self, group: str) -> bool:
+        """One that was thinned by itself keeps its labels, or its draws would be mispaired."""
+        own, theirs = (
+            self._tree.get(g) and self._tree[g].arrays.get("draw") for g in (group, "posterior")
+        )
+        if (
+            self._reading.library != "ArviZ"
+            or group.startswith(WARMUP_PREFIX)
+            or not own
+            or not theirs
+        ):
+            return True
+        return bool(np.array_equal(read_all(own), read_all(theirs)[: own.shape[0]]))
 
     def _labels(self, group: str, dim: str, size: int, axis: Any, *, drawn: bool) -> Labels | None:
         if axis is None:
@@ -160,6 +174,8 @@ class _Specs:
 
 
 def _tagged(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", TracekitWarning)  # that an odd one becomes text
+    held = held_warnings.set([])  # that an odd one becomes text
+    try:
         return encode_attrs(attrs)
+    finally:
+        held_warnings.reset(held)

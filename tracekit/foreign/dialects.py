@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracekit.arrays import whole
 from tracekit.foreign.nodes import Array, Tree
 from tracekit.foreign.stats import arviz_name
 from tracekit.foreign.variables import Place, View, read_all
@@ -41,7 +42,7 @@ def read_as_trace(tree: Tree) -> Reading:
     elif tree[""].attrs.get("sampler") == "nuts-rs" and "logp" in groups.get("sample_stats", ()):
         reading = _nutpie(tree, Reading("nutpie", groups))
     else:
-        reading = Reading("ArviZ", groups)
+        reading = _arviz(tree, Reading("ArviZ", groups))
     for group in (group for group in groups if "sample_stats" in group):
         groups[group] = _renamed(groups[group])
     return reading
@@ -77,6 +78,9 @@ def _nutpie(tree: Tree, reading: Reading) -> Reading:
         witnesses = [stats[name] for name in _NEVER_EMPTY if name in stats]
         witnesses += [array for array in values.values() if array.dtype.kind == "f"]
         chains, claimed = stats["logp"].shape
+        events = tree[prefix + "sample_stats"].arrays.get("divergence_draw")
+        if events and events.shape[1] != claimed:  # which are cut to size once all is written
+            witnesses = []
         counts = [_nutpie_count(stats["logp"], witnesses, chain) for chain in range(chains)]
         reading.counts |= dict.fromkeys((prefix + "posterior", prefix + "sample_stats"), counts)
         if not prefix:
@@ -97,16 +101,45 @@ def _nutpie_count(logp: Array, witnesses: list[Array], chain: int) -> int:
     rows = len(every)
     if rows and not _has_row(logp, chain, rows - 1):
         rows = bisect.bisect(every, False, key=lambda row: not _has_row(logp, chain, row))
-    whole = rows == len(every)
-    recent = every[max(rows - (2 if whole else _LAG), 0) : rows]
-    earlier = every[max(recent.start - _LAG, 0) : recent.start]
+    all_there = rows == len(every)
+    recent = every[max(rows - (2 if all_there else _LAG), 0) : rows]
     for array in (array for array in witnesses if all(array.shape)):
         missing = [row for row in recent if not _has_row(array, chain, row)]
-        if missing and (earlier or not whole) and all(_has_row(array, chain, r) for r in earlier):
-            rows = min(rows, missing[0])  # otherwise it is simply NaN much of the time
+        if (
+            missing
+            and (missing[0] or not all_there)
+            and not _is_often_nan(array, chain, missing[0])
+        ):
+            rows = min(rows, missing[0])
     last = slice(max(rows - 1, 0) * height, min(rows * height, claimed))
     (values,) = View(logp).read((slice(chain, chain + 1), last))
     return last.start + int((~np.isnan(values)).sum())
+
+
+def _is_often_nan(array: Array, chain: int, row: int) -> bool:
+    """Whether its first value is NaN in any of the chunks before `row`."""
+    assert array.chunks is not None
+    draws = slice(max(row - _LAG, 0) * array.chunks[1], row * array.chunks[1])
+    first = [slice(0, 1)] * (len(array.shape) - 2)
+    return bool(np.isnan(View(array).read((slice(chain, chain + 1), draws, *first))).any())
+
+
+def _arviz(tree: Tree, reading: Reading) -> Reading:
+    """An interrupted run's shorter chains may be padded with NaN, which no log density is."""
+    for prefix in ("", WARMUP_PREFIX):
+        stats = _drawn(tree, prefix + "sample_stats")
+        density = stats.get("lp") or stats.get("logp")
+        if density is None or len(density.shape) > 2 or np.dtype(density.dtype).kind != "f":
+            continue
+        real = ~np.isnan(View(density).read(whole(density.shape)))
+        if real.any() and not real[:, -1].all():
+            counts = [int(np.flatnonzero(chain).max(initial=-1)) + 1 for chain in real]
+            for group in (g for g in tree if g.startswith(WARMUP_PREFIX) == bool(prefix)):
+                if any(array.shape[:2] == real.shape for array in _drawn(tree, group).values()):
+                    reading.counts[group] = counts
+            if not prefix:
+                _note_missing(reading, counts, real.shape[1], "stopped")
+    return reading
 
 
 def _zarr_trace(tree: Tree, reading: Reading) -> Reading:

@@ -20,12 +20,11 @@ def netcdf_tree(handle: IO[bytes]) -> Iterator[Tree]:
             yield {}
             return
         with h5netcdf.File(stored, "r", phony_dims="sort") as file:
-            yield {"": Group(dict(file.attrs))} | {
-                name: Group(
-                    dict(group.attrs), {n: _array(v, stored) for n, v in group.variables.items()}
-                )
-                for name, group in file.groups.items()
-            }
+            tree = {"": Group(dict(file.attrs))}
+            for name, group in file.groups.items():
+                arrays = {n: _array(variable, stored) for n, variable in group.variables.items()}
+                tree[name] = Group(dict(group.attrs), {**dict.fromkeys(group.groups), **arrays})
+            yield tree
 
 
 def _array(variable: Any, stored: Any) -> Array:

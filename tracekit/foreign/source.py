@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import uuid
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.arrays import ArraySpec, Region
-from tracekit.errors import TargetError, TracekitWarning
+from tracekit.errors import TargetError, warn
 from tracekit.foreign.describe import Contents, Description
 from tracekit.foreign.dialects import read_as_trace
 from tracekit.foreign.files import open_tree
@@ -49,7 +48,7 @@ def foreign_source(target: Target) -> Source | None:
         manifest = description.manifest(uuid.uuid4().hex)
     if description.notes:
         said = f"{reading.library} wrote {target}: {'; '.join(description.notes)}. It is unchanged."
-        warnings.warn(said, TracekitWarning, stacklevel=3)
+        warn(said)
     reader: Any = functools.partial(_Reader, manifest, description.contents)
     info = SinkInfo(name=reading.library, open=reader, protocol_version=PROTOCOL_VERSION)
     return ForeignSource(info, target, manifest)

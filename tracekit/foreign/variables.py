@@ -17,7 +17,7 @@ UNIT_BYTES = 2 * MIB
 """Smaller chunks are read several at a time."""
 
 _CHUNK_BYTES = 512 * KIB
-_ENCODINGS = {"dtype", "scale_factor", "add_offset", "_Encoding"}
+_ENCODINGS = {"dtype", "scale_factor", "add_offset", "_Encoding", "_FillValue", "missing_value"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class View:
         lead = [array.dims.index(dim) for dim in SAMPLE_DIMS] if self.is_drawn else []
         self._axes = [*lead, *(axis for axis in range(len(array.dims)) if axis not in lead)]
         self.dims, self.shape = self._ours(array.dims), self._ours(array.shape)
-        self._encoded = bool(_ENCODINGS & array.attrs.keys()) or " since " in str(
-            array.attrs.get("units")
+        self._encoded = " since " in str(array.attrs.get("units")) or any(
+            str(array.attrs[key]) not in ("nan", "[nan]") for key in _ENCODINGS & array.attrs.keys()
         )
         self.attrs = {key: value for key, value in array.attrs.items() if key not in _ENCODINGS}
         self.dtype = np.dtype(array.dtype)
@@ -76,8 +76,7 @@ def read_all(array: Array) -> NDArray[Any]:
 
 
 def decoded(array: Array, values: NDArray[Any]) -> NDArray[Any]:
-    """By the CF conventions. In Zarr `_FillValue` is text, and repeats the array's own."""
-    attrs = {k: v for k, v in array.attrs.items() if k != "_FillValue" or not isinstance(v, str)}
-    attrs.pop("coordinates", None)
+    """By the CF conventions."""
+    attrs = {key: value for key, value in array.attrs.items() if key != "coordinates"}
     dataset = xr.Dataset({"values": ([f"axis {i}" for i in range(values.ndim)], values, attrs)})
     return xr.decode_cf(dataset)["values"].values

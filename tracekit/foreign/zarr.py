@@ -4,9 +4,11 @@ It is read node by node: consolidated metadata may be stale, and an odd array mu
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 import posixpath
+import struct
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -97,6 +99,14 @@ class _Store:
         attrs, name = dict(array.attrs), posixpath.basename(path)
         dims = node.get("dimension_names") or attrs.pop("_ARRAY_DIMENSIONS", [None] * array.ndim)
         dims = tuple(dim or f"{name}_dim_{i}" for i, dim in enumerate(dims))
+
+        if isinstance(fill := attrs.pop("_FillValue", None), str):  # how xarray writes a float
+            with contextlib.suppress(ValueError, struct.error):
+                (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))
+        elif fill is not None and array.dtype.kind in "iuf":
+            attrs["_FillValue"] = fill
+        elif node["zarr_format"] == 2 and array.dtype.kind == "f" and node["fill_value"]:
+            attrs["_FillValue"] = float(node["fill_value"])
 
         def read_into(region: Region, out: NDArray[Any]) -> None:
             if region and out.dtype.kind in "biufc":  # in place, which saves a copy of the chunk

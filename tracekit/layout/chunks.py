@@ -92,7 +92,10 @@ def tile_draws(
     itemsize = variable.dtype.itemsize
     height = _even_part(draws, min(height, _chunk_bytes(plan) // itemsize))
     chunks, shards = tile_constant((*variable.shape, plan.arrival.lockstep, height), itemsize, plan)
-    return (*chunks[-2:], *chunks[:-2]), (*shards[-2:], *shards[:-2])
+    # Chains that do not arrive together never share a shard, so they may be written from apart.
+    chunk = _divisor(plan.arrival.lockstep, chunks[-2])
+    shard = chunk * _divisor(plan.arrival.lockstep // chunk, shards[-2] // chunk)
+    return (chunk, chunks[-1], *chunks[:-2]), (shard, shards[-1], *shards[:-2])
 
 
 def tile_constant(
@@ -133,10 +136,7 @@ def tile_within(array: ArraySpec, shard_bytes: int) -> tuple[Shape, Shape]:
             if array.shards[axis] >= length:
                 tile[axis] *= _even_part(math.ceil(length / tile[axis]), room)
             else:
-                count = array.shards[axis] // tile[axis]
-                tile[axis] *= next(
-                    n for n in range(max(min(room, count), 1), 0, -1) if not count % n
-                )
+                tile[axis] *= _divisor(array.shards[axis] // tile[axis], room)
         tiles.append(tile)
     return tuple(tiles[1]), tuple(tiles[2])
 
@@ -152,6 +152,10 @@ def tile_of(shape: Sequence[int], room: int) -> tuple[int, ...]:
         tile.insert(0, _even_part(size, room))
         room //= tile[0]
     return tuple(tile)
+
+
+def _divisor(size: int, most: int) -> int:
+    return next(n for n in range(max(min(most, size), 1), 0, -1) if not size % n)
 
 
 def _even_part(size: int, most: int) -> int:

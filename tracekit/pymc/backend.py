@@ -13,7 +13,7 @@ import numpy as np
 import pymc
 from pymc.backends.base import IBaseTrace
 
-from tracekit.errors import InputError, TargetError
+from tracekit.errors import InputError, TargetError, warn
 from tracekit.pymc.recording import Order, Recording, Stats
 from tracekit.trace.trace import Trace
 
@@ -26,16 +26,36 @@ class Backend(_BASE):  # type: ignore[misc]
         self._recording: Recording | None = None
 
     def sample(self, *args: Any, **options: Any) -> Trace:
-        """`pm.sample` into this backend, with nothing loaded at the end."""
+        """`pm.sample` into this backend, with nothing loaded at the end.
+
+        After Ctrl-C it returns, as PyMC does, the chains that have come furthest.
+        """
+        if options.get("nuts_sampler") not in (None, "pymc"):
+            raise InputError(
+                "Only PyMC's own samplers write to a backend. For NUTS in JAX, call "
+                "tracekit.sample(model, target)."
+            )
+        if options.get("idata_kwargs"):
+            raise InputError(
+                "idata_kwargs would not reach the stored trace. Give dims and coords to the model, "
+                "and call tracekit.log_likelihood afterwards."
+            )
         try:
             pymc.sample(*args, **{"compute_convergence_checks": False, **options}, trace=self)
         except BaseException as error:
             if self._recording is not None:
                 self._recording.end(error)
             raise
-        return self._trace()
+        if (trace := self._longest()).status != "complete":
+            warn(
+                f"The run was stopped with {self.trace.chain_draws} draws in its chains. "
+                f"This is a view of {trace.chains} of them; tracekit.open has all."
+            )
+        return trace
 
-    def _trace(self) -> Trace:
+    @property
+    def trace(self) -> Trace:
+        """Once `pm.sample` has returned."""
         trace = self._recording.end() if self._recording else None
         if trace is None:
             target = self._order.destination.target
@@ -56,7 +76,8 @@ class Backend(_BASE):  # type: ignore[misc]
         weakref.finalize(self, recording.end, KeyboardInterrupt())  # if PyMC never gets to its end
 
     def split_warmup_groups(self) -> None:
-        self._trace()
+        if self._recording is not None:
+            self._recording.end()
 
     @property
     def _sampling_state(self) -> "_SamplingState":
@@ -83,7 +104,7 @@ class Backend(_BASE):  # type: ignore[misc]
 
     def _longest(self) -> Trace:
         """After Ctrl-C, as in PyMC: the chains that have the most draws when cut to one length."""
-        trace = self._trace()
+        trace = self.trace
         counts = np.array(trace.chain_draws)
         length = max(sorted(counts), key=lambda count: count * (counts >= count).sum())
         return trace.select_chains(np.flatnonzero(counts >= length))
@@ -111,6 +132,13 @@ class _Chain(IBaseTrace):  # type: ignore[misc]
 
     def record(self, draw: Mapping[str, Any], stats: Stats, **_: Any) -> None:
         self._recording.record(self.chain, draw, stats)
+
+    def get_values(self, *args: Any, **options: Any) -> Any:
+        raise InputError(
+            "Earlier draws are not in memory. In a callback use `draw`, or tracekit.open."
+        )
+
+    get_sampler_stats = point = get_values
 
     def close(self) -> None:
         """The only call that PyMC makes when it fails. After Ctrl-C it may start another chain."""

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracekit.checks import mapping, seconds
+from tracekit.cluster.crew import check_client
+from tracekit.cluster.guests import require_concurrent
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.runner.settings import Contents, Nuts, Request, Settings
@@ -50,6 +52,7 @@ def sample(
     adaptation: str = "auto",
     pool_adaptation: bool = False,
     chain_method: str = "auto",
+    group_size: int | None = None,
     precision: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -58,6 +61,7 @@ def sample(
     max_time: float | None = None,
     callback: Callable[[Trace], Any] | None = None,
     progress: bool = True,
+    client: Any = None,
 ) -> Trace:
     """Sample `model` into `target` within `memory_budget`, and return the lazy trace.
 
@@ -83,6 +87,7 @@ def sample(
             from draws and gradients, "low_rank" adds correlations to that, and "auto" chooses.
         pool_adaptation: Give vectorized chains one step size and metric.
         chain_method: "parallel", "sequential", "vectorized", or "auto" to choose.
+        group_size: How many vectorized chains advance together; by default, a device's share.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
         resume: Go on with the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
@@ -92,6 +97,7 @@ def sample(
         callback: Called with the trace after each commit. Returning True stops the run.
         max_time: After this many seconds, commit and return the trace as "stopped".
         progress: Show progress and a verdict. Without it, problems come as warnings.
+        client: A `dask.distributed.Client`, whose workers then run the chains, each in the budget.
 
     Ctrl-C commits and raises `KeyboardInterrupt`; SIGTERM and SIGUSR1, `SystemExit(75)`.
     """
@@ -108,6 +114,7 @@ def sample(
         precision,
         log_likelihood,
         pool_adaptation,
+        group_size,
     )
     request = Request(
         model=model,
@@ -135,14 +142,15 @@ def sample(
     where = resolve_target(target, storage_options, sink_options)
     interval = seconds("commit_interval", commit_interval)
     destination = Destination(choose_sink(where, sink), where, overwrite, interval, resume)
+    if client is not None:
+        check_client(client)
+        require_concurrent(destination.info)
     with stop.listening(), Stored.find(destination) as stored:
         if stored is None:
             check_destination(destination)
         else:
-            given = {"adaptation": adaptation, "chain_method": chain_method, "group_size": "auto"}
-            chosen = {n: v for n, v in stored.manifest.run.items() if given.get(n) == "auto"}
-            request = dataclasses.replace(request, settings=dataclasses.replace(settings, **chosen))
+            request = dataclasses.replace(request, settings=settings.as_chosen(stored.manifest.run))
 
         from tracekit.runner.run import run
 
-        return run(request, destination, stored, stop, progress)
+        return run(request, destination, stored, stop, progress, client)

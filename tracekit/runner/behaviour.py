@@ -13,7 +13,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
-from tracekit.machine import cores
+from tracekit.machine import all_cores
 from tracekit.runner.compiling import compile_program
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
@@ -34,7 +34,7 @@ class Behaviour:
         stored: Sequence[str],
         environment: dict[str, str],
     ) -> None:
-        self._where = {"environment": environment, "cores": cores()}
+        self._where = {"environment": environment, "cores": all_cores()}
         self._problem, self._programs, self._stored = problem, programs, stored
         self._tolerances = _TOLERANCES[jnp.result_type(float).name]
         with problem.params_held():
@@ -46,10 +46,13 @@ class Behaviour:
         digests = jax.device_get(self._program(position, self._programs.data))
         return {"position": leaves_of(position), "digests": digests, **self._where}
 
-    def repeat(self, probe: dict[str, Any]) -> dict[str, Any]:
-        return self.probe(tree_of(probe["position"], self._programs.position))
+    def repeat(self, stored: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[str]]:
+        """The stored probes as they come out here, and how they differ."""
+        probes = [self.probe(tree_of(was["position"], self._programs.position)) for was in stored]
+        found = [line for pair in zip(stored, probes, strict=True) for line in self._changes(*pair)]
+        return probes, list(dict.fromkeys(found))
 
-    def differences(self, was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def _changes(self, was: dict[str, Any], now: dict[str, Any]) -> list[str]:
         moved = 2 if was["environment"] != now["environment"] else was["cores"] != now["cores"]
         return [
             f"{what} differs at a stored position"

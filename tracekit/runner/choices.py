@@ -25,16 +25,21 @@ def devices() -> list[Any]:
     return [chosen] if chosen else list(jax.local_devices())
 
 
-def choose(problem: Problem) -> Settings:
+def choose(problem: Problem, machines: int) -> Settings:
+    """Only "auto" looks at the number of `machines`, so a named method gives the bits of one."""
     settings, found = problem.request.settings, devices()
     method = settings.chain_method
+    spread = machines if method == "auto" and not settings.pool_adaptation else 1
     if method == "auto":
-        together = settings.pool_adaptation or (found[0].platform != "cpu" and settings.chains > 1)
+        together = settings.pool_adaptation or (settings.group_size or 1) > 1
+        together |= found[0].platform != "cpu" and settings.chains > 1
         method = "vectorized" if together else "parallel"
     if settings.pool_adaptation and method != "vectorized":
         raise InputError("pool_adaptation needs chains that advance together: 'vectorized' ones.")
-    size = settings.group_size or math.ceil(settings.chains / len(found))
-    size = size if method == "vectorized" else 1
+    if (settings.group_size or 1) > 1 and method != "vectorized":
+        raise InputError(f"group_size is for 'vectorized' chains, and these are {method!r}.")
+    size = settings.group_size or math.ceil(settings.chains / len(found) / spread)
+    size = min(size, settings.chains) if method == "vectorized" else 1
     adaptation = _adaptation(problem, size)
     return dataclasses.replace(
         settings, chain_method=method, group_size=size, adaptation=adaptation

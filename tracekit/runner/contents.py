@@ -1,13 +1,12 @@
 """The schema of a run: which of the model's values are stored, and under which dimensions."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tracekit.checks import listing, suggestion
-from tracekit.errors import InputError, ModelError, TracekitWarning
+from tracekit.errors import InputError, ModelError, warn
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs
 from tracekit.runner.sites import Kind
@@ -48,7 +47,7 @@ def build_schema(problem: Problem, programs: Programs) -> Schema:
         variables.append(Variable(name, term.shape, term.dtype, own, "log_likelihood"))
     known = {dim or f"{name}_dim_{i}" for name in dims for i, dim in enumerate(dims[name])}
     for dim in contents.coords.keys() - known - set(SAMPLE_DIMS):
-        _warn(
+        warn(
             f"coords has {dim!r}, but no site has that dimension, so its labels are not stored. "
             f"{suggestion(dim, sorted(known)) if known else 'Name dimensions with dims.'}"
         )
@@ -80,7 +79,7 @@ def _chosen(problem: Problem, values: Values) -> list[str]:
     if asked is None:
         for name in problem.names("deterministic"):
             if name in unstorable:
-                _warn(f"The site {name!r} {unstorable[name]}, so it is not stored.")
+                warn(f"The site {name!r} {unstorable[name]}, so it is not stored.")
     for name in asked or ():
         if name not in storable:
             why = unstorable.get(name, "is not a site of the model")
@@ -125,7 +124,3 @@ def _given_dims(name: str, given: Any, shape: tuple[int, ...]) -> _Dims:
             f"shape {shape}. Give at most one name for each axis."
         )
     return dims + [None] * (len(shape) - len(dims))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TracekitWarning, stacklevel=2)

@@ -2,14 +2,13 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from tracekit.errors import TracekitWarning
+from tracekit.errors import warn
 from tracekit.runner.compiling import compile_program, preparing
 from tracekit.runner.programs import Limits, Programs, Recorder, Stride
 
@@ -119,11 +118,9 @@ class Engines:
                 )
                 for device in self._engines:
                     self.add(device)
-        warnings.warn(
+        warn(
             "The device ran out of memory, so the run goes on in smaller blocks. "
-            "Its bits may differ from those of a run that did not.",
-            TracekitWarning,
-            stacklevel=1,
+            "Its bits may differ from those of a run that did not."
         )
         return True
 

@@ -27,6 +27,7 @@ _SETTINGS = (
     "kernel",
     "log_likelihood",
     "pool_adaptation",
+    "group_size",
 )
 _AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
 _HASHED_AT_ONCE = 2**16
@@ -107,9 +108,9 @@ def environment(record: Mapping[str, Any]) -> dict[str, str]:
     return {"device": record["device"], "processor": record["processor"], **record["versions"]}
 
 
-def moves(stored: Manifest, record: Mapping[str, Any]) -> list[str]:
-    """How the device and the libraries differ from those of the last commit."""
-    was, now = environment(stored.run), environment(record)
+def moves(earlier: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:
+    """How the device and the libraries differ from those of an earlier record."""
+    was, now = environment(earlier), environment(record)
     return [
         f"{name} {was.get(name)} is now {now[name]}" for name in now if was.get(name) != now[name]
     ]

@@ -4,6 +4,7 @@ The chains run on threads of their own. The caller's thread stays free to take s
 progress and commit, however long one transition takes.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -22,7 +23,8 @@ class BlockLoop:
     job: Job
     plan: MemoryPlan
     on_progress: Callable[[], None]
-    on_commit: Callable[[], None]
+    on_commit: Callable[[], None] | None
+    """None for a loop that is not the one to commit."""
     _last_commit: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -69,16 +71,15 @@ class BlockLoop:
 
     def commit(self) -> None:
         started = time.monotonic()
-        if self.job.checkpoints.commit():
+        if self.on_commit and self.job.checkpoints.commit():
             self._last_commit = started
             self.on_commit()
 
     def _attend(self, ended: threading.Event) -> None:
         finished = False
         while not finished:
-            due = self._last_commit + self.job.commit_interval
+            due = self._last_commit + (self.job.commit_interval if self.on_commit else math.inf)
             finished = ended.wait(min(max(due - time.monotonic(), SHORTEST_STRIDE), 0.1))
             self.on_progress()
-            self.job.stop.check_clock()
-            if time.monotonic() >= due and not self.job.stop.reason:
+            if not self.job.stop.is_due() and time.monotonic() >= due:
                 self.commit()

@@ -1,102 +1,160 @@
 """All that comes before the first draw. The target is touched only after every check has passed."""
 
 import dataclasses
+import json
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from tracekit.checks import suggestion
-from tracekit.errors import InputError, ModelError, ResumeError, TracekitWarning
+from tracekit.errors import ClusterError, InputError, ModelError, ResumeError, warn
 from tracekit.layout.chunks import Arrival, plan_writes
+from tracekit.manifest import Manifest
 from tracekit.runner.behaviour import Behaviour
-from tracekit.runner.checkpoints import PROBES
 from tracekit.runner.choices import choose, devices
 from tracekit.runner.contents import build_schema
 from tracekit.runner.engines import Engines, free_memory, is_out_of_memory
 from tracekit.runner.faults import bad_site, check_start
 from tracekit.runner.fingerprint import describe_run, differences, environment, fingerprint, moves
 from tracekit.runner.frontends import problem_for
+from tracekit.runner.ledger import PROBES
 from tracekit.runner.memory import MemoryPlan, plan_memory
+from tracekit.runner.outline import Outline
 from tracekit.runner.problem import Problem
 from tracekit.runner.programs import Programs, trace_programs
-from tracekit.runner.settings import Request
+from tracekit.runner.settings import Request, Settings
 from tracekit.runner.states import tree_of
 from tracekit.runner.tally import ChainTally, from_progress
 from tracekit.runner.values import nbytes
 from tracekit.schema import Schema
-from tracekit.writer.resume import Stored
+from tracekit.writer.resume import Stored, largest_shard
 
 _USABLE = 0.8  # of a device's free memory; its allocator fragments the rest
+_HEADER_BYTES = 128  # for each array in a checkpoint, besides its name
 
 
 @dataclass(frozen=True)
 class Prepared:
-    request: Request
+    outline: Outline
     programs: Programs
     engines: Engines
-    schema: Schema
     plan: MemoryPlan
     behaviour: Behaviour
-    probes: list[Any]
-    record: dict[str, Any]
-    fingerprint: dict[str, Any]
 
 
-def prepare(asked: Request, stored: Stored | None) -> Prepared | None:
+def prepare(asked: Request, stored: Stored | None, machines: int = 1) -> Prepared | None:
     """None if the stored run is this one, and already has all that was asked for."""
     problem = problem_for(asked)
-    problem.settle(settings := choose(problem))
-    request = problem.request
+    problem.settle(settings := choose(problem, machines))
     record, marks = describe_run(problem), fingerprint(problem)
     if stored:
         stored.refuse(differences(stored.manifest, record, marks))
-    programs = _trace(problem)
-    schema = build_schema(problem, programs)
-    names = [variable.name for variable in schema.variables if variable.group == "posterior"]
-    for name in (request.until and request.until.var_names) or ():
+    programs, schema, behaviour = _trace(problem, record)
+    probes: list[Any] = []
+    tallies = [ChainTally()] * settings.chains
+    if stored:
+        stored.check_schema(schema, plan_writes(schema, 2**62, Arrival(1)))
+        probes, changes = behaviour.repeat(stored.load(PROBES) or ())
+        stored.refuse(changes)
+        tallies = from_progress(stored.manifest.progress, settings.chains)
+        if _has_converged(stored, record) or _is_enough(stored, tallies, settings.draws):
+            return None
+        _check_states(stored, settings, programs, tallies)
+        if moved := moves(stored.manifest.run, record):
+            warn(f"The run goes on, but its bits may differ: {', '.join(moved)}.")
+    engines, narrower = _compile(programs, schema)
+    if narrower and not stored:
+        settings = dataclasses.replace(settings, group_size=narrower)
+        return prepare(dataclasses.replace(asked, settings=settings), stored)
+    engines, plan = _plan(programs, engines, schema, stored.shard_bytes if stored else 0)
+    for chains in settings.chain_groups:
+        if tallies[chains.start] == ChainTally():
+            check_start(problem, state := engines.start(chains), chains)
+            probes = probes or [behaviour.probe(programs.first_position(state))]
+    probed = [programs.position, *(probe["digests"] for probe in probes[:1])]
+    outline = Outline(
+        settings=settings,
+        schema=schema,
+        record=record,
+        fingerprint=marks,
+        probes=probes,
+        writes=plan.writes,
+        checks=plan.checks,
+        state_bytes=max(_entry_bytes(programs.state), 2 * _entry_bytes(probed)),
+        depth_limits=programs.depth_limits,
+        devices=len(set(plan.workers)),
+        threads=len(plan.workers),
+    )
+    return Prepared(outline, programs, engines, plan, behaviour)
+
+
+def prepare_to_join(asked: Request, outline: Outline, manifest: Manifest) -> Prepared:
+    """For a worker that takes up a run which another has prepared."""
+    problem = problem_for(dataclasses.replace(asked, settings=outline.settings))
+    record = describe_run(problem)
+    programs, schema, behaviour = _trace(problem, record)
+    probes, changes = behaviour.repeat(outline.probes)
+    if changes := differences(manifest, record, fingerprint(problem)) + changes:
+        raise ClusterError(
+            f"On one worker the model is not as on the others: {changes[0]}. "
+            "Give them all the same files and packages."
+        )
+    if moved := moves(outline.record, record):
+        warn(f"The workers are not alike, so the bits may depend on which ran a chain: {moved[0]}.")
+    engines, plan = _plan(programs, _compile(programs, schema)[0], schema, largest_shard(manifest))
+    outline = dataclasses.replace(outline, probes=probes, threads=len(plan.workers))
+    return Prepared(outline, programs, engines, plan, behaviour)
+
+
+def _trace(problem: Problem, record: dict[str, Any]) -> tuple[Programs, Schema, Behaviour]:
+    try:
+        programs = trace_programs(problem)
+    except (ValueError, RuntimeError) as error:
+        # NumPyro refuses an invalid constant without saying at which site.
+        if fault := bad_site(problem, chain=0):
+            raise fault from error
+        raise
+    schema, until = build_schema(problem, programs), problem.request.until
+    names = _stored_names(schema)
+    for name in (until and until.var_names) or ():
         if name not in names and name.removeprefix("~") not in names:
             raise InputError(
                 f"until names {name!r}, which is not stored. {suggestion(name, names)}"
             )
-    behaviour = Behaviour(problem, programs, names, environment(record))
-    probes, tallies = [], [ChainTally()] * settings.chains
-    if stored:
-        moved = moves(stored.manifest, record)
-        probes = _check_same_model(stored, schema, behaviour)
-        tallies = from_progress(stored.manifest.progress, settings.chains)
-        if _has_converged(stored, record) or _is_enough(stored, tallies, settings.draws):
-            return None
-        _check_states(stored, request, programs, tallies)
-        if moved:
-            _warn(f"The run goes on, but its bits may differ: {', '.join(moved)}.")
-    engines, narrower = _compile(programs, names)
-    if narrower and not stored:
-        settings = dataclasses.replace(settings, group_size=narrower)
-        return prepare(dataclasses.replace(asked, settings=settings), stored)
+    return programs, schema, Behaviour(problem, programs, names, environment(record))
+
+
+def _stored_names(schema: Schema) -> list[str]:
+    return [variable.name for variable in schema.variables if variable.group == "posterior"]
+
+
+def _entry_bytes(tree: Any) -> int:
+    leaves = jax.tree.leaves_with_path(tree)
+    return sum(_HEADER_BYTES + len(json.dumps(str(path))) + nbytes(leaf) for path, leaf in leaves)
+
+
+def _plan(
+    programs: Programs, engines: Engines | None, schema: Schema, stored_shard: int
+) -> tuple[Engines, MemoryPlan]:
     if engines is None:
         raise ModelError(
             "The device has too little free memory for this run's chains. Free some, or lower "
             "max_tree_depth."
         )
-    sizes = engines.first.host_bytes(), programs.state_bytes, stored.shard_bytes if stored else 0
-    plan = plan_memory(request, schema, devices(), *sizes)
+    sizes = engines.first.host_bytes(), programs.state_bytes, stored_shard
+    plan = plan_memory(programs.problem.request, schema, devices(), *sizes)
     for device in dict.fromkeys(plan.workers).keys() - {engines.first.device}:
         engines.add(device)
-    for chains in settings.chain_groups:
-        if tallies[chains.start] == ChainTally():
-            check_start(problem, state := engines.start(chains), chains)
-            probes = probes or [behaviour.probe(programs.first_position(state))]
-    return Prepared(request, programs, engines, schema, plan, behaviour, probes, record, marks)
+    return engines, plan
 
 
-def _compile(programs: Programs, names: list[str]) -> tuple[Engines | None, int]:
+def _compile(programs: Programs, schema: Schema) -> tuple[Engines | None, int]:
     """And, if its group of chains does not fit the device, the size of one that should."""
     device, width, chains = devices()[0], programs.width, programs.problem.request.settings.chains
     try:
-        engines = Engines(programs, names, device)
+        engines = Engines(programs, _stored_names(schema), device)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -109,27 +167,6 @@ def _compile(programs: Programs, names: list[str]) -> tuple[Engines | None, int]
         return engines, 0
     fitting = max(int(width * _USABLE * free / needed), 1)
     return engines, math.ceil(chains / math.ceil(chains / fitting))  # equal groups
-
-
-def _trace(problem: Problem) -> Programs:
-    try:
-        return trace_programs(problem)
-    except (ValueError, RuntimeError) as error:
-        # NumPyro refuses an invalid constant without saying at which site.
-        if fault := bad_site(problem, chain=0):
-            raise fault from error
-        raise
-
-
-def _check_same_model(stored: Stored, schema: Schema, behaviour: Behaviour) -> list[Any]:
-    """Returns the stored probes, as they come out here."""
-    stored.check_schema(schema, plan_writes(schema, 2**62, Arrival(1)))
-    found, probes = [], []
-    for probe in stored.load(PROBES) or ():
-        probes.append(behaviour.repeat(probe))
-        found += behaviour.differences(probe, probes[-1])
-    stored.refuse(list(dict.fromkeys(found)))
-    return probes
 
 
 def _has_converged(stored: Stored, record: dict[str, Any]) -> bool:
@@ -146,18 +183,14 @@ def _is_enough(stored: Stored, tallies: list[ChainTally], draws: int) -> bool:
             f"dropped. Ask for at least that many, not {draws:,}."
         )
     if draws < most:
-        _warn(f"The trace already has more than draws={draws:,}, and is returned as it is.")
+        warn(f"The trace already has more than draws={draws:,}, and is returned as it is.")
     return draws < most or (least == draws and stored.manifest.status == "complete")
 
 
 def _check_states(
-    stored: Stored, request: Request, programs: Programs, tallies: list[ChainTally]
+    stored: Stored, settings: Settings, programs: Programs, tallies: list[ChainTally]
 ) -> None:
     stored.require_checkpoint()
-    for entry, chains in enumerate(request.settings.chain_groups, PROBES + 1):
+    for entry, chains in enumerate(settings.chain_groups, PROBES + 1):
         if tallies[chains.start] != ChainTally():
             tree_of(stored.load(entry), programs.state)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TracekitWarning, stacklevel=2)

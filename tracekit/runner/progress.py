@@ -4,7 +4,6 @@ import contextlib
 import html
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from tracekit.errors import TracekitWarning
+from tracekit.errors import warn
 from tracekit.runner.tally import Standing, Tally, plural
 
 _MOST_ROWS = 8
@@ -45,7 +44,7 @@ class Display:
         pass
 
     def warn(self, line: str) -> None:
-        warnings.warn(line, TracekitWarning, stacklevel=6)
+        warn(line)
 
     def preparing(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

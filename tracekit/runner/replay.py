@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -104,6 +104,13 @@ class Replay:
             )
 
 
+class GroupOutline(NamedTuple):
+    variables: list[Variable]
+    coords: dict[str, Any]
+    same_data: bool
+    host_bytes: int
+
+
 class Program:
     """Its blocks are sized from the model alone, so the budget changes no bit of a result."""
 
@@ -138,6 +145,20 @@ class Program:
         )
         dims = dimensions(problem, {n: s.shape for n, s in shapes.items()}, self._dims(shapes))
         self.variables = [Variable(n, s.shape, s.dtype, dims[n]) for n, s in shapes.items()]
+
+    def outline(self) -> GroupOutline:
+        sizes = {dim: n for v in self.variables for dim, n in zip(v.dims, v.shape, strict=True)}
+        replay = self._replay
+        return GroupOutline(
+            self.variables, replay.coords(sizes), replay.has_stored_data(), self.host_bytes
+        )
+
+    def of_chains(
+        self, chains: range, advance: Callable[[int], None]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        for chain in chains:
+            for block in self.blocks(chain, self._replay.trace.chain_draws[chain], advance):
+                yield chain, block
 
     def blocks(
         self, chain: int, count: int, advance: Callable[[int], None] = lambda _: None

@@ -1,6 +1,5 @@
 """A NumPyro model run again at given values of its latent sites."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from jax import lax, random
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from tracekit.errors import TracekitWarning
+from tracekit.errors import warn
 from tracekit.runner.arguments import Call
 
 
@@ -46,11 +45,9 @@ class Unobserved(Messenger):  # type: ignore[misc]
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["name"] in self._names and msg["value"] is not None:
             if msg.get("_control_flow_done"):  # the loop has run, with the data in its carry
-                warnings.warn(
+                warn(
                     f"{msg['name']!r} is observed inside a scan, so it is predicted one step ahead "
-                    "of its data. To simulate whole series, pass None for its observations.",
-                    TracekitWarning,
-                    stacklevel=1,
+                    "of its data. To simulate whole series, pass None for its observations."
                 )
             shape, fn = jnp.shape(msg["value"]), msg["fn"]
             batch = lax.broadcast_shapes(shape[: max(len(shape) - fn.event_dim, 0)], fn.batch_shape)

@@ -52,8 +52,17 @@ class Settings:
                 {"vectorised": "vectorized"},
             ),
         )
+        if self.group_size is not None:
+            vars(self)["group_size"] = whole_number("group_size", self.group_size, 1)
         if self.precision is not None:
             _choice("precision", self.precision, ["float32", "float64"], {})
+
+    def as_chosen(self, record: Mapping[str, Any]) -> "Settings":
+        """With what is left open as a stored run has settled it."""
+        open_ = [name for name in ("adaptation", "chain_method") if getattr(self, name) == "auto"]
+        if self.group_size is None and self.chain_method in ("auto", record.get("chain_method")):
+            open_.append("group_size")
+        return dataclasses.replace(self, **{name: record[name] for name in open_ if name in record})
 
     @property
     def vectorized(self) -> bool:

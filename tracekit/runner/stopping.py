@@ -38,9 +38,10 @@ class Stop:
     def request(self, reason: str) -> None:
         self.reason = self.reason or reason
 
-    def check_clock(self) -> None:
+    def is_due(self) -> bool:
         if time.monotonic() >= self._deadline:
             self.request("max_time")
+        return self.reason is not None
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

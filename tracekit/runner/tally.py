@@ -68,13 +68,14 @@ class Standing:
 class Tally(Standing):
     """The standing of a run in this process."""
 
-    def __init__(self, settings: Settings, pipeline: Pipeline, size: int) -> None:
+    def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
         chains = from_progress(pipeline.store.committed.progress, settings.chains)
         super().__init__(settings.warmup, settings.draws, chains)
-        self._pipeline, self._size = pipeline, size
+        self._pipeline = pipeline
         self._started, self._done_before = time.monotonic(), self.done()
         manifest = pipeline.store.committed
         drawn = manifest.sampled_arrays()
+        self._size = sum(array.nbytes for array in drawn)
         self._written_before = sum(
             a.nbytes // math.prod(a.shape[:2]) * sum(manifest.counts[a.group]) for a in drawn
         )

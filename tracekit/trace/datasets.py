@@ -65,7 +65,10 @@ def lazy_dataset(
         draws = Draws(source, parts, chains) if parts else None
         data: Any = indexing.LazilyIndexedArray(_LazyArray(source, array, draws))
         dims = [names[dim] for dim in array.dims]
-        encoding = {"preferred_chunks": dict(zip(dims, array.shards, strict=True))}
+        preferred: list[Any] = list(array.shards)
+        if draws:
+            preferred[1] = draws.shard_lengths()
+        encoding = {"preferred_chunks": dict(zip(dims, preferred, strict=True))}
         variables[names[array.name]] = xr.Variable(
             dims, indexing.CopyOnWriteArray(data), encoding=encoding
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.arrays import ArraySpec, Region, whole
+from tracekit.arrays import ArraySpec, Region, split_region, whole
 from tracekit.trace.source import Positions, Source
 
 
@@ -52,6 +52,11 @@ class Draws:
         return self.stretches[0].array.numpy_dtype
 
     @property
+    def series_bytes(self) -> int:
+        """All the draws of one parameter."""
+        return self.chains * self.count * self.dtype.itemsize
+
+    @property
     def reading_bytes(self) -> int:
         return max(self.source.reading_bytes(stretch.array) for stretch in self.stretches)
 
@@ -78,6 +83,14 @@ class Draws:
             first += len(stretch.draws)
         assert result is not None
         return result
+
+    def shard_lengths(self) -> tuple[int, ...]:
+        """How many of these draws each stored shard holds."""
+        spans = ((slice(s.draws.start, s.draws.stop), s.array.shards[1]) for s in self.stretches)
+        parts = (
+            part.in_array[0] for span, tall in spans for part in split_region((span,), (tall,))
+        )
+        return tuple(part.stop - part.start for part in parts) or (0,)
 
     def strips(self, most: int) -> Iterator[tuple[int, range]]:
         """Each chain's draws in spans of at most so many, which end where chunks do if they can."""

@@ -83,11 +83,20 @@ class Trace:
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.groups]
 
-    def to_datatree(self) -> "xr.DataTree":
-        """Every group, still lazy, for ArviZ. A tree cannot hold the name "a/b": it has "a.b"."""
+    def to_datatree(self, chunks: Any = None) -> "xr.DataTree":
+        """Every group, still lazy, for ArviZ. A tree cannot hold the name "a/b": it has "a.b".
+
+        With `chunks` the values are Dask arrays. `{}` follows the stored shards, "auto" joins
+        those, and a dict such as `{"draw": -1}` sets some dimensions, as in xarray.
+        """
         import xarray as xr
 
         groups = {group: self._dataset(group, for_tree=True) for group in self.groups}
+        if chunks is not None:
+            from tracekit.trace.chunking import as_dask
+
+            view = self._manifest.id, self._manifest.derived, self._chains, self._stretches()
+            groups = as_dask(groups, chunks, repr(view))
         return xr.DataTree.from_dict({"/": xr.Dataset(attrs=self.attrs), **groups})
 
     def split_warmup(self, n: int) -> "Trace":
@@ -112,6 +121,9 @@ class Trace:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trace, (self._source, self._chains, self._split)
 
     def __repr__(self) -> str:
         return (
@@ -186,7 +198,7 @@ class Trace:
         if not count:
             raise InputError(
                 f"Not every chain has draws in {group} yet: they have {self.chain_draws}. "
-                "Wait, resume the run, or leave chains out with select_chains."
+                "Leave out those that lag with select_chains (--chains), or let the run go on."
             )
         return count
 

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import os
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tracekit.arrays import Piece, shard_pieces, whole
-from tracekit.errors import FormatError, InputError, TracekitWarning
+from tracekit.errors import FormatError, InputError, warn
 from tracekit.layout.groups import range_pieces
 from tracekit.layout.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.manifest import Manifest
@@ -119,11 +118,9 @@ def _copy_checkpoint(origin: Source, store: Store, done: Manifest) -> Manifest:
     except FormatError:
         if not origin.has_moved_on():
             raise
-        warnings.warn(
+        warn(
             f"The run at {origin.target} has gone on and replaced its checkpoint, so the copy has "
-            "the draws but cannot be resumed. Convert it again to get both.",
-            TracekitWarning,
-            stacklevel=4,
+            "the draws but cannot be resumed. Convert it again to get both."
         )
         return dataclasses.replace(done, checkpoint=())
     return done

@@ -6,8 +6,10 @@ stand-in's name, which readers take for the group while that is being copied int
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -18,16 +20,21 @@ from tracekit.layout.chunks import WritePlan
 from tracekit.layout.groups import Blueprint, lay_out
 from tracekit.layout.regions import committed_regions
 from tracekit.manifest import Manifest
+from tracekit.protocol import TraceSink
 from tracekit.registry import sink_errors
 from tracekit.schema import Schema
 from tracekit.trace.source import Source
 from tracekit.writer.create import Destination, check_space
 from tracekit.writer.resume import Stored
 from tracekit.writer.staging import Lane, Staging
-from tracekit.writer.store import Store
+from tracekit.writer.store import Store, blocks
 
-Blocks = Iterable[tuple[int, Mapping[str, NDArray[Any]]]]
-"""A chain, and its next draws of each variable."""
+Advance = Callable[[int], None]
+Write = Callable[[TraceSink, range, Advance], None]
+"""Appends some chains' part of a group through this sink, and reports its progress."""
+
+BlocksOf = Callable[[range, Advance], Iterable[tuple[int, Mapping[str, NDArray[Any]]]]]
+"""For these chains, one after another: a chain, and its next draws of each variable."""
 
 
 @contextlib.contextmanager
@@ -43,13 +50,23 @@ def adding_to(source: Source) -> Iterator["Addition"]:
 
 class Addition:
     def __init__(self, stored: Stored, source: Source) -> None:
-        self.source = source
+        self.source, self.sink = source, stored.sink
         self._store = Store(stored.sink, stored.manifest, 0)
 
     def add(
-        self, group: str, schema: Schema, plan: WritePlan, blocks: Blocks, *, same_data: bool
+        self,
+        group: str,
+        schema: Schema,
+        plan: WritePlan,
+        blocks_of: BlocksOf,
+        spread: Callable[[Write], None],
+        *,
+        same_data: bool,
     ) -> Manifest:
-        """`schema` describes the group as though it were a posterior."""
+        """`schema` describes the group as though it were a posterior.
+
+        `spread` has a `Write` done for every chain, with this sink or with guests of it.
+        """
         store, target, stand_in = self._store, self.source.target, STAND_IN + group
         store.block_bytes, old = plan.shard_bytes, store.committed
         if group in old.layout.groups and group not in old.counts:
@@ -74,11 +91,12 @@ class Addition:
                 store.sink.declare(store.committed.layout)
             store.sink.declare(self._layout(blueprint.layout.arrays))
             store.write(blueprint.fixed_pieces())
-            counts = {name: self._write(blueprint.layout, schema.chains, plan, blocks)}
+            spread(functools.partial(_append_draws, blueprint.layout, plan, blocks_of))
+            counts = {name: old.counts["posterior"]}
             if name != group:
                 self._commit(self._layout(blueprint.layout.arrays, [group]), counts, derived)
                 blueprint, counts = _renamed(blueprint, group), {group: counts[name]}
-                self._copy(stand_in, blueprint)
+                self._copy(stand_in, blueprint, spread)
             layout = self._layout(blueprint.layout.arrays, [stand_in])
             if stand_in in store.committed.layout.groups:
                 self._commit(layout, counts, derived)
@@ -97,40 +115,48 @@ class Addition:
         derived = self._store.committed.derived if derived is None else derived
         self._store.commit(counts or {}, layout=layout, derived=derived, finalize=finalize)
 
-    def _write(
-        self, layout: Layout, chains: int, plan: WritePlan, blocks: Blocks
-    ) -> tuple[int, ...]:
-        drawn = [array for array in layout.arrays if array.role == "draws"]
-        staging, previous = Staging(drawn, {drawn[0].group: (0,) * chains}, plan), 0
-
-        def drain() -> None:
-            while staging.sealed:
-                self._store.write(shard_pieces(staging.sealed.popleft().piece))
-
-        for chain, block in blocks:
-            if chain != previous:
-                staging.seal_all()
-                drain()
-            lane, previous = Lane(False, range(chain, chain + 1)), chain
-            values = {array.path: block[array.label][None] for array in staging.arrays[False]}
-            done, draws = 0, len(next(iter(block.values())))
-            while done < draws:
-                step = min(draws - done, staging.until_edge(lane))
-                staging.take(lane, values, slice(done, done := done + step))
-                drain()
-        staging.seal_all()
-        drain()
-        return tuple(staging.counts[False])
-
-    def _copy(self, stand_in: str, blueprint: Blueprint) -> None:
+    def _copy(self, stand_in: str, blueprint: Blueprint, spread: Callable[[Write], None]) -> None:
         store = self._store
         store.sink.declare(store.committed.layout)  # the old group goes first
         store.sink.declare(self._layout(blueprint.layout.arrays))
         store.write(blueprint.fixed_pieces())
-        for array in (array for array in blueprint.layout.arrays if array.role == "draws"):
-            origin = dataclasses.replace(array, group=stand_in)
-            regions = committed_regions(store.committed, origin)
-            store.write(Piece(array, region, store.sink.read(origin, region)) for region in regions)
+        spread(functools.partial(_copy_draws, store.committed, stand_in, blueprint.layout))
+
+
+def _append_draws(
+    layout: Layout,
+    plan: WritePlan,
+    blocks_of: BlocksOf,
+    sink: TraceSink,
+    chains: range,
+    advance: Advance,
+) -> None:
+    drawn = [array for array in layout.arrays if array.role == "draws"]
+    staging = Staging(drawn, {drawn[0].group: (0,) * drawn[0].shape[0]}, plan)
+
+    def drain() -> None:
+        while staging.sealed:
+            for block in blocks(shard_pieces(staging.sealed.popleft().piece), plan.shard_bytes):
+                sink.append(block)
+
+    for chain, own in itertools.groupby(blocks_of(chains, advance), key=lambda pair: pair[0]):
+        lane = Lane(False, range(chain, chain + 1))
+        for _, given in own:
+            values = {array.path: given[array.label][None] for array in drawn}
+            for part in staging.parts(lane, len(given[drawn[0].label])):
+                staging.take(lane, values, part)
+                drain()
+        staging.seal_all()
+        drain()
+
+
+def _copy_draws(
+    manifest: Manifest, stand_in: str, layout: Layout, sink: TraceSink, chains: range, _: Advance
+) -> None:
+    for array in (array for array in layout.arrays if array.role == "draws"):
+        origin = dataclasses.replace(array, group=stand_in)
+        for region in (r for r in committed_regions(manifest, origin) if r[0].start in chains):
+            sink.append((Piece(array, region, sink.read(origin, region)),))
 
 
 def _renamed(blueprint: Blueprint, group: str) -> Blueprint:

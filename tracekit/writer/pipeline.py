@@ -135,13 +135,10 @@ class Pipeline:
     def _feed(
         self, lane: Lane, values: Mapping[str, NDArray[Any]], draws: int, *, wait: bool
     ) -> None:
-        done = 0
-        while done < draws:
+        for part in self.staging.parts(lane, draws):
             if wait:
                 self._make_room(lambda: self.staging.bytes_to_take(lane, 1), lane, math.inf)
-            step = min(draws - done, self.staging.until_edge(lane))
-            self.staging.take(lane, values, slice(done, done + step))
-            done += step
+            self.staging.take(lane, values, part)
             if self.staging.sealed or not self._dirty:
                 self._changed.notify_all()
             self._dirty = True

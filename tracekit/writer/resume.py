@@ -24,6 +24,12 @@ from tracekit.writer.store import Store
 _MOST_DIFFERENCES = 4
 
 
+def largest_shard(manifest: Manifest) -> int:
+    """Of those that going on will write."""
+    written = (a for a in manifest.layout.arrays if a.role in ("draws", "state", "range"))
+    return max(array.shard_bytes for array in written)
+
+
 class Stored:
     """A trace whose lock we hold. Nothing changes it before `reopen`."""
 
@@ -54,9 +60,7 @@ class Stored:
 
     @property
     def shard_bytes(self) -> int:
-        """The largest shard that going on will write."""
-        arrays = self.manifest.layout.arrays
-        return int(max(a.shard_bytes for a in arrays if a.role in ("draws", "state", "range")))
+        return largest_shard(self.manifest)
 
     def refuse(self, differences: list[str]) -> None:
         if not differences:

@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,10 +72,12 @@ class Staging:
         """What a lane holds with a buffer open for every variable."""
         return sum(_nbytes(a, lane, self._heights[a.path]) for a in self.arrays[lane.warmup])
 
-    def until_edge(self, lane: Lane) -> int:
-        """The draws that the lane can take before some variable's buffer is full."""
-        at = self._position(lane)
-        return min(self._edge(array, at) for array in self.arrays[lane.warmup]) - at
+    def parts(self, lane: Lane, draws: int) -> Iterator[slice]:
+        """The lane's next draws, cut wherever some variable's buffer becomes full."""
+        first, done = self._position(lane), 0
+        while done < draws:
+            edge = min(self._edge(array, first + done) for array in self.arrays[lane.warmup])
+            yield slice(done, done := min(edge - first, draws))
 
     def bytes_to_take(self, lane: Lane, draws: int) -> int:
         """The size of the new buffers that `draws` more draws would need."""
@@ -86,7 +88,7 @@ class Staging:
         return total
 
     def take(self, lane: Lane, values: Mapping[str, NDArray[Any]], part: slice) -> None:
-        """Copy `part` of each array's draws, which must not go past `until_edge`.
+        """Copy `part` of each array's draws, which is one of `parts`.
 
         The count moves only after every copy, and a buffer is queued before it is forgotten, so
         Ctrl-C anywhere in here cannot lead to a commit of draws that are not all there.

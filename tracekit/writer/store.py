@@ -7,7 +7,7 @@ from typing import Any
 from tracekit.arrays import Block, Piece
 from tracekit.encoding.state import Bytes
 from tracekit.layout.slots import load_state, slot_pieces, state_array, summarise, with_room
-from tracekit.manifest import Manifest
+from tracekit.manifest import Manifest, Saved
 from tracekit.protocol import TraceSink
 from tracekit.sizes import KIB
 
@@ -39,6 +39,12 @@ class Store:
         self._pending = dataclasses.replace(
             self._pending, layout=layout, checkpoint=tuple(checkpoint)
         )
+
+    def adopt(self, entry: int, saved: Saved | None) -> None:
+        """As `save`, for a state that a guest has stored."""
+        checkpoint = list(self._pending.checkpoint)
+        checkpoint[entry] = saved
+        self._pending = dataclasses.replace(self._pending, checkpoint=tuple(checkpoint))
 
     def load(self, entry: int) -> Any:
         """The state that was saved last, or None."""

@@ -14,6 +14,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 
+from tracekit.checks import describe
 from tracekit.errors import InputError, ModelError
 from tracekit.pymc.labels import Labels
 from tracekit.runner.arguments import Call
@@ -122,7 +123,13 @@ class PyMCProblem(Problem):
         for i, generator in enumerate(generators.values()):
             inputs[f"generator {i}"] = generator
             values[f"generator {i}"] = {"jax_state": jax.random.fold_in(key, i)}
-        return as_function(inputs, dict(zip(names, outputs, strict=True)))(values)
+        try:
+            return as_function(inputs, dict(zip(names, outputs, strict=True)))(values)
+        except (NotImplementedError, TypeError) as error:
+            raise ModelError(
+                f"JAX cannot draw from this model ({describe(error)}). "
+                "Use pm.sample_posterior_predictive."
+            ) from error
 
     def _inputs(self, names: Mapping[str, Any]) -> dict[str, Any]:
         """For the constrained values of these variables."""

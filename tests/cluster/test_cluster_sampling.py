@@ -1,0 +1,153 @@
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+from clusters import OPTIONS, Y, assert_same_run, model, pids, run, slowed
+
+import tracekit
+from support import committed, kill_once, snapshot, spy_sink, wait_until, write
+from tracekit.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:Stopped by")
+
+
+@pytest.fixture(scope="session")
+def alone(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("alone") / "run.zarr")
+
+
+@pytest.fixture(params=["zarr", "tensorstore", "zarr on S3", "tensorstore on S3"])
+def place(request, target):
+    sink, _, remote = request.param.partition(" ")
+    if not remote:
+        return {"target": target, "sink": sink}
+    s3 = request.getfixturevalue("s3")
+    return {"target": f"{s3.prefix}/run.zarr", "sink": sink, "storage_options": s3.options}
+
+
+def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, alone, target, capsys):
+    roles = set()
+    sink = spy_sink(
+        append=lambda block: roles.update(piece.array.role for piece in block),
+        read=lambda array, region: roles.add(array.role),
+    )
+    run(target, sink=sink, client=client, progress=True)
+    assert_same_run(tracekit.open(target), alone)
+    assert "draws" not in roles
+    printed = capsys.readouterr().err
+    assert "in float64 on 2 workers with cpu" in printed
+    assert "chain 2: done, 600/600 draws" in printed
+    assert "3.9 MiB of 3.9 MiB written" in printed
+    assert sorted(os.listdir(target)) == sorted(os.listdir(alone._source.target.location))
+
+
+def test_it_stops_and_goes_on_with_and_without_the_cluster(client, alone, place):
+    options = {**place, "resume": True, "commit_interval": 0.3}
+    with slowed(client):
+        trace = run(**options, client=client, callback=lambda trace: trace.draws > 0)
+    assert (trace.status, trace.reason) == ("stopped", "callback")
+    assert 0 < trace.draws <= max(trace.chain_draws) < 450
+    assert run(**options, draws=450).draws == 450
+    assert_same_run(run(**options, client=client), alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["tensorstore", "zarr on S3"], indirect=True)
+def test_the_chains_of_a_killed_worker_go_on_elsewhere(client, alone, place):
+    victims = list(pids(client).values())[:1]
+
+    def kill(trace):
+        if trace.draws and victims:
+            time.sleep(0.2)
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    with slowed(client):
+        trace = run(**place, client=client, commit_interval=0.5, callback=kill)
+    assert not victims
+    assert_same_run(trace, alone)
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(client, alone, target):
+    (address, pid), frozen = next(iter(pids(client).items())), []
+
+    async def give_up(dask_scheduler):
+        await dask_scheduler.remove_worker(address, close=False, stimulus_id="test")
+
+    def freeze(trace):
+        if trace.draws and not frozen and client.processing([address])[address]:
+            os.kill(pid, signal.SIGSTOP)
+            frozen.append(client.run_on_scheduler(give_up))
+
+    try:
+        with slowed(client):
+            run(target, client=client, commit_interval=0.5, callback=freeze)
+            before = snapshot(target)
+            os.kill(pid, signal.SIGCONT)
+            wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
+            client.cluster.scale(len(client.cluster.workers) + 1)
+    finally:
+        if os.path.exists(f"/proc/{pid}"):
+            os.kill(pid, signal.SIGCONT)
+    assert frozen
+    assert snapshot(target) == before
+    assert_same_run(tracekit.open(target), alone)
+
+
+@pytest.mark.slow
+def test_after_the_client_is_killed_its_run_resumes_while_its_workers_still_write(
+    client, alone, target, tmp_path
+):
+    (tmp_path / "neighbour.py").write_text("import numpy\nY = numpy.linspace(-1, 1, 40)")
+    (file := tmp_path / "model.py").write_text(
+        "import clusters, neighbour\nmodel = lambda: clusters.model(neighbour.Y)"
+    )
+    flags = ["--warmup=100", "--draws=600", "--chains=3", "--save-warmup", "--precision=float64"]
+    command = ["sample", str(file), str(target), *flags, "--resume", "--no-progress"]
+    on_cluster = ["--scheduler", client.scheduler.address, "--commit-interval=1"]
+    with slowed(client):
+        kill_once(
+            lambda: any(committed(target)), sys.executable, "-m", "tracekit", *command, *on_cluster
+        )
+        assert tracekit.open(target).status == "running"
+        assert main(command) == 0
+    assert_same_run(tracekit.verify(target, progress=False), alone)
+    assert not (target / "tracekit_guests").exists()
+
+
+@pytest.mark.slow
+def test_vectorized_groups_and_until_end_as_on_one_machine(client, tmp_path):
+    options = {"chains": 5, "group_size": 3, "until": {"ess": 900, "r_hat": 1.05}, "draws": 2000}
+    alone = run(tmp_path / "alone.zarr", **options)
+    assert (alone.reason, alone.settings["chain_method"]) == ("converged", "vectorized")
+    assert_same_run(run(tmp_path / "run.zarr", client=client, **options), alone)
+
+
+def test_what_cannot_work_is_refused_before_sampling(client, target, tmp_path):
+    with pytest.raises(tracekit.SinkError, match="'hdf5' takes one writer at a time"):
+        run(tmp_path / "run.nc", client=client)
+    with pytest.raises(tracekit.InputError, match="Client, not LocalCluster"):
+        run(target, client=client.cluster)
+    before = write("memory://only-here.zarr")
+    with pytest.raises(tracekit.TargetError, match="A worker cannot see memory://only-here"):
+        run("memory://only-here.zarr", client=client, overwrite=True)
+    assert before.posterior["x"].load().size
+    with pytest.raises(tracekit.TargetError, match="A worker cannot see the trace"):
+        tracekit.summary(before, client=client)
+    with pytest.raises(tracekit.InputError, match="Did you mean 'z'"):
+        run(target, client=client, var_names="zz")
+    with pytest.raises(tracekit.ModelError, match="ZeroDivisionError") as refusal:
+        tracekit.sample(lambda: 1 / 0, target, client=client)
+    assert isinstance(refusal.value.__cause__, ZeroDivisionError)
+    with pytest.raises(tracekit.ClusterError, match="cannot be sent"):
+        tracekit.sample(model, target, (Y, threading.Lock()), client=client, **OPTIONS)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_commands_refuse_a_scheduler_that_is_none(target, capsys):
+    write(target)
+    assert main(["summary", str(target), "--scheduler", "missing.json"]) == 1
+    assert "neither a scheduler file nor an address" in capsys.readouterr().err

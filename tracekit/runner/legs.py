@@ -1,0 +1,154 @@
+"""A worker's side of a run on a cluster.
+
+A leg takes some groups of chains from their committed checkpoint, for at most one commit interval.
+It appends their draws, stores their states in the spare slots, and reports. The client commits.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from tracekit.cluster.errand import Link, unpack
+from tracekit.cluster.guests import as_guest
+from tracekit.errors import SinkError
+from tracekit.machine import release_free_memory
+from tracekit.manifest import Manifest, Saved
+from tracekit.protocol import ConcurrentSink
+from tracekit.runner.compiling import preparing
+from tracekit.runner.faults import model_errors
+from tracekit.runner.hosts import Going, ThisProcess
+from tracekit.runner.ledger import PROBES
+from tracekit.runner.outline import Outline
+from tracekit.runner.prepare import Prepared, prepare_to_join
+from tracekit.runner.stopping import Stop
+from tracekit.runner.tally import ChainTally, Tally
+from tracekit.writer.create import Destination
+from tracekit.writer.pipeline import Pipeline
+from tracekit.writer.resume import Stored
+from tracekit.writer.store import Store
+
+_SHORTEST_LEG = 0.2
+_KEPT_FOR = 3600  # seconds, for a client that never came back
+
+_prepared: dict[tuple[str, str], tuple[float, Prepared]] = {}
+"""By run and worker: when its programs were last used, and those."""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    destination: Destination
+    x64: bool
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        for key, (used, _) in list(_prepared.items()):
+            if time.monotonic() > used + _KEPT_FOR:
+                _prepared.pop(key, None)
+        with jax.enable_x64(self.x64):
+            yield
+
+    def prepare(
+        self, request: bytes, manifest: Manifest | None, machines: int, link: Link
+    ) -> Outline | None:
+        """All that `sample` checks before it touches the target."""
+        info, target, host = self.destination.info, self.destination.target, ThisProcess()
+        with self.active(), contextlib.closing(info.open(target, False)) as sink:
+            stored = Stored(self.destination, sink, manifest) if manifest else None
+            if (outline := host.prepare(unpack(request), stored, machines)) is not None:
+                _prepared[self.name, link.worker.address] = time.monotonic(), host.prepared
+        return outline
+
+    def forget(self, link: Link) -> None:
+        _prepared.pop((self.name, link.worker.address), None)
+        release_free_memory()
+
+
+@dataclass(frozen=True)
+class Report:
+    tallies: dict[int, list[ChainTally]]
+    """By the checkpoint's entry, as is `saved`."""
+    saved: dict[int, Saved | None]
+    probes: list[Any] | None
+    written: int
+    waited: float
+    threads: int
+
+
+@dataclass(frozen=True)
+class Leg:
+    run: Run
+    ticket: str
+    manifest: Manifest
+    entries: tuple[int, ...]
+    draws: int
+    briefing: tuple[bytes, Outline] | None = field(repr=False)
+    """The request and its outline, for a worker that does not know the run."""
+
+    def __call__(self, link: Link) -> Report | None:
+        """None if it needs the briefing after all."""
+        destination, key = self.run.destination, (self.run.name, link.worker.address)
+        with self.run.active(), as_guest(destination.info, destination.target, self.ticket) as sink:
+            _, prepared = _prepared.pop(key, (0, None))
+            if prepared is None:
+                if self.briefing is None:
+                    return None
+                request = unpack(self.briefing[0])
+                with preparing(), model_errors("Preparing the model", request.model):
+                    prepared = prepare_to_join(request, self.briefing[1], self.manifest)
+            store = Store(_Guest(sink), self.manifest, prepared.plan.writes.shard_bytes)  # type: ignore[arg-type]
+            pipeline = Pipeline(store, destination.target, prepared.plan.writes)
+            try:
+                report = self._go(prepared, pipeline, link)
+            finally:
+                pipeline.abandon()
+        _prepared[key] = time.monotonic(), prepared
+        return report
+
+    def _go(self, prepared: Prepared, pipeline: Pipeline, link: Link) -> Report:
+        interval, outline = self.run.destination.commit_interval, prepared.outline
+        stop, tally = Stop(max(interval, _SHORTEST_LEG)), Tally(outline.settings, pipeline)
+        host = ThisProcess(prepared)
+
+        def tallies() -> dict[int, list[ChainTally]]:
+            return {g.entry: tally.chains[g.chains.start : g.chains.stop] for g in groups}
+
+        def tell_client() -> None:
+            rows = [(entry, list(map(list, each))) for entry, each in tallies().items()]
+            if link.say((rows, pipeline.bytes_written, pipeline.seconds_waited)):
+                stop.request("the client")
+
+        host.begin(Going(pipeline, tally, stop, interval, tell_client, on_commit=None))
+        groups = [host.checkpoints.groups[entry - 1] for entry in self.entries[: outline.threads]]
+        tell_client()
+        host.loop.run(groups, self.draws)
+        # One party stores the probes, and one leg at a time is enough to keep them recent.
+        wanted = groups[0].entry == PROBES + 1 or not self.manifest.checkpoint[PROBES]
+        probes = host.checkpoints.new_probes() if wanted else None
+        host.checkpoints.ledger.close("stopped", "", finalize=False)
+        saved = {g.entry: pipeline.store.committed.checkpoint[g.entry] for g in groups}
+        figures = pipeline.bytes_written, pipeline.seconds_waited, outline.threads
+        return Report(tallies(), saved, probes, *figures)
+
+
+class _Guest:
+    """A guest's sink as a `Pipeline` uses it. Its commit only makes the appends durable."""
+
+    def __init__(self, sink: ConcurrentSink) -> None:
+        self.append, self.read, self._sync = sink.append, sink.read, sink.sync
+
+    def commit(self, manifest: Manifest) -> None:
+        self._sync()
+
+    def manifest(self) -> None:
+        """A failure is the client's to record."""
+
+    def declare(self, layout: object) -> None:
+        raise SinkError("The sampler's state has outgrown its slot. Resume without a cluster.")
+
+    def close(self) -> None:
+        """That is for whoever opened it."""

@@ -1,0 +1,184 @@
+"""The client's side of a run on a cluster: hand out legs, and commit what the workers report."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import uuid
+from collections import deque
+from typing import Self
+
+from tracekit.cluster.crew import Crew, Task
+from tracekit.cluster.errand import Link, pack
+from tracekit.cluster.guests import admit, check_reach, revoke
+from tracekit.errors import ResumeError, SinkError
+from tracekit.manifest import Manifest, Status
+from tracekit.runner.hosts import Going
+from tracekit.runner.ledger import PROBES, Ledger
+from tracekit.runner.legs import Leg, Report, Run
+from tracekit.runner.outline import Outline
+from tracekit.runner.settings import Request
+from tracekit.runner.tally import ChainTally, plural
+from tracekit.runner.until import Until
+from tracekit.trace.trace import Trace
+from tracekit.writer.create import Destination, open_sink
+from tracekit.writer.resume import Stored
+
+
+class OnCluster:
+    def __init__(self, crew: Crew, destination: Destination, x64: bool) -> None:
+        self._crew, self._destination = crew, destination
+        self._run = Run(uuid.uuid4().hex, destination, x64)
+        self._threads: dict[str, int] = {}
+        """For each worker that knows the run, how many groups it advances at a time."""
+        self._tickets: dict[Task, str] = {}
+        self._written, self._waited = 0, 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with contextlib.suppress(Exception):  # the cluster may be what failed
+            self._crew.leave_with(self._run.forget)
+
+    def prepare(self, request: Request, stored: Stored | None) -> Outline | None:
+        destination, manifest = self._destination, stored.manifest if stored else None
+        self._request = pack(dataclasses.replace(request, callback=None))
+        if manifest:
+            _check_groups_have_own_shards(manifest)
+        with contextlib.ExitStack() as stack:
+            sink = (
+                stored.sink
+                if stored
+                else stack.enter_context(contextlib.closing(open_sink(destination)))
+            )
+            check_reach(self._crew, sink, destination.info, destination.target)
+        machines = len(self._crew.workers())
+        outline: Outline | None = self._crew.ask(
+            functools.partial(self._run.prepare, self._request, manifest, machines)
+        )
+        if outline is not None:
+            self._outline, self._groups = (
+                outline,
+                dict(enumerate(outline.settings.chain_groups, PROBES + 1)),
+            )
+        return outline
+
+    def place(self) -> str:
+        workers, device = len(self._crew.workers()), self._outline.record["device"]
+        if len(self._groups) >= workers:
+            return f"{plural(workers, 'worker')} with {device}"
+        hint = " (a smaller group_size would use more)" * (len(self._groups[PROBES + 1]) > 1)
+        return f"{len(self._groups)} of {workers} workers with {device}{hint}"
+
+    def begin(self, going: Going) -> None:
+        self._going, self._ledger = going, Ledger(going.pipeline, self._outline.settings)
+
+    def advance(self, draws: int) -> None:
+        crew, stop, told = self._crew, self._going.stop, False
+
+        def is_short(entry: int) -> bool:
+            return self._ledger.saved[self._groups[entry].start].draws < draws
+
+        waiting = deque(filter(is_short, self._groups))
+        while (waiting and not stop.is_due()) or crew.running:
+            if not stop.is_due():
+                self._hand_out(waiting, draws)
+            elif not told:
+                told = True
+                crew.tell_to_stop()
+                self._abandon([task for task in self._tickets if task.message is None])
+            for task in crew.ended():
+                self._receive(task)
+                waiting.extend(filter(is_short, task.about))
+            self._show_progress()
+            self.commit()  # before those groups go on, as they will reuse the other slot
+
+    def commit(self) -> None:
+        if not self._ledger.is_committed:
+            self._ledger.commit()
+            if self._going.on_commit and not self._going.stop.reason:
+                self._going.on_commit()
+
+    def shortfall(self, until: Until, trace: Trace) -> str | None:
+        def meanwhile() -> None:
+            if self._going.stop.is_due():
+                self._crew.tell_to_stop()
+
+        check = functools.partial(_shortfall, until, trace, self._outline.checks)
+        found: str | None = self._crew.ask(check, meanwhile)
+        return found
+
+    def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
+        with contextlib.suppress(SinkError):  # the last commit reports it
+            for ticket in self._tickets.values():
+                self._revoke(ticket)
+        self._ledger.close(status, reason, finalize=finalize)
+
+    def _hand_out(self, waiting: deque[int], draws: int) -> None:
+        idle, target = self._crew.idle(), self._destination.target
+        idle.sort(key=lambda worker: worker not in self._threads)  # the others must compile first
+        while waiting and idle:
+            share, worker = math.ceil(len(waiting) / len(idle)), idle.pop(0)
+            count = min(share, self._threads.get(worker, self._outline.threads))
+            entries = tuple(sorted(waiting.popleft() for _ in range(count)))
+            ticket = self._going.pipeline.call(lambda store: admit(store.sink, target))
+            briefing = None if worker in self._threads else (self._request, self._outline)
+            manifest = self._going.pipeline.store.committed
+            leg = Leg(self._run, ticket, manifest, entries, draws, briefing)
+            self._tickets[self._crew.start(worker, leg, entries)] = ticket
+
+    def _receive(self, task: Task) -> None:
+        self._revoke(self._tickets.pop(task))
+        report: Report | None = task.value
+        if report is None:
+            self._threads.pop(task.worker, None)
+            return
+        self._threads[task.worker] = report.threads
+        self._written, self._waited = self._written + report.written, self._waited + report.waited
+        for entry, chains in ((entry, self._groups[entry]) for entry in report.tallies):
+            self._going.pipeline.call(lambda store: store.adopt(entry, report.saved[entry]))  # noqa: B023
+            self._ledger.saved[chains.start : chains.stop] = report.tallies[entry]
+        if report.probes is not None:
+            self._ledger.store(PROBES, report.probes)
+
+    def _abandon(self, tasks: list[Task]) -> None:
+        """Those that are still compiling have nothing to lose."""
+        for task in tasks:
+            self._crew.give_up(task)
+            self._revoke(self._tickets.pop(task))
+
+    def _revoke(self, ticket: str) -> None:
+        self._going.pipeline.call(
+            lambda store: revoke(store.sink, self._destination.target, ticket)
+        )
+
+    def _show_progress(self) -> None:
+        tally, pipeline, chains = self._going.tally, self._going.pipeline, list(self._ledger.saved)
+        messages = [task.message for task in self._tickets if task.message]
+        for entry, rows in (row for message in messages for row in message[0]):
+            tally.active = group = self._groups[entry]
+            chains[group.start : group.stop] = [ChainTally(*row) for row in rows]
+        tally.chains[:] = chains
+        pipeline.bytes_written = self._written + sum(message[1] for message in messages)
+        pipeline.seconds_waited = self._waited + sum(message[2] for message in messages)
+        self._going.on_progress()
+
+
+def _shortfall(until: Until, trace: Trace, budget: int, link: Link) -> str | None:
+    with trace:
+        return until.shortfall(trace, budget, lambda: link.say(0))
+
+
+def _check_groups_have_own_shards(manifest: Manifest) -> None:
+    size = manifest.run.get("group_size", 1)
+    several = size < len(manifest.counts["posterior"])
+    if (
+        manifest.fingerprint
+        and several
+        and any(size % a.shards[0] for a in manifest.sampled_arrays())
+    ):
+        raise ResumeError(
+            "Converting has left this trace with shards that several groups of chains share, which "
+            "workers cannot do. Resume it without a cluster."
+        )
