@@ -92,9 +92,9 @@ def sample_model(options, stretches):
     import jax
 
     import workloads
-    from tracekit.runner.checkpoints import Checkpoints
-    from tracekit.runner.loop import BlockLoop
-    from tracekit.runner.worker import Worker
+    from tracekit.runner.hosts.checkpoints import Checkpoints
+    from tracekit.runner.hosts.loop import BlockLoop
+    from tracekit.runner.hosts.worker import Worker
 
     device_peaks, seconds, saving, closing = [], [], [], []
     run_chains, pace = BlockLoop.run, Worker._pace

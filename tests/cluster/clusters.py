@@ -45,7 +45,7 @@ def pids(client):
 def _pace(seconds):
     import time
 
-    from tracekit.runner.worker import Worker
+    from tracekit.runner.hosts.worker import Worker
 
     usual = Worker.usual_pace = getattr(Worker, "usual_pace", Worker._pace)
 

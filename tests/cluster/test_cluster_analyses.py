@@ -60,7 +60,9 @@ def test_added_groups_and_loo_are_a_single_machines(client, trace, tmp_path):
 
 def test_hdf5_is_read_by_the_commands_but_not_written(client, tmp_path, capsys):
     trace = draws_of_x(file := str(tmp_path / "run.nc"))
-    (scheduler := tmp_path / "scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
+    (scheduler := tmp_path / "scheduler.json").write_text(
+        json.dumps({"address": client.scheduler.address})
+    )
     assert main(["summary", file, "--json", "--var-names=one", f"--scheduler={scheduler}"]) == 0
     (row,) = json.loads(capsys.readouterr().out)
     assert row["ess_bulk"] == tracekit.summary(trace, "one")["ess_bulk"].item()

@@ -12,7 +12,7 @@ from efficiency import funnel
 from tracekit.runner.choices import choose
 from tracekit.runner.fisher.metric import first_metric, low_rank
 from tracekit.runner.fisher.warmup import swaps
-from tracekit.runner.problem import Problem
+from tracekit.runner.model.problem import Problem
 from tracekit.runner.settings import Contents, Nuts, Request, Settings
 
 

@@ -8,7 +8,9 @@ from numpyro.infer import BarkerMH
 import tracekit
 import workloads
 from support import assert_same_bits, environment, python
-from tracekit.runner import engines, memory, prepare, worker
+from tracekit.runner import memory, prepare
+from tracekit.runner.compiled import engines
+from tracekit.runner.hosts import worker
 
 
 def model():
@@ -42,7 +44,7 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
     used = python(
         """
         import json, sys, tracekit, test_chains
-        from tracekit.runner.engines import Engine
+        from tracekit.runner.compiled.engines import Engine
 
         used, advance = set(), Engine.advance
 

@@ -16,7 +16,7 @@ import pytest
 import tracekit
 from support import holds_draws, spy_sink
 from tracekit.runner import progress
-from tracekit.runner.worker import Worker
+from tracekit.runner.hosts.worker import Worker
 
 SCRIPT = """
 import numpyro, numpyro.distributions as dist, tracekit

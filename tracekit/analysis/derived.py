@@ -93,7 +93,7 @@ class _Recipe:
 
     @contextlib.contextmanager
     def program(self, trace: Trace) -> Iterator[Any]:
-        from tracekit.runner.replay import replaying
+        from tracekit.runner.compiled.replay import replaying
 
         with replaying(trace, *self.call) as replay:
             yield self.build(replay)

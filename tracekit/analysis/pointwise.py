@@ -79,7 +79,7 @@ def matrix_of(
     if call[0] is None:
         yield _stored(trace, var_name, budget)
         return
-    from tracekit.runner.replay import replaying
+    from tracekit.runner.compiled.replay import replaying
 
     with replaying(trace, *call) as replay:
         yield _computed(replay, var_name, budget)

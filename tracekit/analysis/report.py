@@ -15,7 +15,7 @@ from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summary
 from tracekit.errors import TracekitError
 from tracekit.opening import as_trace
-from tracekit.runner.tally import plural
+from tracekit.runner.display.tally import plural
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
 

@@ -30,7 +30,7 @@ from tracekit.cli.options import (
 from tracekit.cli.scheduler import Scheduler, client_of
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError
-from tracekit.runner.tally import plural
+from tracekit.runner.display.tally import plural
 
 
 def summary(

@@ -12,8 +12,8 @@ import tracekit
 from tracekit.checks import printable
 from tracekit.cli.data import json_option
 from tracekit.cli.options import SinkName, Source, StorageOptions
-from tracekit.runner.progress import chain_rows, chain_table
-from tracekit.runner.tally import ChainTally, Standing, duration, from_progress
+from tracekit.runner.display.progress import chain_rows, chain_table
+from tracekit.runner.display.tally import ChainTally, Standing, duration, from_progress
 
 
 def watch(

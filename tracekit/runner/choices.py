@@ -8,7 +8,7 @@ import jax
 
 from tracekit.checks import listing
 from tracekit.errors import InputError
-from tracekit.runner.problem import Problem
+from tracekit.runner.model.problem import Problem
 from tracekit.runner.settings import Settings
 
 _FOR_STAN = ("adapt_step_size", "adapt_mass_matrix", "dense_mass", "inverse_mass_matrix")

@@ -12,22 +12,28 @@ from tracekit.checks import suggestion
 from tracekit.errors import ClusterError, InputError, ModelError, ResumeError, warn
 from tracekit.layout.chunks import Arrival, plan_writes
 from tracekit.manifest import Manifest
-from tracekit.runner.behaviour import Behaviour
 from tracekit.runner.choices import choose, devices
-from tracekit.runner.contents import build_schema
-from tracekit.runner.engines import Engines, free_memory, is_out_of_memory
-from tracekit.runner.faults import bad_site, check_start
-from tracekit.runner.fingerprint import describe_run, differences, environment, fingerprint, moves
+from tracekit.runner.compiled.engines import Engines, free_memory, is_out_of_memory
+from tracekit.runner.compiled.programs import Programs, trace_programs
+from tracekit.runner.display.tally import ChainTally, from_progress
 from tracekit.runner.frontends import problem_for
-from tracekit.runner.ledger import PROBES
+from tracekit.runner.hosts.ledger import PROBES
+from tracekit.runner.identity.behaviour import Behaviour
+from tracekit.runner.identity.fingerprint import (
+    describe_run,
+    differences,
+    environment,
+    fingerprint,
+    moves,
+)
 from tracekit.runner.memory import MemoryPlan, plan_memory
+from tracekit.runner.model.contents import build_schema
+from tracekit.runner.model.faults import bad_site, check_start
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.states import tree_of
+from tracekit.runner.model.values import nbytes
 from tracekit.runner.outline import Outline
-from tracekit.runner.problem import Problem
-from tracekit.runner.programs import Programs, trace_programs
 from tracekit.runner.settings import Request, Settings
-from tracekit.runner.states import tree_of
-from tracekit.runner.tally import ChainTally, from_progress
-from tracekit.runner.values import nbytes
 from tracekit.schema import Schema
 from tracekit.writer.resume import Stored, largest_shard
 

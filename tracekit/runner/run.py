@@ -6,15 +6,16 @@ from typing import Any
 import jax
 
 from tracekit.cluster.crew import Crew
+from tracekit.runner.display.progress import Display, choose_display
+from tracekit.runner.display.tally import plural
 from tracekit.runner.frontends import own_precision
-from tracekit.runner.hosts import Host, ThisProcess
-from tracekit.runner.on_cluster import OnCluster
+from tracekit.runner.hosts.cluster import OnCluster
+from tracekit.runner.hosts.host import Host
+from tracekit.runner.hosts.process import ThisProcess
 from tracekit.runner.outline import Outline
-from tracekit.runner.progress import Display, choose_display
 from tracekit.runner.sampling import Sampling
 from tracekit.runner.settings import Request
 from tracekit.runner.stopping import Stop
-from tracekit.runner.tally import plural
 from tracekit.sizes import format_size
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace

@@ -2,12 +2,12 @@
 
 import functools
 
-from tracekit.runner.hosts import Going, Host
+from tracekit.runner.display.progress import Display
+from tracekit.runner.display.tally import Tally
+from tracekit.runner.hosts.host import Going, Host
 from tracekit.runner.outline import Outline
-from tracekit.runner.progress import Display
 from tracekit.runner.settings import Request
 from tracekit.runner.stopping import Stop
-from tracekit.runner.tally import Tally
 from tracekit.runner.until import check_points
 from tracekit.sizes import MIB
 from tracekit.trace.trace import Trace

@@ -7,7 +7,7 @@ from tracekit.runner.frontends.log_density import LogDensity
 from tracekit.runner.settings import Request
 
 if TYPE_CHECKING:
-    from tracekit.runner.problem import Problem
+    from tracekit.runner.model.problem import Problem
 
 
 def is_pymc(model: Any) -> bool:
@@ -24,7 +24,7 @@ def problem_for(request: Request, *, sampled: bool = True) -> "Problem":
         from tracekit.runner.frontends.density import DensityProblem
 
         return DensityProblem(request, sampled=sampled)
-    from tracekit.runner.problem import Problem
+    from tracekit.runner.model.problem import Problem
 
     return Problem(request, sampled=sampled)
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from tracekit.errors import InputError, ModelError
 from tracekit.runner.frontends.flat import with_flat_model
-from tracekit.runner.problem import Problem, named_arguments
+from tracekit.runner.model.problem import Problem, named_arguments
+from tracekit.runner.model.states import named_leaves
 from tracekit.runner.settings import Request
-from tracekit.runner.states import named_leaves
 
 
 class DensityProblem(Problem):

@@ -17,12 +17,12 @@ from pytensor.tensor.random.type import RandomType
 from tracekit.checks import describe
 from tracekit.errors import InputError, ModelError
 from tracekit.pymc.labels import Labels
-from tracekit.runner.arguments import Call
 from tracekit.runner.frontends.flat import with_flat_model
 from tracekit.runner.frontends.graphs import as_function
-from tracekit.runner.problem import Problem
+from tracekit.runner.model.arguments import Call
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.sites import Site
 from tracekit.runner.settings import Request
-from tracekit.runner.sites import Site
 
 
 class PyMCProblem(Problem):

@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from tracekit.runner.checkpoints import Checkpoints, Group, Moment
-from tracekit.runner.engines import Engine, Engines, is_out_of_memory
-from tracekit.runner.programs import Limits, Stride
+from tracekit.runner.compiled.engines import Engine, Engines, is_out_of_memory
+from tracekit.runner.compiled.programs import Limits, Stride
+from tracekit.runner.display.tally import Tally
+from tracekit.runner.hosts.checkpoints import Checkpoints, Group, Moment
 from tracekit.runner.settings import MOST_ITERATIONS, Settings
 from tracekit.runner.stopping import Stop
-from tracekit.runner.tally import Tally
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.staging import Lane

@@ -1,55 +1,19 @@
-"""Where a run's chains advance, and the usual such place: this process."""
+"""The usual host: this process."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
 
 from tracekit.manifest import Status
-from tracekit.runner.checkpoints import Checkpoints
-from tracekit.runner.compiling import preparing
-from tracekit.runner.faults import model_errors
-from tracekit.runner.loop import BlockLoop
+from tracekit.runner.compiled.compiling import preparing
+from tracekit.runner.hosts.checkpoints import Checkpoints
+from tracekit.runner.hosts.host import Going
+from tracekit.runner.hosts.loop import BlockLoop
+from tracekit.runner.hosts.worker import Job
+from tracekit.runner.model.faults import model_errors
 from tracekit.runner.outline import Outline
 from tracekit.runner.prepare import Prepared, prepare
 from tracekit.runner.settings import Request
-from tracekit.runner.stopping import Stop
-from tracekit.runner.tally import Tally
 from tracekit.runner.until import Until
-from tracekit.runner.worker import Job
 from tracekit.trace.trace import Trace
-from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.resume import Stored
-
-
-@dataclass(frozen=True)
-class Going:
-    """What there is once the trace is open."""
-
-    pipeline: Pipeline
-    tally: Tally
-    stop: Stop
-    commit_interval: float
-    on_progress: Callable[[], None]
-    on_commit: Callable[[], None] | None
-
-
-class Host(Protocol):
-    def prepare(self, request: Request, stored: Stored | None) -> Outline | None:
-        """None if the stored run already has all that was asked for."""
-
-    def place(self) -> str:
-        """Such as "2 threads of cpu"."""
-
-    def begin(self, going: Going) -> None: ...
-
-    def advance(self, draws: int) -> None:
-        """Take every chain that far, committing on the way, unless told to stop."""
-
-    def commit(self) -> None: ...
-
-    def shortfall(self, until: Until, trace: Trace) -> str | None: ...
-
-    def close(self, status: Status, reason: str, *, finalize: bool = True) -> None: ...
 
 
 class ThisProcess:

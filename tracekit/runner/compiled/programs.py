@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tracekit.runner.arguments import Arguments, ways_to_pass
 from tracekit.runner.fisher.warmup import CHAINS
-from tracekit.runner.kernels import (
+from tracekit.runner.model.arguments import Arguments, ways_to_pass
+from tracekit.runner.model.kernels import (
     copy_kernel,
     transition_stats,
     tree_depth_limits,
     with_adaptation,
 )
-from tracekit.runner.problem import Problem
-from tracekit.runner.states import check_is_arrays
-from tracekit.runner.values import Values, nbytes
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.states import check_is_arrays
+from tracekit.runner.model.values import Values, nbytes
 from tracekit.sizes import MIB
 
 # On the CPU, and on an accelerator, where each call and each copy to the host costs more.

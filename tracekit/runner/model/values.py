@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from numpyro import handlers
 from numpyro.infer.util import constrain_fn
 
-from tracekit.runner.arguments import Arguments, Call
-from tracekit.runner.kernels import energy_states
-from tracekit.runner.problem import Problem
-from tracekit.runner.rerun import DefaultKey
-from tracekit.runner.states import named_leaves
+from tracekit.runner.model.arguments import Arguments, Call
+from tracekit.runner.model.kernels import energy_states
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.rerun import DefaultKey
+from tracekit.runner.model.states import named_leaves
 from tracekit.sizes import MIB
 
 _LARGE = 1 * MIB

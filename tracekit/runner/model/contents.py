@@ -7,10 +7,10 @@ import numpy as np
 
 from tracekit.checks import listing, suggestion
 from tracekit.errors import InputError, ModelError, warn
-from tracekit.runner.problem import Problem
-from tracekit.runner.programs import Programs
-from tracekit.runner.sites import Kind
-from tracekit.runner.values import Values
+from tracekit.runner.compiled.programs import Programs
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.sites import Kind
+from tracekit.runner.model.values import Values
 from tracekit.schema import SAMPLE_DIMS, Schema, Variable
 
 _Dims = list[str | None]

@@ -13,8 +13,8 @@ import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.manifest import Manifest
-from tracekit.runner.cache import processor
-from tracekit.runner.problem import Problem
+from tracekit.runner.compiled.cache import processor
+from tracekit.runner.model.problem import Problem
 
 _SETTINGS = (
     "chains",

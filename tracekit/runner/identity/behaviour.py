@@ -14,11 +14,11 @@ from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
 from tracekit.machine import all_cores
-from tracekit.runner.compiling import compile_program
-from tracekit.runner.problem import Problem
-from tracekit.runner.programs import Programs
-from tracekit.runner.rerun import DefaultKey
-from tracekit.runner.states import leaves_of, tree_of
+from tracekit.runner.compiled.compiling import compile_program
+from tracekit.runner.compiled.programs import Programs
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.rerun import DefaultKey
+from tracekit.runner.model.states import leaves_of, tree_of
 
 # Relative to a site's norm: where the same code gives the same bits; on another number of cores,
 # among which sums may be split; and on other hardware or libraries.

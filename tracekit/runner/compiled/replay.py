@@ -13,15 +13,15 @@ from jax import lax
 
 from tracekit.checks import listing, suggestion
 from tracekit.errors import InputError, ModelError
-from tracekit.runner.arguments import Arguments, ways_to_pass
-from tracekit.runner.compiling import compile_program, preparing
-from tracekit.runner.contents import dimensions
-from tracekit.runner.faults import model_errors
-from tracekit.runner.fingerprint import data_digests
+from tracekit.runner.compiled.compiling import compile_program, preparing
 from tracekit.runner.frontends import problem_for
-from tracekit.runner.problem import seed_words, seeded_key
+from tracekit.runner.identity.fingerprint import data_digests
+from tracekit.runner.model.arguments import Arguments, ways_to_pass
+from tracekit.runner.model.contents import dimensions
+from tracekit.runner.model.faults import model_errors
+from tracekit.runner.model.problem import seed_words, seeded_key
+from tracekit.runner.model.values import nbytes, storable
 from tracekit.runner.settings import replay_request
-from tracekit.runner.values import nbytes, storable
 from tracekit.schema import Variable
 from tracekit.sizes import MIB
 from tracekit.trace.trace import Trace

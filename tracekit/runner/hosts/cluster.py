@@ -13,12 +13,12 @@ from tracekit.cluster.errand import Link, pack
 from tracekit.cluster.guests import admit, check_reach, revoke
 from tracekit.errors import ResumeError, SinkError
 from tracekit.manifest import Manifest, Status
-from tracekit.runner.hosts import Going
-from tracekit.runner.ledger import PROBES, Ledger
-from tracekit.runner.legs import Leg, Report, Run
+from tracekit.runner.display.tally import ChainTally, plural
+from tracekit.runner.hosts.host import Going
+from tracekit.runner.hosts.ledger import PROBES, Ledger
+from tracekit.runner.hosts.legs import Leg, Report, Run
 from tracekit.runner.outline import Outline
 from tracekit.runner.settings import Request
-from tracekit.runner.tally import ChainTally, plural
 from tracekit.runner.until import Until
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination, open_sink

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from tracekit.machine import release_free_memory
-from tracekit.runner.cache import compile_cache
+from tracekit.runner.compiled.cache import compile_cache
 
 # The YNNPACK kernels for sums and products allocate at each call, unseen by memory_analysis().
 # That fragments glibc's heap: by over 500 MiB for 20,000 normals on one core.

@@ -9,7 +9,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from tracekit.errors import warn
-from tracekit.runner.arguments import Call
+from tracekit.runner.model.arguments import Call
 
 
 def log_likelihoods(

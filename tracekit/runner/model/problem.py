@@ -17,11 +17,11 @@ from numpyro.infer.util import initialize_model
 
 from tracekit.checks import describe, listing, suggestion
 from tracekit.errors import InputError, ModelError
-from tracekit.runner import rerun
-from tracekit.runner.arguments import Call
-from tracekit.runner.kernels import init_strategy, make_kernel
+from tracekit.runner.model import rerun
+from tracekit.runner.model.arguments import Call
+from tracekit.runner.model.kernels import init_strategy, make_kernel
+from tracekit.runner.model.sites import Kind, Site, find_sites
 from tracekit.runner.settings import Request, Settings
-from tracekit.runner.sites import Kind, Site, find_sites
 
 
 class Problem:

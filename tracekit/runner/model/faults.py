@@ -16,14 +16,14 @@ from numpyro.infer.util import compute_log_probs
 from tracekit.checks import describe, printable
 from tracekit.errors import ModelError, TracekitError
 from tracekit.runner.frontends import advice_for
-from tracekit.runner.kernels import energy_states
-from tracekit.runner.problem import Problem
-from tracekit.runner.sites import prototype_trace
+from tracekit.runner.model.kernels import energy_states
+from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.sites import prototype_trace
 
 _PROBES = 8
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]) + "/",
+    str(Path(__file__).parents[2]) + "/",
     "<frozen",
 )
 

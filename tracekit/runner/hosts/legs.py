@@ -18,14 +18,15 @@ from tracekit.errors import SinkError
 from tracekit.machine import release_free_memory
 from tracekit.manifest import Manifest, Saved
 from tracekit.protocol import ConcurrentSink
-from tracekit.runner.compiling import preparing
-from tracekit.runner.faults import model_errors
-from tracekit.runner.hosts import Going, ThisProcess
-from tracekit.runner.ledger import PROBES
+from tracekit.runner.compiled.compiling import preparing
+from tracekit.runner.display.tally import ChainTally, Tally
+from tracekit.runner.hosts.host import Going
+from tracekit.runner.hosts.ledger import PROBES
+from tracekit.runner.hosts.process import ThisProcess
+from tracekit.runner.model.faults import model_errors
 from tracekit.runner.outline import Outline
 from tracekit.runner.prepare import Prepared, prepare_to_join
 from tracekit.runner.stopping import Stop
-from tracekit.runner.tally import ChainTally, Tally
 from tracekit.writer.create import Destination
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.resume import Stored

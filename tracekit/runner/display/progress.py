@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tracekit.errors import warn
-from tracekit.runner.tally import Standing, Tally, plural
+from tracekit.runner.display.tally import Standing, Tally, plural
 
 _MOST_ROWS = 8
 _FIRST_LOG_GAP = 5.0

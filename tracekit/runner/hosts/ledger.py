@@ -5,8 +5,8 @@ from typing import Any
 
 from tracekit.encoding.state import encode_state
 from tracekit.manifest import Status
+from tracekit.runner.display.tally import as_progress, from_progress
 from tracekit.runner.settings import Settings
-from tracekit.runner.tally import as_progress, from_progress
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.staging import Counts
 

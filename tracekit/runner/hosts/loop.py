@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tracekit.machine import release_free_memory
-from tracekit.runner.checkpoints import Group
-from tracekit.runner.faults import model_errors
+from tracekit.runner.hosts.checkpoints import Group
+from tracekit.runner.hosts.worker import SHORTEST_STRIDE, Job, Worker
 from tracekit.runner.memory import MemoryPlan
-from tracekit.runner.worker import SHORTEST_STRIDE, Job, Worker
+from tracekit.runner.model.faults import model_errors
 
 
 @dataclass

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from tracekit.errors import warn
-from tracekit.runner.compiling import compile_program, preparing
-from tracekit.runner.programs import Limits, Programs, Recorder, Stride
+from tracekit.runner.compiled.compiling import compile_program, preparing
+from tracekit.runner.compiled.programs import Limits, Programs, Recorder, Stride
 
 
 class Engine:

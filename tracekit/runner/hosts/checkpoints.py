@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tracekit.manifest import Status
-from tracekit.runner.ledger import PROBES, Ledger
+from tracekit.runner.display.tally import ChainTally
+from tracekit.runner.hosts.ledger import PROBES, Ledger
+from tracekit.runner.model.states import leaves_of, tree_of
 from tracekit.runner.prepare import Prepared
-from tracekit.runner.states import leaves_of, tree_of
-from tracekit.runner.tally import ChainTally
 from tracekit.writer.pipeline import Pipeline
 
 

@@ -1,0 +1,1 @@
+"""What XLA compiles for a model, and how."""
