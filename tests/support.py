@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,6 +30,10 @@ def python(code, *arguments, under=(), **options):
     command = [*under, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     options.setdefault("env", environment())
     return last_json(subprocess.run(command, capture_output=True, text=True, **options))
+
+
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def last_json(done):

@@ -1,12 +1,11 @@
 """A local file written in place, and the lock that keeps a second writer away from it."""
 
 import contextlib
-import fcntl
 import os
 from pathlib import Path
 
 from tracekit import Target, TargetError
-from tracekit_zarr.folder import sync_path
+from tracekit_zarr.folder import sync_path, take_lock
 
 
 class LocalFile:
@@ -44,14 +43,10 @@ class WriterLock:
             self._path.touch()
             self._file = LocalFile(self._path, writable=True)
             try:
-                fcntl.flock(self._file.handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                take_lock(self._file.handle.fileno(), target)
+            except TargetError:
                 self._file.handle.close()
-                raise TargetError(
-                    f"Another writer has {target} open. Let it finish, or choose another target."
-                ) from None
-            except OSError:
-                return  # some network file systems have no locks
+                raise
             if self._file.is_at(self._path):
                 return
             self._file.handle.close()  # its last holder removed it meanwhile

@@ -114,15 +114,11 @@ class Folder:
         """Lock the folder itself: the system releases that when the writer dies."""
         self._lock = os.open(self._root, os.O_RDONLY)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            take_lock(self._lock, target)
+        except TargetError:
             self._created.clear()
             self.close()
-            raise TargetError(
-                f"Another writer has {target} open. Let it finish, or choose another target."
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
+            raise
 
     def _make_folders(self, path: Path) -> list[Path]:
         missing = []
@@ -137,6 +133,17 @@ class Folder:
     def _await_syncs(self, allowed: int) -> None:
         while len(self._syncs) > allowed:
             self._syncs.popleft().result()
+
+
+def take_lock(descriptor: int, target: Target) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise TargetError(
+            f"Another writer has {target} open. Let it finish, or choose another target."
+        ) from None
+    except OSError:
+        pass  # some network file systems have no locks
 
 
 def sync_path(path: Path) -> None:

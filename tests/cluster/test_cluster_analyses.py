@@ -1,6 +1,7 @@
 import json
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,8 +46,10 @@ def test_the_summary_is_a_single_machines(client, trace):
 
 def test_added_groups_and_loo_are_a_single_machines(client, trace, tmp_path):
     alone = draws_of_x(tmp_path / "alone.zarr")
+    with jax.enable_x64():
+        wide = jax.numpy.asarray(Y)
     for each, options in ((alone, {}), (trace, {"client": client})):
-        tracekit.log_likelihood(each, model, (Y,), **options)
+        tracekit.log_likelihood(each, model, (wide,), **options)
         for seed in (1, 2):  # the second replaces the first
             tracekit.posterior_predictive(each, model, (Y,), seed=seed, **options)
     found = [tracekit.loo(trace, *call, client=client) for call in ((), (model, (Y,)))]

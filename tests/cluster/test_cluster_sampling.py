@@ -126,6 +126,23 @@ def test_vectorized_groups_and_until_end_as_on_one_machine(client, tmp_path):
     assert_same_run(run(tmp_path / "run.zarr", client=client, **options), alone)
 
 
+def test_a_paused_worker_is_passed_over_and_a_slow_sink_still_lets_legs_advance(
+    client, alone, target
+):
+    def set_status(name, dask_worker):
+        dask_worker.status = type(dask_worker.status)[name]
+
+    slow = spy_sink(read=lambda array, region: time.sleep(0.3 * (array.role == "state")))
+    paused = list(pids(client))[:1]
+    run(target, draws=590)
+    client.run(set_status, "paused", workers=paused)
+    try:
+        trace = run(target, sink=slow, resume=True, client=client, commit_interval=0, max_time=100)
+    finally:
+        client.run(set_status, "running", workers=paused)
+    assert_same_run(trace, alone)
+
+
 def test_what_cannot_work_is_refused_before_sampling(client, target, tmp_path):
     with pytest.raises(tracekit.SinkError, match="'hdf5' takes one writer at a time"):
         run(tmp_path / "run.nc", client=client)

@@ -15,7 +15,7 @@ import pytest
 
 import tracekit
 from support import holds_draws, spy_sink
-from tracekit.runner import progress
+from tracekit.runner.display import progress
 from tracekit.runner.hosts.worker import Worker
 
 SCRIPT = """

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tracekit.analysis.call import ModelCall
 from tracekit.analysis.passes import Means, means_for
 from tracekit.checks import mapping, names_of, whole_number
 from tracekit.cluster.errand import Link
@@ -43,9 +44,9 @@ def log_likelihood(
     for held-out data apart. With a Dask `client`, its workers compute and store the values.
     """
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
-    call, trace = (model, model_args, mapping("model_kwargs", model_kwargs)), as_trace(trace)
+    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
     recipe = _Recipe(call, operator.methodcaller("log_likelihood", names, budget))
-    with means_for(trace, budget, progress, client) as means:
+    with means_for(trace := as_trace(trace), budget, progress, client) as means:
         return _derive(trace, recipe, group, means, {})
 
 
@@ -73,7 +74,7 @@ def posterior_predictive(
     """
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
     seed, labels = whole_number("seed", seed, 0, 2**64 - 1), mapping("coords", coords)
-    call = model, model_args, mapping("model_kwargs", model_kwargs)
+    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
     if group == "log_likelihood":
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."
@@ -87,15 +88,13 @@ def posterior_predictive(
 class _Recipe:
     """How to compute a group. It holds nothing compiled, so a worker can follow it too."""
 
-    call: tuple[Any, Any, Any]
+    call: ModelCall
     build: Callable[[Any], Any]
     """From a `Replay` to its `Program`."""
 
     @contextlib.contextmanager
     def program(self, trace: Trace) -> Iterator[Any]:
-        from tracekit.runner.compiled.replay import replaying
-
-        with replaying(trace, *self.call) as replay:
+        with self.call.replaying(trace) as replay:
             yield self.build(replay)
 
     def outline(self, trace: Trace, _: Link) -> Any:

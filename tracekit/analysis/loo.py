@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tracekit.analysis.call import ModelCall
 from tracekit.analysis.elpd import as_result
 from tracekit.analysis.passes import Means, boxes_of, each_series, means_for
 from tracekit.analysis.pointwise import Matrix, Observations, matrix_of
@@ -56,7 +57,8 @@ def loo(
     if samples < 5 * LEAST_TAIL:
         raise InputError(f"LOO needs at least 25 draws, and the trace has {samples}. Sample more.")
     reff = None if reff is None else real_between("reff", reff, 0)
-    call = model, model_args, mapping("model_kwargs", model_kwargs)
+    kwargs = mapping("model_kwargs", model_kwargs)
+    call = None if model is None else ModelCall(model, model_args, kwargs)
     opener = functools.partial(matrix_of, trace, call, var_name, budget)
     with means_for(trace, budget, progress, client) as means, contextlib.ExitStack() as stack:
         if means.crew is None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracekit.analysis.call import ModelCall
 from tracekit.arrays import Region, split_region
 from tracekit.checks import listing, suggestion
 from tracekit.errors import InputError
@@ -73,16 +74,14 @@ class Matrix:
 
 @contextlib.contextmanager
 def matrix_of(
-    trace: Trace, call: tuple[Any, Any, Any], var_name: str | None, budget: int
+    trace: Trace, call: ModelCall | None, var_name: str | None, budget: int
 ) -> Iterator[Matrix]:
-    """From the model and its arguments in `call`, or with no model, from the stored group."""
-    if call[0] is None:
+    """From the model, or without one, from the stored group."""
+    if call is None:
         yield _stored(trace, var_name, budget)
-        return
-    from tracekit.runner.compiled.replay import replaying
-
-    with replaying(trace, *call) as replay:
-        yield _computed(replay, var_name, budget)
+    else:
+        with call.replaying(trace) as replay:
+            yield _computed(replay, var_name, budget)
 
 
 def _stored(trace: Trace, var_name: str | None, budget: int) -> Matrix:

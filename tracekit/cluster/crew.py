@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import sys
+import threading
 import time
 import uuid
 import warnings
@@ -44,9 +45,10 @@ class Task:
     about: Any
     """Whatever the caller wants to know it by."""
     future: Any
-    gathered: futures.Future[Outcome]
+    fetching: futures.Future[Outcome] | None = None
     message: Any = None
-    """The last that it sent."""
+    """The last that it sent, at the time `heard`."""
+    heard: float = -math.inf
     lost: bool = False
     value: Any = None
 
@@ -57,8 +59,9 @@ class Crew:
         self._client, self._topic = client, f"tracekit-{uuid.uuid4().hex}"
         self.running: dict[int, Task] = {}
         self._numbers, self._losses, self._said = itertools.count(), Counter[Any](), set[str]()
-        self._workers: list[str] = []
-        self._looked, self._last_seen = -math.inf, time.monotonic()
+        self._statuses: dict[str, str] = {}
+        self._next_look, self._last_seen = -math.inf, time.monotonic()
+        self._news = threading.Event()
         self._demand: Any = None
 
     def __enter__(self) -> Self:
@@ -75,21 +78,10 @@ class Crew:
             self._client.unsubscribe_topic(self._topic)
 
     def workers(self) -> list[str]:
-        if time.monotonic() >= self._looked + _ROLL_CALL:
-            with _cluster_errors():
-                self._workers = list(
-                    self._client.sync(self._client.scheduler.ncores, callback_timeout=120)
-                )
-                # A cluster that scales itself starts workers only for tasks that any could take.
-                self._demand = (
-                    None if self._workers else self._demand or self._client.submit(int, pure=False)
-                )
-            self._looked = time.monotonic()
-            if self._workers:
-                self._last_seen = self._looked
-            elif self._looked > self._last_seen + _PATIENCE:
-                self._warn("The cluster has no workers. Waiting for one.")
-        return self._workers
+        """Those that take work: one that is short of memory pauses."""
+        if time.monotonic() >= self._next_look:
+            self._call_the_roll()
+        return [worker for worker, status in self._statuses.items() if status == "running"]
 
     def idle(self) -> list[str]:
         busy = {task.worker for task in self.running.values()}
@@ -100,27 +92,25 @@ class Crew:
         with _cluster_errors(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # the model's data
             future = self._client.submit(errand, key=f"{self._topic}-{number}", workers=[worker])
-            gathering = self._client.gather(future, asynchronous=True)
-        gathered = asyncio.run_coroutine_threadsafe(gathering, self._client.loop.asyncio_loop)
-        self.running[number] = Task(worker, about, future, gathered)
+            future.add_done_callback(lambda _: self._news.set())
+        self.running[number] = Task(worker, about, future)
         return self.running[number]
 
-    def ended(self, timeout: float = 0.1) -> Iterator[Task]:
-        """Tasks that have a value, or were lost with their worker. One's error is raised."""
-        pending = [task.gathered for task in self.running.values()]
-        if pending:
-            futures.wait(pending, timeout, futures.FIRST_COMPLETED)
-        else:
-            time.sleep(timeout)
-        workers = set(self.workers())
+    def ended(self) -> Iterator[Task]:
+        """After a short wait: tasks that have a value, or were lost. One's error is raised."""
+        self._news.wait(0.1)
+        self._news.clear()
+        taking_work = set(self.workers())
         for task in list(self.running.values()):
-            if task.gathered.done() or task.worker not in workers:
+            if task.fetching is None and task.future.done():
+                self._fetch(task)
+            present = self._statuses if task.fetching or task.heard > 0 else taking_work
+            if (task.fetching and task.fetching.done()) or task.worker not in present:
                 self._settle(task)
                 yield task
 
     def give_up(self, task: Task) -> None:
         self.running = {number: t for number, t in self.running.items() if t is not task}
-        task.gathered.cancel()
         task.future.release()
 
     def tell_to_stop(self) -> None:
@@ -136,7 +126,9 @@ class Crew:
         errand = Errand(pack(work), self._topic, -1)
         for worker in self.workers():
             key = f"{self._topic}-{next(self._numbers)}"
-            fire_and_forget(self._client.submit(errand, key=key, workers=[worker]))
+            fire_and_forget(
+                self._client.submit(errand, key=key, workers=[worker], allow_other_workers=True)
+            )
 
     def share_out(
         self,
@@ -161,10 +153,14 @@ class Crew:
                 done[task.about] = max(task.message or 0, done[task.about])
             advance(-shown + (shown := sum(done)))
 
-    def ask(self, work: Work, meanwhile: Callable[[], None] = lambda: None) -> Any:
-        """What one worker makes of it."""
-        ((_, value),) = self.share_out([work], lambda same: same, lambda _: meanwhile())
-        return value
+    def ask(self, work: Work, is_wanted: Callable[[], bool] = lambda: True) -> Any:
+        """What one worker makes of it. Raises `InterruptedError` once that is no longer wanted."""
+
+        def check(_: int) -> None:
+            if not is_wanted():
+                raise InterruptedError
+
+        return next(self.share_out([work], lambda same: same, check))[1]
 
     def ask_each(self, work_for_one: Callable[[], Work]) -> None:
         """Have every present worker do this, once there is one."""
@@ -175,21 +171,46 @@ class Crew:
         while self.running:
             list(self.ended())
 
+    def _call_the_roll(self) -> None:
+        client, now = self._client, time.monotonic()
+        if client.scheduler is None:
+            raise ClusterError("The client has lost its scheduler. What was committed is intact.")
+        with _cluster_errors():
+            found = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=120)
+            self._statuses = {address: w["status"] for address, w in found["workers"].items()}
+            self._next_look = now + _ROLL_CALL * (1 + len(self._statuses) / 100)
+            if "running" in self._statuses.values():
+                self._last_seen, self._demand = now, None
+                return
+            # A cluster that scales itself starts a worker only for a task that any could take.
+            self._demand = self._demand or client.submit(int, pure=False)
+        if now > self._last_seen + _PATIENCE:
+            self._warn("The cluster has no workers, or all have paused. Waiting for one.")
+
+    def _fetch(self, task: Task) -> None:
+        """In the background: if its worker is lost just now, that would wait for ever."""
+        with _cluster_errors():
+            gathering = self._client.gather(task.future, asynchronous=True)
+            task.fetching = asyncio.run_coroutine_threadsafe(
+                gathering, self._client.loop.asyncio_loop
+            )
+        task.fetching.add_done_callback(lambda _: self._news.set())
+
     def _hear(self, event: tuple[float, tuple[int, Any]]) -> None:
         number, message = event[1]
         if (task := self.running.get(number)) is not None:
-            task.message = message
+            task.message, task.heard = message, time.monotonic()
 
     def _settle(self, task: Task) -> None:
         from distributed import KilledWorker
 
         outcome = None
-        if task.gathered.done():
+        if task.fetching and task.fetching.done():
             with _cluster_errors(), contextlib.suppress(KilledWorker, futures.CancelledError):
-                outcome = task.gathered.result()
+                outcome = task.fetching.result()
         self.give_up(task)
         if outcome is None:
-            task.lost, self._looked = True, -math.inf
+            task.lost, self._next_look = True, -math.inf
             self._losses[task.about] += 1
             if self._losses[task.about] > _MOST_LOSSES:
                 raise ClusterError(

@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.arrays import NUMERIC_DTYPES, ArraySpec, Attributes, Layout, Role
+from tracekit.arrays import NUMERIC_DTYPES, ArraySpec, Layout, Role
 from tracekit.checks import listing
 from tracekit.encoding.attrs import encode_attrs, plain_attrs
 from tracekit.encoding.coords import Labels, encode_coord
@@ -17,7 +16,8 @@ from tracekit.errors import InputError, held_warnings
 from tracekit.foreign.dialects import Reading
 from tracekit.foreign.nodes import Tree
 from tracekit.foreign.variables import Place, View, read_all
-from tracekit.layout.chunks import Shape, tile_of
+from tracekit.layout.chunks import tile_of
+from tracekit.layout.groups import Naming
 from tracekit.manifest import Manifest
 from tracekit.schema import WARMUP_PREFIX
 
@@ -61,14 +61,18 @@ class Description:
         sample_sizes = self._sample_sizes(stored, group, views)
         views, sizes = _fitting(views, sample_sizes)
         self._left_out += [f"{group}/{name}" for name in arrays if name not in views | axes]
-        specs = _Specs(stored, sizes, stored_names([*sizes, *views]))
+        naming = Naming(stored, sizes, stored_names([*sizes, *views]))
         for dim, size in sizes.items():
             labels = self._labels(group, dim, size, axes.get(dim), drawn=bool(sample_sizes))
-            self._arrays.append(spec := specs.axis(dim, labels))
+            self._arrays.append(spec := _axis(naming, dim, labels))
             if labels is not None:
                 self.contents[spec.path] = labels.values
+        role: Role = "draws" if sample_sizes else "constant"
         for name, view in views.items():
-            self._arrays.append(spec := specs.variable(name, view, drawn=bool(sample_sizes)))
+            tiles, attrs = (view.chunks, view.unit), plain_attrs(_tagged(view.attrs))
+            self._arrays.append(
+                spec := naming.spec(name, view.dims, view.dtype.name, role, tiles, attrs)
+            )
             self.contents[spec.path] = places[name]
 
     def _sample_sizes(self, stored: str, group: str, views: Mapping[str, View]) -> dict[str, int]:
@@ -138,39 +142,11 @@ def _fitting(
     return kept, sizes
 
 
-@dataclass(frozen=True)
-class _Specs:
-    """For the arrays of one group."""
-
-    group: str
-    sizes: Mapping[str, int]
-    names: Mapping[str, str]
-
-    def axis(self, dim: str, labels: Labels | None) -> ArraySpec:
-        tile = tile_of((self.sizes[dim],), _LABELS_IN_A_CHUNK)
-        if labels is None:
-            return self._spec(dim, (dim,), "int64", "range", tile, tile, {})
-        return self._spec(dim, (dim,), labels.dtype, "coordinate", tile, tile, labels.attrs)
-
-    def variable(self, name: str, view: View, *, drawn: bool) -> ArraySpec:
-        role: Role = "draws" if drawn else "constant"
-        attrs = plain_attrs(_tagged(view.attrs))
-        return self._spec(name, view.dims, view.dtype.name, role, view.chunks, view.unit, attrs)
-
-    def _spec(
-        self,
-        label: str,
-        dims: tuple[str, ...],
-        dtype: str,
-        role: Role,
-        chunks: Shape,
-        shards: Shape,
-        attrs: Attributes,
-    ) -> ArraySpec:
-        name, shape = self.names[label], tuple(self.sizes[dim] for dim in dims)
-        dims = tuple(self.names[dim] for dim in dims)
-        attrs = {**attrs, **({} if name == label else plain_attrs({"long_name": label}))}
-        return ArraySpec(self.group, name, dims, shape, dtype, chunks, shards, role, label, attrs)
+def _axis(naming: Naming, dim: str, labels: Labels | None) -> ArraySpec:
+    tile = tile_of((naming.sizes[dim],), _LABELS_IN_A_CHUNK)
+    if labels is None:
+        return naming.spec(dim, (dim,), "int64", "range", (tile, tile), {})
+    return naming.spec(dim, (dim,), labels.dtype, "coordinate", (tile, tile), labels.attrs)
 
 
 def _tagged(attrs: Mapping[str, Any]) -> dict[str, Any]:

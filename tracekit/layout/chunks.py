@@ -18,6 +18,8 @@ _SINK_COPIES = 4  # the protocol allows a sink 3 copies of a shard; one more is 
 _BOOKKEEPING = 1 * MIB
 
 Shape = tuple[int, ...]
+Tiles = tuple[Shape, Shape]
+"""Chunks, and shards."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,7 @@ def shard_heights(variables: Sequence[Variable], plan: WritePlan) -> list[int]:
     return [1 + int(scale / math.sqrt(size)) for size in sizes]
 
 
-def tile_draws(
-    variable: Variable, draws: int, height: int, plan: WritePlan
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def tile_draws(variable: Variable, draws: int, height: int, plan: WritePlan) -> Tiles:
     """Chunks and shards for (chain, draw, ...).
 
     A chunk is as tall as its shard and narrow, so one scalar's series reads little else.
@@ -98,17 +98,13 @@ def tile_draws(
     return (chunk, chunks[-1], *chunks[:-2]), (shard, shards[-1], *shards[:-2])
 
 
-def tile_constant(
-    shape: tuple[int, ...], itemsize: int, plan: WritePlan
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def tile_constant(shape: Shape, itemsize: int, plan: WritePlan) -> Tiles:
     """Chunks and shards that span the last axes first."""
     chunks = tile_of(shape, _chunk_bytes(plan) // itemsize)
     return chunks, shards_of(shape, chunks, itemsize, plan.shard_bytes)
 
 
-def shards_of(
-    shape: tuple[int, ...], chunks: tuple[int, ...], itemsize: int, shard_bytes: int
-) -> tuple[int, ...]:
+def shards_of(shape: Shape, chunks: Shape, itemsize: int, shard_bytes: int) -> Shape:
     """As many whole chunks as fit, and at least one."""
     grid = [math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True)]
     per_shard = tile_of(grid, shard_bytes // (math.prod(chunks) * itemsize))
@@ -123,7 +119,7 @@ def grown(shape: Shape, tile: Shape, room: int, *, drawn: bool) -> Shape:
     return tile[0], height, *rest
 
 
-def tile_within(array: ArraySpec, shard_bytes: int) -> tuple[Shape, Shape]:
+def tile_within(array: ArraySpec, shard_bytes: int) -> Tiles:
     """Chunks and shards of our own kind that never cross the edges of `array`'s present shards."""
     itemsize, drawn = array.numpy_dtype.itemsize, array.role == "draws"
     axes = list(reversed(range(len(array.shape))))
@@ -145,7 +141,7 @@ def _chunk_bytes(plan: WritePlan) -> int:
     return min(_LARGEST_CHUNK, plan.shard_bytes)
 
 
-def tile_of(shape: Sequence[int], room: int) -> tuple[int, ...]:
+def tile_of(shape: Sequence[int], room: int) -> Shape:
     """One of at most `room` items, which spans the last axes first."""
     tile: list[int] = []
     for size in reversed(shape):

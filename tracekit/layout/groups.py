@@ -21,7 +21,7 @@ from tracekit.arrays import (
 )
 from tracekit.encoding.attrs import plain_attrs
 from tracekit.encoding.names import stored_names
-from tracekit.layout.chunks import WritePlan, shard_heights, tile_constant, tile_draws
+from tracekit.layout.chunks import Tiles, WritePlan, shard_heights, tile_constant, tile_draws
 from tracekit.schema import SAMPLE_DIMS, WARMUP_PREFIX, Schema, Variable, dim_sizes
 
 _TEXT_BYTES = 64  # a guess at one label's size, only to choose chunks
@@ -125,22 +125,43 @@ class _Group:
         dtype: str,
         role: Role,
         attrs: Attributes | None = None,
-        tiles: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
+        tiles: Tiles | None = None,
     ) -> ArraySpec:
-        name = self._stored[label]
         shape = tuple(self._sizes[dim] for dim in dims)
         itemsize = _TEXT_BYTES if dtype == "str" else np.dtype(dtype).itemsize
-        chunks, shards = tiles or tile_constant(shape, itemsize, self._plan)
+        tiles = tiles or tile_constant(shape, itemsize, self._plan)
+        naming = Naming(self.name, self._sizes, self._stored)
+        return naming.spec(label, dims, dtype, role, tiles, attrs or {})
+
+
+@dataclass(frozen=True)
+class Naming:
+    """One group's sizes of dimensions, and its stored names, both by the user's names."""
+
+    group: str
+    sizes: Mapping[str, int]
+    stored: Mapping[str, str]
+
+    def spec(
+        self,
+        label: str,
+        dims: tuple[str, ...],
+        dtype: str,
+        role: Role,
+        tiles: Tiles,
+        attrs: Attributes,
+    ) -> ArraySpec:
+        name = self.stored[label]
         renamed = {} if name == label else plain_attrs({"long_name": label})
         return ArraySpec(
-            group=self.name,
+            group=self.group,
             name=name,
-            dims=tuple(self._stored[dim] for dim in dims),
-            shape=shape,
+            dims=tuple(self.stored[dim] for dim in dims),
+            shape=tuple(self.sizes[dim] for dim in dims),
             dtype=dtype,
-            chunks=chunks,
-            shards=shards,
+            chunks=tiles[0],
+            shards=tiles[1],
             role=role,
             label=label,
-            attrs={**renamed, **(attrs or {})},
+            attrs={**attrs, **renamed},
         )

@@ -35,6 +35,10 @@ AtOneDraw = Callable[[Any, Any, Any], dict[str, Any]]
 """From the latent sites' values, the model's arguments and a key, to values by name."""
 
 
+def in_full_precision() -> Any:
+    return jax.enable_x64(True)
+
+
 @contextlib.contextmanager
 def replaying(trace: Trace, model: Any, args: Any, kwargs: Any) -> Iterator["Replay"]:
     """In the precision of the stored draws, whatever JAX's own setting is."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import time
 import uuid
 from collections import deque
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 from tracekit.cluster.crew import Crew, Task
 from tracekit.cluster.errand import Link, pack
 from tracekit.cluster.guests import admit, check_reach, revoke
-from tracekit.errors import ResumeError, SinkError
+from tracekit.errors import ClusterError, ResumeError, SinkError
 from tracekit.manifest import Manifest, Status
 from tracekit.runner.display.tally import ChainTally, plural
 from tracekit.runner.hosts.host import Going
@@ -23,6 +24,8 @@ from tracekit.runner.until import Until
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination, open_sink
 from tracekit.writer.resume import Stored
+
+_MOST_SILENCE = 10.0
 
 
 class OnCluster:
@@ -53,7 +56,7 @@ class OnCluster:
                 else stack.enter_context(contextlib.closing(open_sink(destination)))
             )
             check_reach(self._crew, sink, destination.info, destination.target)
-        machines = len(self._crew.workers())
+        machines = max(len(self._crew.workers()), 1)
         outline: Outline | None = self._crew.ask(
             functools.partial(self._run.prepare, self._request, manifest, machines)
         )
@@ -75,7 +78,7 @@ class OnCluster:
         self._going, self._ledger = going, Ledger(going.pipeline, self._outline.settings)
 
     def advance(self, draws: int) -> None:
-        crew, stop, told = self._crew, self._going.stop, False
+        crew, stop = self._crew, self._going.stop
 
         def is_short(entry: int) -> bool:
             return self._ledger.saved[self._groups[entry].start].draws < draws
@@ -84,10 +87,9 @@ class OnCluster:
         while (waiting and not stop.is_due()) or crew.running:
             if not stop.is_due():
                 self._hand_out(waiting, draws)
-            elif not told:
-                told = True
+            else:
                 crew.tell_to_stop()
-                self._abandon([task for task in self._tickets if task.message is None])
+                self._abandon_the_silent()
             for task in crew.ended():
                 self._receive(task)
                 waiting.extend(filter(is_short, task.about))
@@ -101,12 +103,11 @@ class OnCluster:
                 self._going.on_commit()
 
     def shortfall(self, until: Until, trace: Trace) -> str | None:
-        def meanwhile() -> None:
-            if self._going.stop.is_due():
-                self._crew.tell_to_stop()
-
         check = functools.partial(_shortfall, until, trace, self._outline.checks)
-        found: str | None = self._crew.ask(check, meanwhile)
+        try:
+            found: str | None = self._crew.ask(check, lambda: not self._going.stop.is_due())
+        except InterruptedError:
+            return "the check was cut short"
         return found
 
     def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
@@ -126,7 +127,11 @@ class OnCluster:
             briefing = None if worker in self._threads else (self._request, self._outline)
             manifest = self._going.pipeline.store.committed
             leg = Leg(self._run, ticket, manifest, entries, draws, briefing)
-            self._tickets[self._crew.start(worker, leg, entries)] = ticket
+            try:
+                self._tickets[self._crew.start(worker, leg, entries)] = ticket
+            except ClusterError:
+                self._revoke(ticket)
+                raise
 
     def _receive(self, task: Task) -> None:
         self._revoke(self._tickets.pop(task))
@@ -142,9 +147,9 @@ class OnCluster:
         if report.probes is not None:
             self._ledger.store(PROBES, report.probes)
 
-    def _abandon(self, tasks: list[Task]) -> None:
-        """Those that are still compiling have nothing to lose."""
-        for task in tasks:
+    def _abandon_the_silent(self) -> None:
+        """A stop waits neither for a worker that is still compiling, nor for one that is frozen."""
+        for task in [t for t in self._tickets if time.monotonic() > t.heard + _MOST_SILENCE]:
             self._crew.give_up(task)
             self._revoke(self._tickets.pop(task))
 

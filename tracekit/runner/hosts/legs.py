@@ -112,20 +112,24 @@ class Leg:
 
     def _go(self, prepared: Prepared, pipeline: Pipeline, link: Link) -> Report:
         interval, outline = self.run.destination.commit_interval, prepared.outline
-        stop, tally = Stop(max(interval, _SHORTEST_LEG)), Tally(outline.settings, pipeline)
-        host = ThisProcess(prepared)
+        stop, tally, host = Stop(), Tally(outline.settings, pipeline), ThisProcess(prepared)
+        before, ends = list(tally.chains), time.monotonic() + max(interval, _SHORTEST_LEG)
 
         def tallies() -> dict[int, list[ChainTally]]:
             return {g.entry: tally.chains[g.chains.start : g.chains.stop] for g in groups}
 
-        def tell_client() -> None:
+        def attend() -> None:
             rows = [(entry, list(map(list, each))) for entry, each in tallies().items()]
             if link.say((rows, pipeline.bytes_written, pipeline.seconds_waited)):
                 stop.request("the client")
+            # However long it took to load the states, a leg gets somewhere.
+            firsts = (group.chains.start for group in groups)
+            if time.monotonic() >= ends and all(tally.chains[c] != before[c] for c in firsts):
+                stop.request("its time")
 
-        host.begin(Going(pipeline, tally, stop, interval, tell_client, on_commit=None))
+        host.begin(Going(pipeline, tally, stop, interval, attend, on_commit=None))
         groups = [host.checkpoints.groups[entry - 1] for entry in self.entries[: outline.threads]]
-        tell_client()
+        attend()
         host.loop.run(groups, self.draws)
         # One party stores the probes, and one leg at a time is enough to keep them recent.
         wanted = groups[0].entry == PROBES + 1 or not self.manifest.checkpoint[PROBES]

@@ -1,6 +1,5 @@
 """The usual host: this process."""
 
-
 from tracekit.manifest import Status
 from tracekit.runner.compiled.compiling import preparing
 from tracekit.runner.hosts.checkpoints import Checkpoints

@@ -1,0 +1,75 @@
+"""Programs written against a release must keep working, so its surface is pinned."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import typer
+
+import tracekit
+import tracekit_conformance
+from support import ROOT
+from tracekit.cli import app
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    return str(found.replace(parameters=bare, return_annotation=found.empty))
+
+
+def describe(name, thing):
+    if inspect.isfunction(thing):
+        yield name + signature(thing)
+    elif not inspect.isclass(thing) or not thing.__module__.startswith("tracekit"):
+        yield name
+    elif issubclass(thing, Exception):
+        yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
+    else:
+        made_by_users = not getattr(thing, "_is_protocol", False) and thing is not tracekit.Trace
+        yield name + (signature(thing) if made_by_users else "")
+        fields = (
+            [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        )
+        for member in sorted({*vars(thing), *fields}):
+            if not member.startswith("_"):
+                yield from describe(
+                    f"{name}.{member}", None if member in fields else vars(thing)[member]
+                )
+
+
+def surface():
+    for package in (tracekit, tracekit_conformance):
+        for name in package.__all__:
+            yield from describe(f"{package.__name__}.{name}", getattr(package, name))
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = (flag for each in command.params for flag in (*each.opts, *each.secondary_opts))
+        yield f"$ tracekit {name} {' '.join(flags)}"
+
+
+def test_names_signatures_and_flags_are_as_pinned():
+    assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def test_the_reference_has_every_public_name_and_the_package_no_others():
+    listed = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/api.md").read_text()))
+    assert {*tracekit.__all__, *tracekit_conformance.__all__} <= listed
+    offered = {
+        n for n, v in vars(tracekit).items() if not n.startswith("_") and not inspect.ismodule(v)
+    }
+    assert offered == set(tracekit.__all__)
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+            file, _, anchor = link.partition("#")
+            other = page.parent / file if file else page
+            assert other.exists(), link
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", other.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                assert anchor in slugs, f"{page.name}: {link}"

@@ -1,0 +1,29 @@
+"""A model with its arguments, for an analysis that runs it here or on a worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracekit.cluster.errand import pack, unpack
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCall:
+    model: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def replaying(self, trace: Any) -> Any:
+        from tracekit.runner.compiled.replay import replaying
+
+        return replaying(trace, self.model, self.args, self.kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (pack((self.model, self.args, self.kwargs)),)
+
+
+def _arrive(packed: bytes) -> ModelCall:
+    from tracekit.runner.compiled.replay import in_full_precision
+
+    with in_full_precision():  # or JAX would round its float64 arrays as they are unpickled
+        return ModelCall(*unpack(packed))
