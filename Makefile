@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= not slow
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
 
 .PHONY: demo test lint bench gpu-check
 
@@ -11,6 +12,8 @@ demo: $(VENV)/.core
 
 # `make test TESTS=` runs the slow tests too.
 test: $(VENV)/.test
+	@# Tests start hundreds of interpreters, which may be told to write no bytecode themselves.
+	@$(BIN)/python -m compileall -q tracekit plugins conformance benchmarks tests
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(TESTS)"
 
 lint: $(VENV)/.lint
@@ -33,9 +36,9 @@ gpu-check: $(VENV)/.test $(VENV)/.cuda
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: set PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt -e .
 	@touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(VENV)/.core
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
+	$(INSTALL) -c constraints.txt -e ".[$*]"
 	@touch $@

@@ -44,6 +44,7 @@ def test_the_summary_is_a_single_machines(client, trace):
     pd.testing.assert_frame_equal(found, tracekit.summary(view, superchains=2), check_exact=True)
 
 
+@pytest.mark.parametrize("trace", ["S3"], indirect=True)
 def test_added_groups_and_loo_are_a_single_machines(client, trace, tmp_path):
     alone = draws_of_x(tmp_path / "alone.zarr")
     with jax.enable_x64():

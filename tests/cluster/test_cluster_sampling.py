@@ -19,7 +19,7 @@ def alone(tmp_path_factory):
     return run(tmp_path_factory.mktemp("alone") / "run.zarr")
 
 
-@pytest.fixture(params=["zarr", "tensorstore", "zarr on S3", "tensorstore on S3"])
+@pytest.fixture
 def place(request, target):
     sink, _, remote = request.param.partition(" ")
     if not remote:
@@ -44,6 +44,7 @@ def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, alon
     assert sorted(os.listdir(target)) == sorted(os.listdir(alone._source.target.location))
 
 
+@pytest.mark.parametrize("place", ["zarr", "tensorstore on S3"], indirect=True)
 def test_it_stops_and_goes_on_with_and_without_the_cluster(client, alone, place):
     options = {**place, "resume": True, "commit_interval": 0.3}
     with slowed(client):

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT
+from support import ROOT, blocks_of
 from tracekit_conformance.rules import RULES
 
 pytestmark = pytest.mark.slow
@@ -42,6 +42,11 @@ def scripts(tmp_path_factory):
     """The bin folder of a clean environment."""
     folder = tmp_path_factory.mktemp("env")
     run(sys.executable, "-m", "venv", ".", cwd=folder)
+    if uv := shutil.which("uv"):  # only what the project declares, but sooner than pip would
+        needs = ("-r", ROOT / "pyproject.toml", "-c", ROOT / "constraints.txt")
+        run(
+            uv, "pip", "install", "-q", "--compile-bytecode", "--python", folder, *needs, cwd=folder
+        )
     return folder / "bin"
 
 
@@ -66,13 +71,26 @@ def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, scripts, tmp
 def test_the_example_adapter_is_found_passes_the_suite_and_takes_a_run(
     repository, scripts, tmp_path
 ):
-    example, command = repository / "examples/sqlite_sink", scripts / "tracekit"
-    packages = ("-c", ROOT / "constraints.txt", repository, example, "pytest")
-    run(scripts / "pip", "install", "-q", *packages, cwd=tmp_path)
-    assert "tracekit-sqlite" in run(command, "sinks", cwd=tmp_path)
-    shutil.copy(example / "test_sqlite_sink.py", tmp_path)
-    assert f"{len(RULES) - 4} passed, 4 skipped" in run(scripts / "pytest", cwd=tmp_path)
-    model = repository / "examples/eight_schools.py"
-    run(command, "sample", model, "run.sqlite", "--draws=50", cwd=tmp_path)
-    assert "No damage found in 200 draws" in run(command, "verify", "run.sqlite", cwd=tmp_path)
+    """By the commands on the page about it."""
+    (tmp_path / "examples").symlink_to(repository / "examples")
+    run(
+        scripts / "pip",
+        "install",
+        "-q",
+        "-c",
+        ROOT / "constraints.txt",
+        repository,
+        "pytest",
+        cwd=tmp_path,
+    )
+    script = "".join(blocks_of(ROOT / "docs/adapters.md", "sh"))
+    printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
+    assert "tracekit-sqlite" in printed
+    assert f"{len(RULES) - 4} passed, 0 failed, 4 skipped" in printed
+    verdict = run(scripts / "tracekit", "verify", "schools.sqlite", cwd=tmp_path)
+    assert "No damage found in 4,000 draws" in verdict
+    shutil.copy(repository / "examples/sqlite_sink/test_sqlite_sink.py", tmp_path)
+    assert "1 passed" in run(
+        scripts / "pytest", "test_sqlite_sink.py", "-k", "dtypes", cwd=tmp_path
+    )
     run(scripts / "pip", "uninstall", "-qy", "tracekit-mcmc", "tracekit-sqlite", cwd=tmp_path)
