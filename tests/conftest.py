@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import uuid
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,9 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 # For models this small, PyTensor's compilers take far longer than they save.
 os.environ.setdefault("PYTENSOR_FLAGS", "cxx=,linker=py")
 os.environ.setdefault("TRACEKIT_COMPILE_CACHE", str(ROOT / ".pytest_cache/compiled"))
+if version("jaxlib").startswith("0.10."):
+    # Its older code generator compiles in half the time. Later versions are tested as they come.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 # No S3 client may find the developer's own keys, or look for any.
 for _name in [name for name in os.environ if name.startswith("AWS_")]:

@@ -76,7 +76,8 @@ def test_the_command_gives_the_draws_of_the_function(folder):
 def test_flags_mirror_the_function():
     function, command = (inspect.signature(f).parameters for f in (tracekit.sample, sample))
     python_only = {"model_args", "model_kwargs", "inverse_mass_matrix", "init_strategy", "callback"}
-    assert {name: p.default for name, p in command.items() if name != "data"} == {
+    flags = {name.replace("scheduler", "client"): p.default for name, p in command.items()}
+    assert {name: default for name, default in flags.items() if name != "data"} == {
         name: p.default for name, p in function.items() if name not in python_only
     }
 

@@ -13,6 +13,7 @@ from support import (
     committed,
     draws,
     holds_draws,
+    python,
     schema,
     snapshot,
     spy_sink,
@@ -272,3 +273,31 @@ def test_one_scalar_for_100_000_draws_writes_each_value_once_into_few_files(targ
     assert sum(written) == 400_000
     assert len(set(written)) == 1  # the last block is the same work as the first
     assert len(snapshot(target)) < 40
+
+
+def test_ctrl_c_at_any_moment_of_appending_leaves_the_writer_usable(target):
+    """PyMC catches it and goes on, so no lock may be left taken and no draw half stored."""
+    interrupts = python(
+        """
+        import faulthandler, random, signal, sys, support, tracekit
+
+        faulthandler.dump_traceback_later(100, exit=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moments, interrupts = random.Random(0), 0
+        with tracekit.TraceWriter(sys.argv[1], support.schema(1, 20_000), None, "2MiB") as w:
+            while (at := w.chain_draws[0]) < 20_000:
+                given = support.draws(0, at, at + 1)
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 2e-4))
+                    w.append(**given)
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    signal.getsignal(signal.SIGALRM)  # a call, at which a late one is raised
+                except KeyboardInterrupt:
+                    interrupts += 1
+            w.flush()
+        print(interrupts)
+        """,
+        target,
+    )
+    assert interrupts > 100
+    assert_holds_its_draws(tracekit.open(target))

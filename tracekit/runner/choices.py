@@ -25,7 +25,7 @@ def devices() -> list[Any]:
     return [chosen] if chosen else list(jax.local_devices())
 
 
-def choose(problem: Problem, machines: int) -> Settings:
+def choose(problem: Problem, machines: int = 1) -> Settings:
     """Only "auto" looks at the number of `machines`, so a named method gives the bits of one."""
     settings, found = problem.request.settings, devices()
     method = settings.chain_method

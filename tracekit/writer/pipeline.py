@@ -49,7 +49,9 @@ class Pipeline:
         self.staging = Staging(store.committed.sampled_arrays(), store.committed.counts, plan)
         one = max(self.staging.row_bytes(Lane(warmup, range(1))) for warmup in (False, True))
         self._chain_bytes = one
-        self._changed = threading.Condition()
+        # Entered by itself: Ctrl-C inside a Condition's own __enter__ would leave it taken.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._tasks: deque[_Task] = deque()
         self._buffers_written = 0
         self._dirty = False
@@ -68,7 +70,7 @@ class Pipeline:
     ) -> None:
         """Copy in draws, by array path and led by (chain, draw), waiting while there is no room."""
         draws = next(iter(values.values())).shape[1]
-        with self._changed:
+        with self._lock:
             self._check_open()
             parts = self._split(lane, values) if draws else []
             if timeout is not None and parts:
@@ -78,21 +80,21 @@ class Pipeline:
 
     def seal(self, chains: range) -> None:
         """Send half-filled buffers on their way, because these chains are going to rest."""
-        with self._changed:
+        with self._lock:
             for warmup in (False, True):
                 self.staging.seal_overlapping(Lane(warmup, chains))
             self._changed.notify_all()
 
     def call(self, run: Callable[[Store], T]) -> T:
         """Use the store between two writes, and wait for the result."""
-        with self._changed:
+        with self._lock:
             self._check_open()
             result: T = self._await(self._queue(run, after=0))
             return result
 
     def commit(self, counts: Counts | None = None, **changes: Any) -> None:
         """Commit these counts, or all that was put so far, and wait for it."""
-        with self._changed:
+        with self._lock:
             self._check_open()
             self._await(self._request_commit(counts, **changes))
 
@@ -100,7 +102,7 @@ class Pipeline:
         self, status: Status, counts: Counts | None = None, *, finalize: bool = True, **changes: Any
     ) -> None:
         """Make the last commit. After the first call, only reports how that went."""
-        with self._changed:
+        with self._lock:
             if not self._closing and self._error is None:
                 self._request_commit(counts, status=status, finalize=finalize, **changes)
             self._closing = True
@@ -111,7 +113,7 @@ class Pipeline:
 
     def abandon(self) -> None:
         """Leave the trace as a kill would, without waiting for the sink."""
-        with self._changed:
+        with self._lock:
             self._closing = self._abandoned = True
             self._changed.notify_all()
 
@@ -231,7 +233,7 @@ class Pipeline:
                         self.store.mark_failed()
                     raise
         except BaseException as error:
-            with self._changed:
+            with self._lock:
                 self._error = error
                 self.staging.discard()
                 self._tasks.clear()
@@ -241,7 +243,7 @@ class Pipeline:
         work = self._next_work()
         if isinstance(work, _Task):
             work.result = work.run(self.store)
-            with self._changed:
+            with self._lock:
                 self._tasks.popleft().done = True
                 self._changed.notify_all()
             return
@@ -249,14 +251,14 @@ class Pipeline:
         self.store.write(piece for buffer in work for piece in shard_pieces(buffer))
         self.bytes_written += sum(buffer.values.nbytes for buffer in work)
         del work  # the memory must be free before the producer hears that it is
-        with self._changed:
+        with self._lock:
             for _ in range(buffers):
                 self.staging.held -= self.staging.sealed.popleft().held
             self._buffers_written += buffers
             self._changed.notify_all()
 
     def _next_work(self) -> _Task | list[Piece]:
-        with self._changed:
+        with self._lock:
             while not self._abandoned:
                 due = self._last_commit + self._interval - time.monotonic()
                 if self._dirty and due <= 0 and not self._tasks:

@@ -102,13 +102,9 @@ class TraceWriter:
         lane = Lane(bool(warmup), chains)
         timeout = None if timeout is None else seconds("timeout", timeout)
         values = self._checked(lane, groups, one_chain=chain is not None)
-        if not self._appending.acquire(timeout=-1 if timeout is None else timeout):
-            raise timed_out(timeout or 0)
-        try:
+        with self._appending if timeout is None else _within(timeout, self._appending):
             self._check_room(lane, values)
             self._pipeline.put(lane, values, timeout)
-        finally:
-            self._appending.release()
 
     def flush(self, state: Any = None) -> None:
         """Commit now: when this returns, every appended draw survives a kill.
@@ -205,6 +201,17 @@ def noted_on(error: BaseException) -> Iterator[None]:
     except SinkError as failure:
         if failure.__cause__ is not error.__cause__:
             error.add_note(str(failure))
+
+
+@contextlib.contextmanager
+def _within(timeout: float, lock: threading.Lock) -> Iterator[None]:
+    """Only where it is needed: unlike a plain `with`, Ctrl-C may leave the lock taken."""
+    if not lock.acquire(timeout=timeout):
+        raise timed_out(timeout)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _as_draws(array: ArraySpec, given: Any, one_chain: bool) -> NDArray[Any]:
