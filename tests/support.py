@@ -51,6 +51,7 @@ def wait_until(condition, seconds=120):
 
 def kill_once(condition, *command, number=signal.SIGKILL, **options):
     """Signal a command and its children once `condition()` holds. Returns what it printed."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     options = {"env": environment(), "stdout": subprocess.PIPE, "text": True, **options}
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:

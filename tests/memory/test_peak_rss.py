@@ -124,8 +124,10 @@ def test_convert_and_verify_stay_within_the_budget(store, sink):
 
 @pytest.mark.slow
 def test_the_tenth_extension_needs_no_more_memory_than_the_first(measure):
-    measure("small", chains=2, cached=True)  # so that every batch finds its programs compiled
-    run = measure("small", batches=11, chains=2, cached=True)
+    """On one core: with two, the live buffers depend on whether the chains happen to overlap."""
+    options = {"chains": 2, "cached": True, "one_core": True}
+    measure("small", **options)  # so that every batch finds its programs compiled
+    run = measure("small", batches=11, **options)
     assert run["draws"] == 11_000
     _, first, *_, tenth = run["peak_by_chain"]
     assert tenth <= 1.05 * first

@@ -14,6 +14,7 @@ def model():
         x, scale = pm.Normal("x", dims="k"), pm.HalfNormal("scale")
         count, other = pm.Poisson("count", 3), pm.Poisson("other", 1)
         pm.Deterministic("sum", x + count + other, dims="k")
+        pm.Deterministic("picked", x[count % 2])
         pm.Normal("y", x + pm.Data("shift", 1.0), scale + 1, observed=np.ones(2), dims="k")
     return model
 

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import xarray as xr
+from scipy import stats
 
 import tracekit
 from support import assert_same_bits, committed, kill_once, last_json, spy_sink
@@ -43,6 +44,9 @@ def test_it_stores_what_pymc_keeps_in_memory(mixed, in_memory, tmp_path):
         assert_same_bits(dataset(in_memory[group])[names], trace[group])
     assert trace.sample_stats["accepted"].shape == (2, 20, 2)
     assert "reached_max_tree_depth" in trace.sample_stats
+    found = tracekit.log_likelihood(trace, mixed.model()).log_likelihood["y"]
+    x, scale = (trace.posterior[name].values for name in ("x", "scale"))
+    np.testing.assert_allclose(found, stats.norm.logpdf(1, x + 1, scale[..., None] + 1))
 
 
 def test_pm_sample_returns_its_usual_type_without_reading_a_draw(mixed, in_memory, target):

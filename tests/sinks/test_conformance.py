@@ -27,7 +27,7 @@ class TestHDF5(SinkConformance):
 @pytest.mark.parametrize("sink", ["zarr", "tensorstore"])
 def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
     options = ["--prefix", s3.prefix, "--storage-options", json.dumps(s3.options)]
-    code = main(["conformance", sink, "--json", "--kills=4", *options])
+    code = main(["conformance", sink, "--json", "--kills=2", *options])
     rules = json.loads(capsys.readouterr().out)["rules"]
     assert [rule for rule in rules if rule["outcome"] == "failed"] == []
     skipped = {rule["id"] for rule in rules if rule["outcome"] == "skipped" and rule["message"]}

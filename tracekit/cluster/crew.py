@@ -151,7 +151,8 @@ class Crew:
                     yield parts[task.about], task.value
             for task in self.running.values():
                 done[task.about] = max(task.message or 0, done[task.about])
-            advance(-shown + (shown := sum(done)))
+            advance(sum(done) - shown)
+            shown = sum(done)
 
     def ask(self, work: Work, is_wanted: Callable[[], bool] = lambda: True) -> Any:
         """What one worker makes of it. Raises `InterruptedError` once that is no longer wanted."""

@@ -33,9 +33,16 @@ def as_function(
     def call(values: Mapping[str, Any]) -> dict[str, Any]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Explicitly requested dtype")  # in float32
-            return dict(zip(outputs, function(*(values[name] for name in inputs)), strict=True))
+            results = function(*(_as_input(values[name], like) for name, like in inputs.items()))
+        return dict(zip(outputs, results, strict=True))
 
     return call
+
+
+def _as_input(value: Any, like: Any) -> Any:
+    """A flat model has only real sites, though a stored variable may be discrete."""
+    dtype = getattr(like.type, "dtype", "")
+    return value.astype(dtype) if dtype.startswith(("int", "uint", "bool")) else value
 
 
 @functools.cache
