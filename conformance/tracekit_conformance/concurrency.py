@@ -97,6 +97,8 @@ def fencing(subject: Subject) -> None:
     moments = random.Random(0)
     with _hosting(subject) as (sink, location), subject.probe("haunt", location) as probe:
         for attempt in range(3 * subject.kills):
+            # A store that tells versions by their content must not see the right ones twice.
+            samples.append(sink, 0, 0, _DRAWS, WIDTH, error=-1)
             sink.admit(ticket := f"ghost{attempt}")
             probe.tell(ticket)
             probe.next()

@@ -95,6 +95,8 @@ class Staging:
         """
         at = self._position(lane)
         end = at + part.stop - part.start
+        if lane in self._open:
+            self._seal(lane, only_full=True)  # in case Ctrl-C came just before the last call did
         if lane not in self._open:
             self.seal_overlapping(lane)
         buffers = self._open.setdefault(lane, {})
