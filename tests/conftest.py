@@ -45,7 +45,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def early_s3_server(request):
-    """It takes no writes for its first 15 s, which other tests can use."""
+    """It is of no use for its first half minute, in which other tests can run."""
     if shutil.which("weed") and any("s3_port" in t.fixturenames for t in request.session.items):
         request.getfixturevalue("s3_port")
 
@@ -79,6 +79,7 @@ def s3_port(tmp_path_factory):
 @pytest.fixture
 def s3(s3_port, tmp_path, monkeypatch):
     """An empty prefix, and the options that reach it."""
+    s3_server.await_settled(s3_port)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     prefix = f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex[:8]}"
     return SimpleNamespace(prefix=prefix, options=s3_server.options_for(s3_port))

@@ -7,11 +7,14 @@ import json
 import socket
 import subprocess
 import threading
+import time
 
 from support import wait_until
 
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
 BUCKET = "traces"
+_SETTLED = 30  # about 20 s after its start, it once answers with older versions of objects
+_started = {}
 
 
 def free_ports(count):
@@ -20,6 +23,10 @@ def free_ports(count):
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [each.getsockname()[1] for each in sockets]
+
+
+def await_settled(port):
+    time.sleep(max(_started[port] + _SETTLED - time.monotonic(), 0))
 
 
 def options_for(port):
@@ -79,6 +86,7 @@ def running_server(weed, folder):
     ):
         try:
             wait_until(serving)
+            _started[ports["s3.port"]] = time.monotonic()
             yield ports["s3.port"]
         finally:
             process.kill()
