@@ -70,13 +70,19 @@ class Pipeline:
     ) -> None:
         """Copy in draws, by array path and led by (chain, draw), waiting while there is no room."""
         draws = next(iter(values.values())).shape[1]
-        with self._lock:
-            self._check_open()
-            parts = self._split(lane, values) if draws else []
-            if timeout is not None and parts:
-                self._admit_whole([part for part, _ in parts], draws, timeout)
-            for part, own in parts:
-                self._feed(part, own, draws, wait=timeout is None)
+        try:
+            with self._lock:
+                self._check_open()
+                parts = self._split(lane, values) if draws else []
+                if timeout is not None and parts:
+                    self._admit_whole([part for part, _ in parts], draws, timeout)
+                for part, own in parts:
+                    self._feed(part, own, draws, wait=timeout is None)
+        except RuntimeError as error:
+            # Ctrl-C inside Condition.wait can leave the lock released, and `with` then objects.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
     def seal(self, chains: range) -> None:
         """Send half-filled buffers on their way, because these chains are going to rest."""
@@ -182,7 +188,8 @@ class Pipeline:
 
     def _wait(self, deadline: float) -> None:
         started = time.monotonic()
-        self._changed.wait(min(deadline - started, 1.0))
+        if not self._changed.wait(min(deadline - started, 1.0)):
+            self._changed.notify_all()  # in case Ctrl-C kept the last word from the writer
         self.seconds_waited += time.monotonic() - started
 
     def _queue(self, run: Callable[[Store], Any], after: int) -> _Task:
