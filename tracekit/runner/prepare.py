@@ -20,11 +20,13 @@ from tracekit.runner.frontends import problem_for
 from tracekit.runner.hosts.ledger import PROBES
 from tracekit.runner.identity.behaviour import Behaviour
 from tracekit.runner.identity.fingerprint import (
+    RUNNER_VERSION,
     describe_run,
     differences,
     environment,
     fingerprint,
     moves,
+    runner_version,
 )
 from tracekit.runner.memory import MemoryPlan, plan_memory
 from tracekit.runner.model.contents import build_schema
@@ -70,6 +72,12 @@ def prepare(asked: Request, stored: Stored | None, machines: int = 1) -> Prepare
         _check_states(stored, settings, programs, tallies)
         if moved := moves(stored.manifest.run, record):
             warn(f"The run goes on, but its bits may differ: {', '.join(moved)}.")
+        if runner_version(stored.manifest.run) != RUNNER_VERSION and settings.adaptation != "stan":
+            warn(
+                "Another version of tracekit's sampler began this run. It resumes from the stored "
+                "positions, step sizes and metrics. The new draws are valid, but will differ from "
+                "those of an unbroken run."
+            )
     engines, narrower = _compile(programs, schema)
     if narrower and not stored:
         settings = dataclasses.replace(settings, group_size=narrower)

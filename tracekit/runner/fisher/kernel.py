@@ -1,4 +1,4 @@
-"""NumPyro's NUTS trees, built in the space that the metric whitens."""
+"""NUTS as a NumPyro kernel, with its trees built in the space that the metric whitens."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from numpyro.infer import NUTS
-from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
+from tracekit.runner.fisher.descent import Point, descend
+from tracekit.runner.fisher.tree import transition
 from tracekit.runner.fisher.warmup import CHAINS, Learnt, Outcome, Warmup
 
 
@@ -30,8 +31,20 @@ class State(NamedTuple):
 class FisherNUTS(NUTS):  # type: ignore[misc]
     low_rank = pooled = vectorized = False
 
-    def init(self, rng_key: Any, num_warmup: int, *given: Any) -> State:
-        first = super().init(rng_key, num_warmup, *given)
+    def init(
+        self, rng_key: Any, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
+    ) -> State:
+        first = super().init(rng_key, num_warmup, init_params, model_args, model_kwargs)
+        if num_warmup:
+            potential = self._potential_fn_gen(*model_args, **model_kwargs)
+            position, unravel = ravel_pytree(first.z)
+            start = Point(position, first.potential_energy, ravel_pytree(first.z_grad)[0])
+            lower = descend(lambda position: potential(unravel(position)), start)
+            first = first._replace(
+                z=unravel(lower.position),
+                z_grad=unravel(lower.gradient),
+                potential_energy=lower.potential,
+            )
         self._warmup = Warmup(num_warmup, self._target_accept_prob, self.low_rank, self.pooled)
         learnt = self._warmup.start(ravel_pytree(first.z_grad)[0], self._step_size)
         return State(*(getattr(first, name) for name in State._fields))._replace(adapt_state=learnt)
@@ -41,39 +54,32 @@ class FisherNUTS(NUTS):  # type: ignore[misc]
         done = (lax.pmax(state.i, CHAINS) if self.vectorized else state.i) + 1
         potential = self._potential_fn_gen(*model_args, **model_kwargs)
         (start, unravel), metric = ravel_pytree(state.z), state.adapt_state.metric
-        _, leapfrog = velocity_verlet(
-            lambda whitened: potential(unravel(start + metric.move(whitened))),
-            euclidean_kinetic_energy,
-        )
-        key, momentum_key, tree_key = jax.random.split(state.rng_key, 3)
-        momentum = jax.random.normal(momentum_key, start.shape, start.dtype)
+        key, transition_key = jax.random.split(state.rng_key)
         gradient = ravel_pytree(state.z_grad)[0]
         depths = self._max_tree_depth
         early, late = depths if isinstance(depths, tuple) else (depths, depths)
-        depth = jnp.where(done <= self._warmup.length, early, late)
-        tree = build_tree(
-            leapfrog,
-            euclidean_kinetic_energy,
-            (0 * start, momentum, state.potential_energy, metric.whiten_gradient(gradient)),
-            jnp.ones_like(start),
+        draw = transition(
+            transition_key,
+            lambda whitened: potential(unravel(start + metric.move(whitened))),
+            Point(0 * start, state.potential_energy, metric.whiten_gradient(gradient)),
             state.adapt_state.step_size,
-            tree_key,
-            max_tree_depth=(depth, max(early, late)),
+            depth_limit=jnp.where(done <= self._warmup.length, early, late),
+            max_depth=max(early, late),
         )
-        moved = (tree.z_proposal != 0).any()
-        position = jnp.where(moved, start + metric.move(tree.z_proposal), start)
-        gradient = jnp.where(moved, metric.restore_gradient(tree.z_proposal_grad), gradient)
-        accepted = tree.sum_accept_probs / tree.num_proposals
-        outcome = Outcome(jnp.stack([position, gradient]), moved, accepted, tree.diverging)
+        moved = (draw.point.position != 0).any()
+        position = jnp.where(moved, start + metric.move(draw.point.position), start)
+        gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
+        accepted = draw.acceptance_sum / draw.steps
+        outcome = Outcome(jnp.stack([position, gradient]), moved, accepted, draw.diverged)
         return State(
             i=state.i + 1,
             z=unravel(position),
             z_grad=unravel(gradient),
-            potential_energy=tree.z_proposal_pe,
-            energy=tree.z_proposal_energy,
-            num_steps=tree.num_proposals,
+            potential_energy=draw.point.potential,
+            energy=draw.energy,
+            num_steps=draw.steps,
             accept_prob=accepted,
-            diverging=tree.diverging,
+            diverging=draw.diverged,
             adapt_state=self._adapt(state, done, outcome),
             rng_key=key,
         )

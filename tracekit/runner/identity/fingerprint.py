@@ -32,6 +32,9 @@ _SETTINGS = (
 _AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
 _HASHED_AT_ONCE = 2**16
 
+RUNNER_VERSION = 2
+"""It rises when the same call would give other draws. The first release stored none, and is 1."""
+
 
 def describe_run(problem: Problem) -> dict[str, Any]:
     """The settings that are stored with the trace, and that `Trace.settings` shows."""
@@ -45,6 +48,7 @@ def describe_run(problem: Problem) -> dict[str, Any]:
         "device": problem.key.device.device_kind,
         "processor": processor(),
         "versions": {name: version(name) for name in libraries},
+        "runner_version": RUNNER_VERSION,
     }
     if problem.kernel is not request.model:
         nuts = vars(request.nuts)
@@ -102,6 +106,11 @@ def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str,
         for name in old | new
         if old.get(name) != new.get(name)
     ]
+
+
+def runner_version(record: Mapping[str, Any]) -> int:
+    """Return the version of the runner that last wrote a run's settings."""
+    return int(record.get("runner_version", 1))
 
 
 def environment(record: Mapping[str, Any]) -> dict[str, str]:
