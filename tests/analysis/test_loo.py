@@ -85,3 +85,25 @@ def test_an_outlier_whose_tail_cannot_be_fitted_is_warned_of(target):
     trace = store_arrays(target, {"mu": mu}, groups={"log_likelihood": {"y": terms}})
     with pytest.warns(tracekit.TracekitWarning, match="for 1 of 2 observations"):
         assert tracekit.loo(trace).warning
+
+
+def with_log_likelihood(target, values):
+    posterior = {"x": np.random.default_rng(1).normal(size=values.shape[:2])}
+    return store_arrays(target, posterior, groups={"log_likelihood": {"y": values}})
+
+
+def test_masked_observations_do_not_count(tmp_path):
+    rng = np.random.default_rng(0)
+    seen = rng.normal(-2, 0.2, 20) + rng.normal(0, 0.1, (2, 500, 20))
+    padded = np.concatenate([seen, np.zeros_like(seen)], axis=2)
+    plain = tracekit.loo(with_log_likelihood(tmp_path / "plain.zarr", seen))
+    masked = tracekit.loo(with_log_likelihood(tmp_path / "masked.zarr", padded))
+    assert (masked.n_data_points, masked.elpd_i.size) == (20, 40)
+    assert (masked.elpd, masked.se, masked.p) == pytest.approx((plain.elpd, plain.se, plain.p))
+
+
+def test_a_series_that_is_one_observation_is_called_that(target):
+    series = np.random.default_rng(0).normal(-100, 5, (2, 500))
+    with pytest.warns(tracekit.TracekitWarning, match="'y' counts as one observation") as caught:
+        tracekit.loo(with_log_likelihood(target, series))
+    assert "robust" not in "".join(str(warning.message) for warning in caught)

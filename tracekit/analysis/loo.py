@@ -76,30 +76,46 @@ def loo(
                 found = _on_workers(means.crew, opener, observations, tail, advance)
     elpd, lppd, pareto_k = found[0, ...], found[1, ...], found[2, ...]
     good_k = min(1 - 1 / math.log10(samples), 0.7)
+    counted = elpd[(elpd != 0) | (lppd != 0)]  # without masked observations
     # No tail can be fitted to a gross outlier's ratios, nor to a masked observation's equal ones.
     unfitted = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
-    if doubtful := int(((pareto_k > good_k) | unfitted).sum()):
-        warn(
-            f"Pareto k is above {good_k:.2f}, or NaN, for {doubtful:,} of {elpd.size:,} "
-            "observations, so LOO is unreliable for them. "
-            "Look at .pareto_k, and consider a more robust model."
-        )
+    doubtful = int(((pareto_k > good_k) | unfitted).sum())
+    if problem := _problem(observations.name, counted.size, doubtful, good_k):
+        warn(problem)
 
     def labelled(values: Any, name: str) -> Any:
         return xr.DataArray(values, observations.coords, observations.dims, name)
 
     return as_result(
         elpd=float(elpd.sum()),
-        se=math.sqrt(elpd.size * elpd.var(ddof=1)) if elpd.size > 1 else math.nan,
+        se=math.sqrt(counted.size * counted.var(ddof=1)) if counted.size > 1 else math.nan,
         p=float((lppd - elpd).sum()),
         n_samples=samples,
-        n_data_points=elpd.size,
+        n_data_points=counted.size,
         scale="log",
-        warning=bool(doubtful),
+        warning=problem is not None,
         good_k=good_k,
         elpd_i=labelled(elpd, "elpd_i"),
         pareto_k=labelled(pareto_k, "pareto_k"),
     )
+
+
+def _problem(name: str, observations: int, doubtful: int, good_k: float) -> str | None:
+    if observations == 0:
+        return f"Every observation of {name!r} is masked, so LOO has nothing to leave out."
+    if observations == 1:
+        return (
+            f"{name!r} counts as one observation, so LOO leaves out all of it at once, and says "
+            "little about the fit. If it is a series or a multivariate value, give the model one "
+            "term for each point: leave out to_event, or condition each point on the earlier ones."
+        )
+    if doubtful:
+        return (
+            f"Pareto k is above {good_k:.2f}, or NaN, for {doubtful:,} of {observations:,} "
+            "observations, so LOO is unreliable for them. "
+            "Look at .pareto_k, and consider a more robust model."
+        )
+    return None
 
 
 def _r_eff(trace: Trace, means: Means) -> float:

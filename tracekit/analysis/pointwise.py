@@ -24,6 +24,7 @@ _THREAD_BYTES = 4 * MIB
 
 
 class Observations(NamedTuple):
+    name: str
     shape: Shape
     dims: tuple[str, ...]
     coords: Mapping[Any, Any]
@@ -48,7 +49,7 @@ class Matrix:
         """
         from tracekit.diagnostics.psis import Tails
 
-        budget, (shape, _, _, tile) = self.budget, self.observations
+        budget, shape, tile = self.budget, self.observations.shape, self.observations.tile
         each, least = 16 * (tail + 4), self.host_bytes + _THREAD_BYTES + MIB
         if budget < least + each:
             why = "the log likelihood needs room to pass through"
@@ -106,7 +107,7 @@ def _stored(trace: Trace, var_name: str | None, budget: int) -> Matrix:
 
     dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
     coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
-    observations = Observations(draws.shape, dims, coords, draws.chunks[2:])
+    observations = Observations(name, draws.shape, dims, coords, draws.chunks[2:])
     return Matrix(observations, strips, 5 * strip_bytes + draws.reading_bytes, budget)
 
 
@@ -122,7 +123,7 @@ def _computed(replay: Any, var_name: str | None, budget: int) -> Matrix:
 
     tile = (1,) * len(variable.shape)
     coords = program.outline().coords
-    observations = Observations(variable.shape, variable.dims, coords, tile)
+    observations = Observations(name, variable.shape, variable.dims, coords, tile)
     return Matrix(observations, strips, program.host_bytes, budget)
 
 

@@ -35,10 +35,14 @@ class Tails:
         self._filled = self._draws = 0
         self._sums = np.full((2, observations), -np.inf)
         """The log sums of the dropped ratios, and of their inverses, which are likelihoods."""
+        self._is_masked = np.ones(observations, bool)
+        """Whether the log likelihood has been exactly 0 at every draw."""
 
     def add(self, log_likelihood: Array) -> None:
         """Takes (draw, observation)."""
         self._draws += len(log_likelihood)
+        if self._is_masked.any():
+            self._is_masked &= ~log_likelihood.any(axis=0)
         while len(log_likelihood):
             room = self._ratios.shape[1] - self._filled
             part, log_likelihood = log_likelihood[:room], log_likelihood[room:]
@@ -50,10 +54,13 @@ class Tails:
                 self._drop_smallest()
 
     def finish(self) -> Pointwise:
+        """Return the results. A masked observation has an elpd and an lppd of exactly 0."""
         self._drop_smallest()
         with np.errstate(all="ignore"):
             parts = [self._smooth(rows) for rows in self._row_blocks()]
-        return Pointwise(*map(np.concatenate, zip(*parts, strict=True)))
+        found = Pointwise(*map(np.concatenate, zip(*parts, strict=True)))
+        found.elpd[self._is_masked] = found.lppd[self._is_masked] = 0
+        return found
 
     def _row_blocks(self) -> list[slice]:
         step = max(_AT_ONCE // self._kept, 1)
