@@ -45,6 +45,8 @@ class Pipeline:
         self.store = store
         self.bytes_written = 0
         self.seconds_waited = 0.0
+        """The time in which at least one thread waited for the sink."""
+        self._waited_until = 0.0
         self._target, self._plan, self._interval = target, plan, interval
         self.staging = Staging(store.committed.sampled_arrays(), store.committed.counts, plan)
         one = max(self.staging.row_bytes(Lane(warmup, range(1))) for warmup in (False, True))
@@ -114,7 +116,7 @@ class Pipeline:
             self._closing = True
         started = time.monotonic()
         self._thread.join()
-        self.seconds_waited += time.monotonic() - started
+        self._count_wait(started)
         self._raise_failure()
 
     def abandon(self) -> None:
@@ -190,7 +192,13 @@ class Pipeline:
         started = time.monotonic()
         if not self._changed.wait(min(deadline - started, 1.0)):
             self._changed.notify_all()  # in case Ctrl-C kept the last word from the writer
-        self.seconds_waited += time.monotonic() - started
+        self._count_wait(started)
+
+    def _count_wait(self, started: float) -> None:
+        """Add a wait that has just ended, less the part that another thread's wait has covered."""
+        now = time.monotonic()
+        self.seconds_waited += now - max(started, self._waited_until)
+        self._waited_until = now
 
     def _queue(self, run: Callable[[Store], Any], after: int) -> _Task:
         self._tasks.append(task := _Task(run, after))
