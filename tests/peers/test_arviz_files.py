@@ -183,3 +183,21 @@ def test_padding_fill_values_and_groups_with_other_draws(tmp_path, name, capsys)
     assert "--chains" in capsys.readouterr().err
     assert main(["summary", file, "--chains", "0,2"]) == 0
     assert "2 chains of 6 draws" in capsys.readouterr().out
+
+
+def test_an_older_file_keeps_its_log_likelihood_in_the_sample_stats(tmp_path):
+    rng = np.random.default_rng(0)
+    posterior = xr.Dataset({"x": (("chain", "draw"), rng.normal(size=(2, 300)))})
+    values = xr.DataArray(
+        rng.normal(-1, 0.1, (2, 300, 3)), {"k": list("abc")}, ("chain", "draw", "k")
+    )
+    for name, group, variable in [
+        ("old.nc", "sample_stats", "log_likelihood"),
+        ("new.nc", "log_likelihood", "y"),
+    ]:
+        groups = {"posterior": posterior, group: values.to_dataset(name=variable)}
+        xr.DataTree.from_dict(groups).to_netcdf(tmp_path / name, engine="h5netcdf")
+    old, new = tracekit.loo(tmp_path / "old.nc"), tracekit.loo(tmp_path / "new.nc")
+    xr.testing.assert_equal(old.elpd_i, new.elpd_i)
+    copy = tracekit.convert(tmp_path / "old.nc", tmp_path / "copy.zarr")
+    assert tracekit.loo(copy).elpd == pytest.approx(new.elpd)

@@ -59,7 +59,8 @@ def test_the_layout_is_that_of_from_numpyro_without_factors(stored):
         if group == "posterior":  # ArviZ's versions disagree on the number in this name
             expected["spread"] = (*expected["spread"][:3], "spread_dim_1")
         if group == "sample_stats":
-            expected["reached_max_tree_depth"] = ("chain", "draw")  # ArviZ 0.23 lacks it
+            for name in ("reached_max_tree_depth", "reached_max_treedepth"):
+                expected[name] = ("chain", "draw")  # ArviZ 0.23 has neither
         assert {name: v.dims for name, v in trace[group].data_vars.items()} == expected
     np.testing.assert_array_equal(trace.observed_data["y"], Y, strict=True)
 
@@ -134,3 +135,10 @@ def test_awkward_site_names_come_back_exactly(sample):
     assert trace.posterior["v"].dims[2:] == ("v_dim_0",)
     assert trace.posterior["half"].dtype == "float32"
     assert len(az.summary(for_arviz(trace))) == 9
+
+
+@pytest.mark.skipif(not hasattr(az, "diagnose"), reason="ArviZ 1 needs Python 3.12")
+def test_arviz_sees_trees_at_the_maximum_depth(sample, capsys):
+    trace = sample(model, Y, max_tree_depth=1)
+    az.diagnose(trace.to_datatree())
+    assert "80 of 80 (100.00%) transitions hit the maximum treedepth" in capsys.readouterr().out

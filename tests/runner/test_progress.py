@@ -9,6 +9,7 @@ import time
 import jax
 import nbclient
 import nbformat
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
@@ -46,9 +47,9 @@ def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, mon
     lines = err.splitlines()
     assert out == ""
     assert not re.search("[\x1b\r]", err)
-    assert "The trace will take 38.7 KiB" in lines[1]
+    assert "The trace will take 39.3 KiB" in lines[1]
     assert re.search(r"chain 0: warmup, \d+/100 draws, 0 divergent, step size \d", err)
-    assert re.search(r"of 38.7 KiB written, .* s left, .* s waiting on the sink", err)
+    assert re.search(r"of 39.3 KiB written, .* s left, .* s waiting on the sink", err)
     assert f"Warning: {stats['diverging'].sum().item()} of 600 transitions" in lines[-2]
     assert f"Warning: {stats['reached_max_tree_depth'].sum().item()} of 600" in lines[-1]
     assert "maximum tree depth of 4" in lines[-1]
@@ -117,3 +118,14 @@ def test_a_model_that_fails_mid_run_keeps_its_draws(target):
         )
     trace = tracekit.open(target)
     assert (trace.status, trace.chain_draws[0]) == ("failed", 50)
+
+
+def test_threads_that_wait_together_count_the_time_once(target, capsys):
+    def wide_draws():
+        numpyro.deterministic("copies", numpyro.sample("x", dist.Normal()) + np.zeros(50_000))
+
+    sink = spy_sink(append=lambda block: holds_draws(block) and time.sleep(0.005))
+    tracekit.sample(wide_draws, target, draws=200, warmup=20, sink=sink, memory_budget="24MiB")
+    said = capsys.readouterr().err
+    took, waited = re.search(r"in ([\d.]+) s, ([\d.]+) s of it waiting", said).groups()
+    assert 0 < float(waited) <= float(took)

@@ -1,7 +1,7 @@
 """A model with its arguments, for an analysis that runs it here or on a worker."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tracekit.cluster.errand import pack, unpack
@@ -12,14 +12,16 @@ class ModelCall:
     model: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    coords: Mapping[str, Any] = field(default_factory=dict)
+    """The labels of new data."""
 
     def replaying(self, trace: Any) -> Any:
         from tracekit.runner.compiled.replay import replaying
 
-        return replaying(trace, self.model, self.args, self.kwargs)
+        return replaying(trace, self.model, self.args, self.kwargs, self.coords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (pack((self.model, self.args, self.kwargs)),)
+        return _arrive, (pack((self.model, self.args, self.kwargs, self.coords)),)
 
 
 def _arrive(packed: bytes) -> ModelCall:

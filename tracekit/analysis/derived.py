@@ -45,7 +45,10 @@ def log_likelihood(
     """
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
-    recipe = _Recipe(call, operator.methodcaller("log_likelihood", names, budget))
+    held_out = group != "log_likelihood"
+    recipe = _Recipe(
+        call, operator.methodcaller("log_likelihood", names, budget, held_out=held_out)
+    )
     with means_for(trace := as_trace(trace), budget, progress, client) as means:
         return _derive(trace, recipe, group, means, {})
 
@@ -74,7 +77,7 @@ def posterior_predictive(
     """
     names, budget = names_of("var_names", var_names), parse_budget(memory_budget)
     seed, labels = whole_number("seed", seed, 0, 2**64 - 1), mapping("coords", coords)
-    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
+    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs), labels)
     if group == "log_likelihood":
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."

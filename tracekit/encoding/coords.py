@@ -57,6 +57,12 @@ def decode_coord(values: NDArray[Any], attrs: Attributes) -> Any:
     return index
 
 
+def as_stored(dim: str, labels: Any) -> "pd.Index[Any]":
+    """Return the labels as a trace would give them back."""
+    levels = [decode_coord(each.values, each.attrs) for each in encode_coord(dim, labels).values()]
+    return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
+
+
 def _as_index(labels: Any) -> "pd.Index[Any]":
     if isinstance(labels, pd.Index):
         return labels

@@ -14,6 +14,7 @@ from tracekit.foreign.stats import arviz_name
 from tracekit.foreign.variables import Place, View, read_all
 from tracekit.manifest import Status
 from tracekit.schema import SAMPLE_DIMS, WARMUP_PREFIX
+from tracekit.stat_names import with_both_names
 
 _NEVER_EMPTY = ("logp", "energy", "step_size", "mean_tree_accept", "n_steps")
 _LAG = 8  # chunks by which the writing of one array may trail another's
@@ -43,6 +44,7 @@ def read_as_trace(tree: Tree) -> Reading:
         reading = _nutpie(tree, Reading("nutpie", groups))
     else:
         reading = _arviz(tree, Reading("ArviZ", groups))
+        _show_old_log_likelihood(tree, reading)
     for group in (group for group in groups if "sample_stats" in group):
         groups[group] = _renamed(groups[group])
     return reading
@@ -57,7 +59,20 @@ def _renamed(stats: dict[str, Place]) -> dict[str, Place]:
         if (new := wanted[name]) is not None:
             prefix = name.removesuffix(bare[name])
             renamed[new if taken[new] == 1 else prefix + new if prefix else name] = place
-    return renamed
+    return with_both_names(renamed)
+
+
+def _show_old_log_likelihood(tree: Tree, reading: Reading) -> None:
+    """ArviZ once kept the log likelihood in sample_stats, and still reads it from there."""
+    array = _drawn(tree, "sample_stats").get("log_likelihood")
+    if array is None or "log_likelihood" in reading.groups:
+        return
+    stats = reading.groups["sample_stats"]
+    reading.groups["log_likelihood"] = {
+        name: stats[name] for name in ("log_likelihood", *array.dims) if name in stats
+    }
+    if "sample_stats" in reading.counts:
+        reading.counts["log_likelihood"] = reading.counts["sample_stats"]
 
 
 def _drawn(tree: Tree, group: str) -> dict[str, Array]:

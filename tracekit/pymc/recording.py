@@ -11,6 +11,7 @@ from pymc.util import is_transformed_name
 from tracekit.foreign.stats import arviz_name
 from tracekit.pymc.labels import Labels
 from tracekit.schema import Schema, Variable
+from tracekit.stat_names import with_both_names
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination
 from tracekit.writer.writer import TraceWriter
@@ -81,7 +82,7 @@ class Recording:
             found[name] = each[0] if len(each) == 1 else np.concatenate(each, axis=None)
         return {
             "posterior": {n: np.asarray(v)[None] for n, v in zip(self.names, values, strict=True)},
-            "sample_stats": {name: value[None] for name, value in found.items()},
+            "sample_stats": with_both_names({name: value[None] for name, value in found.items()}),
         }
 
     def _open(self, groups: Mapping[str, Mapping[str, Any]]) -> TraceWriter:

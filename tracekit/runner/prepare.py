@@ -31,6 +31,8 @@ from tracekit.runner.identity.fingerprint import (
 from tracekit.runner.memory import MemoryPlan, plan_memory
 from tracekit.runner.model.contents import build_schema
 from tracekit.runner.model.faults import bad_site, check_start
+from tracekit.runner.model.indexes import warn_of_bad_indexes
+from tracekit.runner.model.narrowing import warn_of_wrapped_integers
 from tracekit.runner.model.problem import Problem
 from tracekit.runner.model.states import tree_of
 from tracekit.runner.model.values import nbytes
@@ -59,7 +61,9 @@ def prepare(asked: Request, stored: Stored | None, machines: int = 1) -> Prepare
     record, marks = describe_run(problem), fingerprint(problem)
     if stored:
         stored.refuse(differences(stored.manifest, record, marks))
-    programs, schema, behaviour = _trace(problem, record)
+    programs, schema, behaviour = _trace(problem, record, stored.manifest if stored else None)
+    warn_of_wrapped_integers(problem)
+    warn_of_bad_indexes(problem, programs.arguments, latents={})
     probes: list[Any] = []
     tallies = [ChainTally()] * settings.chains
     if stored:
@@ -108,7 +112,7 @@ def prepare_to_join(asked: Request, outline: Outline, manifest: Manifest) -> Pre
     """For a worker that takes up a run which another has prepared."""
     problem = problem_for(dataclasses.replace(asked, settings=outline.settings))
     record = describe_run(problem)
-    programs, schema, behaviour = _trace(problem, record)
+    programs, schema, behaviour = _trace(problem, record, manifest)
     probes, changes = behaviour.repeat(outline.probes)
     if changes := differences(manifest, record, fingerprint(problem)) + changes:
         raise ClusterError(
@@ -122,7 +126,9 @@ def prepare_to_join(asked: Request, outline: Outline, manifest: Manifest) -> Pre
     return Prepared(outline, programs, engines, plan, behaviour)
 
 
-def _trace(problem: Problem, record: dict[str, Any]) -> tuple[Programs, Schema, Behaviour]:
+def _trace(
+    problem: Problem, record: dict[str, Any], stored: Manifest | None
+) -> tuple[Programs, Schema, Behaviour]:
     try:
         programs = trace_programs(problem)
     except (ValueError, RuntimeError) as error:
@@ -130,7 +136,7 @@ def _trace(problem: Problem, record: dict[str, Any]) -> tuple[Programs, Schema, 
         if fault := bad_site(problem, chain=0):
             raise fault from error
         raise
-    schema, until = build_schema(problem, programs), problem.request.until
+    schema, until = build_schema(problem, programs, stored), problem.request.until
     names = _stored_names(schema)
     for name in (until and until.var_names) or ():
         if name not in names and name.removeprefix("~") not in names:

@@ -10,6 +10,7 @@ from tracekit.encoding.attrs import decode_attrs
 from tracekit.errors import InputError, MissingGroupError
 from tracekit.manifest import Manifest, Status
 from tracekit.schema import WARMUP_PREFIX
+from tracekit.stat_names import with_both_names
 from tracekit.trace.draws import Draws, Stretch
 from tracekit.trace.source import Source
 
@@ -92,6 +93,9 @@ class Trace:
         import xarray as xr
 
         groups = {group: self._dataset(group, for_tree=True) for group in self.groups}
+        for group in {"sample_stats", WARMUP_PREFIX + "sample_stats"} & groups.keys():
+            stats = {str(name): values for name, values in groups[group].items()}
+            groups[group] = groups[group].assign(with_both_names(stats))
         if chunks is not None:
             from tracekit.trace.chunking import as_dask
 

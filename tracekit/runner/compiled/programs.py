@@ -21,6 +21,7 @@ from tracekit.runner.model.kernels import (
     tree_depth_limits,
     with_adaptation,
 )
+from tracekit.runner.model.narrowing import passing_changes_nothing
 from tracekit.runner.model.problem import Problem
 from tracekit.runner.model.states import check_is_arrays
 from tracekit.runner.model.values import Values, nbytes
@@ -67,8 +68,12 @@ class Recorder(NamedTuple):
 class Programs:
     """Traces on creation, so that a model's errors show before any time goes into compiling."""
 
-    def __init__(self, problem: Problem, arguments: Arguments, *, eager_start: bool) -> None:
+    def __init__(
+        self, problem: Problem, arguments: Arguments, *, eager_start: bool, needs_own_arrays: bool
+    ) -> None:
         self.problem, self.arguments = problem, arguments
+        self.needs_own_arrays = needs_own_arrays
+        """Whether arrays are fixed in the programs because passing them would change the model."""
         settings = problem.request.settings
         self._kernel = with_adaptation(copy_kernel(problem.kernel), settings)
         self._vectorized, self.width = settings.vectorized, len(settings.chain_groups[0])
@@ -245,15 +250,17 @@ class Programs:
 
 
 def trace_programs(problem: Problem) -> Programs:
-    """The programs for the first way of passing the data that the model can take."""
-    ways = list(ways_to_pass(problem.request.args, problem.request.kwargs))
+    """Trace the programs with as many arrays passed as the model can take unchanged."""
+    ways, changed = list(ways_to_pass(problem.request.args, problem.request.kwargs)), False
     for arguments in ways:
         try:
-            return Programs(problem, arguments, eager_start=False)
+            if passing_changes_nothing(problem, arguments):
+                return Programs(problem, arguments, eager_start=False, needs_own_arrays=changed)
+            changed = True
         except Exception:
             continue
     # As NumPyro itself runs it: some kernels keep values from `init` that must be concrete.
-    return Programs(problem, ways[-1], eager_start=True)
+    return Programs(problem, ways[-1], eager_start=True, needs_own_arrays=changed)
 
 
 def _one_draw(buffer: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,17 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import transformed_conditional_logp
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.random.type import RandomType
 
-from tracekit.checks import describe
-from tracekit.errors import InputError, ModelError
+from tracekit.checks import listing
+from tracekit.errors import InputError, ModelError, warn
 from tracekit.pymc.labels import Labels
 from tracekit.runner.frontends.flat import with_flat_model
 from tracekit.runner.frontends.graphs import as_function
+from tracekit.runner.frontends.simulation import Simulator
 from tracekit.runner.model.arguments import Call
-from tracekit.runner.model.problem import Problem
+from tracekit.runner.model.problem import Draw, Problem
 from tracekit.runner.model.sites import Site
 from tracekit.runner.settings import Request
 
@@ -113,23 +111,35 @@ class PyMCProblem(Problem):
     def predictions(
         self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
     ) -> dict[str, Any]:
-        inputs, outputs = self._inputs(latents), [self._pymc[name] for name in names]
-        known = {self._free[name]: variable for name, variable in inputs.items()}
-        outputs = graph_replace(outputs, known, strict=False)
-        shared = [v for v in graph_inputs(outputs) if isinstance(v.type, RandomType)]
-        generators = {generator: generator.type() for generator in shared}
-        outputs = graph_replace(outputs, generators, strict=False)
-        values = dict(latents)
-        for i, generator in enumerate(generators.values()):
-            inputs[f"generator {i}"] = generator
-            values[f"generator {i}"] = {"jax_state": jax.random.fold_in(key, i)}
-        try:
-            return as_function(inputs, dict(zip(names, outputs, strict=True)))(values)
-        except (NotImplementedError, TypeError) as error:
-            raise ModelError(
-                f"JAX cannot draw from this model ({describe(error)}). "
-                "Use pm.sample_posterior_predictive."
-            ) from error
+        """Return the distributions' parameters, from which `simulator` draws."""
+        return self._simulator(names, latents).parameters(latents)
+
+    def simulator(self, names: Sequence[str], latents: Collection[str]) -> Draw:
+        if potentials := [potential.name for potential in self._pymc.potentials]:
+            warn(
+                f"Predictions ignore the Potential {listing(potentials)}, as PyMC's own do. If it "
+                "changes the distribution of a predicted variable, they are wrong."
+            )
+        return self._simulator(names, latents).draw
+
+    def run_without_drawing(self, latents: Mapping[str, Any], call: Call) -> None:
+        super().run_without_drawing({}, call)
+        if latents:  # the model is then not sampled, so its flat form has no likelihood
+            self._simulator(self.names("observed"), latents).parameters(latents)
+
+    def observed_densities(
+        self, names: Sequence[str], position: Mapping[str, Any], call: Call
+    ) -> dict[str, Any]:
+        terms = self.log_likelihoods(names, self._constrained(position, call), call, self.key)
+        return {name: term.sum() for name, term in terms.items()}
+
+    def _simulator(self, names: Sequence[str], latents: Collection[str]) -> Simulator:
+        if (which := ("simulator", tuple(names), frozenset(latents))) not in self._functions:
+            outputs = {name: self._pymc[name] for name in names}
+            known = {name: rv for name, rv in self._free.items() if name in latents}
+            self._functions[which] = Simulator(outputs, known)
+        simulator: Simulator = self._functions[which]
+        return simulator
 
     def _inputs(self, names: Mapping[str, Any]) -> dict[str, Any]:
         """For the constrained values of these variables."""

@@ -14,6 +14,7 @@ from tracekit.runner.hosts.checkpoints import Checkpoints, Group, Moment
 from tracekit.runner.settings import MOST_ITERATIONS, Settings
 from tracekit.runner.stopping import Stop
 from tracekit.schema import WARMUP_PREFIX
+from tracekit.stat_names import with_both_names
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.staging import Lane
 
@@ -126,9 +127,9 @@ class Worker:
             count = min(engine.block, kept - first)
             with engine.active():
                 groups = engine.record(positions, first, count)
-            groups["sample_stats"] = {
-                n: s[:, first : first + count] for n, s in stride.stats.items()
-            }
+            groups["sample_stats"] = with_both_names(
+                {n: s[:, first : first + count] for n, s in stride.stats.items()}
+            )
             values = {
                 a.path: groups[a.group.removeprefix(WARMUP_PREFIX)][a.label][: len(chains)]
                 for a in staging.arrays[warmup]

@@ -13,9 +13,11 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
+from tracekit.errors import ResumeError
 from tracekit.machine import all_cores
 from tracekit.runner.compiled.compiling import compile_program
 from tracekit.runner.compiled.programs import Programs
+from tracekit.runner.identity.fingerprint import RUNNER_VERSION, runner_version
 from tracekit.runner.model.problem import Problem
 from tracekit.runner.model.rerun import DefaultKey
 from tracekit.runner.model.states import leaves_of, tree_of
@@ -24,6 +26,8 @@ from tracekit.runner.model.states import leaves_of, tree_of
 # among which sums may be split; and on other hardware or libraries.
 _TOLERANCES = {"float32": (1e-6, 1e-4, 1e-2), "float64": (1e-12, 1e-9, 1e-6)}
 _MOST_VALUES = 2**16
+# The first release narrowed the user's arrays. Up to this, that only rounded its density.
+_NARROWING_TOLERANCE = 1e-3
 
 
 class Behaviour:
@@ -34,7 +38,11 @@ class Behaviour:
         stored: Sequence[str],
         environment: dict[str, str],
     ) -> None:
-        self._where = {"environment": environment, "cores": all_cores()}
+        self._where = {
+            "environment": environment,
+            "cores": all_cores(),
+            "runner_version": RUNNER_VERSION,
+        }
         self._problem, self._programs, self._stored = problem, programs, stored
         self._tolerances = _TOLERANCES[jnp.result_type(float).name]
         with problem.params_held():
@@ -54,11 +62,23 @@ class Behaviour:
 
     def _changes(self, was: dict[str, Any], now: dict[str, Any]) -> list[str]:
         moved = 2 if was["environment"] != now["environment"] else was["cores"] != now["cores"]
-        return [
+        tolerance, floor = self._tolerances[moved], float(moved > 0)
+        was_narrowed = runner_version(was) == 1 and self._programs.needs_own_arrays
+        if was_narrowed:
+            tolerance, floor = max(tolerance, _NARROWING_TOLERANCE), 1.0
+        changes = [
             f"{what} differs at a stored position"
             for what, old in was["digests"].items()
-            if not _alike(old, now["digests"].get(what), self._tolerances[moved], float(moved > 0))
+            if not _alike(old, now["digests"].get(what), tolerance, floor)
         ] + [f"{what} is new" for what in now["digests"] if what not in was["digests"]]
+        if changes and was_narrowed:
+            raise ResumeError(
+                "tracekit 0.1.0 narrowed this model's arrays before the model did its own "
+                f"arithmetic on them, and with the arrays as they are, {changes[0]}. Unless you "
+                "have changed the model since, the stored draws are wrong. Nothing was changed. "
+                "Start again with overwrite=True (--overwrite) in place of resume."
+            )
+        return changes
 
     def _digests(self, position: Any, data: Any) -> dict[str, Any]:
         problem = self._problem
@@ -75,7 +95,7 @@ class Behaviour:
             terms |= {f"the density of {name!r}": term for name, term in densities.items()}
         elif potential := getattr(problem.kernel, "_potential_fn", None):
             terms["the density"] = potential(position)
-        return {what: _digest(term) for what, term in terms.items()}
+        return {what: digest(term) for what, term in terms.items()}
 
 
 def _some_of(values: Any) -> Any:
@@ -83,8 +103,8 @@ def _some_of(values: Any) -> Any:
     return jnp.ravel(values)[:: values.size // _MOST_VALUES | 1]
 
 
-def _digest(values: Any) -> Any:
-    """A sum with scrambled signs, the norm, and the count of what is not finite.
+def digest(values: Any) -> Any:
+    """Reduce values to a sum with scrambled signs, the norm, and the count of what is not finite.
 
     In a plain sum, one changed datum among a million would be lost to rounding.
     """
@@ -96,6 +116,11 @@ def _digest(values: Any) -> Any:
     scrambled = (scrambled ^ (scrambled >> 15)) * np.uint32(2246822519) >> 24
     weights = (1 + (scrambled >> 1) / 128) * (1 - 2 * (scrambled & 1).astype(float))
     return jnp.stack([(weights * values).sum(), jnp.sqrt((values**2).sum()), (~finite).sum()])
+
+
+def is_alike_elsewhere(old: Any, new: Any) -> bool:
+    """Compare digests that two different programs computed, which may round differently."""
+    return _alike(old, new, _TOLERANCES[jnp.result_type(float).name][1], floor=1.0)
 
 
 def _alike(old: Any, new: Any, tolerance: float, floor: float) -> bool:

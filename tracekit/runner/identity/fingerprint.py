@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
@@ -14,6 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.manifest import Manifest
 from tracekit.runner.compiled.cache import processor
+from tracekit.runner.model.alignment import label_digests
 from tracekit.runner.model.problem import Problem
 
 _SETTINGS = (
@@ -66,11 +68,18 @@ def fingerprint(problem: Problem) -> dict[str, Any]:
             name: f"{site.kind} of shape {site.shape}" for name, site in problem.sites.items()
         },
         "data": data_digests(problem),
+        "labels": label_digests(problem),
     }
 
 
 def data_digests(problem: Problem) -> dict[str, str | None]:
     return {name: _digest(value) for name, value in problem.data().items()}
+
+
+def changed_data(stored: Manifest, problem: Problem) -> list[str]:
+    """Name the arrays that the model is given now, and that the run was given other values of."""
+    was = stored.fingerprint.get("data", {})
+    return [n for n, now in data_digests(problem).items() if now not in (None, was.get(n, now))]
 
 
 def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
@@ -106,6 +115,16 @@ def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str,
         for name in old | new
         if old.get(name) != new.get(name)
     ]
+
+
+def sampled_sites(stored: Manifest) -> list[str]:
+    """Name the latent sites of a run, as the user's model names them."""
+    sites, names = stored.fingerprint.get("sites", {}), []
+    for name, kind in sites.items():
+        plain = re.sub(r"_[^_]+__$", "", name)  # PyMC samples "scale" as "scale_log__"
+        if kind.startswith(("continuous", "discrete")):
+            names.append(plain if plain in sites else name)
+    return names
 
 
 def runner_version(record: Mapping[str, Any]) -> int:
@@ -173,7 +192,8 @@ def _digest(value: Any) -> str | None:
         digest.update(repr(array.shape).encode())
         seen = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "fc" else None
         for start in range(0, array.size, _HASHED_AT_ONCE):
-            part = array.flat[start : start + _HASHED_AT_ONCE].astype(seen or array.dtype)
+            with np.errstate(over="ignore"):
+                part = array.flat[start : start + _HASHED_AT_ONCE].astype(seen or array.dtype)
             digest.update(part.astype("<c16" if array.dtype.kind == "c" else "<f8").tobytes())
     return None if empty else "#" + digest.hexdigest()[:16]
 

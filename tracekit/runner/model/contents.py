@@ -7,17 +7,20 @@ import numpy as np
 
 from tracekit.checks import listing, suggestion
 from tracekit.errors import InputError, ModelError, warn
+from tracekit.manifest import Manifest
 from tracekit.runner.compiled.programs import Programs
 from tracekit.runner.model.problem import Problem
 from tracekit.runner.model.sites import Kind
 from tracekit.runner.model.values import Values
 from tracekit.schema import SAMPLE_DIMS, Schema, Variable
+from tracekit.stat_names import SATURATED_IN_ARVIZ, with_both_names
 
 _Dims = list[str | None]
 _DATA_GROUPS: dict[Kind, str] = {"observed": "observed_data", "constant": "constant_data"}
 
 
-def build_schema(problem: Problem, programs: Programs) -> Schema:
+def build_schema(problem: Problem, programs: Programs, stored: Manifest | None) -> Schema:
+    """Describe all that the run stores. `stored` is the trace that it resumes, if any."""
     contents, settings = problem.request.contents, problem.request.settings
     values = programs.values
     data = {
@@ -31,9 +34,12 @@ def build_schema(problem: Problem, programs: Programs) -> Schema:
         Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
         for name in _chosen(problem, values)
     ]
+    stats = programs.stats
+    # A run that the first release began keeps the statistics that it has.
+    if stored is None or any(a.label == SATURATED_IN_ARVIZ for a in stored.sampled_arrays()):
+        stats = with_both_names(stats)
     variables += [
-        Variable(name, stat.shape, stat.dtype, group="sample_stats")
-        for name, stat in programs.stats.items()
+        Variable(name, stat.shape, stat.dtype, group="sample_stats") for name, stat in stats.items()
     ]
     variables += [
         Variable(name, dims=dims[name], group=_DATA_GROUPS[problem.sites[name].kind], value=value)

@@ -14,7 +14,7 @@ import numpyro
 from numpyro.infer.util import compute_log_probs
 
 from tracekit.checks import describe, printable
-from tracekit.errors import ModelError, TracekitError
+from tracekit.errors import ModelError, TracekitError, TracekitWarning
 from tracekit.runner.frontends import advice_for
 from tracekit.runner.model.kernels import energy_states
 from tracekit.runner.model.problem import Problem
@@ -33,7 +33,7 @@ def model_errors(doing: str, model: Any = None) -> Iterator[None]:
     """Report an exception from the model, or from NumPyro, with the user's line if it has one."""
     try:
         yield
-    except TracekitError:
+    except (TracekitError, TracekitWarning):  # the user may have turned warnings into errors
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import HMC, SA, BarkerMH
-from numpyro.infer.util import initialize_model
+from numpyro.infer.util import compute_log_probs, constrain_fn, initialize_model
 
 from tracekit.checks import describe, listing, suggestion
 from tracekit.errors import InputError, ModelError
@@ -22,6 +22,9 @@ from tracekit.runner.model.arguments import Call
 from tracekit.runner.model.kernels import init_strategy, make_kernel
 from tracekit.runner.model.sites import Kind, Site, find_sites
 from tracekit.runner.settings import Request, Settings
+
+Draw = Callable[[Mapping[str, Any], np.random.SeedSequence], dict[str, Any]]
+"""Makes one draw of some sites with NumPy, from their distributions' parameters and a seed."""
 
 
 class Problem:
@@ -43,6 +46,8 @@ class Problem:
         self.coords: Mapping[str, Any] = {}
         """The labels that the model itself holds."""
         if self.model is not None:
+            if not sampled:
+                self.model = rerun.AllRows(self.model)
             self.sites = find_sites(self.model, request.args, request.kwargs, self.key)
             if sampled:
                 self._check_latents()
@@ -61,7 +66,9 @@ class Problem:
         return self.names("continuous", "discrete")
 
     def data(self) -> dict[str, Any]:
-        return named_arguments(self.model, self.request.args, self.request.kwargs)
+        return named_arguments(
+            getattr(self.kernel, "model", None), self.request.args, self.request.kwargs
+        )
 
     def log_likelihoods(
         self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
@@ -78,6 +85,23 @@ class Problem:
     ) -> dict[str, Any]:
         model = rerun.Unobserved(self.model, self.names("observed"))
         return rerun.values_of(model, names, latents, call, key)
+
+    def simulator(self, names: Sequence[str], latents: Collection[str]) -> Draw | None:
+        """Return what draws from the result of `predictions`, if that is not yet the draws."""
+        return None
+
+    def run_without_drawing(self, latents: Mapping[str, Any], call: Call) -> None:
+        """Run the model's own code once, so that its operations can be checked."""
+        rerun.run_without_drawing(self.model, latents, call, self.key)
+
+    def observed_densities(
+        self, names: Sequence[str], position: Mapping[str, Any], call: Call
+    ) -> dict[str, Any]:
+        """Return these sites' terms of the log density, at a position of the sampler's."""
+        model = handlers.seed(rerun.DefaultKey(self.model), self.key)
+        latents = self._constrained(position, call)
+        terms, _ = compute_log_probs(model, *call, latents, sum_log_prob=False)
+        return {name: terms[name] for name in names}
 
     @contextlib.contextmanager
     def params_held(self) -> Iterator[None]:
@@ -117,6 +141,13 @@ class Problem:
                 ),
             ).param_info.z
         return kernel.init(key, self.request.settings.warmup, position, *call)
+
+    def _constrained(self, position: Mapping[str, Any], call: Call) -> dict[str, Any]:
+        discrete = {name: position[name] for name in self.names("discrete")}
+        continuous = {name: position[name] for name in self.names("continuous")}
+        model = rerun.DefaultKey(handlers.substitute(self.model, data=discrete))
+        values = discrete | constrain_fn(model, *call, continuous, return_deterministic=True)
+        return {name: values[name] for name in self.latents}
 
     def _check_latents(self) -> None:
         discrete = self.names("discrete")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax, random
-from numpyro import handlers
+from numpyro import handlers, validation_enabled
 from numpyro.primitives import Messenger
 
 from tracekit.errors import warn
@@ -16,7 +16,7 @@ def log_likelihoods(
     model: Any, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
 ) -> dict[str, Any]:
     """As NumPyro's `log_likelihood`: masked observations count 0, and `scale` is not applied."""
-    sites = _sites(DefaultKey(model), latents, call, key)
+    sites = _sites(DefaultKey(AllRows(model)), latents, call, key)
     return {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in names}
 
 
@@ -25,6 +25,29 @@ def values_of(
 ) -> dict[str, Any]:
     sites = _sites(model, latents, call, key)
     return {name: sites[name]["value"] for name in names}
+
+
+def run_without_drawing(model: Any, latents: Mapping[str, Any], call: Call, key: Any) -> None:
+    """Run the model's own code, but none of its distributions' samplers or densities."""
+
+    def any_value(site: dict[str, Any]) -> Any:
+        if site["type"] != "sample" or site["is_observed"] or site["value"] is not None:
+            return None
+        support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
+        return support.feasible_like(jnp.zeros(shape, int if support.is_discrete else float))
+
+    given = handlers.seed(handlers.substitute(model, data=dict(latents)), key)
+    with validation_enabled(False):
+        handlers.substitute(given, substitute_fn=any_value)(*call[0], **call[1])
+
+
+class AllRows(Messenger):  # type: ignore[misc]
+    """Gives a subsampled plate all of its rows, in order."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "plate" and msg["args"][1] is not None:
+            size = msg["args"][0]
+            msg.update(args=(size, None), value=jnp.arange(size))
 
 
 class DefaultKey(Messenger):  # type: ignore[misc]
