@@ -22,11 +22,18 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# About an hour on two cores. The second part needs TRACEKIT_REFERENCE_POSTERIORS.
+# About three hours on two cores. docs/development.md describes the two folders of data.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
+	$(BIN)/python benchmarks/verdict.py false-alarms
+	$(BIN)/python benchmarks/verdict.py cost
+ifdef TRACEKIT_HARD_POSTERIORS
+	$(BIN)/python benchmarks/efficiency.py --samplers auto,stan --models lsat,traffic_accident_nyc
+	$(BIN)/python benchmarks/correctness.py stranded
+	$(BIN)/python benchmarks/correctness.py agreement
+endif
 
 gpu-check: $(VENV)/.test $(VENV)/.cuda
 	TRACEKIT_NEEDS_GPU=1 $(BIN)/python -m pytest tests/gpu

@@ -18,8 +18,10 @@ import numpyro.distributions as dist
 from jax.flatten_util import ravel_pytree
 from numpyro.infer.util import initialize_model
 
+import hard_posteriors
 import posteriors
 import tracekit
+from hard_posteriors import lsat, traffic_accident_nyc
 from tracekit.diagnostics.series import Batch
 
 SAMPLERS = "auto,stan,fisher,low_rank,nutpie-diag,nutpie-low_rank"
@@ -40,6 +42,8 @@ def diamonds_reduced(R, projected, rest, rows):
 
 
 def data_of(model):
+    if model in (lsat, traffic_accident_nyc):
+        return hard_posteriors.data_of(model)
     if model is not diamonds_reduced:
         return {} if model is funnel else posteriors.data_of(model)
     data = posteriors.data_of(posteriors.diamonds)

@@ -42,8 +42,9 @@ def test_in_the_same_pass_it_changes_no_draw_and_is_extended_with_the_run(origin
     assert_same_bits(original.posterior, trace.posterior)
     np.testing.assert_allclose(trace.log_likelihood["y"], numpyros(trace), rtol=1e-12)
     assert trace.log_likelihood["y"].dims == ("chain", "draw", "row")
-    with pytest.raises(tracekit.InputError, match="The run itself stores"):
-        tracekit.log_likelihood(trace, model, (X, Y))
+    refused = pytest.raises(tracekit.InputError, match="The run itself stores")
+    with refused, pytest.warns(tracekit.TracekitWarning, match="the data in 'y' differ"):
+        tracekit.log_likelihood(trace, model, (X, Y + 1))
     tracekit.log_likelihood(trace, model, (X, Y + 1), group="held_out")
     assert trace.held_out["y"].mean() < trace.log_likelihood["y"].mean()
 

@@ -208,3 +208,12 @@ def test_the_command_shows_the_worst_first_and_writes_every_row_as_text(target, 
     assert (nan["mean"], ties["r_hat"]) == (None, expected["r_hat"]["ties"])
     for output in ("table.txt", str(target / "zarr.json"), "/no/such/folder/table.csv"):
         assert main(["summary", str(target), "-o", output]) == 1
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e-17, 1e-200, 1e200])
+def test_the_diagnostics_do_not_depend_on_scale(target, scale):
+    series = signal.lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(4, 1000)))
+    table = tracekit.summary(store_arrays(target, {"one": series, "scaled": scale * series}))
+    pure_numbers = table.columns.isin(["ess_bulk", "ess_tail", "r_hat"])
+    expected = table.loc["one"] * np.where(pure_numbers, 1, scale)
+    np.testing.assert_allclose(table.loc["scaled"], expected, rtol=1e-9)

@@ -27,6 +27,11 @@ def model(y):
         numpyro.sample("y", dist.Normal(x, 3), obs=y)
 
 
+def two_modes():
+    level = numpyro.sample("level", dist.Normal(0, 100))
+    numpyro.factor("modes", -2 * (abs(level) - 10) ** 2)
+
+
 def run(target, draws=600, **options):
     return tracekit.sample(model, target, (Y,), **{**OPTIONS, "draws": draws, **options})
 

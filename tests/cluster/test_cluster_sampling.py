@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from clusters import OPTIONS, Y, assert_same_run, model, pids, run, slowed
+from clusters import OPTIONS, Y, assert_same_run, model, pids, run, slowed, two_modes
 
 import tracekit
 from support import committed, kill_once, snapshot, spy_sink, wait_until, write
@@ -40,8 +40,15 @@ def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, alon
     printed = capsys.readouterr().err
     assert "in float64 on 2 workers with cpu" in printed
     assert "chain 2: done, 600/600 draws" in printed
+    assert "Checked split R-hat of the log density and 40 parameters" in printed
     assert "3.9 MiB of 3.9 MiB written" in printed
     assert sorted(os.listdir(target)) == sorted(os.listdir(alone._source.target.location))
+
+
+def test_the_verdict_names_a_chain_in_another_mode(client, target):
+    starts = [{"level": level} for level in (10.0, -10.0, 10.0)]
+    with pytest.warns(tracekit.TracekitWarning, match="In chain 1, 'level' is -"):
+        tracekit.sample(two_modes, target, initial_values=starts, client=client, **OPTIONS)
 
 
 @pytest.mark.parametrize("place", ["zarr", "tensorstore on S3"], indirect=True)

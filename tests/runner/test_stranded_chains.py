@@ -4,12 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
 import hard_posteriors
 import tracekit
-from correctness import stranded_chains
+from correctness import errors_from, make_reference, stranded_chains
+from tracekit.cli import main
 
 needs_data = pytest.mark.skipif(
     not hard_posteriors.FOLDER, reason="TRACEKIT_HARD_POSTERIORS is not set"
@@ -72,6 +74,17 @@ def test_no_chain_is_stranded_on_real_data(sample, model, options):
     data = hard_posteriors.data_of(model)
     trace = sample(model, model_kwargs=data, chains=16, warmup=1000, draws=200, **options)
     assert stranded_chains(trace) == []
+
+
+@needs_data
+@pytest.mark.slow
+def test_the_commands_give_the_references_means_on_real_data(target, tmp_path, capsys):
+    model, data = f"{hard_posteriors.__file__}:GLMM_Poisson", "GLMM_Poisson.data.json"
+    assert main(["sample", model, str(target), "--data", f"{hard_posteriors.FOLDER}/{data}"]) == 0
+    assert "E-BFMI is below 0.3" in capsys.readouterr().err  # as written, it has a funnel
+    assert main(["summary", str(target), "-o", str(tmp_path / "summary.csv")]) == 0
+    table = pd.read_csv(tmp_path / "summary.csv", index_col=0)
+    assert errors_from(make_reference(hard_posteriors.GLMM_Poisson), table).max() < 5
 
 
 def test_no_orbit_closes_on_itself_and_the_draws_have_the_right_distribution(sample):

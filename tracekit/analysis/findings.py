@@ -85,8 +85,10 @@ def convergence_problems(table: Any) -> list[str]:
     return found
 
 
-def sampler_problems(found: Transitions, draws: int) -> list[str]:
-    problems = []
+def sampler_problems(found: Transitions, trace: Trace) -> list[str]:
+    from tracekit.diagnostics.comparison import named_chains
+
+    problems, draws = [], trace.chains * trace.draws
     if found.divergences is not None and (count := found.divergences.sum()):
         problems.append(
             f"{count:,} of {draws:,} stored transitions diverged, so the draws may be biased. "
@@ -97,9 +99,9 @@ def sampler_problems(found: Transitions, draws: int) -> list[str]:
             f"{count:,} of {draws:,} stored transitions reached the maximum tree depth, "
             "so chains may mix slowly."
         )
-    if found.bfmi is not None and (count := (found.bfmi < LEAST_BFMI).sum()):
+    if found.bfmi is not None and len(low := np.flatnonzero(found.bfmi < LEAST_BFMI)):
         problems.append(
-            f"The energy's BFMI is below {LEAST_BFMI} in {count} of {len(found.bfmi)} chains, "
+            f"The energy's BFMI is below {LEAST_BFMI} in {named_chains(trace, low)}, "
             "which may miss the posterior's tails."
         )
     return problems

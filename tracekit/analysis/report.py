@@ -12,7 +12,7 @@ import numpy as np
 
 from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
-from tracekit.analysis.summary import summary
+from tracekit.analysis.summary import summarise
 from tracekit.errors import TracekitError
 from tracekit.opening import as_trace
 from tracekit.runner.display.tally import plural
@@ -42,15 +42,16 @@ def report(
 
     trace = as_trace(trace)
     with output_file(output, trace) as (path, file):
-        table = summary(trace, var_names, memory_budget, progress=progress, client=client)
-        template = files(__package__).joinpath("report.html").read_text("utf-8")
-        file.write(
-            jinja2.Template(template, autoescape=True).render(_contents(trace, table, var_names))
+        table, odd_chains = summarise(
+            trace, var_names, memory_budget, progress=progress, client=client
         )
+        template = files(__package__).joinpath("report.html").read_text("utf-8")
+        contents = _contents(trace, table, odd_chains, var_names)
+        file.write(jinja2.Template(template, autoescape=True).render(contents))
     return path
 
 
-def _contents(trace: Trace, table: Any, var_names: Any) -> dict[str, Any]:
+def _contents(trace: Trace, table: Any, odd_chains: list[str], var_names: Any) -> dict[str, Any]:
     from tracekit.analysis import figures
 
     stats = trace.sample_stats if "sample_stats" in trace.groups else {}
@@ -79,8 +80,9 @@ def _contents(trace: Trace, table: Any, var_names: Any) -> dict[str, Any]:
         "name": str(trace._source.target).rstrip("/").rpartition("/")[2],
         "size": f"{plural(trace.chains, 'chain')} of {plural(trace.draws, 'draw')}; "
         f"{plural(len(table), 'parameter')}; {status}.",
-        "problems": findings.convergence_problems(table)
-        + findings.sampler_problems(found, trace.chains * trace.draws),
+        "problems": odd_chains
+        + findings.convergence_problems(table)
+        + findings.sampler_problems(found, trace),
         "passed": [
             f"Every parameter has R-hat of at most {findings.MOST_R_HAT} and ESS of at least "
             f"{findings.LEAST_ESS}.",

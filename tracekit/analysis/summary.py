@@ -37,6 +37,8 @@ def summary(
 ) -> "pd.DataFrame":
     """ArviZ's summary table, unrounded, for the draws that every chain has.
 
+    Chains that have not converged are named in a `TracekitWarning`.
+
     Args:
         trace: A trace or its location. It may be unfinished.
         var_names: The variables to take; "~name" leaves one out.
@@ -45,9 +47,41 @@ def summary(
             chains, or each chain's group.
         client: A `dask.distributed.Client`, whose workers then do the work, each in the budget.
     """
+    table, problems = summarise(
+        as_trace(trace),
+        var_names,
+        memory_budget,
+        group=group,
+        ci_prob=ci_prob,
+        ci_kind=ci_kind,
+        superchains=superchains,
+        progress=progress,
+        client=client,
+    )
+    for problem in problems:
+        warn(problem)
+    return table
+
+
+def summarise(
+    trace: Trace,
+    var_names: str | Sequence[str] | None,
+    memory_budget: int | str,
+    *,
+    group: str = "posterior",
+    ci_prob: float = 0.89,
+    ci_kind: str = "eti",
+    superchains: int | Sequence[int] | None = None,
+    progress: bool,
+    client: Any,
+) -> tuple["pd.DataFrame", list[str]]:
+    """Return the table, and sentences that name the chains which disagree with the others."""
     import pandas as pd
 
-    trace, budget = as_trace(trace), parse_budget(memory_budget)
+    from tracekit.diagnostics.comparison import ChainComparison
+    from tracekit.diagnostics.verdict import is_long_enough
+
+    budget = parse_budget(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
@@ -61,14 +95,28 @@ def summary(
     sizes = [draws.size for draws in variables.values()]
     starts = dict(zip(variables, itertools.accumulate([0, *sizes]), strict=False))
     values = np.empty((len(columns), sum(sizes)))
-    rows = functools.partial(_rows, ci_prob, ci_kind, groups)
+    comparison = None
+    if group == "posterior" and is_long_enough(trace):
+        comparison = ChainComparison(trace, variables, budget)
+    rows = functools.partial(_rows_and_measures, ci_prob, ci_kind, groups, comparison is not None)
     with means_for(trace, budget, progress, client) as means:
-        for name, positions, found in each_series(variables, rows, means, "Summarising"):
-            values[:, starts[name] + positions] = found
+        for name, at, (found, measures) in each_series(variables, rows, means, "Summarising"):
+            values[:, starts[name] + at] = found
+            if comparison:
+                comparison.add(name, at, measures)
     if trace.chains == 1:  # as in ArviZ
         values[columns.index("r_hat")] = np.nan
     labels = [label for name in variables for label in _labels(trace[group][name])]
-    return pd.DataFrame(values.T, labels, columns, copy=False)
+    table = pd.DataFrame(values.T, labels, columns, copy=False)
+    return table, comparison.problems() if comparison else []
+
+
+def _rows_and_measures(
+    ci_prob: float, ci_kind: str, superchains: list[int], compare: bool, batch: "Batch"
+) -> tuple[Any, Any]:
+    from tracekit.diagnostics.comparison import measure
+
+    return _rows(ci_prob, ci_kind, superchains, batch), measure(batch) if compare else None
 
 
 def _rows(ci_prob: float, ci_kind: str, superchains: list[int], batch: "Batch") -> Any:

@@ -13,6 +13,7 @@ from typer import Option
 import tracekit
 from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
+from tracekit.analysis.summary import summarise
 from tracekit.checks import printable
 from tracekit.cli.data import json_option
 from tracekit.cli.options import (
@@ -29,7 +30,7 @@ from tracekit.cli.options import (
 )
 from tracekit.cli.scheduler import Scheduler, client_of
 from tracekit.cli.tables import print_table
-from tracekit.errors import InputError
+from tracekit.errors import InputError, warn
 from tracekit.runner.display.tally import plural
 
 
@@ -63,7 +64,7 @@ def summary(
         options = json_option("--storage-options", storage_options)
         trace = chosen_chains(stack.enter_context(tracekit.open(target, sink, options)), chains)
         file = stack.enter_context(output_file(output, trace))[1] if output else None
-        table = tracekit.summary(
+        table, odd_chains = summarise(
             trace,
             split_names(var_names),
             memory_budget,
@@ -78,13 +79,15 @@ def summary(
             write(table, file)
     if as_json:
         _write_json(table, sys.stdout)
+        for line in odd_chains:
+            warn(line)
         return
     worst = table.iloc[findings.worst_first(table)[:rows]]
     print_table(["", *table.columns], findings.formatted(worst), numbers=True)
     part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
     draws = f"{plural(trace.chains, 'chain')} of {plural(trace._common_draws(group), 'draw')}"
     print(f"\n{part}{len(table):,} rows, from {draws} ({trace.status}).")
-    for line in findings.convergence_problems(table):
+    for line in findings.convergence_problems(table) + odd_chains:
         print(line)
     if output:
         print(f"Wrote all rows to {printable(output)}.")

@@ -1,5 +1,6 @@
 """Applying a function to all of a trace's series, on every core and within a budget."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from tracekit.arrays import Region, whole
 from tracekit.diagnostics.series import COPIES, Batch
 from tracekit.diagnostics.slabs import slabs
+from tracekit.errors import BudgetError
 from tracekit.machine import cores
 from tracekit.sizes import KIB, MIB, budget_too_small, format_size
 from tracekit.trace.draws import Draws
@@ -28,6 +30,7 @@ _SLAB_BYTES = 8 * MIB
 _SLABS = 6  # one being worked on, the next, and the sink's copies of that
 _LEAST_SLAB = 512 * KIB
 _BOOKKEEPING = 2 * MIB
+_MODEST_BUDGET = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,13 @@ def plan_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
     working = batch + spare // 2 // COPIES
     threads = min(working // batch, cores())
     return BatchPlan(threads, max(min(working // threads, _BATCH_BYTES), batch), slab)
+
+
+def plan_modestly(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
+    """Plan for series of bounded length, in any budget that could write them."""
+    with contextlib.suppress(BudgetError):
+        return plan_batches(variables, min(budget, _MODEST_BUDGET))
+    return BatchPlan(1, _LEAST_BATCH // 4, _LEAST_SLAB // 4)
 
 
 def each_batch(

@@ -7,7 +7,7 @@ localization", and for nested R-hat of Margossian et al. (2024).
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,13 @@ COPIES = 18
 """How many times its own size a batch needs while it is being worked on."""
 
 _TAILS = (1 - 0.89, 0.89)
+
+
+class Moments(NamedTuple):
+    """Each is (parameter, half-chain). A chain's two halves are side by side."""
+
+    means: Array
+    variances: Array
 
 
 class Batch:
@@ -37,7 +44,8 @@ class Batch:
 
     @functools.cached_property
     def sd(self) -> Array:
-        return np.asarray(np.sqrt(self._squares.sum(axis=(1, 2)) / (self._flat.shape[1] - 1)))
+        variance = self._squares.sum(axis=(1, 2)) / (self._flat.shape[1] - 1)
+        return np.asarray(self._unit * np.sqrt(variance))
 
     @property
     def has_nan(self) -> Array:
@@ -45,7 +53,7 @@ class Batch:
 
     @property
     def is_constant(self) -> Array:
-        return np.asarray(self._flat.min(axis=1) == self._flat.max(axis=1))
+        return np.asarray(self._range[0] == self._range[1])
 
     def quantile(self, probability: float) -> Array:
         position = (self._sorted.shape[1] - 1) * probability
@@ -72,15 +80,25 @@ class Batch:
         return np.where(high < low, high, low)
 
     def ess_mean(self) -> Array:
-        return effective_size(self._halves)
+        return effective_size(self._halves / self._unit[:, None, None])
 
     def r_hat(self) -> Array:
-        return _larger(_r_hat(self._scores), _r_hat(self._folded_scores))
+        return _larger(*(_r_hat(moments, self.draws // 2) for moments in self.half_chains))
 
     def r_hat_nested(self, superchains: Sequence[int]) -> Array:
         members = np.argsort(np.repeat(superchains, 2), kind="stable")
         members = members.reshape(len(set(superchains)), -1)
-        return _larger(*(_nested(z, members) for z in (self._scores, self._folded_scores)))
+        return _larger(*(_nested(moments, members) for moments in self.half_chains))
+
+    @functools.cached_property
+    def half_chains(self) -> tuple[Moments, Moments]:
+        """The moments of the rank-normalised draws, and then of their distances from the median."""
+        return _moments(self._scores), _moments(self._folded_scores)
+
+    @property
+    def has_moved(self) -> Array:
+        """Whether each parameter takes more than one value, as (parameter, chain)."""
+        return np.asarray((self._values != self._values[:, :, :1]).any(axis=2))
 
     def mcse_mean(self) -> Array:
         return np.asarray(self.sd / np.sqrt(self.ess_mean()))
@@ -89,11 +107,22 @@ class Batch:
         squares = self._squares
         variance, fourth = squares.mean(axis=(1, 2)), (squares * squares).mean(axis=(1, 2))
         spread = (fourth - variance**2) / effective_size(_split(squares))
-        return np.asarray(np.sqrt(spread / variance / 4))
+        return np.asarray(self._unit * np.sqrt(spread / variance / 4))
+
+    @functools.cached_property
+    def _range(self) -> tuple[Array, Array]:
+        return self._flat.min(axis=1), self._flat.max(axis=1)
+
+    @functools.cached_property
+    def _unit(self) -> Array:
+        """A power of two near the largest value. In such units no square overflows or vanishes."""
+        return np.asarray(np.ldexp(0.5, np.frexp(np.abs(self._range).max(axis=0))[1]))
 
     @functools.cached_property
     def _squares(self) -> Array:
+        """The squared deviations from the mean, in `_unit`s."""
         deviations = self._values - self.mean[:, None, None]
+        deviations /= self._unit[:, None, None]
         return np.asarray(np.square(deviations, out=deviations))
 
     @functools.cached_property
@@ -147,7 +176,9 @@ def effective_size(chains: Array) -> Array:
     time = 2 * np.minimum.accumulate(pairs, axis=1).sum(axis=1, where=counted) + final - 1
     size = count * draws
     found = np.where(np.isnan(rho[:, 1]), np.nan, size / np.maximum(time, 1 / math.log10(size)))
-    return np.where(np.ptp(chains, axis=(1, 2)) < np.finfo(float).resolution, size, found)
+    low, high = chains.min(axis=(1, 2)), chains.max(axis=(1, 2))
+    is_constant = high - low <= np.finfo(float).resolution * np.maximum(abs(low), abs(high))
+    return np.where(is_constant & np.isfinite(high - low), size, found)
 
 
 def _split(values: Array) -> Array:
@@ -186,20 +217,19 @@ def _normal_scores(ordered: Array, order: Array) -> Array:
     return scores
 
 
-def _moments(chains: Array) -> tuple[Array, Array]:
+def _moments(chains: Array) -> Moments:
     means = chains.mean(axis=2)
     deviations = chains - means[..., None]
-    return means, np.einsum("pcd,pcd->pc", deviations, deviations) / (chains.shape[2] - 1)
+    return Moments(means, np.einsum("pcd,pcd->pc", deviations, deviations) / (chains.shape[2] - 1))
 
 
-def _r_hat(chains: Array) -> Array:
-    (means, variances), draws = _moments(chains), chains.shape[2]
-    ratio = means.var(axis=1, ddof=1) / variances.mean(axis=1)
+def _r_hat(moments: Moments, draws: int) -> Array:
+    ratio = moments.means.var(axis=1, ddof=1) / moments.variances.mean(axis=1)
     return np.asarray(np.sqrt(ratio + (draws - 1) / draws))
 
 
-def _nested(chains: Array, members: Array) -> Array:
-    means, variances = (moment[:, members] for moment in _moments(chains))
+def _nested(moments: Moments, members: Array) -> Array:
+    means, variances = (moment[:, members] for moment in moments)
     within = (variances.mean(axis=2) + means.var(axis=2, ddof=1)).mean(axis=1)
     return np.asarray(np.sqrt(1 + means.mean(axis=2).var(axis=1, ddof=1) / within))
 

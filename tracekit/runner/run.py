@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from tracekit.cluster.crew import Crew
+from tracekit.runner.convergence import check_convergence
 from tracekit.runner.display.progress import Display, choose_display
 from tracekit.runner.display.tally import plural
 from tracekit.runner.frontends import own_precision
@@ -48,7 +49,9 @@ def run(
         if outline is None:
             assert stored is not None
             display.say(f"{destination.target} already has these draws.")
-            return Trace(Source(destination.info, destination.target, stored.manifest))
+            trace = Trace(Source(destination.info, destination.target, stored.manifest))
+            check_convergence(host, trace, request.budget, stop, display)
+            return trace
         stop.defer()
         pipeline = Pipeline(
             _open_store(destination, stored, outline), destination.target, outline.writes

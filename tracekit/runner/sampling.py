@@ -2,6 +2,7 @@
 
 import functools
 
+from tracekit.runner.convergence import check_convergence
 from tracekit.runner.display.progress import Display
 from tracekit.runner.display.tally import Tally
 from tracekit.runner.hosts.host import Going, Host
@@ -52,7 +53,7 @@ class Sampling:
                     host.close("failed" if isinstance(error, Exception) else "stopped", "error")
                 self._display.say(tally.outcome())
             raise
-        self._give_verdict()
+        self._give_verdict(host)
         self._call_back()
 
     def _advance(self, host: Host) -> str | None:
@@ -92,7 +93,7 @@ class Sampling:
             if answer is True or (single and answer):
                 self._stop.request("callback")
 
-    def _give_verdict(self) -> None:
+    def _give_verdict(self, host: Host) -> None:
         display, limits = self._display, self._outline.depth_limits
         self._stop.advice = outcome = self._tally.outcome()
         if self._pipeline.store.committed.status == "stopped":
@@ -100,6 +101,9 @@ class Sampling:
             return
         display.say(outcome)
         problems = self._tally.problems(limits and limits[1])
+        if not problems and limits:
+            display.say("No divergences, and no tree reached the maximum depth.")
+        check_convergence(host, self._so_far(), self._request.budget, self._stop, display)
         if self._shortfall:
             problems.append(
                 f"The run reached its cap of draws unconverged: {self._shortfall}. Resume it with "
@@ -109,8 +113,6 @@ class Sampling:
             display.say("Every parameter meets the targets for ESS and R-hat.")
         for line in problems:
             display.warn(line)
-        if not problems and limits:
-            display.say("No divergences, and no tree reached the maximum depth.")
 
 
 def _finalizes_quickly(destination: Destination, tally: Tally) -> bool:

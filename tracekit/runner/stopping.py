@@ -38,6 +38,9 @@ class Stop:
     def request(self, reason: str) -> None:
         self.reason = self.reason or reason
 
+    def was_signalled(self) -> bool:
+        return bool(self._signals)
+
     def is_due(self) -> bool:
         if time.monotonic() >= self._deadline:
             self.request("max_time")

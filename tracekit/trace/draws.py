@@ -74,7 +74,7 @@ class Draws:
         result, first = None, 0
         for stretch in self.stretches:
             inside = (first <= wanted) & (wanted < first + len(stretch.draws))
-            stored = _compact(wanted[inside] - first + stretch.draws.start)
+            stored = _compact((wanted[inside] - first) * stretch.draws.step + stretch.draws.start)
             values = self.source.read(stretch.array, [chains, stored, *rest])
             if inside.all():
                 return values

@@ -12,14 +12,17 @@ from typing import Self
 from tracekit.cluster.crew import Crew, Task
 from tracekit.cluster.errand import Link, pack
 from tracekit.cluster.guests import admit, check_reach, revoke
+from tracekit.diagnostics.verdict import CUT_SHORT, Verdict
 from tracekit.errors import ClusterError, ResumeError, SinkError
 from tracekit.manifest import Manifest, Status
+from tracekit.runner.convergence import judge_run
 from tracekit.runner.display.tally import ChainTally, plural
 from tracekit.runner.hosts.host import Going
 from tracekit.runner.hosts.ledger import PROBES, Ledger
 from tracekit.runner.hosts.legs import Leg, Report, Run
 from tracekit.runner.outline import Outline
 from tracekit.runner.settings import Request
+from tracekit.runner.stopping import Stop
 from tracekit.runner.until import Until
 from tracekit.trace.trace import Trace
 from tracekit.writer.create import Destination, open_sink
@@ -35,7 +38,9 @@ class OnCluster:
         self._threads: dict[str, int] = {}
         """For each worker that knows the run, how many groups it advances at a time."""
         self._tickets: dict[Task, str] = {}
-        self._written, self._waited = 0, 0.0
+        self._written = 0
+        self._waited: dict[str, float] = {}
+        """For each worker, the seconds that its finished legs waited for the sink."""
 
     def __enter__(self) -> Self:
         return self
@@ -110,6 +115,14 @@ class OnCluster:
             return "the check was cut short"
         return found
 
+    def verdict(self, trace: Trace, budget: int, stop: Stop) -> Verdict:
+        check = functools.partial(_verdict, trace, budget)
+        try:
+            found: Verdict = self._crew.ask(check, lambda: not stop.was_signalled())
+        except InterruptedError:
+            return CUT_SHORT
+        return found
+
     def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
         with contextlib.suppress(SinkError):  # the last commit reports it
             for ticket in self._tickets.values():
@@ -140,7 +153,8 @@ class OnCluster:
             self._threads.pop(task.worker, None)
             return
         self._threads[task.worker] = report.threads
-        self._written, self._waited = self._written + report.written, self._waited + report.waited
+        self._written += report.written
+        self._waited[task.worker] = self._waited.get(task.worker, 0) + report.waited
         for entry, chains in ((entry, self._groups[entry]) for entry in report.tallies):
             self._going.pipeline.call(lambda store: store.adopt(entry, report.saved[entry]))  # noqa: B023
             self._ledger.saved[chains.start : chains.stop] = report.tallies[entry]
@@ -166,13 +180,20 @@ class OnCluster:
             chains[group.start : group.stop] = [ChainTally(*row) for row in rows]
         tally.chains[:] = chains
         pipeline.bytes_written = self._written + sum(message[1] for message in messages)
-        pipeline.seconds_waited = self._waited + sum(message[2] for message in messages)
+        waited = dict(self._waited)
+        for task in (task for task in self._tickets if task.message):
+            waited[task.worker] = waited.get(task.worker, 0) + task.message[2]
+        pipeline.seconds_waited = max(waited.values(), default=0)  # workers wait side by side
         self._going.on_progress()
 
 
 def _shortfall(until: Until, trace: Trace, budget: int, link: Link) -> str | None:
     with trace:
         return until.shortfall(trace, budget, lambda: link.say(0))
+
+
+def _verdict(trace: Trace, budget: int, link: Link) -> Verdict:
+    return judge_run(trace, budget, lambda: link.say(0))
 
 
 def _check_groups_have_own_shards(manifest: Manifest) -> None:

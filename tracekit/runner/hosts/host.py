@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from tracekit.diagnostics.verdict import Verdict
 from tracekit.manifest import Status
 from tracekit.runner.display.tally import Tally
 from tracekit.runner.outline import Outline
@@ -42,5 +43,8 @@ class Host(Protocol):
     def commit(self) -> None: ...
 
     def shortfall(self, until: Until, trace: Trace) -> str | None: ...
+
+    def verdict(self, trace: Trace, budget: int, stop: Stop) -> Verdict:
+        """Judge the convergence of a complete run. A signal cuts that short."""
 
     def close(self, status: Status, reason: str, *, finalize: bool = True) -> None: ...

@@ -1,7 +1,9 @@
 """The usual host: this process."""
 
+from tracekit.diagnostics.verdict import Verdict
 from tracekit.manifest import Status
 from tracekit.runner.compiled.compiling import preparing
+from tracekit.runner.convergence import judge_run
 from tracekit.runner.hosts.checkpoints import Checkpoints
 from tracekit.runner.hosts.host import Going
 from tracekit.runner.hosts.loop import BlockLoop
@@ -10,6 +12,7 @@ from tracekit.runner.model.faults import model_errors
 from tracekit.runner.outline import Outline
 from tracekit.runner.prepare import Prepared, prepare
 from tracekit.runner.settings import Request
+from tracekit.runner.stopping import Stop
 from tracekit.runner.until import Until
 from tracekit.trace.trace import Trace
 from tracekit.writer.resume import Stored
@@ -60,6 +63,9 @@ class ThisProcess:
 
     def shortfall(self, until: Until, trace: Trace) -> str | None:
         return until.shortfall(trace, self.prepared.outline.checks, self._stop.is_due)
+
+    def verdict(self, trace: Trace, budget: int, stop: Stop) -> Verdict:
+        return judge_run(trace, budget, stop.was_signalled)
 
     def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
         self.checkpoints.close(status, reason, finalize=finalize)

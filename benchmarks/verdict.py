@@ -1,0 +1,110 @@
+"""How often the verdict objects to a healthy run, and what it costs. Prints lines of JSON.
+
+python benchmarks/verdict.py false-alarms
+python benchmarks/verdict.py cost
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+import tracekit
+from correctness import sample
+from tracekit.runner.convergence import judge_run
+from workloads import logistic, logistic_data, outer, plain
+
+
+def assorted():
+    """Skewed, bounded and heavy-tailed parameters."""
+    numpyro.sample("rate", dist.Gamma(2, 3).expand([5]))
+    numpyro.sample("chance", dist.Beta(1, 8).expand([5]))
+    numpyro.sample("shares", dist.Dirichlet(jnp.arange(1.0, 6)))
+    numpyro.sample("heavy", dist.StudentT(4).expand([5]))
+    numpyro.sample("factor", dist.LKJCholesky(3, 2))
+
+
+def correlated(size):
+    lags = np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
+    numpyro.sample("x", dist.MultivariateNormal(jnp.zeros(size), 0.9**lags))
+
+
+def groups(size):
+    """A non-centred hierarchy with one observation for each group."""
+    y = np.random.default_rng(0).normal(1, 1.2, size)
+    mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfNormal())
+    offset = numpyro.sample("offset", dist.Normal().expand([size]))
+    numpyro.sample("y", dist.Normal(mu + tau * offset, 1), obs=y)
+
+
+REGRESSION = logistic_data(500, 10)
+MANY = {"chain_method": "vectorized", "warmup": 200}
+HEALTHY_RUNS = [
+    (plain, {"size": 1}, {"chains": 1, "draws": 200}),
+    (plain, {"size": 1}, {"chains": 4, "draws": 20_000}),
+    (plain, {"size": 10}, {"chains": 2, "draws": 100, "warmup": 100}),
+    (plain, {"size": 100}, {"chains": 256, "draws": 40, **MANY}),
+    (plain, {"size": 1000}, {"chains": 4, "draws": 1000}),
+    (plain, {"size": 1000}, {"chains": 8, "draws": 100, "adaptation": "stan", "warmup": 200}),
+    (plain, {"size": 10_000}, {"chains": 4, "draws": 200, "warmup": 200}),
+    (plain, {"size": 100_000}, {"chains": 2, "draws": 100, "warmup": 150}),
+    (assorted, {}, {"chains": 1, "draws": 1000}),
+    (assorted, {}, {"chains": 4, "draws": 1000, "precision": "float64"}),
+    (assorted, {}, {"chains": 256, "draws": 100, **MANY}),
+    (correlated, {"size": 20}, {"chains": 4, "draws": 500, "adaptation": "stan"}),
+    (correlated, {"size": 50}, {"chains": 16, "draws": 200}),
+    (correlated, {"size": 200}, {"chains": 4, "draws": 1000, "thin": 5}),
+    (groups, {"size": 8}, {"chains": 4, "draws": 1000}),
+    (groups, {"size": 8}, {"chains": 256, "draws": 50, "pool_adaptation": True, **MANY}),
+    (groups, {"size": 300}, {"chains": 4, "draws": 1000}),
+    (logistic, REGRESSION, {"chains": 2, "draws": 300, "warmup": 300}),
+    (logistic, REGRESSION, {"chains": 4, "draws": 1000, "adaptation": "stan"}),
+    (logistic, REGRESSION, {"chains": 64, "draws": 100, **MANY}),
+]
+
+
+def false_alarms(repeats):
+    """Divergences and deep trees are counted, not inferred, so their warnings are left out."""
+    alarms = 0
+    for number, (model, data, options) in enumerate(HEALTHY_RUNS):
+        for seed in range(number * repeats, (number + 1) * repeats):
+            with tempfile.TemporaryDirectory() as folder:
+                _, said = sample(model, f"{folder}/run.zarr", data, seed=seed, **options)
+            if said := [line for line in said if "transitions after warmup" not in line]:
+                alarms += 1
+                print(json.dumps({"model": model.__name__, "seed": seed, **options, "said": said}))
+    print(json.dumps({"runs": len(HEALTHY_RUNS) * repeats, "false_alarms": alarms}))
+
+
+def cost(repeats):
+    """The time of a call of `sample` on outer, and of its verdict when that is repeated alone."""
+    whole, verdict = [], []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            sample(outer, f"{folder}/run.zarr", {}, warmup=200, precision="float64")
+            sampled = time.perf_counter()
+            judge_run(tracekit.open(f"{folder}/run.zarr"), 256 * 2**20, lambda: False)
+            whole.append(sampled - started)
+            verdict.append(time.perf_counter() - sampled)
+    seconds = {"sample": statistics.median(whole), "verdict": statistics.median(verdict)}
+    print(json.dumps({**seconds, "share": seconds["verdict"] / seconds["sample"]}))
+
+
+def main():
+    questions = {"false-alarms": false_alarms, "cost": cost}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", choices=questions)
+    parser.add_argument("--repeats", type=int, default=5)
+    given = parser.parse_args()
+    questions[given.question](given.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""A bounded sample of a trace's parameters and draws, for checks that must stay cheap.
+
+The choice depends on shapes alone, so the budget and the sink cannot change a verdict.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tracekit.arrays import Region
+from tracekit.diagnostics.batches import Box
+from tracekit.layout.chunks import Shape, tile_of
+from tracekit.trace.draws import Draws, Stretch
+
+MAX_PARAMETERS = 1000
+MAX_DRAWS = 8000
+"""Of one parameter, over all chains."""
+MIN_DRAWS_PER_CHAIN = 20
+# A box costs as much to read as the chunks that it touches, so there are only a few.
+_BOXES_PER_VARIABLE = 4
+
+
+def thinned(draws: Draws) -> Draws:
+    """Return evenly spaced draws from the whole length of each chain."""
+    step = math.ceil(draws.count / max(MAX_DRAWS // draws.chains, MIN_DRAWS_PER_CHAIN))
+    stretches = [Stretch(each.array, each.draws[:: max(step, 1)]) for each in draws.stretches]
+    return dataclasses.replace(draws, stretches=stretches)
+
+
+def choose_parameters(variables: Mapping[str, Draws]) -> list[Box]:
+    """Take the small variables whole, and share what is left among the large ones."""
+    sizes = {name: draws.size for name, draws in variables.items() if draws.size}
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    boxes: list[Box] = []
+    left = MAX_PARAMETERS
+    for done, name in enumerate(by_size):
+        if left == 0:
+            break
+        share = max(left // (len(by_size) - done), 1)
+        for region in _spread_over(variables[name].shape, share):
+            boxes.append((name, region))
+            left -= math.prod(axis.stop - axis.start for axis in region)
+    return boxes
+
+
+def _spread_over(shape: Shape, parameters: int) -> list[Region]:
+    """Return boxes with at most so many parameters in all, from a variable's start to its end."""
+    count = 1 if math.prod(shape) <= parameters else min(_BOXES_PER_VARIABLE, parameters)
+    tile = tile_of(shape, parameters // count)
+    grid = [math.ceil(size / length) for size, length in zip(shape, tile, strict=True)]
+    places = np.unique(np.linspace(0, math.prod(grid) - 1, count).astype(int))
+    return [
+        tuple(
+            slice(int(index) * length, min((int(index) + 1) * length, size))
+            for index, length, size in zip(np.unravel_index(place, grid), tile, shape, strict=True)
+        )
+        for place in places
+    ]
