@@ -22,6 +22,7 @@ from hard_posteriors import CENTRED_SITES, MODELS, data_of
 
 STRANDED_BELOW = 1000
 """Within one of these posteriors, the log density ranges over a few hundred at most."""
+MIN_SHARE_OF_MOVES = 0.02
 
 
 def sample(model, target, data, **options):
@@ -33,9 +34,11 @@ def sample(model, target, data, **options):
 
 
 def stranded_chains(trace):
-    """Return the chains whose median log density is far below the best chain's."""
-    medians = np.median(trace.sample_stats["lp"], axis=1)
-    return np.flatnonzero(~(medians > medians.max() - STRANDED_BELOW)).tolist()
+    """Return the chains that hardly move, or whose log density is far below the best chain's."""
+    log_density = trace.sample_stats["lp"].values
+    medians, moves = np.median(log_density, axis=1), (np.diff(log_density) != 0).mean(axis=1)
+    is_sound = (medians > medians.max() - STRANDED_BELOW) & (moves > MIN_SHARE_OF_MOVES)
+    return np.flatnonzero(~is_sound).tolist()
 
 
 def make_reference(model, draws=5000):
@@ -70,7 +73,8 @@ def measure(model, question, references, **options):
         if question == "stranded":
             medians = np.median(trace.sample_stats["lp"], axis=1)
             return {"stranded": stranded_chains(trace), "lp_range": round(float(np.ptp(medians)))}
-        table = tracekit.summary(trace, progress=False)
+        with warnings.catch_warnings(action="ignore"):  # it repeats what `sample` said
+            table = tracekit.summary(trace, progress=False)
     reference = stored_reference(model, references)
     return {
         "largest_error": round(errors_from(reference, table).max(), 1),

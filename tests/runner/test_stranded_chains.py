@@ -78,6 +78,17 @@ def test_no_chain_is_stranded_on_real_data(sample, model, options):
 
 @needs_data
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
+def test_a_chain_that_ends_warmup_in_a_funnels_neck_can_leave_it(sample):
+    """One chain in 70 ends there with steps much shorter than their average."""
+    model = hard_posteriors.eight_schools
+    data = hard_posteriors.data_of(model)
+    trace = sample(model, model_kwargs=data, chains=256, warmup=1000, draws=1000)
+    assert stranded_chains(trace) == []
+
+
+@needs_data
+@pytest.mark.slow
 def test_the_commands_give_the_references_means_on_real_data(target, tmp_path, capsys):
     model, data = f"{hard_posteriors.__file__}:GLMM_Poisson", "GLMM_Poisson.data.json"
     assert main(["sample", model, str(target), "--data", f"{hard_posteriors.FOLDER}/{data}"]) == 0

@@ -1,9 +1,11 @@
 """Warmup's schedule, and what it learns at each iteration.
 
 The metric comes from two overlapping windows: the older gives the estimate, and at a swap the
-newer takes its place. The last 15% of warmup tunes the step size alone.
+newer takes its place. The last 15% of warmup tunes the step size alone, and ends with a short
+trial of the final one.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +25,9 @@ _GROWTH = 1.5
 _MOST_RANK = 64
 _UPDATE_EVERY = 40
 _LAST_TUNING = 50
+_MAX_TRIAL = 10
+_STUCK_BELOW = 0.01  # an acceptance rate
+_SHRINKAGE = 0.6
 
 _start_averaging, _average = dual_averaging()
 
@@ -129,15 +134,34 @@ class Warmup:
         averaging = _average(error, learnt.averaging)
         latest, mean = averaging[:2]
         restart = troubled & (
-            done == max(self.length - _LAST_TUNING, _metric_is_final(self.length))
+            done == max(self._tuned - _LAST_TUNING, _metric_is_final(self.length))
         )
         fresh = (mean, mean, *_start_averaging(mean)[2:])
-        averaging = tuple(jnp.where(restart, *pair) for pair in zip(fresh, averaging, strict=True))
+        averaging = _where(restart, fresh, averaging)
+        tried_out = self._after_trial(learnt.averaging, outcome)
+        averaging = _where(done > self._tuned, tried_out, averaging)
         limits = np.finfo(mean.dtype)
-        step = jnp.clip(
-            jnp.exp(jnp.where(done == self.length, mean, latest)), limits.tiny, limits.max
-        )
+        log_step = jnp.where(done >= self._tuned, averaging[1], latest)
+        step = jnp.clip(jnp.exp(log_step), limits.tiny, limits.max)
         return learnt._replace(step_size=step, averaging=averaging, troubled=troubled)
+
+    @property
+    def _tuned(self) -> int:
+        """The iteration at which dual averaging ends, and the trial of its result begins.
+
+        Pooled chains need no trial, as their shared step hardly varies by then.
+        """
+        return self.length if self.pooled else self.length - min(self.length // 30, _MAX_TRIAL)
+
+    def _after_trial(self, averaging: Any, outcome: Outcome) -> Any:
+        """Shorten the final step if the chain is stuck with it.
+
+        Dual averaging follows a chain into a funnel's neck with ever shorter steps. With their
+        much longer average, a chain that ended warmup there might never move again.
+        """
+        latest, mean, *rest = averaging
+        is_stuck = ~outcome.moved & (outcome.accepted < _STUCK_BELOW)
+        return latest, jnp.where(is_stuck, mean + math.log(_SHRINKAGE), mean), *rest
 
     def _diagonal(self, learnt: Learnt, done: Any, sample: Any, moved: Any) -> Learnt:
         count, mean, squares = learnt.memory
@@ -185,3 +209,7 @@ class Warmup:
 
     def _rows(self, size: int) -> int:
         return max(min(256 if size <= 128 else 128 if size <= 4096 else 48, self.length), 1)
+
+
+def _where(condition: Any, these: tuple[Any, ...], those: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(jnp.where(condition, *pair) for pair in zip(these, those, strict=True))
