@@ -201,3 +201,16 @@ def test_an_older_file_keeps_its_log_likelihood_in_the_sample_stats(tmp_path):
     xr.testing.assert_equal(old.elpd_i, new.elpd_i)
     copy = tracekit.convert(tmp_path / "old.nc", tmp_path / "copy.zarr")
     assert tracekit.loo(copy).elpd == pytest.approx(new.elpd)
+
+
+@pytest.mark.parametrize("statistics", [200, 7], ids=["with statistics", "of other draws"])
+def test_the_summary_of_a_file_names_its_odd_chain(tmp_path, statistics):
+    rng, dims = np.random.default_rng(0), ("chain", "draw")
+    groups = {
+        "posterior": xr.Dataset({"x": (dims, rng.normal([[0], [5], [0]], size=(3, 200)))}),
+        "sample_stats": xr.Dataset({"lp": (dims, rng.normal(size=(3, statistics)))}),
+    }
+    xr.DataTree.from_dict(groups).to_netcdf(tmp_path / "theirs.nc", engine="h5netcdf")
+    with pytest.warns(tracekit.TracekitWarning) as caught:
+        tracekit.summary(tmp_path / "theirs.nc")
+    assert "In chain 1, 'x' is " in str(caught[-1].message)
