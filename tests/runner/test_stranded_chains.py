@@ -56,6 +56,23 @@ def test_a_narrow_posterior_far_from_the_start(sample):
     np.testing.assert_allclose(trace.posterior["level"].mean("draw"), 3000, atol=0.1)
 
 
+@pytest.mark.slow
+def test_a_pooled_chain_leaves_a_start_that_is_too_stiff_for_the_shared_step(sample):
+    y = np.linspace(-1, 1, 8)
+
+    def non_centred():
+        scale = numpyro.sample("scale", dist.HalfNormal())
+        offset = numpyro.sample("offset", dist.Normal().expand([len(y)]))
+        numpyro.sample("y", dist.Normal(scale * offset), obs=y)
+
+    starts = [{"scale": scale, "offset": y / scale} for scale in [12.0] * 4 + [0.5] * 124]
+    options = {"chains": len(starts), "warmup": 200, "pool_adaptation": True}
+    trace = sample(non_centred, initial_values=starts, **options)
+    assert stranded_chains(trace) == []
+    assert trace.posterior["scale"].max() < 5
+    assert len(np.unique(trace.sample_stats["step_size"])) == 1
+
+
 @needs_data
 @pytest.mark.slow
 @pytest.mark.parametrize(

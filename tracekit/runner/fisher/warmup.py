@@ -142,6 +142,8 @@ class Warmup:
         averaging = _where(done > self._tuned, tried_out, averaging)
         limits = np.finfo(mean.dtype)
         log_step = jnp.where(done >= self._tuned, averaging[1], latest)
+        if self.pooled:
+            log_step += self._own_shortening(learnt, done, outcome)
         step = jnp.clip(jnp.exp(log_step), limits.tiny, limits.max)
         return learnt._replace(step_size=step, averaging=averaging, troubled=troubled)
 
@@ -149,7 +151,7 @@ class Warmup:
     def _tuned(self) -> int:
         """The iteration at which dual averaging ends, and the trial of its result begins.
 
-        Pooled chains need no trial, as their shared step hardly varies by then.
+        Pooled chains have no trial, as they end with one step, which hardly varies by then.
         """
         return self.length if self.pooled else self.length - min(self.length // 30, _MAX_TRIAL)
 
@@ -162,6 +164,17 @@ class Warmup:
         latest, mean, *rest = averaging
         is_stuck = ~outcome.moved & (outcome.accepted < _STUCK_BELOW)
         return latest, jnp.where(is_stuck, mean + math.log(_SHRINKAGE), mean), *rest
+
+    def _own_shortening(self, learnt: Learnt, done: Any, outcome: Outcome) -> Any:
+        """Return the logarithm of the share of the pooled step that this chain takes next.
+
+        A chain that starts in a stiff region cannot move with the step that suits the others. So
+        until the metric is final, its step halves while it is stuck, and doubles back after that.
+        """
+        before = jnp.log(learnt.step_size) - learnt.averaging[0]
+        change = jnp.where(outcome.accepted < _STUCK_BELOW, -math.log(2), math.log(2))
+        is_free = (done > 1) & (done < _metric_is_final(self.length))
+        return jnp.where(is_free, jnp.minimum(before + change, 0), 0)
 
     def _diagonal(self, learnt: Learnt, done: Any, sample: Any, moved: Any) -> Learnt:
         count, mean, squares = learnt.memory
