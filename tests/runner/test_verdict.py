@@ -11,7 +11,7 @@ import pytest
 from numpyro.distributions import constraints
 
 import tracekit
-from support import spy_sink
+from support import python, spy_sink
 from tracekit.cli import main
 
 IN_TWO_MODES = [{"level": level} for level in (10.0, 10.0, -10.0, 10.0)]
@@ -184,3 +184,13 @@ def test_draws_that_cannot_be_read_back_are_kept_and_reported(target):
     said = warnings_of(normals, target, sink=spy_sink(read=fail))
     assert re.search("convergence could not be checked: .*the disk is asleep", said)
     assert tracekit.open(target).status == "complete"
+
+
+def test_a_run_and_its_verdict_load_neither_pandas_nor_xarray(target):
+    """They would add some 50 MiB to every run."""
+    code = """
+        import json, sys, tracekit, workloads
+        tracekit.sample(workloads.plain, sys.argv[1], (3,), draws=100, warmup=50, chains=1)
+        print(json.dumps(list(sys.modules)))
+    """
+    assert not {"pandas", "xarray"} & set(python(code, target))

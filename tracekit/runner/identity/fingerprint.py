@@ -15,7 +15,6 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.manifest import Manifest
 from tracekit.runner.compiled.cache import processor
-from tracekit.runner.model.alignment import label_digests
 from tracekit.runner.model.problem import Problem
 
 _SETTINGS = (
@@ -74,6 +73,14 @@ def fingerprint(problem: Problem) -> dict[str, Any]:
 
 def data_digests(problem: Problem) -> dict[str, str | None]:
     return {name: _digest(value) for name, value in problem.data().items()}
+
+
+def label_digests(problem: Problem) -> dict[str, str]:
+    """Digest the labels that the model itself holds, which `sample(coords=...)` may override."""
+    return {
+        dim: hashlib.sha256(repr(list(map(str, labels))).encode()).hexdigest()[:16]
+        for dim, labels in problem.coords.items()
+    }
 
 
 def changed_data(stored: Manifest, problem: Problem) -> list[str]:

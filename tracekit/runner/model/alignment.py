@@ -1,6 +1,5 @@
 """Matching a latent's stored draws to the model by label, where its labels have changed."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,16 +10,9 @@ from numpy.typing import NDArray
 from tracekit.checks import listing
 from tracekit.encoding.coords import as_stored
 from tracekit.errors import ModelError, warn
+from tracekit.runner.identity.fingerprint import label_digests
 from tracekit.runner.model.problem import Problem
 from tracekit.trace.trace import Trace
-
-
-def label_digests(problem: Problem) -> dict[str, str]:
-    """Digest the labels that the model itself holds, which `sample(coords=...)` may override."""
-    return {
-        dim: hashlib.sha256(repr(list(map(str, labels))).encode()).hexdigest()[:16]
-        for dim, labels in problem.coords.items()
-    }
 
 
 class Alignment:
