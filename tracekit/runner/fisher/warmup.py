@@ -28,6 +28,8 @@ _LAST_TUNING = 50
 _MAX_TRIAL = 10
 _STUCK_BELOW = 0.01  # an acceptance rate
 _SHRINKAGE = 0.6
+_POOLED_SHRINKAGE = 0.9
+_MANY_STUCK = 1 / 16  # the share of pooled chains at which that applies in full
 
 _start_averaging, _average = dual_averaging()
 
@@ -149,21 +151,23 @@ class Warmup:
 
     @property
     def _tuned(self) -> int:
-        """The iteration at which dual averaging ends, and the trial of its result begins.
-
-        Pooled chains have no trial, as they end with one step, which hardly varies by then.
-        """
-        return self.length if self.pooled else self.length - min(self.length // 30, _MAX_TRIAL)
+        """The iteration at which dual averaging ends, and the trial of its result begins."""
+        return self.length - min(self.length // 30, _MAX_TRIAL)
 
     def _after_trial(self, averaging: Any, outcome: Outcome) -> Any:
-        """Shorten the final step if the chain is stuck with it.
+        """Shorten the final step if a chain is stuck with it.
 
         Dual averaging follows a chain into a funnel's neck with ever shorter steps. With their
         much longer average, a chain that ended warmup there might never move again.
         """
         latest, mean, *rest = averaging
         is_stuck = ~outcome.moved & (outcome.accepted < _STUCK_BELOW)
-        return latest, jnp.where(is_stuck, mean + math.log(_SHRINKAGE), mean), *rest
+        change = jnp.where(is_stuck, math.log(_SHRINKAGE), 0)
+        if self.pooled:
+            # Among hundreds of chains a few are stuck by chance, and must not slow all the rest.
+            weight = jnp.minimum(lax.pmean(is_stuck.astype(mean.dtype), CHAINS) / _MANY_STUCK, 1)
+            change = weight * math.log(_POOLED_SHRINKAGE)
+        return latest, mean + change, *rest
 
     def _own_shortening(self, learnt: Learnt, done: Any, outcome: Outcome) -> Any:
         """Return the logarithm of the share of the pooled step that this chain takes next.
