@@ -10,7 +10,6 @@ from tracekit.trace.trace import Trace
 
 MOST_R_HAT = 1.01
 LEAST_ESS = 400
-LEAST_BFMI = 0.3
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,8 @@ def formatted(table: Any) -> list[list[str]]:
 
 
 def transitions(trace: Trace) -> Transitions:
+    from tracekit.diagnostics.sampler_stats import estimate_bfmi
+
     stats = trace.sample_stats if "sample_stats" in trace.groups else {}
 
     def by_chain(name: str, statistic: Any) -> Any:
@@ -53,10 +54,7 @@ def transitions(trace: Trace) -> Transitions:
         return np.array([statistic(chain.values) for chain in stats[name]])
 
     def bfmi(energy: Any) -> float:
-        spread = energy.var(dtype=float, ddof=1) if len(energy) > 1 else 0
-        return (
-            float(np.square(np.diff(energy), dtype=float).mean() / spread) if spread else math.nan
-        )
+        return float(estimate_bfmi(energy)) if len(energy) > 1 else math.nan
 
     counts = (by_chain(name, np.count_nonzero) for name in ("diverging", "reached_max_tree_depth"))
     return Transitions(next(counts), next(counts), by_chain("energy", bfmi))
@@ -87,6 +85,7 @@ def convergence_problems(table: Any) -> list[str]:
 
 def sampler_problems(found: Transitions, trace: Trace) -> list[str]:
     from tracekit.diagnostics.comparison import named_chains
+    from tracekit.diagnostics.sampler_stats import MIN_BFMI
 
     problems, draws = [], trace.chains * trace.draws
     if found.divergences is not None and (count := found.divergences.sum()):
@@ -99,9 +98,9 @@ def sampler_problems(found: Transitions, trace: Trace) -> list[str]:
             f"{count:,} of {draws:,} stored transitions reached the maximum tree depth, "
             "so chains may mix slowly."
         )
-    if found.bfmi is not None and len(low := np.flatnonzero(found.bfmi < LEAST_BFMI)):
+    if found.bfmi is not None and len(low := np.flatnonzero(found.bfmi < MIN_BFMI)):
         problems.append(
-            f"The energy's BFMI is below {LEAST_BFMI} in {named_chains(trace, low)}, "
+            f"The energy's BFMI is below {MIN_BFMI} in {named_chains(trace, low)}, "
             "which may miss the posterior's tails."
         )
     return problems

@@ -8,8 +8,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summarise
@@ -105,6 +103,5 @@ def _series(trace: Trace, var_names: Any, rows: Any) -> Iterator[Any]:
     variables = list(trace._real_variables("posterior", var_names).values())
     starts = [0, *itertools.accumulate(draws.size for draws in variables)]
     for row in rows:
-        draws = variables[place := bisect.bisect_right(starts, row) - 1]
-        region = tuple(slice(i, i + 1) for i in np.unravel_index(row - starts[place], draws.shape))
-        yield draws.read(range(draws.chains), range(draws.count), region)[..., 0].astype(float)
+        place = bisect.bisect_right(starts, row) - 1
+        yield variables[place].read_parameter(row - starts[place])

@@ -91,7 +91,7 @@ class Limits:
 
     @property
     def _error_variance(self) -> float:
-        """That of a half-chain's mean, as a share of the parameter's own variance."""
+        """The variance of a half-chain's mean, as a share of the parameter's own variance."""
         effective = min(self.iterations / 2 / _ITERATIONS_PER_EFFECTIVE_DRAW, _MAX_EFFECTIVE_DRAWS)
         return 1 / effective + 1 / (self.draws // 2)
 

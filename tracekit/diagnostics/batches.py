@@ -30,7 +30,7 @@ _SLAB_BYTES = 8 * MIB
 _SLABS = 6  # one being worked on, the next, and the sink's copies of that
 _LEAST_SLAB = 512 * KIB
 _BOOKKEEPING = 2 * MIB
-_MODEST_BUDGET = 32 * MIB
+_MAX_SMALL_BUDGET = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def plan_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
     return BatchPlan(threads, max(min(working // threads, _BATCH_BYTES), batch), slab)
 
 
-def plan_modestly(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
-    """Plan for series of bounded length, in any budget that could write them."""
+def plan_small_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
+    """Plan for thinned series. A budget that `plan_batches` refuses gets the smallest plan."""
     with contextlib.suppress(BudgetError):
-        return plan_batches(variables, min(budget, _MODEST_BUDGET))
+        return plan_batches(variables, min(budget, _MAX_SMALL_BUDGET))
     return BatchPlan(1, _LEAST_BATCH // 4, _LEAST_SLAB // 4)
 
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.arrays import Region
 from tracekit.diagnostics import sampler_stats
 from tracekit.diagnostics.agreement import Disagreement, Limits, disagreement
-from tracekit.diagnostics.batches import each_batch, plan_modestly
+from tracekit.diagnostics.batches import each_batch, plan_small_batches
 from tracekit.diagnostics.series import Array, Batch
 from tracekit.diagnostics.subsample import thinned
 from tracekit.trace.draws import Draws
@@ -73,7 +72,7 @@ class ChainComparison:
             log_density = {"lp": thinned(self._stats["lp"])}
             self._worst[_LOG_DENSITY] = _Worst(log_density["lp"])
             for _, at, found in each_batch(
-                log_density, measure, plan_modestly(log_density, budget)
+                log_density, measure, plan_small_batches(log_density, budget)
             ):
                 self._keep_worst(self._worst[_LOG_DENSITY], at, found)
 
@@ -139,8 +138,7 @@ class ChainComparison:
         """Return the chains at fault in one parameter, and sentences that say how."""
         draws = self._worst[name].draws
         index = tuple(map(int, np.unravel_index(position, draws.shape)))
-        region: Region = tuple(slice(i, i + 1) for i in index)
-        values = draws.read(range(draws.chains), range(draws.count), region)[..., 0].astype(float)
+        values = draws.read_parameter(position)
         subject = f"{name} at index {list(index)}" if index else name
         with np.errstate(all="ignore"):
             apart, drifting, furthest = self._limits(draws).culprits(Batch(values[None]))

@@ -33,14 +33,23 @@ def odd_step_sizes(step_sizes: Array) -> list[int]:
     return list(map(int, np.flatnonzero(~alike))) if usual > 0 else []
 
 
-def bfmi(energy: Draws) -> Array:
-    """Estimate each chain's Bayesian fraction of missing information (Betancourt 2016)."""
+def estimate_bfmi(energies: Array) -> Array:
+    """Estimate the Bayesian fraction of missing information (Betancourt 2016) along the last axis.
+
+    It is NaN where the energy never changes.
+    """
+    energies = energies.astype(float)
+    with np.errstate(all="ignore"):
+        jumps = np.square(np.diff(energies)).mean(axis=-1)
+        return np.asarray(jumps / energies.var(axis=-1, ddof=1))
+
+
+def recent_bfmi(energy: Draws) -> Array:
+    """Estimate each chain's E-BFMI from a bounded number of its last draws."""
     span = range(max(energy.count - _MAX_ENERGIES, 0), energy.count)
     together, chains, found = max(_READ_AT_ONCE // len(span), 1), range(energy.chains), []
     for first in chains[::together]:
-        values = energy.read(chains[first : first + together], span)[..., 0].astype(float)
-        with np.errstate(all="ignore"):
-            found.append(np.square(np.diff(values)).mean(axis=1) / values.var(axis=1, ddof=1))
+        found.append(estimate_bfmi(energy.read(chains[first : first + together], span)[..., 0]))
     return np.concatenate(found)
 
 

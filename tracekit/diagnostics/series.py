@@ -47,7 +47,7 @@ class Batch:
         variance = self._squares.sum(axis=(1, 2)) / (self._flat.shape[1] - 1)
         return np.asarray(self._unit * np.sqrt(variance))
 
-    @property
+    @functools.cached_property
     def has_nan(self) -> Array:
         return np.asarray(np.isnan(self._flat).any(axis=1))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tracekit.diagnostics import sampler_stats
-from tracekit.diagnostics.batches import each_batch, plan_modestly
+from tracekit.diagnostics.batches import each_batch, plan_small_batches
 from tracekit.diagnostics.comparison import (
     ChainComparison,
     iterations_of,
@@ -52,7 +52,7 @@ def judge(trace: Trace, names: Sequence[str], budget: int, give_up: Callable[[],
     variables = {name: thinned(stored[name]) for name in names if name in stored}
     comparison = ChainComparison(trace, variables, budget)
     if boxes := choose_parameters(variables):
-        for batch in each_batch(variables, measure, plan_modestly(variables, budget), boxes):
+        for batch in each_batch(variables, measure, plan_small_batches(variables, budget), boxes):
             comparison.add(*batch)
             if give_up():
                 return CUT_SHORT
@@ -83,7 +83,7 @@ def _checked(trace: Trace, variables: Mapping[str, Draws], comparison: ChainComp
 def _low_bfmi(trace: Trace) -> list[str]:
     if (energy := scalar_stats(trace).get("energy")) is None:
         return []
-    estimates = sampler_stats.bfmi(energy)
+    estimates = sampler_stats.recent_bfmi(energy)
     if not (low := sampler_stats.low_bfmi(estimates, trace.draws)):
         return []
     return [

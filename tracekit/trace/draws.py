@@ -66,6 +66,11 @@ class Draws:
         values = self.take(chains, draws, rest)
         return values.reshape(len(chains), len(draws), math.prod(map(len, rest)))
 
+    def read_parameter(self, position: int) -> NDArray[np.float64]:
+        """Read the parameter at this flat position in a draw, as (chain, draw)."""
+        region = tuple(slice(i, i + 1) for i in np.unravel_index(position, self.shape))
+        return self.read(range(self.chains), range(self.count), region)[..., 0].astype(float)
+
     def take(self, chains: Positions, draws: Positions, rest: Sequence[Positions]) -> NDArray[Any]:
         """The values at every combination of these positions."""
         chains = _compact(np.array([self.stored_chains[i] for i in chains], np.intp))

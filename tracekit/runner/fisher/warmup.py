@@ -136,21 +136,21 @@ class Warmup:
         averaging = _average(error, learnt.averaging)
         latest, mean = averaging[:2]
         restart = troubled & (
-            done == max(self._tuned - _LAST_TUNING, _metric_is_final(self.length))
+            done == max(self._trial_start - _LAST_TUNING, _metric_is_final(self.length))
         )
         fresh = (mean, mean, *_start_averaging(mean)[2:])
         averaging = _where(restart, fresh, averaging)
         tried_out = self._after_trial(learnt.averaging, outcome)
-        averaging = _where(done > self._tuned, tried_out, averaging)
+        averaging = _where(done > self._trial_start, tried_out, averaging)
         limits = np.finfo(mean.dtype)
-        log_step = jnp.where(done >= self._tuned, averaging[1], latest)
+        log_step = jnp.where(done >= self._trial_start, averaging[1], latest)
         if self.pooled:
-            log_step += self._own_shortening(learnt, done, outcome)
+            log_step += self._log_share_of_pooled_step(learnt, done, outcome)
         step = jnp.clip(jnp.exp(log_step), limits.tiny, limits.max)
         return learnt._replace(step_size=step, averaging=averaging, troubled=troubled)
 
     @property
-    def _tuned(self) -> int:
+    def _trial_start(self) -> int:
         """The iteration at which dual averaging ends, and the trial of its result begins."""
         return self.length - min(self.length // 30, _MAX_TRIAL)
 
@@ -169,7 +169,7 @@ class Warmup:
             change = weight * math.log(_POOLED_SHRINKAGE)
         return latest, mean + change, *rest
 
-    def _own_shortening(self, learnt: Learnt, done: Any, outcome: Outcome) -> Any:
+    def _log_share_of_pooled_step(self, learnt: Learnt, done: Any, outcome: Outcome) -> Any:
         """Return the logarithm of the share of the pooled step that this chain takes next.
 
         A chain that starts in a stiff region cannot move with the step that suits the others. So
@@ -177,8 +177,8 @@ class Warmup:
         """
         before = jnp.log(learnt.step_size) - learnt.averaging[0]
         change = jnp.where(outcome.accepted < _STUCK_BELOW, -math.log(2), math.log(2))
-        is_free = (done > 1) & (done < _metric_is_final(self.length))
-        return jnp.where(is_free, jnp.minimum(before + change, 0), 0)
+        may_differ = (done > 1) & (done < _metric_is_final(self.length))
+        return jnp.where(may_differ, jnp.minimum(before + change, 0), 0)
 
     def _diagonal(self, learnt: Learnt, done: Any, sample: Any, moved: Any) -> Learnt:
         count, mean, squares = learnt.memory
