@@ -15,6 +15,9 @@ from tracekit.checks import describe, listing, near_match, printable
 from tracekit.errors import InputError, warn
 from tracekit.runner.frontends.log_density import LogDensity
 
+_MAX_DIGITS = 308  # any more may not fit a float64
+_MAX_DEPTH = 64  # NumPy's most dimensions
+
 # JSON has no spelling for these. Stan's and R's writers put them in quotes.
 _SPECIAL = {"nan": math.nan, "na": math.nan} | {
     sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
@@ -87,15 +90,36 @@ def _parse(text: str | bytes, source: str, advice: str) -> Any:
             found[name] = value
         return found
 
+    def integer(digits: str) -> int:
+        if (length := len(digits.lstrip("-"))) > _MAX_DIGITS:
+            raise InputError(
+                f"{source} has an integer of {length:,} digits, and the limit is {_MAX_DIGITS}."
+            )
+        return int(digits)
+
+    too_deep = InputError(f"{source} is nested too deeply: the limit is {_MAX_DEPTH} levels.")
     try:
-        return json.loads(text, object_pairs_hook=distinct)  # bytes may have any byte-order mark
+        # Bytes may have any byte-order mark.
+        document = json.loads(text, object_pairs_hook=distinct, parse_int=integer)
+        if _depth(document) > _MAX_DEPTH:
+            raise too_deep
+        return document
     except json.JSONDecodeError as error:
         fault = f"{error.msg}, line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError:
         fault = "it is not Unicode text; save it as UTF-8"
     except RecursionError:
-        fault = "it is nested too deeply"
+        raise too_deep from None
     raise InputError(f"{source} is not valid JSON ({fault}); {advice}.")
+
+
+def _depth(document: Any) -> int:
+    """Count the levels of lists and objects."""
+    depth, level = 0, [document]
+    while level := [each for each in level if isinstance(each, list | dict)]:
+        depth += 1
+        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 def _convert(name: str, value: Any, source: str) -> Any:
