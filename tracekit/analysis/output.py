@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -14,22 +15,47 @@ from tracekit.trace.trace import Trace
 _TRACE_ENDINGS = (".nc", ".h5", ".hdf5", ".zarr")
 
 
+def is_stream(location: Location) -> bool:
+    """Return whether this is a pipe or a device, which is written to and never replaced."""
+    path = os.path.expanduser(location)
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 @contextlib.contextmanager
 def output_file(location: Location, trace: Trace) -> Iterator[tuple[Path, TextIO]]:
-    path = Path(os.path.realpath(os.path.expanduser(location)))
-    inside = path.is_relative_to(os.path.realpath(trace._source.target.location))
+    """Yield the output's path, and a file whose text is at that path once the block ends."""
+    given = Path(os.path.expanduser(location))
+    path = given if is_stream(given) else Path(os.path.realpath(given))
+    inside = path.is_relative_to(trace._source.target.location)
     if inside or path.is_dir() or path.suffix.lower() in _TRACE_ENDINGS:
         raise InputError(f"{printable(location)} is a folder or a trace. Name another output file.")
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        with open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with _open_text(path) if is_stream(path) else _replacing(path) as file:
             yield path, file
-        os.replace(partial, path)
     except OSError as error:
         raise InputError(
             f"Could not write {printable(location)}: {error.strerror or describe(error)}. "
             "Choose another file."
         ) from error
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[TextIO]:
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with _open_text(partial) as file:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                old = path.stat()
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+                os.fchown(file.fileno(), -1, old.st_gid)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _open_text(path: Path) -> TextIO:
+    return open(path, "w", encoding="utf-8", errors="backslashreplace", newline="")

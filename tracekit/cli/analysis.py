@@ -12,7 +12,7 @@ from typer import Option
 
 import tracekit
 from tracekit.analysis import findings
-from tracekit.analysis.output import output_file
+from tracekit.analysis.output import is_stream, output_file
 from tracekit.analysis.summary import summarise
 from tracekit.checks import printable
 from tracekit.cli.data import json_option
@@ -58,6 +58,8 @@ def summary(
 ) -> None:
     """Show means, intervals, ESS and R-hat, the worst rows first."""
     write = {".csv": _write_csv, ".json": _write_json}.get(Path(output or "").suffix.lower())
+    if output is not None and write is None and is_stream(output):
+        write = _write_csv
     if output is not None and write is None:
         raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
     with contextlib.ExitStack() as stack:
