@@ -5,16 +5,20 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
 import time
+import unittest
 from pathlib import Path
 
 import numpy as np
 
 import tracekit
+from tracekit.layout.chunks import Arrival, plan_writes
+from tracekit.writer.addition import adding_to
 
 ROOT = Path(__file__).parents[1]
 SINKS = {"zarr": ".zarr", "tensorstore": ".zarr", "hdf5": ".nc"}
@@ -30,6 +34,26 @@ def python(code, *arguments, under=(), **options):
     command = [*under, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     options.setdefault("env", environment())
     return last_json(subprocess.run(command, capture_output=True, text=True, **options))
+
+
+def python_on_small_disk(folder, options, code, *arguments):
+    """As `python`, in a process that sees a tmpfs with these mount options at `folder`."""
+    script = 'mount -t tmpfs -o "$1" tmpfs "$2" && shift 2 && exec "$@"'
+    under = [
+        "unshare",
+        "--user",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        options,
+        folder,
+    ]
+    if not shutil.which("unshare") or subprocess.run([*under, "true"]).returncode:
+        raise unittest.SkipTest("this system does not let a test mount a file system")
+    return python(code, *arguments, under=under)
 
 
 def blocks_of(page, language):
@@ -154,3 +178,70 @@ def store_arrays(target, posterior, coords=None, dims=None, attrs=None, **option
     with tracekit.TraceWriter(target, plan, **options) as writer:
         writer.append(**groups)
     return writer.finalize()
+
+
+def settle(writer):
+    """Wait until a writer's full buffers are in its sink, and raise if it has failed."""
+    pipeline = writer._pipeline
+    wait_until(lambda: not pipeline.staging.sealed)
+    pipeline.call(lambda store: None)
+
+
+def kill(writer):
+    """Leave a writer's trace as its last commit has it, and free its lock."""
+    writer._pipeline.abandon()
+    writer._pipeline.wait_until_closed()
+
+
+def damage(store, value, *, delete=False):
+    """Change a bit of each stored copy of a float64, or lose its chunk. Return whether any was."""
+    pattern, found = np.float64(value).tobytes(), False
+    for path in filter(Path.is_file, [store, *store.rglob("*")]):
+        if (at := path.read_bytes().find(pattern)) < 0:
+            continue
+        found, (start, size) = (
+            True,
+            _chunk_around(path, at) if delete and path == store else (at, 0),
+        )
+        if delete and path != store:
+            path.unlink()
+            continue
+        with path.open("r+b") as file:
+            file.seek(start)
+            file.write(bytes(size) or bytes([pattern[0] ^ 1]))
+    return found
+
+
+def _chunk_around(path, offset):
+    """The start and the size of the chunk of an HDF5 file that holds this byte."""
+    import h5py
+
+    chunks = []
+    with path.open("rb") as handle, h5py.File(handle) as file:
+        for group in (node for node in file.values() if isinstance(node, h5py.Group)):
+            for dataset in (dataset for dataset in group.values() if dataset.chunks):
+                dataset.id.chunk_iter(lambda chunk: chunks.append((chunk.byte_offset, chunk.size)))
+    return next((start, size) for start, size in chunks if start <= offset < start + size)
+
+
+def add_group(trace, group, by_chain):
+    """Add a group as the analyses do, but from a dict of arrays for each chain, with no model."""
+    variables = [tracekit.Variable(name, v.shape[1:]) for name, v in by_chain[0].items()]
+    plan = tracekit.Schema(chains=trace.chains, draws=max(trace.chain_draws), variables=variables)
+    with adding_to(trace._source) as addition:
+        addition.add(
+            group,
+            plan,
+            plan_writes(plan, 2**21, Arrival(1)),
+            lambda chains, _: enumerate(by_chain),
+            lambda write: write(addition.sink, range(trace.chains), lambda _: None),
+            same_data=True,
+        )
+
+
+def add_with_xarray(store, group, dataset, engine="h5netcdf"):
+    """Add to a stored trace as its user would."""
+    if store.suffix == ".nc":
+        dataset.to_netcdf(store, mode="a", group=group, engine=engine)
+    else:
+        dataset.to_zarr(store, mode="a", group=group)

@@ -20,7 +20,14 @@ from tracekit.errors import (
 )
 from tracekit.manifest import Manifest
 from tracekit.opening import open
-from tracekit.protocol import ConcurrentSink, SinkInfo, TraceSink, hookimpl
+from tracekit.protocol import (
+    ConcurrentSink,
+    EditableSink,
+    SinkInfo,
+    SwappingSink,
+    TraceSink,
+    hookimpl,
+)
 from tracekit.pymc.api import pymc_backend
 from tracekit.registry import sinks
 from tracekit.runner.api import sample
@@ -30,6 +37,7 @@ from tracekit.target import Target
 from tracekit.trace.trace import Trace
 from tracekit.transfer.convert import convert
 from tracekit.transfer.verify import verify
+from tracekit.waiting import note_progress
 from tracekit.writer.writer import TraceWriter
 
 __all__ = [
@@ -39,6 +47,7 @@ __all__ = [
     "BudgetError",
     "ClusterError",
     "ConcurrentSink",
+    "EditableSink",
     "FormatError",
     "InputError",
     "Layout",
@@ -51,6 +60,7 @@ __all__ = [
     "Schema",
     "SinkError",
     "SinkInfo",
+    "SwappingSink",
     "Target",
     "TargetError",
     "Trace",
@@ -63,6 +73,7 @@ __all__ = [
     "hookimpl",
     "log_likelihood",
     "loo",
+    "note_progress",
     "open",
     "posterior_predictive",
     "pymc_backend",

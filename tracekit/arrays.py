@@ -14,6 +14,7 @@ Region: TypeAlias = tuple[slice, ...]
 Attributes: TypeAlias = Mapping[str, str | int | float]
 Role: TypeAlias = Literal["draws", "constant", "coordinate", "range", "state"]
 
+MAX_DIMENSIONS = 32  # HDF5's limit
 STATE_GROUP = "tracekit_state"
 STAND_IN = "tracekit_next_"
 """Before a group's name: a whole copy of it, kept while the group itself is being replaced."""

@@ -82,10 +82,24 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
+def split_credentials(url: str) -> tuple[str, str, str]:
+    """Split a URL into what is safe to show, its user and password, and its query."""
+    scheme, separator, rest = url.partition("://")
+    place, _, query = rest.partition("?")
+    # A password may hold "/" or "?", a query "@", and so may a bucket's key.
+    if "@" in query and re.match(r"[^/@\[]*:(?!\d+(/|$))[^@]*$", place):
+        user, _, rest = rest.rpartition("@")
+        place, _, query = rest.partition("?")
+    elif re.search(r"(^|://)[^/]*[:@]", place.replace("::", "")):
+        user, _, place = place.rpartition("@")
+    else:
+        user = ""
+    return scheme + separator + place, user, query
+
+
 def without_credentials(text: str) -> str:
     """Every URL in `text` without its user, password and query."""
-    text = re.sub(r"://(?=[^/\s]*[:@])[^\s'\"]*@", "://", text)
-    return re.sub(r"(://[^\s'\"?]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"://[^\s'\"]*", lambda url: split_credentials(url[0])[0], text)
 
 
 def describe(error: BaseException) -> str:

@@ -4,6 +4,11 @@ import inspect
 import warnings
 from contextvars import ContextVar
 
+DAMAGE_ADVICE = (
+    "If the store is damaged, restore it from a copy, or save the draws that are still sound with "
+    "tracekit.convert(..., salvage=True) (tracekit convert --salvage)."
+)
+
 
 class TracekitError(Exception):
     """The base of every error of ours. The message says what to do next."""
@@ -29,6 +34,10 @@ class TargetError(TracekitError):
     """The target is missing, taken, locked, too small, or not a trace."""
 
 
+class NoTraceError(TargetError):
+    """There is nothing at the target."""
+
+
 class ResumeError(TargetError):
     """The target holds a run that this call cannot go on with. Nothing was changed."""
 
@@ -43,6 +52,14 @@ class ClusterError(TracekitError):
 
 class FormatError(TracekitError):
     """The target is a trace, but it is damaged or in a newer format."""
+
+
+class DamageError(FormatError, SinkError):
+    """Stored values cannot be read. A writer that meets them fails, so this is of both kinds."""
+
+
+class StalledError(SinkError):
+    """The store made no progress after a request to stop, and was given up."""
 
 
 class BackpressureTimeout(TracekitError, TimeoutError):

@@ -1,15 +1,22 @@
 """The one document that says what a trace holds. Replacing it is what a commit is."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from tracekit.arrays import NUMERIC_DTYPES, STAND_IN, ArraySpec, Layout, Role
+from tracekit.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES, STAND_IN, ArraySpec, Layout, Role
 from tracekit.checks import describe
+from tracekit.encoding.attrs import decode_attrs
 from tracekit.errors import FormatError
 
 FORMAT_VERSION = 1
+
+_SIGNS_OF_DAMAGE = (
+    *(ValueError, TypeError, LookupError, AttributeError),
+    *(ArithmeticError, RecursionError, SyntaxError),
+)
 
 Status: TypeAlias = Literal["running", "stopped", "failed", "complete"]
 
@@ -43,6 +50,10 @@ class Manifest:
     checkpoint: tuple[Saved | None, ...] = ()
     derived: Mapping[str, str] = field(default_factory=dict)
     """The groups that were added after sampling, each with a token that is new each time."""
+    writer: str = ""
+    """Random for each writer, so that one can tell that another has committed since."""
+    rewinds: tuple[Mapping[str, int], ...] = ()
+    """For each time that a resume took draws back, the first such draw of each group."""
 
     def shape_of(self, array: ArraySpec) -> tuple[int, ...]:
         """The part of `array` that is committed in every chain."""
@@ -67,7 +78,7 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Manifest":
         try:
-            document = json.loads(text)
+            document = json.loads(text, parse_constant=_finite, parse_float=_finite)
             _check_version(document["format_version"])
             arrays = tuple(_parse_array(entry) for entry in document["layout"]["arrays"])
             manifest = cls(
@@ -79,11 +90,14 @@ class Manifest:
                 run=dict(document["run"]),
                 fingerprint=dict(document["fingerprint"]),
                 progress=dict(document["progress"]),
-                checkpoint=tuple(row and Saved(*_sizes(row, 0)) for row in document["checkpoint"]),
+                checkpoint=tuple(map(_parse_saved, document["checkpoint"])),
                 derived=dict(document["derived"]),
+                writer=str(document.get("writer", "")),
+                rewinds=tuple(map(dict, document.get("rewinds", ()))),
             )
             _check_consistent(manifest)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            _check_records(manifest)
+        except _SIGNS_OF_DAMAGE as error:
             raise FormatError(
                 f"The trace's manifest is damaged ({describe(error)}). Restore it from a copy."
             ) from error
@@ -98,6 +112,12 @@ def _check_version(version: Any) -> None:
         )
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
 def _sizes(values: Any, least: int) -> tuple[int, ...]:
     if not all(type(value) is int and least <= value < 2**63 for value in values):
         raise ValueError(f"{values!r} are not sizes")
@@ -109,6 +129,10 @@ def _name(name: Any) -> str:
     if not isinstance(name, str) or not name or name[0] == "." or set(name) & set("/\\\0"):
         raise ValueError(f"{name!r} is not a stored name")
     return name
+
+
+def _parse_saved(row: Any) -> Saved | None:
+    return None if row is None else Saved(*_sizes(row, 0))
 
 
 def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
@@ -128,24 +152,31 @@ def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
         raise ValueError(f"{array.path} has an unknown dtype or role")
     if len({len(array.dims), len(array.shape), len(array.chunks), len(array.shards)}) > 1:
         raise ValueError(f"{array.path} has no one number of dimensions")
+    if array.role == "draws" and array.dims[:2] != ("chain", "draw"):
+        raise ValueError(f"{array.path} does not lead with chain and draw")
     # Reading allocates a shard, and opening a group its labels.
     labels = array.nbytes if array.role == "coordinate" else 0
     if (
         array.shard_bytes > 2**30
         or labels > 2**34
         or array.nbytes >= 2**63
-        or len(array.shape) > 32
+        or len(array.shape) > MAX_DIMENSIONS
     ):
         raise ValueError(f"{array.path} is absurdly large")
+    if any(shard % chunk for shard, chunk in zip(array.shards, array.chunks, strict=True)):
+        raise ValueError(f"the chunks of {array.path} do not fit its shards")
     return array
 
 
 def _check_consistent(manifest: Manifest) -> None:
     if manifest.status not in get_args(Status):
         raise ValueError(f"unknown status {manifest.status!r}")
-    chains = len(manifest.counts["posterior"])
+    chains, arrays = len(manifest.counts["posterior"]), manifest.layout.arrays
     if not chains or any(len(counts) != chains for counts in manifest.counts.values()):
         raise ValueError("its groups have no one number of chains")
+    for names in ([a.path for a in arrays], [(a.group, a.label) for a in arrays]):
+        if len(set(names)) < len(arrays):
+            raise ValueError("two of its arrays have one name")
     axes = {(a.group, a.name): a.shape for a in manifest.layout.arrays if a.dims == (a.name,)}
     for array in (a for a in manifest.layout.arrays if a.role != "state"):
         for dim, size in zip(array.dims, array.shape, strict=True):
@@ -157,3 +188,33 @@ def _check_consistent(manifest: Manifest) -> None:
                 dim == "draw" and size < max(manifest.counts[array.group])
             ):
                 raise ValueError(f"{array.path} is smaller than what is committed")
+
+
+def _check_records(manifest: Manifest) -> None:
+    """Check the entries that readers compute with, so that an edited one fails here."""
+    decode_attrs(manifest.attrs)
+    drawn = {array.group for array in manifest.layout.arrays if array.role == "draws"}
+    if "posterior" not in drawn or "posterior" in manifest.derived:
+        raise ValueError("it has no posterior")
+    room = sum(array.nbytes for array in manifest.layout.arrays if array.role == "state")
+    for saved in filter(None, manifest.checkpoint):
+        if saved.slot > 1 or 2 * len(manifest.checkpoint) * saved.size > room:
+            raise ValueError("its checkpoint does not fit its slots")
+    for rewind in manifest.rewinds:
+        _sizes(rewind.values(), 0)
+    run, progress, chains = manifest.run, manifest.progress, len(manifest.counts["posterior"])
+    if manifest.fingerprint:
+        _sizes([run["warmup"]], 0)
+        _sizes([run["draws"]], 1)
+        for entry in ("sites", "data", "labels"):
+            dict(manifest.fingerprint.get(entry, {}))
+    _sizes([run.get("thin", 1)], 1)
+    if type(progress.get("time", 0)) not in (int, float) or abs(progress.get("time", 0)) > 2**53:
+        raise ValueError("the time of its checkpoint is not a time")
+    if "draws" in progress:
+        for name in ("warmup", "draws", "divergences", "saturated"):
+            if len(_sizes(progress[name], 0)) != chains:
+                raise ValueError(f"its progress has no {name} for each chain")
+        steps = progress["step_size"]
+        if len(steps) != chains or not all(s is None or type(s) is float for s in steps):
+            raise ValueError("its progress has no step size for each chain")

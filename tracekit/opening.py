@@ -4,12 +4,17 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tracekit.errors import InputError, SinkError, TargetError
+from tracekit.errors import InputError, NoTraceError, SinkError, TargetError
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink, sinks
 from tracekit.target import Location, Target, resolve_target
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace
+
+_FORMATS_READ = (
+    "tracekit reads its own traces, and netCDF-4 files and Zarr stores with a posterior group, as "
+    "ArviZ, nutpie and PyMC write them."
+)
 
 
 def open(
@@ -24,12 +29,14 @@ def open(
     where = resolve_target(target, storage_options)
     try:
         return Trace(_our_own(where, sink))
-    except TargetError:
+    except TargetError as error:
         from tracekit.foreign.source import foreign_source
 
-        if (source := foreign_source(where)) is None:
-            raise
-        return Trace(source)
+        if (source := foreign_source(where)) is not None:
+            return Trace(source)
+        if not isinstance(error, NoTraceError):
+            error.args = (f"{error} {_FORMATS_READ}",)
+        raise
 
 
 def as_trace(trace: Trace | Location) -> Trace:
@@ -51,7 +58,7 @@ def _our_own(target: Target, sink: str | SinkInfo | None) -> Source:
 def _recognise(target: Target) -> Source | None:
     """Ask each sink in turn, for a trace whose name does not say what it is."""
     if not os.path.exists(target.location):
-        raise TargetError(f"There is no trace at {target}. Check the path.") from None
+        raise NoTraceError(f"There is no trace at {target}. Check the path.") from None
     installed = sinks().values()
     for sink in installed:
         if sink.info and not sink.problem:

@@ -1,8 +1,8 @@
 """The whole contract between tracekit and a storage adapter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import pluggy
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from tracekit.arrays import ArraySpec, Block, Layout, Region
 from tracekit.manifest import Manifest
 from tracekit.target import Target
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 PROTOCOL_VERSION = 1
 
@@ -88,6 +91,41 @@ class ConcurrentSink(TraceSink, Protocol):
         """For a guest: make its appends durable, so that the writer may commit them."""
 
 
+class SwappingSink(TraceSink, Protocol):
+    """What a sink adds to take `swaps`, so that `convert` need not delete a trace first."""
+
+    def replace_with(self, staged: Target) -> None:
+        """Put the finalized trace at `staged`, a local path beside this one, in this one's place.
+
+        A crash leaves one of the two whole. Whatever `clear` would keep is kept.
+        """
+
+
+class EditableSink(TraceSink, Protocol):
+    """What a sink adds to take `keeps_additions`: access to what other programs put in a trace.
+
+    A group is named by its path, and the root by "". `declare` and `commit` keep all of it.
+    """
+
+    def added_groups(self) -> list[str]:
+        """The groups that are not in the manifest, each after its parent."""
+
+    def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
+        """The added attributes of a group, under "", and of the manifest's arrays in it."""
+
+    def added_variables(self, group: str) -> "xr.Dataset | None":
+        """The variables of a group that are not in the manifest, to be read on demand."""
+
+    def store_additions(
+        self,
+        group: str,
+        attrs: Mapping[str, Mapping[str, Any]],
+        variables: "xr.Dataset | None",
+        block_bytes: int,
+    ) -> None:
+        """Store what another trace's sink returned, loading about `block_bytes` at a time."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SinkInfo:
     """What a plugin says about one sink. Making it must not import the backend."""
@@ -109,6 +147,18 @@ class SinkInfo:
     """Whether readers without tracekit see only committed draws while a run is unfinished."""
     plain_reader: Callable[[Target], Any] | None = None
     """Opens a finalized trace as an `xarray.DataTree`, with none of the sink's own code."""
+    detects_damage: bool = False
+    """Whether `read` raises for changed bytes, and can read what is not yet committed."""
+    detects_takeover: bool = False
+    """Whether every write raises `TargetError` once the target is no longer this writer's."""
+    swaps: bool = False
+    """Whether it is a `SwappingSink`."""
+    keeps_additions: bool = False
+    """Whether it is an `EditableSink`."""
+    file_per_shard: bool = False
+    """Whether each shard is a file, so that a disk needs as many inodes."""
+    finalize_copies: bool = False
+    """Whether finalizing a run that ended short copies it. A large one is then only committed."""
 
     def reaches(self, scheme: str | None) -> bool:
         return scheme is None or scheme in self.schemes or "*" in self.schemes
@@ -116,3 +166,18 @@ class SinkInfo:
     @property
     def remote(self) -> bool:
         return bool(self.schemes)
+
+
+# A program may copy a bundled sink's `SinkInfo`, flags and all, for a wrapper that has only the
+# methods of `TraceSink`. So a flag counts only if its methods are there.
+
+
+def as_swapping(info: SinkInfo, sink: TraceSink) -> SwappingSink | None:
+    """Return the sink if it can swap traces."""
+    return cast(SwappingSink, sink) if info.swaps and hasattr(sink, "replace_with") else None
+
+
+def as_editable(info: SinkInfo, sink: TraceSink) -> EditableSink | None:
+    """Return the sink if it keeps what other programs add."""
+    is_editable = info.keeps_additions and hasattr(sink, "added_groups")
+    return cast(EditableSink, sink) if is_editable else None

@@ -11,6 +11,7 @@ from tracekit.checks import describe, listing, suggestion
 from tracekit.errors import InputError, SinkError, TracekitError
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo
 from tracekit.target import Target
+from tracekit.waiting import ctrl_c_as_itself
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def choose_sink(target: Target, sink: str | SinkInfo | None) -> SinkInfo:
 def sink_errors(doing: str, advice: str) -> Iterator[None]:
     """Turn a backend's exception into one of ours that says what was going on."""
     try:
-        yield
+        with ctrl_c_as_itself():
+            yield
     except TracekitError:
         raise
     except ImportError as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tracekit.arrays import NUMERIC_DTYPES
+from tracekit.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES
 from tracekit.checks import mapping, whole_number
 from tracekit.encoding.attrs import encode_attrs
 from tracekit.errors import InputError
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SAMPLE_DIMS = ("chain", "draw")
 WARMUP_PREFIX = "warmup_"
+MAX_CHAINS = 2**20  # every commit stores several numbers for each
 
 # A group of draws is a keyword of `TraceWriter.append`, so it cannot share a name with another.
 _GROUP = re.compile(r"(?!warmup|tracekit|(?:chain|draw|timeout|self)$)[a-z][a-z0-9_]{0,63}")
@@ -63,6 +64,8 @@ class Variable:
             )
         sizes = shape if isinstance(shape, Iterable) else [shape]
         shape = tuple(whole_number(f"Each size in the shape of {name!r}", n, 0) for n in sizes)
+        if len(shape) > (most := MAX_DIMENSIONS - (len(SAMPLE_DIMS) if value is None else 0)):
+            raise InputError(f"{name!r} has {len(shape)} axes, and at most {most} can be stored.")
         dims = _dims(name, dims, shape)
         vars(self).update(
             name=name, shape=shape, dtype=_dtype(name, dtype), dims=dims, group=group, value=value
@@ -93,7 +96,7 @@ class Schema:
         if not all(isinstance(variable, Variable) for variable in variables):
             raise InputError("variables must be a list of tracekit.Variable.")
         vars(self).update(
-            chains=whole_number("chains", self.chains, 1),
+            chains=whole_number("chains", self.chains, 1, MAX_CHAINS),
             draws=whole_number("draws", self.draws, 1),
             warmup=whole_number("warmup", self.warmup, 0),
             variables=variables,
@@ -110,6 +113,11 @@ class Schema:
         """The size of the finished trace's values."""
         stored = self.chains * (self.draws + self.warmup)
         return sum(v.nbytes * (stored if v.value is None else 1) for v in self.variables)
+
+
+def is_prior(group: str) -> bool:
+    """Return whether a group's draws come from the prior, and so are not the posterior's."""
+    return group.startswith("prior") or (group.endswith("_prior") and group != "log_prior")
 
 
 def dim_sizes(schema: Schema, group: str) -> dict[str, int]:

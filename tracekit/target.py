@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from tracekit.checks import mapping, printable
+from tracekit.checks import mapping, printable, split_credentials, without_credentials
 from tracekit.errors import InputError
 
 Location: TypeAlias = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(?:://|::(?=.*://))")
+_KEYLESS_SCHEMES = ("s3", "s3a", "gs", "gcs")
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,9 +22,11 @@ class Target:
     """A location with the user's options. `str(target)` is safe to show: it has no credentials."""
 
     location: str
-    """An absolute local path, or a URL."""
+    """An absolute local path with its symbolic links resolved, or a URL."""
     storage_options: Mapping[str, Any] = field(default_factory=dict)
     sink_options: Mapping[str, Any] = field(default_factory=dict)
+    given_path: str | None = field(default=None, compare=False)
+    """A local path as the user named it. It is the one that messages show."""
 
     @property
     def scheme(self) -> str | None:
@@ -33,9 +36,8 @@ class Target:
 
     def __str__(self) -> str:
         if self.scheme is None:
-            return printable(self.location)
-        # A secret may hold slashes, and a bucket's key an "@".
-        return printable(re.sub(r"://(?=[^/]*[:@]).*@", "://", self.location).split("?")[0])
+            return printable(self.given_path or self.location)
+        return printable(split_credentials(self.location)[0])
 
     def __repr__(self) -> str:
         return f"Target({str(self)!r})"
@@ -46,14 +48,22 @@ def resolve_target(
     storage_options: Mapping[str, Any] | None = None,
     sink_options: Mapping[str, Any] | None = None,
 ) -> Target:
+    """Check a location and its options. Links are followed now, and never again."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
-        raise InputError(f"The target must be a path or URL such as 'run.zarr', not {location!r}.")
+        shown = without_credentials(repr(location))
+        raise InputError(f"The target must be a path or URL such as 'run.zarr', not {shown}.")
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
+    options = mapping("storage_options", storage_options), mapping("sink_options", sink_options)
     if not _SCHEME.match(text):
         # Absolute, so that a lazy trace survives a change of working directory.
-        text = str(Path(os.path.expanduser(text)).absolute())
-    return Target(
-        text, mapping("storage_options", storage_options), mapping("sink_options", sink_options)
-    )
+        path = str(Path(os.path.expanduser(text)).absolute())
+        return Target(os.path.realpath(path), *options, given_path=path)
+    target = Target(text, *options)
+    if target.scheme in _KEYLESS_SCHEMES and ":" in split_credentials(text)[1]:
+        raise InputError(
+            f"{target} was given with keys in its URL, which {target.scheme}:// does not take. "
+            "Pass them in storage_options (--storage-options), or in the environment."
+        )
+    return target

@@ -35,5 +35,10 @@ def tracekit_sinks() -> list[SinkInfo]:
             schemes=("*",),
             stages_remote=True,
             plain_reader=_open_with_xarray,
+            detects_damage=True,
+            detects_takeover=True,
+            swaps=True,
+            keeps_additions=True,
+            finalize_copies=True,
         )
     ]

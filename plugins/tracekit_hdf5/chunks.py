@@ -9,25 +9,25 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit import Region, split_region
+from tracekit import Region, note_progress, split_region
 from tracekit_hdf5.structure import CHECKSUM_BYTES, chunk_grid
 
 _CHECKSUM = struct.Struct("<II")
 
 
-class ChecksumError(OSError):
-    pass
-
-
 class Bytes(Protocol):
     def read_at(self, offset: int, size: int) -> bytes: ...
     def write_at(self, offset: int, data: bytes | memoryview) -> None: ...
+    def sync(self) -> None: ...
 
 
 class Chunks:
     """One dataset. A chunk's checksum covers its first `rows` draws, so it outlives later appends.
 
     A constant counts as one row. HDF5's own checksums are a filter, and would move the chunk.
+
+    Whenever a crash comes, the stored checksum of a chunk with committed draws must be true. So
+    it is replaced only once the new rows are durable, and never covers a row that is rewritten.
     """
 
     def __init__(self, file: Bytes, dataset: Any, checksums: int, *, draws: bool) -> None:
@@ -39,6 +39,7 @@ class Chunks:
         self._grid = chunk_grid(dataset)
         first = int(dataset.attrs["_tracekit_first_checksum"])
         self._checksums = checksums + first * CHECKSUM_BYTES
+        self._deferred: dict[tuple[int, ...], tuple[int, int]] = {}
         self._offsets = np.zeros(self._grid, "int64")
 
         def note(chunk: Any) -> None:
@@ -50,31 +51,48 @@ class Chunks:
         elif dataset.size:
             self._offsets[...] = dataset.id.get_offset()
 
-    def write(self, region: Region, values: NDArray[Any]) -> None:
+    def write(self, region: Region, values: NDArray[Any], counts: Sequence[int]) -> None:
+        """`counts` are the committed draws of each chain, counted from this dataset's first."""
         for tile, _, in_tile, in_region in split_region(region, self._chunks):
-            part = values[in_region]
+            part, committed = values[in_region], self._committed_rows(tile, counts)
+            start = in_tile[1].start if self._draws else 0
+            extends = 0 < max(committed) <= start
             if np.shape(part) == self._chunks:
                 chunk, rows = np.asarray(part, self._dtype, order="C"), 0
+            elif start or any(committed):
+                chunk, rows = self._load_checked(tile, committed, max(committed))
+                if extends and rows > start and tile not in self._deferred:
+                    # A writer before this one went past the commit.
+                    self._write_checksum(tile, self._crc(chunk, start), start)
+                    self._file.sync()
+                chunk = chunk.copy()
+                chunk[in_tile] = part
             else:
                 chunk, rows = self._load(tile).copy(), self._checksum(tile)[1]
                 chunk[in_tile] = part
             rows = max(rows, in_tile[1].stop) if self._draws else 1
-            data = chunk.reshape(-1).view(np.uint8)
-            whole = not self._draws or rows == self._chunks[1]
-            checksum = google_crc32c.value(data) if whole else self._crc(chunk, rows)
-            self._file.write_at(int(self._offsets[tile]), data.data)
-            self._file.write_at(self._checksum_at(tile), _CHECKSUM.pack(checksum, rows))
+            self._file.write_at(int(self._offsets[tile]), chunk.reshape(-1).view(np.uint8).data)
+            if extends:
+                self._deferred[tile] = self._crc(chunk, rows), rows
+            else:
+                self._write_checksum(tile, self._crc(chunk, rows), rows)
+            note_progress()
+
+    def write_deferred_checksums(self) -> bool:
+        """Call this once the chunks are durable. Returns whether there were any."""
+        deferred = list(self._deferred.items())
+        for tile, (checksum, rows) in deferred:
+            self._write_checksum(tile, checksum, rows)
+        return bool(deferred)
 
     def read(self, region: Region, out: NDArray[Any], counts: Sequence[int]) -> None:
-        """`counts` are the committed draws of each chain, counted from this dataset's first."""
         for tile, _, in_tile, in_region in split_region(region, self._chunks):
-            checksum, rows = self._checksum(tile)
-            chunk = self._load(tile)
-            if rows < (in_tile[1].stop if self._draws else 1):
-                raise OSError("a chunk was never written, or has been lost")
-            # A crash may have come between a write past the commit and that of its checksum.
-            if self._is_committed(tile, rows, counts) and self._crc(chunk, rows) != checksum:
-                raise ChecksumError("a chunk fails its checksum")
+            committed = self._committed_rows(tile, counts)
+            needed = in_tile[1].stop if self._draws else 1
+            try:
+                chunk, _ = self._load_checked(tile, committed, needed)
+            except OSError:  # a writer may have changed it between the two reads
+                chunk, _ = self._load_checked(tile, committed, needed)
             out[in_region] = chunk[in_tile]
 
     def written(self) -> Iterator[Region]:
@@ -85,12 +103,27 @@ class Chunks:
                 draws = self._draws and slice(region[1].start, region[1].start + rows)
                 yield (region[0], draws, *region[2:]) if draws else region
 
-    def _is_committed(self, tile: tuple[int, ...], rows: int, counts: Sequence[int]) -> bool:
-        if not self._draws:
-            return True
+    def _committed_rows(self, tile: tuple[int, ...], counts: Sequence[int]) -> list[int]:
+        """Count the committed draws that a chunk holds of each of its chains."""
+        if not self._draws or not counts:
+            return [0]
         width, height = self._chunks[:2]
         chains = counts[tile[0] * width : (tile[0] + 1) * width]
-        return bool(tile[1] * height + rows <= min(chains, default=0))
+        return [min(max(count - tile[1] * height, 0), height) for count in chains]
+
+    def _load_checked(
+        self, tile: tuple[int, ...], committed: Sequence[int], needed: int
+    ) -> tuple[NDArray[Any], int]:
+        """Return a chunk that has at least the `needed` rows, and the number that it has."""
+        checksum, rows = self._checksum(tile)
+        chunk = self._load(tile)
+        if not needed <= rows <= (self._chunks[1] if self._draws else 1):
+            raise OSError("a chunk was never written, or has been lost")
+        # One checksum cannot stay true for chains that share a chunk at different lengths. No
+        # writer of tracekit's makes such a chunk, but the protocol allows it.
+        if rows and len(set(committed)) == 1 and self._crc(chunk, rows) != checksum:
+            raise OSError("a chunk fails its checksum")
+        return chunk, rows
 
     def _crc(self, chunk: NDArray[Any], rows: int) -> int:
         covered = np.ascontiguousarray(chunk[:, :rows] if self._draws else chunk)
@@ -102,7 +135,13 @@ class Chunks:
         return np.frombuffer(data, self._dtype).reshape(self._chunks)
 
     def _checksum(self, tile: tuple[int, ...]) -> tuple[int, ...]:
+        if tile in self._deferred:
+            return self._deferred[tile]
         return _CHECKSUM.unpack(self._file.read_at(self._checksum_at(tile), CHECKSUM_BYTES))
+
+    def _write_checksum(self, tile: tuple[int, ...], checksum: int, rows: int) -> None:
+        self._file.write_at(self._checksum_at(tile), _CHECKSUM.pack(checksum, rows))
+        self._deferred.pop(tile, None)
 
     def _checksum_at(self, tile: tuple[int, ...]) -> int:
         position = int(np.ravel_multi_index(tile, self._grid)) if tile else 0

@@ -1,11 +1,14 @@
 """Remote targets. HDF5 cannot be written in place there, so a run is staged and then uploaded."""
 
 import contextlib
+import contextvars
 import dataclasses
+import functools
 import hashlib
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
 from numpy.typing import NDArray
@@ -20,10 +23,15 @@ from tracekit import (
     SinkError,
     Target,
     TargetError,
+    note_progress,
 )
+from tracekit_hdf5.reading import ReadsAdditions
 from tracekit_hdf5.sink import HDF5Sink
 from tracekit_hdf5.tracefile import TraceFile
 from tracekit_zarr.remote import retry
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _PART_BYTES = 8 * 2**20
 
@@ -39,8 +47,22 @@ class _RemoteFile:
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         raise OSError("a remote file is written only by uploading it whole")
 
+    def sync(self) -> None:
+        """Nothing is ever written."""
 
-class StagedSink:
+
+class _Progress(fsspec.Callback):  # type: ignore[misc]
+    """fsspec may call this on a thread of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context = contextvars.copy_context()
+
+    def call(self, *_: Any, **__: Any) -> None:
+        self._context.copy().run(note_progress)
+
+
+class StagedSink(ReadsAdditions):
     """Commits are durable on the local disk only, until `finalize` uploads the file."""
 
     def __init__(self, target: Target, writable: bool) -> None:
@@ -97,7 +119,7 @@ class StagedSink:
             raise TargetError(
                 f"Another writer has replaced it. This trace is kept at {self._staged}"
             )
-        self._writer().clear()
+        self._writer().discard()
         self._replacing = False
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
@@ -111,7 +133,7 @@ class StagedSink:
 
     def clear(self) -> None:
         self._replaces, self._replacing = None, True
-        self._writer().clear()
+        self._writer().discard()
         # Find out now, not after the run, whether the upload will be allowed.
         probe = self._remote_path + ".partial"
         retry(self._fs.pipe_file, probe, b"")
@@ -122,16 +144,33 @@ class StagedSink:
     def close(self) -> None:
         if self._local is not None:
             if self._as_downloaded:
-                self._local.clear()
+                self._local.discard()
                 self._as_downloaded = False
             self._local.close()
+
+    def store_additions(
+        self,
+        group: str,
+        attrs: Mapping[str, Mapping[str, Any]],
+        variables: "xr.Dataset | None",
+        block_bytes: int,
+    ) -> None:
+        self._writer().store_additions(group, attrs, variables, block_bytes)
+
+    def _trace_file(self) -> tuple[TraceFile, Layout, Callable[[], IO[bytes]]] | None:
+        if self._local and (self._replacing or self._staged_is_latest(self._local)):
+            return self._local._trace_file()
+        manifest = self._remote_manifest()
+        if manifest is None or self._remote is None:
+            return None
+        return self._remote[1], manifest.layout, functools.partial(self._fs.open, self._remote_path)
 
     def _writer(self) -> HDF5Sink:
         assert self._local is not None, "the sink was opened for reading"
         if not self._replacing:
             if not self._staged_is_latest(self._local) and self._remote_manifest() is not None:
                 partial = self._staged.with_suffix(".download")
-                retry(self._fs.get_file, self._remote_path, str(partial))
+                retry(self._fs.get_file, self._remote_path, str(partial), callback=_Progress())
                 os.replace(partial, self._staged)
                 self._local.manifest()  # lets go of any stale file that it had open
                 self._as_downloaded = True
@@ -173,11 +212,15 @@ class StagedSink:
         part = max(_PART_BYTES, self._staged.stat().st_size // 9000)
         remote = self._fs.open(self._remote_path, "wb", block_size=part, autocommit=False)
         try:
-            with self._staged.open("rb") as local, remote:
+            with self._staged.open("rb") as local:
                 while data := local.read(2**20):
                     remote.write(data)
+                    note_progress()
+            remote.close()
             remote.commit()
         except BaseException:
             with contextlib.suppress(Exception):
                 remote.discard()
+            if isinstance(remote, fsspec.spec.AbstractBufferedFile):
+                remote.closed = True  # Azure ignores autocommit, and closing would publish a part
             raise

@@ -5,6 +5,7 @@ allocated at creation and have no filters, and the file's format is the oldest, 
 "open for writing" flag for a kill to leave set.
 """
 
+import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ CHECKSUMS = "tracekit_checksums"
 AHEAD = "tracekit_ahead"
 CHECKSUM_BYTES = 8
 
+_OWN_GROUPS = "_tracekit_groups"
+
 # netCDF shows a dimension scale of this name as a bare dimension, so other readers see no variable.
 _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable.{:10d}"
 
@@ -28,19 +31,32 @@ def ahead_path(array: ArraySpec) -> str:
     return f"{AHEAD}/{array.group}.{array.name}"
 
 
-def stored_dtype(array: ArraySpec) -> np.dtype[Any]:
+def netcdf_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """netCDF has no bool, and its C library crashes on float16."""
-    return np.dtype({"bool": "int8", "float16": "float32"}.get(array.dtype, array.numpy_dtype))
+    return np.dtype({"bool": "int8", "float16": "float32"}.get(dtype.name, dtype))
+
+
+def built_groups(file: Any) -> list[str] | None:
+    """List the groups that the file was built with. Version 0.1.0 did not record them."""
+    stored = file[MANIFEST].attrs.get(_OWN_GROUPS)
+    return None if stored is None else list(json.loads(stored))
+
+
+def own_names(file: Any) -> set[str]:
+    """Name what tracekit put at the root, even a group that the manifest no longer has."""
+    reserved = {name for name in file if name.startswith("tracekit_")}
+    return {*reserved, "complex64", "complex128", *(built_groups(file) or ())}
 
 
 def build(
     path: Path, layout: Layout, slot_bytes: int, counts: Mapping[str, tuple[int, ...]] | None = None
 ) -> None:
     """With `counts`, arrays end where the shortest chain does, and further draws get their own."""
-    with h5py.File(path, "w", locking=False) as file:
+    # netCDF's C library adds to a file only if it records the order in which things were made.
+    with h5py.File(path, "w", locking=False, track_order=True) as file:
         file.attrs.update(layout.attrs)
         for group in layout.groups:
-            file.create_group(group).attrs.update(layout.attrs)
+            file.create_group(group, track_order=True).attrs.update(layout.attrs)
         tiled = []
         for array in sorted(layout.arrays, key=lambda array: array.dims != (array.name,)):
             done = counts.get(array.group) if counts and "draw" in array.dims else None
@@ -55,15 +71,19 @@ def build(
                 for axis, dim in zip(dataset.dims, array.dims, strict=True):
                     axis.attach_scale(file[array.group][dim])
             if done and array.role == "draws" and max(done) > min(done):
+                if AHEAD not in file:
+                    file.create_group(AHEAD, track_order=True)
                 tiled.append(_create(file, ahead_path(array), array, max(done) - min(done)))
                 for axis, size in zip(tiled[-1].dims, tiled[-1].shape, strict=True):
                     name = f"{AHEAD}/axis_{len(file[AHEAD])}"
-                    axis.attach_scale(_hidden(file, name, size))
+                    axis.attach_scale(bare_dimension(file, name, size))
         starts = np.cumsum([0, *(math.prod(chunk_grid(dataset)) for dataset in tiled)])
         for dataset, start in zip(tiled, starts, strict=False):
             dataset.attrs["_tracekit_first_checksum"] = start
-        _hidden(file, CHECKSUMS, int(starts[-1] + 1) * CHECKSUM_BYTES)
-        _hidden(file, MANIFEST, 2 * slot_bytes)
+        bare_dimension(file, CHECKSUMS, int(starts[-1] + 1) * CHECKSUM_BYTES)
+        bare_dimension(file, MANIFEST, 2 * slot_bytes).attrs[_OWN_GROUPS] = json.dumps(
+            layout.groups
+        )
 
 
 def chunk_grid(dataset: Any) -> tuple[int, ...]:
@@ -78,7 +98,7 @@ def _create(file: Any, path: str, array: ArraySpec, draws: int | None) -> Any:
     )
     if array.dtype == "str":
         return file.create_dataset(path, shape, h5py.string_dtype())
-    dtype: Any = stored_dtype(array)
+    dtype: Any = netcdf_dtype(array.numpy_dtype)
     if dtype.kind == "c":  # netCDF reads a compound type only if the file gives it a name
         if array.dtype not in file:
             file[array.dtype] = dtype
@@ -92,7 +112,8 @@ def _create(file: Any, path: str, array: ArraySpec, draws: int | None) -> Any:
     return dataset
 
 
-def _hidden(file: Any, path: str, size: int) -> Any:
+def bare_dimension(file: Any, path: str, size: int) -> Any:
+    """Make an array of bytes that netCDF's readers show as a dimension with no variable."""
     dataset = file.create_dataset(path, (size,), "uint8", **_allocated())
     dataset.make_scale(_NOT_A_VARIABLE.format(size))
     return dataset

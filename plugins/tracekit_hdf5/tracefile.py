@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from tracekit import ArraySpec, FormatError, Manifest, Piece, Region, Target, TargetError
 from tracekit_hdf5.chunks import Bytes, Chunks
-from tracekit_hdf5.structure import CHECKSUMS, MANIFEST, ahead_path, stored_dtype
+from tracekit_hdf5.structure import CHECKSUMS, MANIFEST, ahead_path, built_groups, netcdf_dtype
 
 _SLOT = struct.Struct("<IQI")  # a checksum of the rest, a serial number, the text's length
 SLOT_OVERHEAD = _SLOT.size
+_NAMES_SHOWN = 5
 
 
 class Storage(Bytes, Protocol):
@@ -26,24 +27,26 @@ class TraceFile:
     """The manifest has two slots. A commit overwrites the older, so a torn one does no harm."""
 
     def __init__(self, storage: Storage, target: Target) -> None:
-        self.storage = storage
+        self.storage, self._target = storage, target
         self._parts: dict[str, list[Chunks]] = {}
         self._manifest: tuple[int, Manifest] | None = None
         try:
-            with self._h5() as file:
+            with self.open_h5() as file:
                 self._slots = int(file[MANIFEST].id.get_offset())
                 self.slot_bytes = int(file[MANIFEST].size) // 2
                 self._checksums = int(file[CHECKSUMS].id.get_offset())
-        except (OSError, LookupError, TypeError, AttributeError) as error:
+                self.built_groups = built_groups(file)
+        except (OSError, LookupError, TypeError, AttributeError, ValueError) as error:
             if "truncated file" in str(error):
                 raise FormatError(f"{target} is cut short. Restore it from a copy.") from error
             raise TargetError(
-                f"{target} is not a tracekit trace, so tracekit will neither read nor replace it. "
-                "Check the path."
+                f"{target} is {self._describe()}. It is not a tracekit trace, and is left as it is."
             ) from error
 
     def manifest(self) -> Manifest | None:
-        """The newest intact one. None if there is neither, which only a new file should find."""
+        """The newest intact one. None for a file that holds only what a removed trace left."""
+        if self.built_groups == []:
+            return None
         offsets = [self._slots, self._slots + self.slot_bytes]
         for _ in range(3):  # a writer may replace both slots while they are being read
             headers = [(*_SLOT.unpack(self.storage.read_at(at, _SLOT.size)), at) for at in offsets]
@@ -54,9 +57,22 @@ class TraceFile:
                 if size and zlib.crc32(slot[4:]) == checksum:
                     self._manifest = serial, Manifest.from_json(slot[_SLOT.size :])
                     return self._manifest[1]
-        return None
+        raise FormatError(f"The manifest of {self._target} is damaged. Restore it from a copy.")
 
-    def write_manifest(self, manifest: Manifest) -> None:
+    def committed_counts(self, group: str) -> tuple[int, ...]:
+        """Each chain's draws in the manifest that was read or written last, if that has them."""
+        return self._manifest[1].counts.get(group, ()) if self._manifest else ()
+
+    def commit(self, manifest: Manifest) -> None:
+        """Make the chunks durable, then their checksums, and then the manifest."""
+        self.storage.sync()
+        deferred = [c.write_deferred_checksums() for part in self._parts.values() for c in part]
+        if any(deferred):
+            self.storage.sync()
+        self._write_manifest(manifest)
+        self.storage.sync()
+
+    def _write_manifest(self, manifest: Manifest) -> None:
         serial = self._manifest[0] + 1 if self._manifest else 1
         text = manifest.to_json().encode()
         body = _SLOT.pack(0, serial, len(text))[4:] + text
@@ -71,15 +87,16 @@ class TraceFile:
     def write(self, piece: Piece) -> None:
         """Store as much of the piece as the file has room for."""
         array, region, values = piece
-        for chunks, stored, within, _ in self._places(array, region):
-            chunks.write(stored, values[within])
+        counts = self.committed_counts(array.group)
+        for chunks, stored, within, first in self._places(array, region):
+            chunks.write(stored, values[within], [count - first for count in counts])
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         if array.dtype == "str":
-            with self._h5() as file:
+            with self.open_h5() as file:
                 return np.asarray(file[array.path].asstr()[region], object)
-        out = np.empty([axis.stop - axis.start for axis in region], stored_dtype(array))
-        counts = self._manifest[1].counts.get(array.group, ()) if self._manifest else ()
+        out = np.empty([axis.stop - axis.start for axis in region], netcdf_dtype(array.numpy_dtype))
+        counts = self.committed_counts(array.group)
         found = 0
         for chunks, stored, within, first in self._places(array, region):
             chunks.read(stored, out[within], [count - first for count in counts])
@@ -97,6 +114,15 @@ class TraceFile:
                     region = (region[0], draws, *region[2:])
                 yield region
             first = chunks.shape[1] if array.role == "draws" else 0
+
+    def _describe(self) -> str:
+        """Say what a file is that is not a trace."""
+        try:
+            with self.open_h5() as file:
+                names = ", ".join(map(repr, list(file)[:_NAMES_SHOWN])) or "nothing"
+        except OSError:
+            return "a file that HDF5 cannot open"
+        return f"an HDF5 file of another program's, which holds {names}"
 
     def _places(
         self, array: ArraySpec, region: Region
@@ -116,7 +142,7 @@ class TraceFile:
 
     def _chunks(self, array: ArraySpec) -> list[Chunks]:
         if array.path not in self._parts:
-            with self._h5() as file:
+            with self.open_h5() as file:
                 self._parts[array.path] = [
                     Chunks(self.storage, file[path], self._checksums, draws=array.role == "draws")
                     for path in (array.path, ahead_path(array))
@@ -124,5 +150,6 @@ class TraceFile:
                 ]
         return self._parts[array.path]
 
-    def _h5(self) -> Any:
+    def open_h5(self) -> Any:
+        """Open the file with h5py, for reading."""
         return h5py.File(self.storage.handle, "r")

@@ -22,5 +22,10 @@ def tracekit_sinks() -> list[SinkInfo]:
             concurrent_writers=True,
             plain_readers_see_commits=True,
             plain_reader=open_with_xarray,
+            detects_damage=True,
+            detects_takeover=True,
+            swaps=True,
+            keeps_additions=True,
+            file_per_shard=True,
         )
     ]

@@ -17,14 +17,13 @@ class KvFiles(ObjectFiles):
     """Files under a key prefix."""
 
     def __init__(self, target: Target) -> None:
+        super().__init__(target.scheme)
         self._credentials: IO[str] | None = None
         # Each thread that copies data keeps freed shards in an allocator arena of its own.
         context: dict[str, Any] = {"data_copy_concurrency": {"limit": 1}}
         bucket, _, path = target.location.partition("://")[2].partition("/")
         remote = {"bucket": bucket, "path": path.rstrip("/") + "/" if path.strip("/") else ""}
         if target.scheme is None:
-            # The folder is locked as a whole. Without locks of its own it writes and renames.
-            context["file_io_locking"] = {"mode": "none"}
             spec = {"driver": "file", "path": os.path.realpath(target.location) + "/"}
         elif target.scheme == "s3":
             context["s3_request_retries"] = _RETRIES
@@ -48,7 +47,7 @@ class KvFiles(ObjectFiles):
         self.kv.write(key, data).result()
 
     def version(self, key: str) -> Any:
-        return self.kv.read(key).result().stamp.generation
+        return self.kv.read(key, byte_range=slice(0, 0)).result().stamp.generation
 
     def store_if(self, key: str, data: bytes, version: Any) -> bool:
         return bool(self.kv.write(key, data, if_equal=version).result().generation)
@@ -57,7 +56,7 @@ class KvFiles(ObjectFiles):
         keys = (self.kv + (key and key + "/")).list().result()
         return sorted({found.decode().split("/")[0] for found in keys} - {""})
 
-    def remove(self, key: str) -> None:
+    def delete(self, key: str) -> None:
         self.kv.write(key, None).result()
         (self.kv + f"{key}/").delete_range(tensorstore.KvStore.KeyRange()).result()
 
@@ -75,7 +74,9 @@ class KvFiles(ObjectFiles):
             )
         env = os.environ
         settings = {
-            "endpoint": options.get("endpoint_url") or env.get("AWS_ENDPOINT_URL"),
+            "endpoint": options.get("endpoint_url")
+            or env.get("AWS_ENDPOINT_URL_S3")
+            or env.get("AWS_ENDPOINT_URL"),
             "aws_region": options.get("region_name")
             or env.get("AWS_REGION", env.get("AWS_DEFAULT_REGION")),
             "aws_credentials": self._s3_credentials(options),

@@ -6,35 +6,26 @@ import numpy as np
 import tensorstore
 from numpy.typing import NDArray
 
-from tracekit import ArraySpec, Block, Piece, Region, Target, split_region
+from tracekit import ArraySpec, Piece, Region, Target, split_region
 from tracekit_tensorstore import text
 from tracekit_tensorstore.kvstore import KvFiles
+from tracekit_zarr.files import Files
 from tracekit_zarr.folder import Folder
 from tracekit_zarr.layout_sink import LayoutSink
 
 
 class TensorStoreSink(LayoutSink):
     def __init__(self, target: Target, writable: bool) -> None:
-        super().__init__(target)
-        self._kv = KvFiles(target)
-        # TensorStore syncs a shard and its folder, but not a new folder's parent, and has no lock.
-        self.files = self._kv if target.scheme else Folder(target, writable)
+        super().__init__(target, writable)
+        self._kv = self.files if isinstance(self.files, KvFiles) else KvFiles(target)
 
-    def append(self, block: Block) -> None:
-        commits = []
-        try:
-            for piece in block:
-                if piece.array.dtype == "str":
-                    self._write_text(piece)
-                elif self.target.scheme or self.is_guest:
-                    self._upload(piece)
-                else:
-                    commits.append(self._open(piece.array)[piece.region].write(piece.values).commit)
-        finally:
-            # Unless every commit is awaited, TensorStore queues writes without bound.
-            errors = [error for commit in commits if (error := commit.exception())]
-        if errors:
-            raise errors[0]
+    @staticmethod
+    def open_files(target: Target, writable: bool) -> Files:
+        # TensorStore's own file driver has no lock, and cannot tell that a ticket is gone.
+        return KvFiles(target) if target.scheme else Folder(target, writable)
+
+    def write(self, piece: Piece) -> None:
+        (self._write_text if piece.array.dtype == "str" else self._write_shard)(piece)
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         if array.dtype != "str":
@@ -45,8 +36,8 @@ class TensorStoreSink(LayoutSink):
             labels += text.decode(chunk or b"")[overlap.in_tile[0]]
         return np.array(labels, object)
 
-    def _upload(self, piece: Piece) -> None:
-        """Build the shard in memory, and store it through `files`, which fences a guest.
+    def _write_shard(self, piece: Piece) -> None:
+        """Build the shard in memory, and store it through `files`, which checks the ticket.
 
         TensorStore would make a partial write conditional, and repeat it for ever on a server
         that answers such requests differently from AWS.

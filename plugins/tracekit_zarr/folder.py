@@ -1,43 +1,64 @@
 """A local folder of files that are replaced atomically and made durable on request."""
 
 import contextlib
-import fcntl
 import os
 import shutil
+import stat
+import uuid
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-from tracekit import InputError, Target, TargetError
-from tracekit_zarr.files import revoked
+from tracekit import InputError, Target, TargetError, note_progress
+from tracekit_zarr.files import Ticket
+from tracekit_zarr.locks import Lock, LockFile
 
+_LOCK_FILE = "tracekit.lock"
 _PARTIAL = ".partial"
 _SYNCS_IN_FLIGHT = 8
+_SYNC_THREADS = 4
+
+
+@dataclass
+class _Write:
+    """A file that is written under a temporary name, and then renamed."""
+
+    partial: Path
+    path: Path
+    synced: Future[None] | None = None
 
 
 class Folder:
     """zarr-python's own local store never calls fsync, so a power cut could undo its commits."""
 
     def __init__(self, target: Target, writable: bool) -> None:
-        self._root = Path(target.location)
+        self.root = Path(os.path.realpath(target.location))
         self._created: list[Path] = []
-        self._lock: int | None = None
-        self._ticket: Path | None = None
+        self._locks = contextlib.ExitStack()
+        self._ticket: Ticket | None = None
+        self._batch: list[_Write] = []
+        self._in_batch = False
         self._changed_folders: set[Path] = set()
         self._syncs: deque[Future[None]] = deque()
-        self._syncer = ThreadPoolExecutor(1, "tracekit-fsync")
+        self._syncer = ThreadPoolExecutor(_SYNC_THREADS, "tracekit-fsync")
         if target.storage_options:
             raise InputError(f"{target} is a local path, so it takes no storage_options.")
-        if self._root.exists() and not self._root.is_dir():
+        if self.root.exists() and not self.root.is_dir():
             raise TargetError(f"{target} is a file, not a trace. Choose another target.")
         if writable:
-            self._created = self._make_folders(self._root)
-            self._take_lock(target)
+            self._created = self._make_folders(self.root)
+            with contextlib.ExitStack() as locks:
+                # Writers of version 0.1.0 lock only the folder.
+                locks.callback(Lock(self.root, target).release)
+                locks.callback(LockFile(self.root / _LOCK_FILE, target).release)
+                self._locks = locks.pop_all()
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         """Bytes of a file, counting from its end if `start` is negative; None if it is missing."""
         try:
-            with open(self._root / key, "rb") as file:
+            with open(self.root / key, "rb") as file:
                 if start < 0:
                     start = max(os.fstat(file.fileno()).st_size + start, 0)
                 file.seek(start)
@@ -46,78 +67,120 @@ class Folder:
             return None
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        path = self._root / key
-        if self._ticket is None:
-            partial = path.with_name(path.name + _PARTIAL)
+        note_progress()
+        path = self.root / key
+        with self.batch(), self._fenced():
             self._make_folders(path.parent)
-        elif not (partial := self._ticket.with_name(_PARTIAL)).parent.exists():
-            raise revoked()
-        # A file that is replaced may hold committed draws, so its successor must be on disk
-        # first. A new one can reach the disk while the next is being encoded.
-        replacing = path.exists()
-        try:
+            partial = self._beside_ticket(f"{len(self._batch)}{_PARTIAL}")
+            partial = partial or path.with_name(path.name + _PARTIAL)
+            self._batch.append(write := _Write(partial, path))
             with open(partial, "wb") as file:
+                if replacing := path.exists():
+                    copy_permissions(path.stat(), partial)
                 file.write(data)
+            # A file that is replaced may hold committed draws, so its successor must be on disk
+            # first. A new one can reach the disk while the next is being encoded.
             if replacing:
-                sync_path(partial)
-            os.replace(partial, path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
-        self._changed_folders.add(path.parent)
-        if not replacing:
-            self._syncs.append(self._syncer.submit(sync_path, path))
-            self._await_syncs(_SYNCS_IN_FLIGHT)
+                write.synced = self._syncer.submit(sync_path, partial)
+            else:
+                self._rename(write)
+                self._batch.pop()
 
-    def fence(self, ticket: str) -> None:
-        """Files are written beside the ticket: once that folder is gone, no rename can succeed."""
-        self._ticket = self._root / ticket
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Files are replaced at the end of the block, so that their syncs can overlap."""
+        if self._in_batch:
+            yield
+            return
+        self._in_batch = True
+        try:
+            yield
+            with self._fenced():
+                for write in self._batch:
+                    self._rename(write)
+        except BaseException:
+            for write in self._batch:
+                write.partial.unlink(missing_ok=True)
+            raise
+        finally:
+            self._batch, self._in_batch = [], False
+
+    def fence(self, ticket: Ticket | None) -> None:
+        """Files pass through the ticket's folder: once that is gone, no rename can succeed."""
+        self._ticket = ticket
+
+    def check_ticket(self) -> None:
+        if self._ticket is not None and not (self.root / self._ticket.key).exists():
+            raise self._ticket.refusal()
+
+    def check_fencing(self, scratch_key: str) -> bool:
+        return True
 
     def sync(self) -> None:
         """Make every earlier `put` durable."""
-        self._await_syncs(0)
-        for folder in self._changed_folders:
+        with self._fenced():
+            self._await_syncs(0)
+        for synced in [self._syncer.submit(sync_path, path) for path in self._changed_folders]:
             with contextlib.suppress(FileNotFoundError):  # removed since
-                sync_path(folder)
+                synced.result()
         self._changed_folders.clear()
 
     def names(self, key: str = "") -> list[str]:
-        """What a folder holds, apart from a root document that a kill left half written."""
-        found = os.listdir(self._root / key) if (self._root / key).is_dir() else []
-        return [name for name in found if name != "zarr.json" + _PARTIAL]
+        """What a folder holds, apart from the lock, and a root document that was half written."""
+        found = os.listdir(self.root / key) if (self.root / key).is_dir() else []
+        return [name for name in found if name not in (_LOCK_FILE, "zarr.json" + _PARTIAL)]
 
     def remove(self, key: str) -> None:
-        self._await_syncs(0)
-        path = self._root / key
-        if path.is_dir() and not path.is_symlink():
-            # A guest may still be adding a file. Its next attempt then finds no folder.
-            shutil.rmtree(path, ignore_errors=True)
-            if path.exists():
-                shutil.rmtree(path.rename(path.with_name(f"{path.name}.{os.getpid()}{_PARTIAL}")))
+        note_progress()
+        path, name = self.root / key, uuid.uuid4().hex + _PARTIAL
+        doomed = self._beside_ticket(name) or path.with_name(name)
+        with self._fenced():
+            while self._syncs:
+                # Any other failure is for `sync` to raise; it must not keep a ticket in place.
+                if self._syncs[0].exception() is not None:
+                    break
+                self._syncs.popleft()
+            if not os.path.lexists(path):
+                return
+            os.rename(path, doomed)  # at one stroke, though another process may be adding to it
+        if doomed.is_dir() and not doomed.is_symlink():
+            shutil.rmtree(doomed, ignore_errors=True)
         else:
-            path.unlink(missing_ok=True)
+            doomed.unlink(missing_ok=True)
+
+    def remove_if_empty(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.root / key).rmdir()
 
     def close(self) -> None:
         self._syncer.shutdown()
+        self._locks.close()
         with contextlib.suppress(OSError):  # a folder that holds anything stays
             while self._created:
                 self._created.pop().rmdir()
         self._created.clear()
-        if self._lock is not None:
-            # Closing alone would leave the lock with any child that was forked meanwhile.
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            os.close(self._lock)
-            self._lock = None
 
-    def _take_lock(self, target: Target) -> None:
-        """Lock the folder itself: the system releases that when the writer dies."""
-        self._lock = os.open(self._root, os.O_RDONLY)
+    def _rename(self, write: _Write) -> None:
+        if write.synced is not None:
+            write.synced.result()
+            note_progress()
+        os.replace(write.partial, write.path)
+        self._changed_folders.add(write.path.parent)
+        if write.synced is None:
+            self._syncs.append(self._syncer.submit(sync_path, write.path))
+            self._await_syncs(_SYNCS_IN_FLIGHT)
+
+    def _beside_ticket(self, name: str) -> Path | None:
+        return None if self._ticket is None else (self.root / self._ticket.key).with_name(name)
+
+    @contextlib.contextmanager
+    def _fenced(self) -> Iterator[None]:
+        """Check the ticket first, and again if something fails, as its loss may be the cause."""
+        self.check_ticket()
         try:
-            take_lock(self._lock, target)
-        except TargetError:
-            self._created.clear()
-            self.close()
+            yield
+        except OSError:
+            self.check_ticket()
             raise
 
     def _make_folders(self, path: Path) -> list[Path]:
@@ -133,22 +196,20 @@ class Folder:
     def _await_syncs(self, allowed: int) -> None:
         while len(self._syncs) > allowed:
             self._syncs.popleft().result()
-
-
-def take_lock(descriptor: int, target: Target) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise TargetError(
-            f"Another writer has {target} open. Let it finish, or choose another target."
-        ) from None
-    except OSError:
-        pass  # some network file systems have no locks
+            note_progress()
 
 
 def sync_path(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def copy_permissions(old: os.stat_result, new: Path) -> None:
+    """Give a file the mode and group of the one that it replaces, as far as this user may."""
+    with contextlib.suppress(PermissionError):
+        os.chmod(new, stat.S_IMODE(old.st_mode))
+        os.chown(new, -1, old.st_gid)

@@ -1,42 +1,47 @@
 """A trace in Zarr v3: full-size arrays, and a root document that says how much of them counts."""
 
 import contextlib
-import json
+import functools
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from tracekit import (
-    ArraySpec,
-    Block,
-    FormatError,
-    Layout,
-    Manifest,
-    Region,
-    Target,
-    TargetError,
-)
-from tracekit_zarr import metadata
-from tracekit_zarr.files import GUESTS, Files
+from tracekit import ArraySpec, Block, FormatError, Layout, Manifest, Piece, Region, Target
+from tracekit_zarr import additions, metadata, swap
+from tracekit_zarr.additions import Additions, join
+from tracekit_zarr.files import TICKETS, Files
+from tracekit_zarr.locks import taken_over
+from tracekit_zarr.ownership import Ownership
+from tracekit_zarr.root import SPARE_MANIFEST, Root, read_root
+from tracekit_zarr.user_data import coordinates_attribute, goes_with_trace, name_taken
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class LayoutSink(ABC):
     """All of a sink but reading and writing shards, which a subclass does with its library."""
 
-    files: Files
-
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, writable: bool) -> None:
         self.target = target
         self._compression = metadata.compressor(target.sink_options)
+        self.files = self.open_files(target, writable)
+        self._ownership = Ownership(self.files, target)
         self._declared: Layout | None = None
-        self._root: tuple[bytes, Manifest | None] | None = None
-        self._unclaim = self._has_guests = self.is_guest = False
-        self._ours: list[bytes] = []
-        """The root that this writer started from or last stored, and any that it tried to since."""
+        self._root: Root | None = None
+        self._additions: Additions | None = None
+        """None until they are read, and again whenever another program has changed the root."""
+        self._unclaim = False
+
+    @staticmethod
+    @abstractmethod
+    def open_files(target: Target, writable: bool) -> Files: ...
 
     @abstractmethod
-    def append(self, block: Block) -> None: ...
+    def write(self, piece: Piece) -> None: ...
 
     @abstractmethod
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]: ...
@@ -53,124 +58,229 @@ class LayoutSink(ABC):
         return metadata.array_document(array, array.shape, self.compression)
 
     def manifest(self) -> Manifest | None:
-        text = self.files.get(metadata.FILE)
-        if text is None and not set(self.files.names()) - {GUESTS}:
-            return None
-        if text is None or self._root is None or self._root[0] != text:
-            self._root = (text or b"", self._parse(text or b""))
-        return self._root[1]
+        if (root := read_root(self.files, self.target, self._root)) is not self._root:
+            self._root, self._additions = root, None
+            if root.manifest is not None:
+                self._compression = root.compression
+        return root.manifest
 
     def declare(self, layout: Layout) -> None:
+        self._take_over()
         if self._declared is None:
-            self.files.remove(GUESTS)
             if (committed := self.manifest()) is None:
                 self._claim()
             else:
-                assert self._root is not None
-                self._ours = [self._root[0]]
                 self._remove_uncommitted(committed)
             self._declared = committed.layout if committed else Layout(())
-        # A path that is new may still hold shards, from a run that died before it committed.
+        added = self._found_additions()
         before, after = _paths(self._declared), _paths(layout)
+        self._require_free(set(layout.groups) - before, added.nodes)
+        # A path that is new may still hold shards, from a run that died before it committed.
         for path in before ^ after:
             if "/" not in path or path.split("/")[0] in before & after:
                 self.files.remove(path)
+                self._additions = None
         shapes = {array.path: array.shape for array in self._declared.arrays}
         self._declared = layout
         for group in (group for group in layout.groups if group not in before):
             self._put(group, metadata.group_document(layout.attrs))
         for array in (array for array in layout.arrays if array.shape != shapes.get(array.path)):
-            self._put(array.path, self.document(array))
+            document = self.document(array)
+            is_kept = array.path in before
+            self._put(array.path, added.with_attrs(array.path, document) if is_kept else document)
             if any(
                 new < old for new, old in zip(array.shape, shapes.get(array.path, ()), strict=False)
             ):
                 self._remove_shards_outside(array)
 
+    def append(self, block: Block) -> None:
+        # A shard is read before it is changed, so one that two pieces share must be in place.
+        shards = {
+            (p.array.path, *(a.start // n for a, n in zip(p.region, p.array.shards, strict=True)))
+            for p in block
+        }
+        with self.files.batch() if len(shards) == len(block) else contextlib.nullcontext():
+            for piece in block:
+                self.write(piece)
+
     def commit(self, manifest: Manifest) -> None:
-        self._check_still_ours()
+        self._take_over()
+        root = metadata.root_document(manifest, self._compression)
+        root = self._found_additions(manifest.layout).in_root(root, manifest)
         self.files.sync()
-        self._put_root(metadata.root_document(manifest, self._compression), manifest)
+        self.files.put(SPARE_MANIFEST, root["attributes"][metadata.MANIFEST_ATTRIBUTE].encode())
+        self.files.sync()
+        self._put_root(root, manifest)
 
     def finalize(self, manifest: Manifest) -> None:
-        self._check_still_ours()
+        self._take_over()
+        self._additions = None  # zarr-python adds a node without changing the root
+        added = self._found_additions(manifest.layout)
         # Readers that ignore consolidated metadata go by each array's own document.
         for array in manifest.layout.arrays:
             if "draw" in array.dims:
                 shape = manifest.shape_of(array)
-                self._put(array.path, metadata.array_document(array, shape, self._compression))
+                document = metadata.array_document(array, shape, self._compression)
+                self._put(array.path, added.with_attrs(array.path, document))
+        for path, node in added.nodes.items():
+            if "draw" in (node.get("dimension_names") or ()):
+                shown = additions.as_shown(path, node, manifest)
+                if shown != node:
+                    self._put(path, shown)
         self.commit(manifest)
 
     def clear(self) -> None:
-        self.files.remove(GUESTS)
+        self._take_over()
+        groups = self._groups_of_trace()
         self._claim()
-        for name in self.files.names():
-            # Groups go, whoever added them. Other files stay, and so does another trace.
-            node = None if name == metadata.FILE else self.files.get(f"{name}/{metadata.FILE}")
-            if node is not None and metadata.MANIFEST_ATTRIBUTE.encode() not in node:
-                self.files.remove(name)
-        self._declared = Layout(())
+        for group in groups:
+            self.files.remove(group)
+        self._declared, self._additions = Layout(()), None
         self._compression = metadata.compressor(self.target.sink_options)
 
+    def close(self) -> None:
+        with contextlib.closing(self.files):
+            # It may be a fault that closes the sink, or the loss of its ticket.
+            with contextlib.suppress(Exception):
+                if self._unclaim and set(self.files.names()) <= {metadata.FILE, TICKETS}:
+                    self.files.remove(metadata.FILE)
+                self._remove_uncommitted_groups()
+            self._unclaim, self._declared = False, None
+            with contextlib.suppress(Exception):
+                self._ownership.release()
+
+    # For `concurrent_writers`.
+
     def admit(self, ticket: str) -> None:
-        self._has_guests = True
-        self.files.put(f"{GUESTS}/{ticket}/ticket", b"admitted")
+        self._ownership.admit(ticket)
 
     def revoke(self, ticket: str) -> None:
-        self.files.remove(f"{GUESTS}/{ticket}")
+        self._ownership.revoke(ticket)
 
     def join(self, ticket: str) -> None:
-        self.is_guest = True
-        self.files.fence(f"{GUESTS}/{ticket}/ticket")
-        self.files.put(f"{GUESTS}/{ticket}/joined", b"joined")
+        self._ownership.join(ticket)
 
     def sync(self) -> None:
         self.files.sync()
 
-    def close(self) -> None:
-        try:
-            with contextlib.suppress(Exception):
-                if self._has_guests and not self.files.names(GUESTS):
-                    self.files.remove(GUESTS)
-            if self._unclaim and self.files.names() == [metadata.FILE]:
-                self.files.remove(metadata.FILE)
-            with contextlib.suppress(Exception):  # it may be a fault that closes the sink
-                self._remove_uncommitted_groups()
-        finally:
-            self._unclaim, self._has_guests, self._declared = False, False, None
-            self.files.close()
+    # For `swaps`.
 
-    def _parse(self, text: bytes) -> Manifest | None:
-        try:
-            root = json.loads(text)
-            stored = root["attributes"][metadata.MANIFEST_ATTRIBUTE]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise TargetError(
-                f"{self.target} is not a tracekit trace, so tracekit will neither read nor "
-                "replace it. Check the path."
-            ) from None
-        if stored is None:
+    def replace_with(self, staged: Target) -> None:
+        self._take_over()
+        old, new = Path(self.target.location), Path(staged.location)
+        if kept := set(self.files.names()) - {metadata.FILE, TICKETS, *self._groups_of_trace()}:
+            with contextlib.closing(type(self)(staged, True)) as copy:
+                manifest = copy.manifest()
+                assert manifest is not None
+                self._require_free(manifest.layout.groups, kept)
+                # A group that both have was added to the source, and came here with an older copy.
+                swap.link_into(new, (old / name for name in kept - set(copy.files.names())))
+                copy.commit(manifest)
+        self.files.check_ticket()
+        swap.exchange(new, old)
+
+    # For `keeps_additions`.
+
+    def added_groups(self) -> list[str]:
+        manifest = self._known_manifest()
+        return additions.added_groups(self.files, manifest.layout) if manifest else []
+
+    def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
+        manifest = self._known_manifest()
+        found = additions.added_attrs(self.files, manifest.layout, group) if manifest else {}
+        found.get("", {}).pop("coordinates", None)
+        return {name: attrs for name, attrs in found.items() if attrs}
+
+    def added_variables(self, group: str) -> "xr.Dataset | None":
+        if (manifest := self._known_manifest()) is None:
             return None
-        manifest = Manifest.from_json(stored)
-        try:
-            self._compression = metadata.stored_compressor(root)
-        except (ValueError, LookupError, TypeError) as error:
-            raise FormatError(
-                f"The metadata of {self.target} was damaged or rewritten. Read it with xarray, "
-                "or restore it from a copy."
-            ) from error
-        return manifest
+        arrays = {
+            name: additions.as_shown(join(group, name), node, manifest)
+            for name, node in additions.added_children(self.files, manifest.layout, group)
+            if node["node_type"] == "array"
+        }
+        if not arrays:
+            return None
+        from tracekit_zarr.variables import open_variables  # xarray is slow to import
 
-    def _check_still_ours(self) -> None:
-        """An object store has no locks, but the loser of a race can at least stop."""
-        if self.target.scheme and self._ours and self.files.get(metadata.FILE) not in self._ours:
-            raise TargetError(
-                f"Another writer has replaced {self.target}, or resumed it. "
-                "Give each run its own target."
+        attrs = (additions.read_node(self.files, group) or {}).get("attributes") or {}
+        reopen = functools.partial(self.open_files, self.target, False)
+        return open_variables(reopen, group, arrays, attrs.get("coordinates"))
+
+    def store_additions(
+        self,
+        group: str,
+        attrs: Mapping[str, Mapping[str, Any]],
+        variables: "xr.Dataset | None",
+        block_bytes: int,
+    ) -> None:
+        from tracekit_zarr.variables import write_variables
+
+        self._take_over()
+        if group and "/" not in group and group not in (self._declared or Layout(())).groups:
+            self.files.remove(group)  # from an older copy
+        attrs = {**attrs, "": {**attrs.get("", {}), **coordinates_attribute(variables)}}
+        for name, added in attrs.items():
+            node = additions.read_node(self.files, path := join(group, name))
+            if node is not None or not name:
+                encoded = Additions(attrs={path: metadata.json_value(added)})
+                self._put(path, encoded.with_attrs(path, node or metadata.group_document({})))
+        if variables is not None:
+            write_variables(self.files, group, variables, block_bytes)
+        self._additions = None
+
+    def _take_over(self) -> None:
+        """Before the first change, take the target from any other writer, unless it has moved on.
+
+        What the caller decided rests on the root that it read, so that must still be there.
+        """
+        if self._ownership.is_taken:
+            return
+        self._require_same_root()  # a writer that is getting on is not disturbed
+        self._ownership.take()
+        self._require_same_root()
+
+    def _require_same_root(self) -> None:
+        if self._root is not None and self.files.get(metadata.FILE) != self._root.text:
+            raise taken_over(self.target)
+
+    def _require_free(self, groups: Iterable[str], taken: Iterable[str]) -> None:
+        if clashes := set(groups) & set(taken):
+            raise name_taken(self.target, min(clashes))
+
+    def _known_manifest(self) -> Manifest | None:
+        return self.manifest() if self._root is None else self._root.manifest
+
+    def _found_additions(self, layout: Layout | None = None) -> Additions:
+        if self._additions is None:
+            # A group that the next commit drops is still the trace's until it is declared away.
+            layouts = [each for each in (self._declared, layout) if each is not None]
+            arrays = tuple({a.path: a for each in layouts for a in each.arrays}.values())
+            self._additions = additions.find_additions(
+                self.files, Layout(arrays, layouts[-1].attrs)
             )
+        return self._additions
+
+    def _groups_of_trace(self) -> list[str]:
+        """List the groups that go when the trace does. Other data stay, as does another trace."""
+        own = set(self._declared.groups if self._declared else ())
+        with contextlib.suppress(FormatError):  # a damaged trace may be replaced too
+            if (manifest := self._known_manifest()) is not None:
+                own |= set(manifest.layout.groups)
+        return [
+            name
+            for name in self.files.names()
+            if name in own
+            or (
+                goes_with_trace(name)
+                and (node := additions.read_node(self.files, name)) is not None
+                and metadata.MANIFEST_ATTRIBUTE not in (node.get("attributes") or {})
+            )
+        ]
 
     def _remove_uncommitted_groups(self) -> None:
         """Readers that ignore consolidated metadata would take a half-written one for whole."""
-        known = self._root and self._root[1]
+        known = self._root and self._root.manifest
         if self._declared and known and set(self._declared.groups) - set(known.layout.groups):
             stored = self.manifest()  # a commit that raised may have landed
             if stored and stored.id == known.id:
@@ -199,15 +309,12 @@ class LayoutSink(ABC):
         self._put_root(metadata.claim_document(), None)
 
     def _put_root(self, document: metadata.Document, manifest: Manifest | None) -> None:
-        text = metadata.encode(document)
-        self._ours.append(text)
-        self.files.put(metadata.FILE, text)
-        self._ours = [text]
-        self._root, self._unclaim = (text, manifest), manifest is None
+        self.files.put(metadata.FILE, text := metadata.encode(document))
+        self._root, self._unclaim = Root(text, manifest, self._compression), manifest is None
         self.files.sync()
 
     def _put(self, path: str, document: metadata.Document) -> None:
-        self.files.put(f"{path}/{metadata.FILE}", metadata.encode(document))
+        self.files.put(join(path, metadata.FILE), metadata.encode(document))
 
 
 def _paths(layout: Layout) -> set[str]:

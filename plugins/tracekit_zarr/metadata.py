@@ -13,6 +13,8 @@ Document = dict[str, Any]
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKSUM = {"name": "crc32c"}
+# One folder for each array, rather than one for each shard's coordinates.
+_KEY_ENCODING = {"name": "default", "configuration": {"separator": "."}}
 _HIGHEST_LEVEL = {"zstd": 15, "gzip": 9}  # beyond 15, zstd takes tens of MiB
 _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "O": ""}
 
@@ -33,9 +35,9 @@ def compressor(options: Mapping[str, Any]) -> Document | None:
     return {"name": name, "configuration": {"level": level, **checksum}}
 
 
-def stored_compressor(root: Document) -> Document | None:
-    """A trace has one compressor for all its arrays."""
-    (sharding,) = root["consolidated_metadata"]["metadata"]["posterior/draw"]["codecs"]
+def stored_compressor(array: Any) -> Document | None:
+    """Read it from the document of one sharded array: a trace has one for all its arrays."""
+    (sharding,) = array["codecs"]
     for codec in sharding["configuration"]["codecs"][1:-1]:
         return compressor({"compression": codec["name"], "level": codec["configuration"]["level"]})
     return None
@@ -62,13 +64,18 @@ def array_document(
         "shape": list(shape),
         "data_type": "string" if text else array.dtype,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(grid)}},
-        # One folder for each array, rather than one for each shard's coordinates.
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "chunk_key_encoding": _KEY_ENCODING,
         "fill_value": _FILL_VALUES[array.numpy_dtype.kind],
         "codecs": codecs,
         "dimension_names": list(array.dims),
         "attributes": dict(array.attrs),
     }
+
+
+def is_our_array(node: Document) -> bool:
+    """Return whether `array_document` made this document."""
+    codecs = json.dumps(node.get("codecs"))
+    return node.get("chunk_key_encoding") == _KEY_ENCODING and _CHECKSUM["name"] in codecs
 
 
 def group_document(attrs: Mapping[str, Any]) -> Document:
@@ -86,11 +93,22 @@ def root_document(manifest: Manifest, compression: Document | None) -> Document:
     shown = [array for array in layout.arrays if array.role != "state"]
     nodes = {array.group: group_document(layout.attrs) for array in shown}
     nodes |= {a.path: array_document(a, manifest.shape_of(a), compression) for a in shown}
-    return {
-        **group_document({**layout.attrs, MANIFEST_ATTRIBUTE: manifest.to_json()}),
-        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
-    }
+    return consolidated_group({**layout.attrs, MANIFEST_ATTRIBUTE: manifest.to_json()}, nodes)
+
+
+def consolidated_group(attrs: Mapping[str, Any], nodes: Mapping[str, Document]) -> Document:
+    """Make the document of a group that lists these nodes, by their paths within it."""
+    listed = {"kind": "inline", "must_understand": False, "metadata": dict(nodes)}
+    return {**group_document(attrs), "consolidated_metadata": listed}
+
+
+def json_value(value: Any) -> Any:
+    """Return an attribute that may hold NumPy's types as one that holds only JSON's."""
+    return json.loads(
+        json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    )
 
 
 def encode(document: Document) -> bytes:
-    return json.dumps(document, allow_nan=False).encode()
+    """Users' attributes may hold NaN, which zarr-python writes and reads as Python does."""
+    return json.dumps(document).encode()

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tracekit import Target
+from tracekit import Target, TracekitError, note_progress
 from tracekit_zarr.fencing import ObjectFiles
 
 _PAUSES = (0.5, 2.0, 8.0)  # on top of any retries that the file system's own client makes
 _PERMANENT = (
     *(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError),
-    *(TypeError, ValueError, NotImplementedError),
+    *(TypeError, ValueError, NotImplementedError, TracekitError),
 )
 
 
@@ -29,23 +29,29 @@ def retry(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 
 class RemoteFiles(ObjectFiles):
-    """Not every file system is atomic, and only on S3 are a guest's writes conditional."""
+    """Not every file system is atomic, and only on S3 are writes conditional."""
 
     def __init__(self, target: Target) -> None:
         import fsspec
 
+        super().__init__(target.scheme)
         self._fs, root = fsspec.core.url_to_fs(target.location, **target.storage_options)
         self._root = root.rstrip("/")
         self._has_folders = not {"s3", "gs", "abfs", "az"} & set(_protocols(self._fs))
+        self._reads_from_end = bool({"s3", "gs", "http", "https"} & set(_protocols(self._fs)))
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         path = f"{self._root}/{key}"
         self._fs.invalidate_cache()  # an old listing would answer for the store
         try:
-            return bytes(retry(self._fs.cat_file, path, start=start or None, end=stop))
+            if start < 0 and not self._reads_from_end:  # Azure, for one, has no such request
+                start = max(retry(self._fs.size, path) + start, 0)
+            data = bytes(retry(self._fs.cat_file, path, start=start or None, end=stop))
         except (FileNotFoundError, NotADirectoryError) as error:
             _unlink_frames(error)
             return None
+        note_progress()
+        return data
 
     def store(self, key: str, data: bytes) -> None:
         path = f"{self._root}/{key}"
@@ -64,28 +70,33 @@ class RemoteFiles(ObjectFiles):
             return {"IfNoneMatch": "*"}
 
     def store_if(self, key: str, data: bytes, version: Any) -> bool:
-        if version is None:
-            self.store(key, data)
-            return True
         return bool(retry(self._put_if, key, data, version))
 
     def names(self, key: str = "") -> list[str]:
         self._fs.invalidate_cache()
         folder = f"{self._root}/{key}".rstrip("/")
         try:
-            found = retry(self._fs.ls, folder, detail=False)
-        except FileNotFoundError:
+            found = retry(self._fs.ls, folder, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        names = (path.rstrip("/").rpartition("/")[2] for path in found if path != folder + "/")
-        return sorted(set(names))
+        # Consoles and some libraries store an empty object under a folder's own name.
+        paths = ((entry["name"].rstrip("/"), entry.get("size")) for entry in found)
+        return sorted({p.rpartition("/")[2] for p, size in paths if p != folder or size})
 
-    def remove(self, key: str) -> None:
+    def remove_if_empty(self, key: str) -> None:
+        if self._has_folders:
+            with contextlib.suppress(OSError):
+                self._fs.rmdir(f"{self._root}/{key}")
+
+    def delete(self, key: str) -> None:
         self._fs.invalidate_cache()
         path = f"{self._root}/{key}"
         # One by one, because `rm` would read brackets in a variable's name as a pattern.
         for file in retry(self._fs.find, path):
             with contextlib.suppress(FileNotFoundError):
                 retry(self._fs.rm_file, file)
+            note_progress()
+        self.remove_if_empty(key)
 
     def close(self) -> None:
         """fsspec keeps its connections for the next use."""

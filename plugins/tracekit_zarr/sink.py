@@ -5,24 +5,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit import ArraySpec, Block, Region, Target
+from tracekit import ArraySpec, Piece, Region, Target
 from tracekit_zarr import shards
+from tracekit_zarr.files import Files
 from tracekit_zarr.folder import Folder
 from tracekit_zarr.layout_sink import LayoutSink
 from tracekit_zarr.remote import RemoteFiles
 
 
 class ZarrSink(LayoutSink):
-    def __init__(self, target: Target, writable: bool) -> None:
-        super().__init__(target)
-        self.files = RemoteFiles(target) if target.scheme else Folder(target, writable)
+    @staticmethod
+    def open_files(target: Target, writable: bool) -> Files:
+        return RemoteFiles(target) if target.scheme else Folder(target, writable)
 
-    def append(self, block: Block) -> None:
-        for piece in block:
-            if self._is_plain(piece.array):
-                shards.write(self.files, piece)
-            else:
-                self._array(piece.array, reading=False)[piece.region or ...] = piece.values
+    def write(self, piece: Piece) -> None:
+        if self._is_plain(piece.array):
+            shards.write(self.files, piece)
+        else:
+            self._array(piece.array, reading=False)[piece.region or ...] = piece.values
 
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         try:

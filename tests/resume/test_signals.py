@@ -126,12 +126,16 @@ def test_the_command_exits_with_75_until_the_run_is_finished(target):
 
 
 @pytest.mark.slow
-def test_the_slurm_script_of_the_docs_asks_to_be_queued_again(tmp_path):
+@pytest.mark.parametrize(
+    ("number", "asked"), [(signal.SIGUSR1, "requeue 7\n"), (signal.SIGTERM, "")]
+)
+def test_the_slurm_script_of_the_docs_is_queued_again_unless_cancelled(tmp_path, number, asked):
     (script,) = re.findall(
         r"```bash\n(.*?)```", (ROOT / "docs/long-runs.md").read_text(), re.DOTALL
     )
     shutil.copy(ROOT / "examples/eight_schools.py", tmp_path / "model.py")
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
+    (tmp_path / "asked").touch()
     (tmp_path / "scontrol").chmod(0o755)
     path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
     flags = ["--thin=100", "--chains=1", "--commit-interval=0.1", "--draws=100000000"]
@@ -140,6 +144,6 @@ def test_the_slurm_script_of_the_docs_asks_to_be_queued_again(tmp_path):
         try:
             wait_until(lambda: min(committed(tmp_path / "run.zarr")))
         finally:
-            job.send_signal(signal.SIGUSR1)
+            job.send_signal(number)
         assert job.wait(30) == 75
-    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert (tmp_path / "asked").read_text() == asked

@@ -28,6 +28,7 @@ def test_any_state_comes_back(state):
     np.testing.assert_equal(decode_state(np.concatenate(encode_state(state))), state)
 
 
+@pytest.mark.filterwarnings("ignore:.*are taken back")
 def test_a_state_that_grows_is_kept_and_later_draws_are_taken_back(store, sink):
     for start, size in ((0, 1), (5, 300_000), (10, 2)):
         with TraceWriter(store, schema(1), sink, resume=True) as writer:

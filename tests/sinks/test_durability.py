@@ -1,15 +1,12 @@
 """Real kills and real full disks, on every sink."""
 
 import shutil
-import subprocess
 
 import pytest
 import xarray as xr
 
 import tracekit
-from support import SINKS, assert_holds_its_draws, python, write
-
-IN_A_NAMESPACE = ("unshare", "--user", "--map-root-user", "--mount")
+from support import SINKS, assert_holds_its_draws, python, python_on_small_disk, write
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(100, marks=pytest.mark.slow)])
@@ -64,16 +61,14 @@ def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
 
 def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
     """A small tmpfs, which something else fills while the run goes on."""
-    mount = [*IN_A_NAMESPACE, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
-    if not shutil.which("unshare") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("this system does not let a test mount a file system")
-    outcomes = python(
+    outcomes = python_on_small_disk(
+        tmp_path,
+        "size=8m",
         """
-        import json, os, random, shutil, subprocess, sys, tracekit
+        import json, os, random, shutil, sys, tracekit
         from support import assert_holds_its_draws, draws, schema
 
         folder, sink, suffix = sys.argv[1:]
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], check=True)
         chance, outcomes = random.Random(0), []
         for attempt in range(20):
             target, promised = f"{folder}/{attempt}/run{suffix}", 0
@@ -99,7 +94,6 @@ def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
         tmp_path,
         sink,
         SINKS[sink],
-        under=IN_A_NAMESPACE,
     )
     assert len(outcomes) == 20
     for message, promised, opened in outcomes:

@@ -79,7 +79,9 @@ def test_all_that_a_commit_counts_is_synced_before_the_root_is_replaced(target, 
 
     def spy_replace(source, destination):
         if destination == target / "zarr.json":
-            paths = [source, *target.glob("*/**/*"), *target.glob("*/")]
+            inside = [*target.glob("*/**/*"), *target.glob("*/")]
+            # No commit counts the tickets, or the folders that files pass through beside them.
+            paths = [source, *(p for p in inside if "tracekit_guests" not in p.parts)]
             unsynced_at_commit.append([p for p in paths if identity(p.stat()) not in synced])
         replace(source, destination)
 
@@ -89,8 +91,8 @@ def test_all_that_a_commit_counts_is_synced_before_the_root_is_replaced(target, 
         for start in (0, 5):
             writer.append(**draws(0, start, start + 5))
             writer.flush()
+            assert {identity(target.stat()), identity(target.parent.stat())} <= synced
     assert unsynced_at_commit[1:] == [[], [], [], []]  # the first is the claim on an empty folder
-    assert {identity(target.stat()), identity(target.parent.stat())} <= synced
 
 
 def test_declaring_again_extends_arrays_and_adds_and_drops_groups(target):
@@ -112,7 +114,8 @@ def test_declaring_again_extends_arrays_and_adds_and_drops_groups(target):
     (lp,) = (array for array in arrays if array.path == "sample_stats/lp")
     sink.append((tracekit.Piece(lp, (slice(0, 1), slice(20, 30)), np.arange(20.0, 30)[None]),))
     assert sink.read(lp, (slice(0, 1), slice(0, 30))).tolist() == [list(range(30))]
-    assert {path.name for path in target.glob("*/")} == {"posterior", "sample_stats", "extra"}
-    sink.close()
-    assert not (target / "extra").exists()  # it was never committed
+    folders = {path.name for path in target.glob("*/")}
+    assert folders == {"posterior", "sample_stats", "extra", "tracekit_guests"}
+    sink.close()  # "extra" was never committed
+    assert {path.name for path in target.iterdir()} == {"posterior", "sample_stats", "zarr.json"}
     assert_holds_its_draws(tracekit.open(target))

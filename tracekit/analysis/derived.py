@@ -20,11 +20,13 @@ from tracekit.schema import Schema, Variable
 from tracekit.sizes import budget_too_small, format_size, parse_budget
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
+from tracekit.waiting import ctrl_c_as_itself
 from tracekit.writer.addition import Advance, Write, adding_to
 
 _THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
 
 
+@ctrl_c_as_itself()
 def log_likelihood(
     trace: Trace | Location,
     model: Any,
@@ -53,6 +55,7 @@ def log_likelihood(
         return _derive(trace, recipe, group, means, {})
 
 
+@ctrl_c_as_itself()
 def posterior_predictive(
     trace: Trace | Location,
     model: Any,

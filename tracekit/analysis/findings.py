@@ -46,7 +46,7 @@ def formatted(table: Any) -> list[list[str]]:
 def transitions(trace: Trace) -> Transitions:
     from tracekit.diagnostics.sampler_stats import estimate_bfmi
 
-    stats = trace.sample_stats if "sample_stats" in trace.groups else {}
+    stats = trace.sample_stats if "sample_stats" in trace._own_groups else {}
 
     def by_chain(name: str, statistic: Any) -> Any:
         if name not in stats or stats[name].ndim != 2:

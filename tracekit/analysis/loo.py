@@ -22,10 +22,12 @@ from tracekit.opening import as_trace
 from tracekit.sizes import parse_budget
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
+from tracekit.waiting import ctrl_c_as_itself
 
 _Opener = Callable[[], contextlib.AbstractContextManager[Matrix]]
 
 
+@ctrl_c_as_itself()
 def loo(
     trace: Trace | Location,
     model: Any = None,

@@ -16,12 +16,14 @@ from tracekit.opening import as_trace
 from tracekit.runner.display.tally import plural
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
+from tracekit.waiting import ctrl_c_as_itself
 
 _PLOTTED = 5
 _LISTED = 15
 _MOST_CHAINS = 32
 
 
+@ctrl_c_as_itself()
 def report(
     trace: Trace | Location,
     output: Location = "report.html",
@@ -52,7 +54,7 @@ def report(
 def _contents(trace: Trace, table: Any, odd_chains: list[str], var_names: Any) -> dict[str, Any]:
     from tracekit.analysis import figures
 
-    stats = trace.sample_stats if "sample_stats" in trace.groups else {}
+    stats = trace.sample_stats if "sample_stats" in trace._own_groups else {}
     energy, diverging = (
         stats[name].values if name in stats and stats[name].ndim == 2 else None
         for name in ("energy", "diverging")

@@ -14,6 +14,7 @@ from tracekit.opening import as_trace
 from tracekit.sizes import parse_budget
 from tracekit.target import Location
 from tracekit.trace.trace import Trace
+from tracekit.waiting import ctrl_c_as_itself
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,6 +64,7 @@ def summary(
     return table
 
 
+@ctrl_c_as_itself()
 def summarise(
     trace: Trace,
     var_names: str | Sequence[str] | None,

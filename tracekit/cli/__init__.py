@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from tracekit.checks import printable
+from tracekit.checks import printable, without_credentials
 from tracekit.cli.analysis import report, summary
 from tracekit.cli.conformance import conformance
 from tracekit.cli.info import info
@@ -15,7 +15,8 @@ from tracekit.cli.sample import sample
 from tracekit.cli.sinks import sinks
 from tracekit.cli.transfer import convert, verify
 from tracekit.cli.watch import watch
-from tracekit.errors import TracekitError, TracekitWarning
+from tracekit.errors import StalledError, TracekitError, TracekitWarning
+from tracekit.runner.stopping import STOPPED
 
 app = typer.Typer(
     help="Run and store large MCMC in fixed memory.",
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(app(arguments or ["--help"], "tracekit", standalone_mode=False) or 0)
         except TracekitError as error:
             _say("Error", error)
-            return 1
+            return STOPPED if isinstance(error, StalledError) else 1
         except typer.TyperException as error:
             message = error.format_message() if hasattr(error, "format_message") else str(error)
             _say("Error", f"{message} (--help shows the usage.)")
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(message)}", file=sys.stderr)
+    print(f"{kind}: {printable(without_credentials(str(message)))}", file=sys.stderr)
 
 
 def _plain(usual: Any) -> Any:

@@ -9,6 +9,7 @@ from tracekit.cli.data import json_option
 from tracekit.cli.options import AsJson, SinkName, Source, StorageOptions
 from tracekit.cli.tables import print_table
 from tracekit.encoding.attrs import json_attrs
+from tracekit.errors import SinkError, warn
 from tracekit.manifest import FORMAT_VERSION
 from tracekit.sizes import format_size
 
@@ -63,7 +64,7 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
     arrays = {array.path: array for array in manifest.layout.arrays}
     groups: dict[str, dict[str, Any]] = {group: {} for group in trace.groups}
     size = 0
-    shown = {trace._group(group)[0][0]: group for group in trace.groups}
+    shown = {trace._group(group)[0][0]: group for group in trace._own_groups}
     for array in arrays.values():
         if array.role not in ("draws", "constant") or array.group not in shown:
             continue
@@ -76,6 +77,8 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
         if array.role == "draws":
             shape = (sum(manifest.counts[array.group]), *shape[2:])
         size += math.prod(shape) * array.numpy_dtype.itemsize
+    for group in groups:
+        groups[group] |= _added_variables(trace, group)
     return {
         "target": str(source.target),
         "sink": source.info.name,
@@ -91,6 +94,18 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
         "settings": trace.settings,
         "attrs": json_attrs(trace.attrs),
         "groups": groups,
+    }
+
+
+def _added_variables(trace: tracekit.Trace, group: str) -> dict[str, Any]:
+    try:
+        added = trace._source.added_variables(group)
+    except SinkError as error:
+        warn(str(error))
+        return {}
+    return {
+        str(name): {"dtype": str(v.dtype), "dims": list(v.dims), "shape": list(v.shape)}
+        for name, v in (() if added is None else added.items())
     }
 
 

@@ -10,6 +10,8 @@ from typer import Option
 
 from tracekit.checks import describe, printable, without_credentials
 from tracekit.errors import ClusterError, InputError, TracekitError
+from tracekit.redaction import errors_without_secrets
+from tracekit.target import Target
 
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster; or its scheduler file.")
@@ -32,7 +34,8 @@ def client_of(scheduler: str | None) -> Iterator[Any]:
         )
     where = {"scheduler_file": str(file)} if file.is_file() else {"address": scheduler}
     try:
-        client = Client(**where)
+        with errors_without_secrets(Target(scheduler)):
+            client = Client(**where)
     except Exception as error:
         raise ClusterError(
             f"Could not reach a scheduler at {shown}: {describe(error)}. Check that it is running."

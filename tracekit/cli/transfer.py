@@ -26,6 +26,9 @@ def convert(
     memory_budget: Budget = "256MiB",
     overwrite: Overwrite = False,
     progress: Progress = True,
+    salvage: Annotated[
+        bool, typer.Option("--salvage", help="Copy each chain up to its first damaged draw.")
+    ] = False,
 ) -> None:
     """Copy a trace to another sink or place, in fixed memory."""
     trace = tracekit.convert(
@@ -37,6 +40,7 @@ def convert(
         memory_budget=memory_budget,
         overwrite=overwrite,
         progress=progress,
+        salvage=salvage,
     )
     print(f"Copied {_size(trace)} to {trace._source.target}.")
 

@@ -73,12 +73,12 @@ class _View:
 
 def _standing(trace: tracekit.Trace) -> Standing:
     manifest = trace._manifest
-    if manifest.fingerprint:
+    if manifest.fingerprint and manifest.checkpoint:
         chains = from_progress(manifest.progress, trace.chains)
         return Standing(manifest.run["warmup"], manifest.run["draws"], chains)
     planned = {array.group: array.shape[1] for array in manifest.sampled_arrays()}
     warmups = manifest.counts.get("warmup_posterior", [0] * trace.chains)
-    stats = trace.sample_stats if "sample_stats" in trace.groups else {}
+    stats = trace.sample_stats if "sample_stats" in trace._own_groups else {}
     chains = []
     for chain, (warmup, draws) in enumerate(zip(warmups, trace.chain_draws, strict=True)):
         own = trace.select_chains([chain])
@@ -89,7 +89,7 @@ def _standing(trace: tracekit.Trace) -> Standing:
 
 def _mixing(trace: tracekit.Trace) -> list[str]:
     """The log density's, as one cheap sign of how the whole is doing."""
-    if trace.draws < 4 or "sample_stats" not in trace.groups or "lp" not in trace.sample_stats:
+    if trace.draws < 4 or "sample_stats" not in trace._own_groups or "lp" not in trace.sample_stats:
         return []
     with contextlib.suppress(tracekit.BudgetError):
         table = tracekit.summary(trace, "lp", group="sample_stats", progress=False)

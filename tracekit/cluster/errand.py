@@ -23,15 +23,15 @@ class Link:
 
         self.worker, self._stop = get_worker(), Event(topic)
         self._topic, self._number = topic, number
-        self._spoken, self._told_to_stop = -math.inf, False
+        self._spoken, self.told_to_stop = -math.inf, False
         self.done = 0
 
     def say(self, message: Any) -> bool:
         """Messages that come too often are dropped. Returns whether the client says to stop."""
         if time.monotonic() >= self._spoken + _PAUSE:
             self.worker.log_event(self._topic, (self._number, message))
-            self._told_to_stop, self._spoken = self._stop.is_set(), time.monotonic()
-        return self._told_to_stop
+            self.told_to_stop, self._spoken = self._stop.is_set(), time.monotonic()
+        return self.told_to_stop
 
     def advance(self, size: int) -> None:
         """For work that is measured in bytes, and is worthless once the client has left."""

@@ -13,6 +13,7 @@ from tracekit.cluster.errand import Link, Work
 from tracekit.errors import SinkError, TargetError
 from tracekit.protocol import ConcurrentSink, SinkInfo, TraceSink
 from tracekit.registry import sink_errors
+from tracekit.supervision import open_supervised
 from tracekit.target import Target
 
 
@@ -39,7 +40,7 @@ def revoke(sink: TraceSink, target: Target, ticket: str) -> None:
 def as_guest(info: SinkInfo, target: Target, ticket: str) -> Iterator[ConcurrentSink]:
     with contextlib.ExitStack() as stack:
         try:
-            sink = cast(ConcurrentSink, info.open(target, False))
+            sink = cast(ConcurrentSink, open_supervised(info, target, writable=False))
             stack.callback(sink.close)
             sink.join(ticket)
         except Exception as error:

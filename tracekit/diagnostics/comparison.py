@@ -189,7 +189,7 @@ def named_chains(trace: Trace, chains: Iterable[int]) -> str:
 def scalar_stats(trace: Trace) -> dict[str, Draws]:
     """Return the sampler's statistics that have one value for each draw."""
     # In another library's store they may be absent, or belong to other draws than the posterior's.
-    if "sample_stats" not in trace.groups or "sample_stats" not in trace._manifest.counts:
+    if "sample_stats" not in trace._own_groups or "sample_stats" not in trace._manifest.counts:
         return {}
     stats = trace._real_variables("sample_stats")
     return {name: d for name, d in stats.items() if d.shape == () and d.count == trace.draws}

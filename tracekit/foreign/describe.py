@@ -19,7 +19,7 @@ from tracekit.foreign.variables import Place, View, read_all
 from tracekit.layout.chunks import tile_of
 from tracekit.layout.groups import Naming
 from tracekit.manifest import Manifest
-from tracekit.schema import WARMUP_PREFIX
+from tracekit.schema import WARMUP_PREFIX, is_prior
 
 _LABELS_IN_A_CHUNK = 8192
 
@@ -82,8 +82,7 @@ class Description:
             for view in views.values()
             if view.is_drawn and view.dtype.kind in "biufc"
         }
-        is_prior = group.startswith("prior") or (group.endswith("_prior") and group != "log_prior")
-        if not shapes or is_prior or not self._has_the_posteriors_draws(group):
+        if not shapes or is_prior(group) or not self._has_the_posteriors_draws(group):
             return {}
         chains, length = min(shapes)
         if not chains or chains != len(self.counts.get("posterior", range(chains))):

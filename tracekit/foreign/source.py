@@ -17,6 +17,7 @@ from tracekit.foreign.nodes import Tree
 from tracekit.foreign.variables import Place, View
 from tracekit.manifest import Manifest
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo
+from tracekit.redaction import errors_without_secrets
 from tracekit.registry import sink_errors
 from tracekit.sizes import MIB
 from tracekit.target import Target
@@ -35,7 +36,11 @@ class ForeignSource(Source):
 
 def foreign_source(target: Target) -> Source | None:
     """None if the target is not such a store."""
-    with sink_errors(f"open {target}", "Check that it is whole."), open_tree(target) as tree:
+    with (
+        sink_errors(f"open {target}", "Check that it is whole."),
+        errors_without_secrets(target),
+        open_tree(target) as tree,
+    ):
         if not tree:
             return None
         reading = read_as_trace(tree)

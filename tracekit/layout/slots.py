@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tracekit.arrays import STATE_GROUP, ArraySpec, Layout, Piece, Region
 from tracekit.encoding.state import Bytes, decode_state
-from tracekit.errors import FormatError
+from tracekit.errors import DAMAGE_ADVICE, FormatError
 from tracekit.manifest import Manifest, Saved
 from tracekit.sizes import KIB
 
@@ -74,7 +74,7 @@ def saved_pieces(manifest: Manifest, entry: int, read: Reader) -> Iterator[Piece
         checksum = zlib.crc32(piece.values[: saved.size - start].data, checksum)
         yield piece
     if checksum != saved.checksum:
-        raise FormatError("The trace's checkpoint fails its checksum. Restore it from a copy.")
+        raise FormatError(f"The trace's checkpoint fails its checksum. {DAMAGE_ADVICE}")
 
 
 def load_state(manifest: Manifest, entry: int, read: Reader) -> Any:

@@ -10,7 +10,7 @@ from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, resolve_target
-from tracekit.writer.create import Destination, check_destination
+from tracekit.writer.destination import Destination, check_destination
 
 if TYPE_CHECKING:
     from tracekit.pymc.backend import Backend

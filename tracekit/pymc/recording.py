@@ -13,7 +13,7 @@ from tracekit.pymc.labels import Labels
 from tracekit.schema import Schema, Variable
 from tracekit.stat_names import with_both_names
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination
+from tracekit.writer.destination import Destination
 from tracekit.writer.writer import TraceWriter
 
 Stats = Sequence[Mapping[str, Any]]

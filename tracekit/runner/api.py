@@ -15,10 +15,12 @@ from tracekit.runner.until import Until
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, resolve_target
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination, check_destination
+from tracekit.waiting import ctrl_c_as_itself
+from tracekit.writer.destination import Destination, check_destination
 from tracekit.writer.resume import Stored
 
 
+@ctrl_c_as_itself()
 def sample(
     model: Any,
     target: Location,

@@ -20,7 +20,8 @@ from tracekit.runner.stopping import Stop
 from tracekit.sizes import format_size
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination, create_trace
+from tracekit.writer.create import create_trace
+from tracekit.writer.destination import Destination
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.resume import Stored
 from tracekit.writer.store import Store
@@ -53,9 +54,7 @@ def run(
             check_convergence(host, trace, request.budget, stop, display)
             return trace
         stop.defer()
-        pipeline = Pipeline(
-            _open_store(destination, stored, outline), destination.target, outline.writes
-        )
+        pipeline = Pipeline(_open_store(destination, stored, outline), outline.writes)
         stack.callback(pipeline.abandon)  # it is closed by then, unless Ctrl-C came twice
         _announce(display, outline, host.place(), resuming=stored is not None)
         display.say(

@@ -2,6 +2,7 @@
 
 import functools
 
+from tracekit.errors import FormatError, StalledError, TargetError
 from tracekit.runner.convergence import check_convergence
 from tracekit.runner.display.progress import Display
 from tracekit.runner.display.tally import Tally
@@ -12,7 +13,7 @@ from tracekit.runner.stopping import Stop
 from tracekit.runner.until import check_points
 from tracekit.sizes import MIB
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination
+from tracekit.writer.destination import Destination
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.view import running_trace
 from tracekit.writer.writer import noted_on
@@ -51,7 +52,8 @@ class Sampling:
             if not self._stop.forced:
                 with noted_on(error):
                     host.close("failed" if isinstance(error, Exception) else "stopped", "error")
-                self._display.say(tally.outcome())
+                if _can_be_resumed_after(error):
+                    self._display.say(tally.outcome())
             raise
         self._give_verdict(host)
         self._call_back()
@@ -115,11 +117,16 @@ class Sampling:
             display.warn(line)
 
 
-def _finalizes_quickly(destination: Destination, tally: Tally) -> bool:
-    """A format in which other readers see past a commit may need a copy to be cut short.
+def _can_be_resumed_after(error: BaseException) -> bool:
+    """Not at once if the store is stalled, damaged or another writer's, as those errors say."""
+    is_taken_over = isinstance(error.__cause__, TargetError)
+    return not is_taken_over and not isinstance(error, StalledError | FormatError)
 
-    There is no time for that when a scheduler says stop. An upload is worth trying all the same.
+
+def _finalizes_quickly(destination: Destination, tally: Tally) -> bool:
+    """Some sinks copy a trace to cut it short, and a scheduler's stop leaves no time for that.
+
+    An upload is worth trying all the same.
     """
-    info = destination.info
-    uploads = info.stages_remote and destination.target.scheme is not None
-    return info.plain_readers_see_commits or uploads or tally.written <= _QUICK_TO_COPY
+    copies = destination.info.finalize_copies and not destination.is_staged
+    return not copies or tally.written <= _QUICK_TO_COPY

@@ -8,6 +8,7 @@ from typing import Any
 from tracekit.checks import mapping, names_of, real_between, suggestion, whole_number
 from tracekit.errors import InputError
 from tracekit.runner.until import Until
+from tracekit.schema import MAX_CHAINS
 
 MOST_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
 _DEEPEST_TREE = 30
@@ -36,7 +37,7 @@ class Settings:
         vars(self).update(
             draws=draws,
             warmup=whole_number("warmup", self.warmup, 0, MOST_ITERATIONS),
-            chains=whole_number("chains", self.chains, 1),
+            chains=whole_number("chains", self.chains, 1, MAX_CHAINS),
             seed=whole_number("seed", self.seed, 0, 2**64 - 1),
             thin=whole_number("thin", self.thin, 1, draws),
             save_warmup=bool(self.save_warmup),

@@ -8,6 +8,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from tracekit.errors import StalledError, warn
+from tracekit.waiting import stopping_when
+
 STOPPED = 75  # EX_TEMPFAIL: try again later
 
 _SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -56,7 +59,13 @@ class Stop:
                     # None is a handler from outside Python, which could not be put back.
                     if signal.getsignal(number) not in (None, signal.SIG_IGN):
                         usual[number] = signal.signal(number, self._handle)
-            yield
+            with stopping_when(self._is_wanted):
+                yield
+        except StalledError as error:
+            if not self._signals:
+                raise
+            warn(str(error))
+            self.advice = str(error)
         finally:
             for number, handler in usual.items():
                 signal.signal(number, handler)
@@ -65,6 +74,9 @@ class Stop:
                     usual[number](number, None)
         if self._signals:
             raise self._exit(self._signals[0])
+
+    def _is_wanted(self) -> bool:
+        return self.reason is not None or time.monotonic() >= self._deadline
 
     def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and number in self._signals:

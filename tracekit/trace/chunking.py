@@ -45,5 +45,5 @@ def _chunked(variable: Any, chunks: Any, identity: Any) -> Any:
         raise InputError(
             f"chunks must be {{}}, 'auto', or sizes such as {{'draw': 100}} ({describe(error)})."
         ) from error
-    name = f"tracekit-{tokenize(identity, sizes)}"
+    name = f"tracekit-{tokenize(identity, variable.encoding.get('source'), sizes)}"
     return variable.chunk(dict(zip(variable.dims, sizes, strict=True)), name=name, lock=False)

@@ -1,20 +1,34 @@
 """One commit of a stored trace, read a shard at a time."""
 
+import contextlib
 import itertools
 import threading
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.arrays import ArraySpec, Region, whole
 from tracekit.checks import describe
-from tracekit.errors import FormatError, TargetError, TracekitError
+from tracekit.errors import (
+    DAMAGE_ADVICE,
+    DamageError,
+    FormatError,
+    NoTraceError,
+    TargetError,
+    TracekitError,
+)
 from tracekit.manifest import Manifest
-from tracekit.protocol import SinkInfo, TraceSink
+from tracekit.protocol import EditableSink, SinkInfo, TraceSink, as_editable
 from tracekit.registry import sink_errors
+from tracekit.supervision import open_reader
 from tracekit.target import Target
+from tracekit.waiting import ctrl_c_as_itself
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 Positions = range | NDArray[np.intp]
 
@@ -32,7 +46,7 @@ class Source:
         manifest = manifest or self._stored_manifest()
         if manifest is None:
             self.close()
-            raise TargetError(f"There is no trace at {target}. Check the path.")
+            raise NoTraceError(f"There is no trace at {target}. Check the path.")
         self.manifest = manifest
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,7 +88,7 @@ class Source:
 
     def _open_sink(self) -> TraceSink:
         if self._sink is None:
-            self._sink = self.info.open(self.target, False)
+            self._sink = open_reader(self.info, self.target)
             self._release = weakref.finalize(self, self._sink.close)
         return self._sink
 
@@ -82,15 +96,46 @@ class Source:
         with sink_errors(f"open {self.target}", "Check that it is a trace and can be read."):
             return self._open_sink().manifest()
 
-    def check_unchanged(self, group: str = "") -> None:
+    def check_unchanged(self, *groups: str) -> None:
+        """Raise if the trace, or what was opened of these groups, has been replaced since."""
         stored = self._stored_manifest()
         if stored is None or stored.id != self.manifest.id:
             raise TargetError(
                 f"The trace at {self.target} was removed or overwritten after it was opened. "
                 "Open it again, and give each run its own target to keep both."
             )
-        if stored.derived.get(group) != self.manifest.derived.get(group):
-            raise TargetError(f"{group} in {self.target} was computed anew. Open the trace again.")
+        for group in groups:
+            if stored.derived.get(group) != self.manifest.derived.get(group):
+                raise TargetError(
+                    f"{group} in {self.target} was computed anew. Open the trace again."
+                )
+            for rewind in stored.rewinds[len(self.manifest.rewinds) :]:
+                if group in rewind and rewind[group] < max(self.manifest.counts.get(group, [0])):
+                    raise TargetError(
+                        f"A writer has resumed {self.target} from an earlier state, and taken back "
+                        f"the draws of {group} from {rewind[group]:,} on. Open the trace again."
+                    )
+
+    def added_groups(self) -> list[str]:
+        """List the groups that other programs have added."""
+        with self._reading_additions("the trace") as sink:
+            return sink.added_groups() if sink else []
+
+    def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
+        """Read the attributes that were added to a group, under "", and to its arrays."""
+        with self._reading_additions(repr(group or "/")) as sink:
+            return sink.added_attrs(group) if sink else {}
+
+    def added_variables(self, group: str) -> "xr.Dataset | None":
+        """Open the variables that were added to a group."""
+        with self._reading_additions(repr(group or "/")) as sink:
+            return sink.added_variables(group) if sink else None
+
+    @contextlib.contextmanager
+    def _reading_additions(self, what: str) -> Iterator[EditableSink | None]:
+        doing = f"read what was added to {what} in {self.target}"
+        with self._lock, sink_errors(doing, "Check it with xarray."):
+            yield as_editable(self.info, self._open_sink()) if self.info.keeps_additions else None
 
     def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         return read_region(self._open_sink(), self.target, array, region)
@@ -100,20 +145,21 @@ class Source:
 
 
 def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> NDArray[Any]:
+    """Read one region. If the sink cannot, raise an error that names its chains and draws."""
     try:
-        return np.asarray(sink.read(array, region))
-    except TracekitError:
-        raise
+        with ctrl_c_as_itself():
+            return np.asarray(sink.read(array, region))
     except Exception as error:
+        if isinstance(error, TracekitError) and not isinstance(error, FormatError):
+            raise
         what = "the checkpoint" if array.role == "state" else f"{array.label!r} of {array.group}"
         where = "".join(
             f", {dim}s {span.start} to {span.stop - 1}"
             for dim, span in zip(array.dims, region, strict=True)
             if dim in ("chain", "draw")
         )
-        raise FormatError(
-            f"Could not read {what}{where} in {target}: {describe(error)}. "
-            "If the store is damaged, restore it from a copy."
+        raise DamageError(
+            f"Could not read {what}{where} in {target}: {describe(error)}. {DAMAGE_ADVICE}"
         ) from error
 
 

@@ -1,13 +1,14 @@
 """The lazy trace that `sample`, `TraceWriter.finalize` and `open` return."""
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from tracekit.arrays import STAND_IN, STATE_GROUP
 from tracekit.checks import names_of, suggestion, whole_number
 from tracekit.encoding.attrs import decode_attrs
-from tracekit.errors import InputError, MissingGroupError
+from tracekit.errors import InputError, MissingGroupError, SinkError, warn
 from tracekit.manifest import Manifest, Status
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.stat_names import with_both_names
@@ -57,11 +58,13 @@ class Trace:
 
     @property
     def groups(self) -> tuple[str, ...]:
-        return tuple(self._stretches())
+        """The trace's own groups, and then any that other programs have added."""
+        own = self._own_groups
+        return (*own, *(group for group in self._added_groups if group not in own))
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return {**self._manifest.layout.attrs, **decode_attrs(self._manifest.attrs)}
+        return {**self._own_attrs, **self._source.added_attrs("").get("", {})}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -92,7 +95,14 @@ class Trace:
         """
         import xarray as xr
 
-        groups = {group: self._dataset(group, for_tree=True) for group in self.groups}
+        from tracekit.trace.additions import added_group
+
+        groups = {group: self._dataset(group, for_tree=True) for group in self._own_groups}
+        for group in ("", *self.groups[len(groups) :]):
+            try:
+                groups[group] = added_group(self._source, group, self._chains, self._split)
+            except SinkError as error:
+                warn(f"{error} It is left out of the tree.")
         for group in {"sample_stats", WARMUP_PREFIX + "sample_stats"} & groups.keys():
             stats = {str(name): values for name, values in groups[group].items()}
             groups[group] = groups[group].assign(with_both_names(stats))
@@ -101,7 +111,8 @@ class Trace:
 
             view = self._manifest.id, self._manifest.derived, self._chains, self._stretches()
             groups = as_dask(groups, chunks, repr(view))
-        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=self.attrs), **groups})
+        root = groups.pop("", xr.Dataset()).assign_attrs(self.attrs)
+        return xr.DataTree.from_dict({"/": root, **groups})
 
     def split_warmup(self, n: int) -> "Trace":
         """A view in which the first `n` draws count as warmup, after any that was saved."""
@@ -135,17 +146,44 @@ class Trace:
             f"draws={self.draws}; {', '.join(self.groups)}>"
         )
 
-    def _dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
-        from tracekit.trace.datasets import lazy_dataset  # xarray is slow to import
+    @property
+    def _own_groups(self) -> tuple[str, ...]:
+        return tuple(self._stretches())
 
-        return lazy_dataset(
-            self._source, self._group(group), self._chains, self.attrs, for_tree=for_tree
-        )
+    @property
+    def _own_attrs(self) -> dict[str, Any]:
+        return {**self._manifest.layout.attrs, **decode_attrs(self._manifest.attrs)}
+
+    @functools.cached_property
+    def _added_groups(self) -> list[str]:
+        return self._source.added_groups()
+
+    def _dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
+        from tracekit.trace.additions import added_group, with_additions  # xarray is slow to import
+        from tracekit.trace.datasets import lazy_dataset
+
+        source, chains = self._source, self._chains
+        if group not in self._own_groups and group in self._added_groups:
+            return added_group(source, group, chains, self._split)
+        stretches = self._group(group)
+        dataset = lazy_dataset(source, stretches, chains, self._own_attrs, for_tree=for_tree)
+        if len(stretches) > 1:  # saved warmup and the first draws, which share no added variable
+            return dataset
+        try:
+            return with_additions(dataset, source, stretches[0][0], chains, stretches[0][1])
+        except SinkError as error:
+            warn(f"{error} It is left out.")
+            return dataset
 
     def _group(self, group: str) -> list[tuple[str, range | None]]:
         stretches = self._stretches()
+        if group not in stretches and group in self._added_groups:
+            raise MissingGroupError(
+                f"Another program added {group!r}, and tracekit analyses only the groups that it "
+                "wrote. Use ArviZ on trace.to_datatree(), or store the group with tracekit."
+            )
         if group not in stretches:
-            advice = suggestion(group, stretches)
+            advice = suggestion(group, self.groups)
             if str(group).removeprefix(WARMUP_PREFIX) in self._manifest.counts:
                 advice = "Sample with save_warmup=True to store it, or use split_warmup(n)."
             raise MissingGroupError(f"The trace has no group {group!r}. {advice}")
@@ -212,7 +250,7 @@ class Trace:
         groups = {array.group for array in arrays if array.role == "coordinate"}
         return {
             dim: index
-            for group in reversed(self.groups)
+            for group in reversed(self._own_groups)
             if group in groups and group not in self._manifest.derived
             for dim, size in sizes.items()
             if (index := self[group].indexes.get(dim)) is not None and len(index) == size

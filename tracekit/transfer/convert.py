@@ -2,30 +2,36 @@
 
 import contextlib
 import dataclasses
-import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from tracekit.arrays import Piece, shard_pieces, whole
-from tracekit.errors import FormatError, InputError, warn
+from tracekit.arrays import STATE_GROUP, Piece, shard_pieces, whole
+from tracekit.checks import listing
+from tracekit.errors import FormatError, InputError, SinkError, warn
 from tracekit.layout.groups import range_pieces
 from tracekit.layout.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.manifest import Manifest
 from tracekit.meter import meter
 from tracekit.opening import open
-from tracekit.protocol import SinkInfo
+from tracekit.protocol import EditableSink, SinkInfo, as_editable
 from tracekit.registry import choose_sink, sink_errors
 from tracekit.sizes import parse_budget
 from tracekit.target import Location, Target, resolve_target
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace
+from tracekit.transfer.excerpts import Excerpt, chosen_chains, sound_part
+from tracekit.transfer.replacing import swapping_into, why_no_swap
+from tracekit.transfer.verify import require_sound
 from tracekit.transfer.walk import Walk, checkpoint_pieces, plan_walk
-from tracekit.writer.create import Destination, open_sink, start_trace, try_to_clear
+from tracekit.waiting import ctrl_c_as_itself
+from tracekit.writer.create import discard, start_trace
+from tracekit.writer.destination import Destination, check_destination, check_room, open_sink
 from tracekit.writer.store import Store
 
 
+@ctrl_c_as_itself()
 def convert(
     source: Location | Trace,
     target: Location,
@@ -36,11 +42,16 @@ def convert(
     memory_budget: int | str = "256MiB",
     overwrite: bool = False,
     progress: bool = True,
+    salvage: bool = False,
 ) -> Trace:
     """Copy all that `source` has committed to `target`, and return the copy.
 
     `storage_options` go to whichever of the two is a URL. For a source that needs a sink or
-    options of its own, pass `tracekit.open(...)`.
+    options of its own, pass `tracekit.open(...)`; for some of its chains, `select_chains` of that.
+
+    With `overwrite`, the trace at `target` stays until the copy is whole; a warning says where
+    that is not possible. With `salvage`, damage is no error: each chain is copied up to its first
+    damaged draw, and a warning says what was left out.
     """
     budget = parse_budget(memory_budget)
     where = resolve_target(target, storage_options, sink_options)
@@ -48,25 +59,28 @@ def convert(
         remote = resolve_target(source).scheme is not None
         source = open(source, storage_options=storage_options if remote else None)
     origin = source._source
-    if source.chain_draws != origin.manifest.counts["posterior"]:
-        raise InputError("convert copies a whole trace, not a view of one. Pass the trace itself.")
+    if source._split:
+        raise InputError("convert copies whole chains, not a view from split_warmup. Leave it out.")
     if where.scheme is None and origin.target.scheme is not None:
         where = dataclasses.replace(where, storage_options={})
     if _overlap(origin.target, where):
         raise InputError(f"{where} is the source, or one holds the other. Choose another target.")
     destination = Destination(choose_sink(where, sink), where, overwrite)
     with contextlib.closing(origin):
-        return Trace(_upload(origin, destination) or _copy(origin, destination, budget, progress))
+        excerpt = chosen_chains(origin, source._chains)
+        manifest = None if salvage else _upload(excerpt.manifest, destination)
+        if manifest is None:
+            manifest = _copy_safely(excerpt, destination, budget, progress, salvage=salvage)
+    return Trace(Source(destination.info, where, manifest))
 
 
-def _upload(origin: Source, destination: Destination) -> Source | None:
+def _upload(manifest: Manifest, destination: Destination) -> Manifest | None:
     """The source may be the very file that the target's sink has staged, and failed to send."""
-    if not (destination.info.stages_remote and destination.target.scheme):
+    if not destination.is_staged:
         return None
-    manifest, advice = origin.manifest, "The source is unchanged."
     with (
         contextlib.closing(open_sink(destination)) as sink,
-        sink_errors(f"write {destination.target}", advice),
+        sink_errors(f"write {destination.target}", "The source is unchanged."),
     ):
         try:
             stored = sink.manifest()
@@ -77,44 +91,72 @@ def _upload(origin: Source, destination: Destination) -> Source | None:
         if manifest.status == "running":
             manifest = dataclasses.replace(manifest, status="stopped")
         sink.finalize(manifest)
-    return Source(destination.info, destination.target, manifest)
+    return manifest
 
 
-def _copy(origin: Source, destination: Destination, budget: int, progress: bool) -> Source:
-    walk = plan_walk(origin, budget)
-    # Nothing runs in the copy. Until its last commit it has no draws, so it never looks whole.
-    status = "stopped" if origin.manifest.status == "running" else origin.manifest.status
-    done = dataclasses.replace(
-        origin.manifest, id=uuid.uuid4().hex, status=status, layout=walk.copy
-    )
-    none = {group: (0,) * len(counts) for group, counts in done.counts.items()}
-    with meter("Converting", committed_bytes(done), progress, also_if_quick=True) as advance:
-        unsaved = (None,) * len(done.checkpoint)
-        first = dataclasses.replace(
-            done, status="running", counts=none, progress={}, checkpoint=unsaved
+def _copy_safely(
+    excerpt: Excerpt, destination: Destination, budget: int, progress: bool, *, salvage: bool
+) -> Manifest:
+    """Copy, and do what can be done to keep a trace that is at the destination until then."""
+    replacing = check_destination(destination)
+    if salvage:
+        excerpt = sound_part(excerpt, budget, progress)
+    walk = plan_walk(excerpt.source, excerpt.manifest.layout, budget)
+    if replacing:
+        if (obstacle := why_no_swap(destination, walk.copy)) is None:
+            with swapping_into(destination) as beside:
+                return _copy(excerpt, walk, beside, progress)
+        check_room(destination, ((array, 1) for array in walk.copy.arrays), replacing=True)
+        if not salvage:
+            require_sound(excerpt.source, budget, progress)
+        warn(
+            f"The trace at {destination.target} is removed before its replacement is written, "
+            f"because {obstacle}. The source was read first. If this is interrupted, convert again."
         )
+    return _copy(excerpt, walk, destination, progress)
+
+
+def _copy(excerpt: Excerpt, walk: Walk, destination: Destination, progress: bool) -> Manifest:
+    # Nothing runs in the copy. Until its last commit it has no draws, so it never looks whole.
+    manifest = excerpt.manifest
+    status = "stopped" if manifest.status == "running" else manifest.status
+    empty = dataclasses.replace(
+        manifest,
+        id=uuid.uuid4().hex,
+        status="running",
+        layout=walk.copy,
+        counts={group: (0,) * len(counts) for group, counts in manifest.counts.items()},
+        progress={},
+        checkpoint=(None,) * len(manifest.checkpoint),
+        rewinds=(),
+    )
+    with meter("Converting", committed_bytes(manifest), progress, also_if_quick=True) as advance:
         block_bytes = max(array.shard_bytes for array in walk.copy.arrays)
-        fixed = _pieces(origin, walk, advance, draws=False)
-        store = start_trace(destination, first, fixed, block_bytes)
-        with contextlib.closing(store.sink) as sink:
-            try:
-                with sink_errors(f"write {destination.target}", "The source is unchanged."):
-                    done = _copy_checkpoint(origin, store, done)
-                    store.write(_pieces(origin, walk, advance, draws=True))
-                    origin.check_unchanged()
-                    sink.finalize(done)
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    # A whole copy whose upload failed is kept, as that error says.
-                    if not any(map(any, (sink.manifest() or first).counts.values())):
-                        try_to_clear(sink)
-                raise
-    return Source(destination.info, destination.target, done)
+        fixed = _pieces(excerpt, walk, advance, draws=False)
+        store = start_trace(destination, empty, fixed, block_bytes)
+        with contextlib.closing(store.sink), contextlib.ExitStack() as undo:
+            undo.callback(discard, store.sink, empty)
+            with sink_errors(f"write {destination.target}", "The source is unchanged."):
+                checkpoint = manifest.checkpoint if _copy_checkpoint(excerpt, store) else ()
+                store.write(_pieces(excerpt, walk, advance, draws=True))
+                excerpt.source.check_unchanged(*manifest.layout.groups)
+                fields: dict[str, Any] = {"progress": manifest.progress, "checkpoint": checkpoint}
+                if additions := _additions(excerpt, store):
+                    # They must meet arrays of their final length, in a trace that is not yet whole.
+                    store.commit(manifest.counts, finalize=True, **fields)
+                    for addition in additions:
+                        cast(EditableSink, store.sink).store_additions(*addition, walk.unit_bytes)
+                store.commit(manifest.counts, finalize=True, status=status, **fields)
+            undo.pop_all()
+    return store.committed
 
 
-def _copy_checkpoint(origin: Source, store: Store, done: Manifest) -> Manifest:
+def _copy_checkpoint(excerpt: Excerpt, store: Store) -> bool:
+    """Return False if the source's run has replaced its checkpoint since it was opened."""
+    origin = excerpt.source
     try:
-        store.write(checkpoint_pieces(origin))
+        if any(excerpt.manifest.checkpoint):
+            store.write(checkpoint_pieces(origin))
     except FormatError:
         if not origin.has_moved_on():
             raise
@@ -122,14 +164,43 @@ def _copy_checkpoint(origin: Source, store: Store, done: Manifest) -> Manifest:
             f"The run at {origin.target} has gone on and replaced its checkpoint, so the copy has "
             "the draws but cannot be resumed. Convert it again to get both."
         )
-        return dataclasses.replace(done, checkpoint=())
-    return done
+        return False
+    return True
+
+
+def _additions(excerpt: Excerpt, store: Store) -> list[tuple[str, Any, Any]]:
+    """List each group that other programs added to or made, with those attributes and variables."""
+    origin, found = excerpt.source, []
+    own = [group for group in excerpt.manifest.layout.groups if group != STATE_GROUP]
+    for group in ("", *own, *origin.added_groups()):
+        try:
+            attrs, variables = origin.added_attrs(group), origin.added_variables(group)
+        except SinkError as error:
+            origin.check_unchanged()
+            warn(f"{error} The copy will not have it.")
+            continue
+        if variables is not None and not excerpt.has_all_chains:
+            from tracekit.trace.additions import follows_chains
+
+            if follows_chains(origin, group, variables):
+                variables = variables.isel(chain=list(excerpt.chains))
+        if attrs or variables is not None or group not in ("", *own):
+            found.append((group, attrs, variables))
+    info = store.destination.info
+    if found and as_editable(info, store.sink) is None:
+        groups = listing(group or "/" for group, _, _ in found)
+        warn(
+            f"The sink {info.name!r} cannot hold what other programs added to "
+            f"{groups}, so only the source has that. A .zarr or .nc copy would keep it."
+        )
+        return []
+    return found
 
 
 def _pieces(
-    origin: Source, walk: Walk, advance: Callable[[int], None], *, draws: bool
+    excerpt: Excerpt, walk: Walk, advance: Callable[[int], None], *, draws: bool
 ) -> Iterator[Piece]:
-    manifest = origin.manifest
+    manifest = excerpt.manifest
     for stored, unit, array in zip(
         manifest.layout.arrays, walk.units, walk.copy.arrays, strict=True
     ):
@@ -140,7 +211,7 @@ def _pieces(
             advance(region_bytes(array, whole(manifest.shape_of(array))))
             continue
         for region in committed_regions(manifest, unit):
-            pieces = shard_pieces(Piece(array, region, origin.read_region(stored, region)))
+            pieces = shard_pieces(Piece(array, region, excerpt.read(stored, region)))
             if unit.shards != array.shards:  # a view would keep this unit while the next is read
                 pieces = (piece._replace(values=piece.values.copy()) for piece in pieces)
             yield from pieces
@@ -149,5 +220,5 @@ def _pieces(
 
 
 def _overlap(one: Target, other: Target) -> bool:
-    a, b = (Path(str(t) if t.scheme else os.path.realpath(t.location)) for t in (one, other))
+    a, b = (Path(str(target) if target.scheme else target.location) for target in (one, other))
     return a.is_relative_to(b) or b.is_relative_to(a)

@@ -21,10 +21,12 @@ class Walk(NamedTuple):
 
     units: Sequence[ArraySpec]
     copy: Layout
+    unit_bytes: int
+    """The most to read at a time."""
 
 
-def plan_walk(source: Source, budget: int) -> Walk:
-    layout = source.manifest.layout
+def plan_walk(source: Source, layout: Layout, budget: int) -> Walk:
+    """Choose the units in which to read these arrays of `source`, and to copy them."""
     reading = max(map(source.reading_bytes, layout.arrays))
     chunk = max(math.prod(array.chunks) * array.numpy_dtype.itemsize for array in layout.arrays)
     least = _LEAST_UNIT if reading else chunk
@@ -34,7 +36,7 @@ def plan_walk(source: Source, budget: int) -> Walk:
         raise budget_too_small(budget, reading + _COPIES * least + _BOOKKEEPING, why)
     units = tuple((_larger if reading else _smaller)(array, room) for array in layout.arrays)
     copies = tuple(_retiled(array, room) for array in units) if reading else units
-    return Walk(units, Layout(copies, layout.attrs))
+    return Walk(units, Layout(copies, layout.attrs), min(room, _LARGEST_UNIT))
 
 
 def _smaller(array: ArraySpec, room: int) -> ArraySpec:

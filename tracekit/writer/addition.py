@@ -24,7 +24,7 @@ from tracekit.protocol import TraceSink
 from tracekit.registry import sink_errors
 from tracekit.schema import Schema
 from tracekit.trace.source import Source
-from tracekit.writer.create import Destination, check_space
+from tracekit.writer.destination import Destination, check_room
 from tracekit.writer.resume import Stored
 from tracekit.writer.staging import Lane, Staging
 from tracekit.writer.store import Store, blocks
@@ -44,6 +44,7 @@ def adding_to(source: Source) -> Iterator["Addition"]:
     with Stored.find(Destination(source.info, source.target, False, resume=True)) as stored:
         if stored is None:
             raise TargetError(f"There is no trace at {source.target}. Check the path.")
+        stored.require_writable()
         with contextlib.closing(Source(source.info, source.target, stored.manifest)) as latest:
             yield Addition(stored, latest)
 
@@ -51,7 +52,7 @@ def adding_to(source: Source) -> Iterator["Addition"]:
 class Addition:
     def __init__(self, stored: Stored, source: Source) -> None:
         self.source, self.sink = source, stored.sink
-        self._store = Store(stored.sink, stored.manifest, 0)
+        self._store = Store(stored.destination, stored.sink, stored.manifest, 0)
 
     def add(
         self,
@@ -71,10 +72,15 @@ class Addition:
         store.block_bytes, old = plan.shard_bytes, store.committed
         if group in old.layout.groups and group not in old.counts:
             raise InputError(f"{group!r} holds the trace's data. Choose another group.")
+        if group in self.source.added_groups():
+            raise InputError(
+                f"Another program added {group!r} to the trace, so tracekit will not replace it. "
+                "Name another with group=, or remove that one."
+            )
         name = stand_in if group in old.layout.groups else group
         blueprint = _renamed(lay_out(schema, plan), name)
-        size = sum(array.nbytes for array in blueprint.layout.arrays)
-        check_space(target, size * (1 + (name != group)), replacing=False)
+        copies = 1 if name == group else 2
+        check_room(store.destination, ((array, copies) for array in blueprint.layout.arrays))
         # A group that the run itself wrote stays the run's, and is extended with it.
         own = [a for a in old.layout.arrays if a.group in (group, stand_in) and a.role == "draws"]
         own = [] if group in old.derived else own
@@ -86,10 +92,13 @@ class Addition:
             )
         derived = old.derived if own else {**old.derived, group: uuid.uuid4().hex}
         with sink_errors(f"add {group} to {target}", "What it held before is unchanged."):
+            # The group itself may be damaged: computing it again is the cure.
+            others = old.counts.keys() - {group, stand_in}
+            store.check_last_shards({other: old.counts[other] for other in others})
             if name in old.layout.groups:  # left over from a replacement that was killed
                 self._commit(self._layout(without=[name]))
-                store.sink.declare(store.committed.layout)
-            store.sink.declare(self._layout(blueprint.layout.arrays))
+                store.declare(store.committed.layout)
+            store.declare(self._layout(blueprint.layout.arrays))
             store.write(blueprint.fixed_pieces())
             spread(functools.partial(_append_draws, blueprint.layout, plan, blocks_of))
             counts = {name: old.counts["posterior"]}
@@ -100,7 +109,7 @@ class Addition:
             layout = self._layout(blueprint.layout.arrays, [stand_in])
             if stand_in in store.committed.layout.groups:
                 self._commit(layout, counts, derived)
-                store.sink.declare(layout)
+                store.declare(layout)
             self._commit(layout, counts, derived, finalize=old.status != "running")
         return store.committed
 
@@ -117,8 +126,8 @@ class Addition:
 
     def _copy(self, stand_in: str, blueprint: Blueprint, spread: Callable[[Write], None]) -> None:
         store = self._store
-        store.sink.declare(store.committed.layout)  # the old group goes first
-        store.sink.declare(self._layout(blueprint.layout.arrays))
+        store.declare(store.committed.layout)  # the old group goes first
+        store.declare(self._layout(blueprint.layout.arrays))
         store.write(blueprint.fixed_pieces())
         spread(functools.partial(_copy_draws, store.committed, stand_in, blueprint.layout))
 

@@ -13,11 +13,19 @@ from numpy.typing import NDArray
 
 from tracekit.arrays import Piece, shard_pieces
 from tracekit.checks import describe
-from tracekit.errors import BackpressureTimeout, InputError, SinkError
+from tracekit.errors import (
+    BackpressureTimeout,
+    DamageError,
+    FormatError,
+    InputError,
+    SinkError,
+    StalledError,
+    TargetError,
+)
 from tracekit.layout.chunks import WritePlan
 from tracekit.manifest import Status
 from tracekit.sizes import format_size
-from tracekit.target import Target
+from tracekit.waiting import ctrl_c_as_itself
 from tracekit.writer.staging import Counts, Lane, Staging
 from tracekit.writer.store import Store
 
@@ -39,15 +47,13 @@ class Pipeline:
     It commits by itself every `interval` seconds, and when it is told to.
     """
 
-    def __init__(
-        self, store: Store, target: Target, plan: WritePlan, interval: float = math.inf
-    ) -> None:
+    def __init__(self, store: Store, plan: WritePlan, interval: float = math.inf) -> None:
         self.store = store
         self.bytes_written = 0
         self.seconds_waited = 0.0
         """The time in which at least one thread waited for the sink."""
         self._waited_until = 0.0
-        self._target, self._plan, self._interval = target, plan, interval
+        self._target, self._plan, self._interval = store.destination.target, plan, interval
         self.staging = Staging(store.committed.sampled_arrays(), store.committed.counts, plan)
         one = max(self.staging.row_bytes(Lane(warmup, range(1))) for warmup in (False, True))
         self._chain_bytes = one
@@ -58,33 +64,26 @@ class Pipeline:
         self._buffers_written = 0
         self._dirty = False
         self._last_commit = time.monotonic()
-        self._closing = self._abandoned = False
+        self._closing = self._abandoned = self._ended = False
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="tracekit-writer", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="tracekit-writer", daemon=True).start()
 
     @property
     def is_open(self) -> bool:
-        return self._thread.is_alive()
+        return not self._ended
 
     def put(
         self, lane: Lane, values: Mapping[str, NDArray[Any]], timeout: float | None = None
     ) -> None:
         """Copy in draws, by array path and led by (chain, draw), waiting while there is no room."""
         draws = next(iter(values.values())).shape[1]
-        try:
-            with self._lock:
-                self._check_open()
-                parts = self._split(lane, values) if draws else []
-                if timeout is not None and parts:
-                    self._admit_whole([part for part, _ in parts], draws, timeout)
-                for part, own in parts:
-                    self._feed(part, own, draws, wait=timeout is None)
-        except RuntimeError as error:
-            # Ctrl-C inside Condition.wait can leave the lock released, and `with` then objects.
-            if isinstance(error.__context__, KeyboardInterrupt):
-                raise error.__context__ from None
-            raise
+        with self._lock:
+            self._check_open()
+            parts = self._split(lane, values) if draws else []
+            if timeout is not None and parts:
+                self._admit_whole([part for part, _ in parts], draws, timeout)
+            for part, own in parts:
+                self._feed(part, own, draws, wait=timeout is None)
 
     def seal(self, chains: range) -> None:
         """Send half-filled buffers on their way, because these chains are going to rest."""
@@ -93,6 +92,7 @@ class Pipeline:
                 self.staging.seal_overlapping(Lane(warmup, chains))
             self._changed.notify_all()
 
+    @ctrl_c_as_itself()
     def call(self, run: Callable[[Store], T]) -> T:
         """Use the store between two writes, and wait for the result."""
         with self._lock:
@@ -100,24 +100,37 @@ class Pipeline:
             result: T = self._await(self._queue(run, after=0))
             return result
 
+    @ctrl_c_as_itself()
     def commit(self, counts: Counts | None = None, **changes: Any) -> None:
         """Commit these counts, or all that was put so far, and wait for it."""
         with self._lock:
             self._check_open()
             self._await(self._request_commit(counts, **changes))
 
+    @ctrl_c_as_itself()
     def close(
         self, status: Status, counts: Counts | None = None, *, finalize: bool = True, **changes: Any
     ) -> None:
         """Make the last commit. After the first call, only reports how that went."""
         with self._lock:
-            if not self._closing and self._error is None:
-                self._request_commit(counts, status=status, finalize=finalize, **changes)
-            self._closing = True
-        started = time.monotonic()
-        self._thread.join()
-        self._count_wait(started)
+            self.request_close(status, counts, finalize=finalize, **changes)
+            self.wait_until_closed()
         self._raise_failure()
+
+    def request_close(self, status: Status, counts: Counts | None = None, **changes: Any) -> None:
+        """Ask for the last commit, without waiting for it."""
+        with self._lock:
+            if not self._closing and self._error is None:
+                self._request_commit(counts, status=status, **changes)
+            self._closing = True
+
+    @ctrl_c_as_itself()
+    def wait_until_closed(self, timeout: float = math.inf) -> None:
+        """Wait until the sink is closed, which releases its lock."""
+        deadline = time.monotonic() + timeout
+        with self._lock:
+            while not self._ended and time.monotonic() < deadline:
+                self._wait(deadline)
 
     def abandon(self) -> None:
         """Leave the trace as a kill would, without waiting for the sink."""
@@ -226,6 +239,13 @@ class Pipeline:
             raise InputError(f"The writer of {self._target} is finalized and takes no more draws.")
 
     def _raise_failure(self) -> None:
+        if isinstance(self._error, StalledError):
+            raise StalledError(str(self._error)) from self._error
+        # After these two, it would be untrue to say that all earlier draws are there to resume.
+        if isinstance(self._error, FormatError):
+            raise DamageError(f"Writing stopped. {self._error}") from self._error
+        if isinstance(self._error, TargetError):
+            raise SinkError(f"Writing to {self._target} failed. {self._error}") from self._error
         if self._error is not None:
             kept = sum(self.store.committed.counts["posterior"])
             raise SinkError(
@@ -252,7 +272,9 @@ class Pipeline:
                 self._error = error
                 self.staging.discard()
                 self._tasks.clear()
-                self._changed.notify_all()
+        with self._lock:
+            self._ended = True
+            self._changed.notify_all()
 
     def _step(self) -> None:
         work = self._next_work()

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracekit.arrays import ArraySpec, Layout, Piece, shard_pieces, whole
 from tracekit.checks import listing
-from tracekit.errors import ResumeError
+from tracekit.errors import ResumeError, SinkError, StalledError, TracekitError
 from tracekit.layout.chunks import WritePlan
 from tracekit.layout.groups import Blueprint, lay_out, range_pieces
 from tracekit.layout.slots import load_state
@@ -17,8 +17,9 @@ from tracekit.manifest import Manifest
 from tracekit.protocol import TraceSink
 from tracekit.registry import sink_errors
 from tracekit.schema import WARMUP_PREFIX, Schema
+from tracekit.supervision import open_supervised
 from tracekit.trace.source import read_region
-from tracekit.writer.create import Destination, check_space, open_sink
+from tracekit.writer.destination import Destination, check_room, open_sink
 from tracekit.writer.store import Store
 
 _MOST_DIFFERENCES = 4
@@ -33,8 +34,16 @@ def largest_shard(manifest: Manifest) -> int:
 class Stored:
     """A trace whose lock we hold. Nothing changes it before `reopen`."""
 
-    def __init__(self, destination: Destination, sink: TraceSink, manifest: Manifest) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        sink: TraceSink,
+        manifest: Manifest,
+        unwritable: SinkError | None = None,
+    ) -> None:
         self.destination, self.sink, self.manifest = destination, sink, manifest
+        self.unwritable = unwritable
+        """Why the trace could be opened only for reading, if so. It is then complete."""
         self._reopened = False
 
     @classmethod
@@ -44,19 +53,17 @@ class Stored:
 
         Its lock is released at the end, unless it was reopened.
         """
-        stored = None
-        if destination.resume:
-            sink = open_sink(destination)
-            try:
-                with sink_errors(f"open {destination.target}", "Check that it can be read."):
-                    manifest = sink.manifest()
-                if manifest is not None:
-                    yield (stored := cls(destination, sink, manifest))
-            finally:
-                if stored is None or not stored._reopened:
-                    sink.close()
-        if stored is None:
-            yield None
+        stored = _open_stored(destination) if destination.resume else None
+        try:
+            yield stored
+        finally:
+            if stored is not None and not stored._reopened:
+                stored.sink.close()
+
+    def require_writable(self) -> None:
+        """Raise the error that kept the trace from being opened for writing, if there was one."""
+        if self.unwritable is not None:
+            raise self.unwritable
 
     @property
     def shard_bytes(self) -> int:
@@ -86,8 +93,8 @@ class Stored:
     def require_checkpoint(self) -> None:
         if not self.manifest.checkpoint:
             raise ResumeError(
-                f"{self.destination.target} has draws but no checkpoint, as it was copied while "
-                "its run went on. Resume the original, or convert that again."
+                f"{self.destination.target} has draws but no checkpoint, as it was copied in "
+                "part or while its run went on. Resume the original, or start a new run."
             )
 
     def load(self, entry: int) -> Any:
@@ -101,28 +108,37 @@ class Stored:
         **changes: Any,
     ) -> Store:
         """Give the trace the schema's length and these counts, and commit it as running."""
+        self.require_writable()
         target, old = self.destination.target, self.manifest
         lengths = {
             a.group: a.shape[1] for a in lay_out(schema, plan).layout.arrays if a.role == "draws"
         }
         arrays = tuple(_resized(array, lengths) for array in old.layout.arrays)
         layout = dataclasses.replace(old.layout, arrays=arrays)
+        counts, rewinds = _rewound(old, counts)
         with sink_errors(f"resume {target}", "Check that it can be written to."):
             drawn = (a for a in arrays if a.role == "draws" and a.group in lengths)
-            left = (a.nbytes * (1 - np.mean(old.counts[a.group]) / a.shape[1]) for a in drawn)
-            check_space(target, int(sum(left)), replacing=False)
-            store = Store(self.sink, old, plan.shard_bytes)
+            left = ((a, 1 - float(np.mean(old.counts[a.group])) / a.shape[1]) for a in drawn)
+            check_room(self.destination, left)
+            store = Store(self.destination, self.sink, old, plan.shard_bytes)
+            store.check_last_shards({group: counts[group] for group in lengths})
             if any(a.role == "draws" and max(old.counts[a.group]) > a.shape[1] for a in arrays):
-                self.sink.declare(old.layout)  # committed draws cannot be cut before this commit
-                store.commit(counts, status="running")
-            self.sink.declare(layout)
+                store.declare(old.layout)  # committed draws cannot be cut before this commit
+                store.commit(counts, status="running", rewinds=rewinds)
+            store.declare(layout)
             for array in arrays:
                 if array.dims == ("draw",) and array.group in lengths:
                     store.write(range_pieces(array, min(store.committed.counts[array.group])))
             progress = {key: value for key, value in old.progress.items() if key != "reason"}
-            store.commit(counts, status="running", layout=layout, progress=progress, **changes)
+            changes |= {"layout": layout, "progress": progress, "rewinds": rewinds}
+            store.commit(counts, status="running", **changes)
         self._reopened = True
         return store
+
+    def hand_over(self, plan: WritePlan) -> Store:
+        """Return the trace unchanged, as a store that its caller must close."""
+        self._reopened = True
+        return Store(self.destination, self.sink, self.manifest, plan.shard_bytes)
 
     def _read(self, array: ArraySpec, region: Any) -> Any:
         return read_region(self.sink, self.destination.target, array, region)
@@ -134,6 +150,48 @@ class Stored:
                 if not _alike(array, self._read(array, region), values):
                     kind = "labels of" if array.role == "coordinate" else "data in"
                     yield f"the {kind} {array.label!r} differ"
+
+
+def _open_stored(destination: Destination) -> Stored | None:
+    """Open the trace for writing or, if it is complete and read-only, for reading."""
+    try:
+        return _read_manifest(destination, open_sink(destination))
+    except SinkError as unwritable:
+        if destination.target.scheme is None and not isinstance(unwritable, StalledError):
+            with contextlib.suppress(TracekitError, OSError):  # the first error says more
+                reader = open_supervised(destination.info, destination.target, writable=False)
+                if stored := _read_manifest(destination, reader):
+                    if stored.manifest.status == "complete":
+                        return Stored(destination, reader, stored.manifest, unwritable)
+                    reader.close()
+        raise
+
+
+def _read_manifest(destination: Destination, sink: TraceSink) -> Stored | None:
+    """Close the sink unless it holds a trace."""
+    manifest = None
+    try:
+        with sink_errors(f"open {destination.target}", "Check that it can be read and written."):
+            manifest = sink.manifest()
+    finally:
+        if manifest is None:
+            sink.close()
+    return None if manifest is None else Stored(destination, sink, manifest)
+
+
+def _rewound(
+    old: Manifest, counts: Mapping[str, tuple[int, ...]]
+) -> tuple[dict[str, tuple[int, ...]], tuple[Mapping[str, int], ...]]:
+    """Return every group's counts, and the manifest's `rewinds`, after going back to `counts`.
+
+    What was computed from draws that are taken back goes with them.
+    """
+    lowered, first_taken = {}, {}
+    for group, before in old.counts.items():
+        lowered[group] = tuple(map(min, before, counts.get(group, counts["posterior"])))
+        if taken := [new for new, was in zip(lowered[group], before, strict=True) if new < was]:
+            first_taken[group] = min(taken)
+    return lowered, (*old.rewinds, first_taken) if first_taken else old.rewinds
 
 
 def _alike(array: ArraySpec, found: Any, given: Any) -> bool:

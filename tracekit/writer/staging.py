@@ -106,7 +106,9 @@ class Staging:
                 buffers[array.path] = _Buffer(array, at, _allocate(shape, array.numpy_dtype))
                 self.held += buffers[array.path].values.nbytes
             buffer = buffers[array.path]
-            buffer.values[:, at - buffer.start : end - buffer.start] = values[array.path][:, part]
+            into = buffer.values[:, at - buffer.start : end - buffer.start]
+            with np.errstate(over="ignore"):  # the writer has warned of that, and named it
+                into[...] = values[array.path][:, part]
         self.counts[lane.warmup][lane.chains.start : lane.chains.stop] = [end] * len(lane.chains)
         self._seal(lane, only_full=True)
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from tracekit.trace.source import Source
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination
+from tracekit.writer.destination import Destination
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.store import Store
 
 
 def running_trace(pipeline: Pipeline, destination: Destination) -> Trace:
     info = destination.info
-    if pipeline.is_open and info.stages_remote and destination.target.scheme:
+    if pipeline.is_open and destination.is_staged:
         through: Any = _ThroughWriter(pipeline, destination)
         info = dataclasses.replace(info, open=lambda *_: through)
     return Trace(Source(info, destination.target, pipeline.store.committed))
@@ -26,6 +26,7 @@ class _ThroughWriter:
         self._pipeline, self._destination = pipeline, destination
 
     def __getattr__(self, method: str) -> Any:
+        getattr(self._pipeline.store.sink, method)  # it has only the methods that the sink has
         return functools.partial(self._call, method)
 
     def close(self) -> None:

@@ -1,30 +1,39 @@
 """`TraceWriter`: what any sampler calls to store its draws."""
 
 import contextlib
+import os
 import threading
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tracekit.arrays import ArraySpec
-from tracekit.checks import describe, listing, mapping, seconds, suggestion, whole_number
+from tracekit.checks import listing, mapping, seconds, suggestion, whole_number
 from tracekit.encoding.state import encode_state
-from tracekit.errors import InputError, SinkError
+from tracekit.errors import InputError, SinkError, warn
 from tracekit.layout.chunks import Arrival, WritePlan, plan_writes
+from tracekit.manifest import Status
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.sizes import parse_budget
+from tracekit.supervision import SupervisedSink
 from tracekit.target import Location, resolve_target
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination, create_trace
+from tracekit.waiting import ctrl_c_as_itself
+from tracekit.writer.create import create_trace
+from tracekit.writer.destination import Destination
 from tracekit.writer.pipeline import Pipeline, timed_out
 from tracekit.writer.resume import Stored
 from tracekit.writer.staging import Lane
 from tracekit.writer.store import Store
+from tracekit.writer.values import as_draws, describe_loss
 from tracekit.writer.view import running_trace
+
+_RELEASE_TIMEOUT = 10.0  # seconds
 
 
 class TraceWriter:
@@ -60,6 +69,8 @@ class TraceWriter:
         )
         self._schema = schema
         self._appending = threading.Lock()
+        self._process = os.getpid()
+        self._warned_of: set[str] = set()
         self.state: Any = None
         """The state that this writer resumed from, if any."""
         with Stored.find(self._destination) as stored:
@@ -68,7 +79,10 @@ class TraceWriter:
                 store = create_trace(self._destination, schema, plan)
             else:
                 store = self._resume(stored, plan)
-        self._pipeline = Pipeline(store, where, plan, interval)
+        self._is_read_only = stored is not None and stored.unwritable is not None
+        self._pipeline = Pipeline(store, plan, interval)
+        release = weakref.finalize(self, _release, self._pipeline, schema.draws, self._process)
+        release.atexit = False
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
@@ -79,6 +93,7 @@ class TraceWriter:
     def chain_warmup(self) -> tuple[int, ...]:
         return tuple(self._pipeline.staging.counts[True]) or (0,) * self._schema.chains
 
+    @ctrl_c_as_itself()
     def append(
         self,
         *,
@@ -93,6 +108,7 @@ class TraceWriter:
         They may be reused once this returns. It blocks while the queue is full; after `timeout`
         seconds it raises `BackpressureTimeout` instead, having taken none of the draws.
         """
+        self._check_process()
         chains = range(self._schema.chains)
         if chain is not None:
             chain = whole_number("chain", chain, 0, len(chains) - 1)
@@ -104,6 +120,7 @@ class TraceWriter:
         values = self._checked(lane, groups, one_chain=chain is not None)
         with self._appending if timeout is None else _within(timeout, self._appending):
             self._check_room(lane, values)
+            self._warn_of_losses(lane, values)
             self._pipeline.put(lane, values, timeout)
 
     def flush(self, state: Any = None) -> None:
@@ -112,6 +129,9 @@ class TraceWriter:
         `state` is the sampler's own after those draws, as numbers, text and arrays in lists and
         dicts. A writer that resumes the trace has it as `.state`.
         """
+        self._check_process()
+        if self._is_read_only:
+            return
         with self._appending:
             if state is not None:
                 counts = self._pipeline.staging.group_counts()
@@ -121,8 +141,8 @@ class TraceWriter:
 
     def finalize(self) -> Trace:
         """End the run, as "complete" or, if draws are missing, "stopped". May be called again."""
-        full = min(self._pipeline.staging.counts[False]) == self._schema.draws
-        self._pipeline.close("complete" if full else "stopped")
+        self._check_process()
+        self._pipeline.close(_final_status(self._pipeline, self._schema.draws))
         return running_trace(self._pipeline, self._destination)
 
     def __enter__(self) -> Self:
@@ -131,9 +151,29 @@ class TraceWriter:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.finalize()
-        else:
+        elif os.getpid() == self._process:
+            interrupted = not isinstance(error, Exception)
+            if interrupted:
+                cast(SupervisedSink, self._pipeline.store.sink).request_stop()
             with noted_on(error):
-                self._pipeline.close("failed" if isinstance(error, Exception) else "stopped")
+                self._pipeline.close("stopped" if interrupted else "failed")
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise InputError(
+                f"This process is a fork of the one that opened {self._destination.target}, and "
+                "cannot write through its writer. Send the draws to that process, or give this "
+                "one a writer and a target of its own."
+            )
+
+    def _warn_of_losses(self, lane: Lane, values: Mapping[str, NDArray[Any]]) -> None:
+        for array in self._pipeline.staging.arrays[lane.warmup]:
+            variable = array.path.removeprefix(WARMUP_PREFIX)
+            if variable not in self._warned_of and (
+                loss := describe_loss(array, values[array.path])
+            ):
+                warn(loss)
+                self._warned_of.add(variable)
 
     def _resume(self, stored: Stored, plan: WritePlan) -> Store:
         manifest, draws = stored.manifest, self._schema.draws
@@ -148,6 +188,18 @@ class TraceWriter:
             self.state = saved["state"]
             if min(counts["posterior"]) < draws:  # what came after the state will come again
                 counts = saved["counts"]
+        if stored.unwritable and min(counts["posterior"]) == draws:
+            return stored.hand_over(plan)
+        before, after = (
+            sum(sum(each.get(group, ())) for group in ("posterior", WARMUP_PREFIX + "posterior"))
+            for each in (manifest.counts, counts)
+        )
+        if after < before and not stored.unwritable:
+            warn(
+                f"{self._destination.target} has {before:,} draws, but its last state was saved "
+                f"at {after:,}, so the {before - after:,} after that are taken back. To keep "
+                "them all next time, call flush(state=...) after the last append."
+            )
         return stored.reopen(self._schema, plan, counts)
 
     def _checked(
@@ -171,7 +223,7 @@ class TraceWriter:
                     f"{group} lacks {listing(missing)}. Each append needs every variable."
                 )
             for name, array in arrays.items():
-                values[array.path] = _as_draws(array, given[name], one_chain)
+                values[array.path] = as_draws(array, given[name], one_chain)
         return values
 
     def _check_room(self, lane: Lane, values: Mapping[str, NDArray[Any]]) -> None:
@@ -193,6 +245,26 @@ class TraceWriter:
             )
 
 
+def _final_status(pipeline: Pipeline, draws: int) -> Status:
+    return "complete" if min(pipeline.staging.counts[False]) == draws else "stopped"
+
+
+def _release(pipeline: Pipeline, draws: int, process: int) -> None:
+    """Finalize the trace of a writer that was dropped, which frees its lock."""
+    if os.getpid() != process or not pipeline.is_open:
+        return
+    pipeline.request_close(_final_status(pipeline, draws), finalize=True)
+    # The garbage collector may call this from anywhere, even from a thread that the sink needs.
+    if not threading.current_thread().name.startswith("tracekit-"):
+        pipeline.wait_until_closed(_RELEASE_TIMEOUT)
+    warnings.warn(
+        f"The writer of {pipeline.store.destination.target} was dropped without finalize(), so it "
+        "was finalized now, and any error went unseen. Use it in a with block.",
+        ResourceWarning,
+        stacklevel=1,
+    )
+
+
 @contextlib.contextmanager
 def noted_on(error: BaseException) -> Iterator[None]:
     """For saving what came before `error`, without hiding that error behind another."""
@@ -212,31 +284,3 @@ def _within(timeout: float, lock: threading.Lock) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _as_draws(array: ArraySpec, given: Any, one_chain: bool) -> NDArray[Any]:
-    """`given` as a view that leads with (chain, draw), if it fits `array`."""
-    try:
-        values = np.asarray(given)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{array.label!r} is not an array ({describe(error)}).") from error
-    shape, chains = array.shape[2:], () if one_chain else array.shape[:1]
-    lead = len(chains) + 1
-    if values.ndim < lead or values.shape[lead:] != shape or values.shape[: lead - 1] != chains:
-        wanted = ", ".join(map(str, (*chains, "draws", *shape)))
-        hint = "" if one_chain else " For one chain's draws, pass chain=i."
-        raise InputError(f"{array.label!r} has the shape {values.shape}, not ({wanted}).{hint}")
-    if values.size and not _fits(values, array.numpy_dtype):
-        raise InputError(
-            f"{array.label!r} is declared as {array.dtype}, which cannot hold these "
-            f"{values.dtype} values. Convert them, or declare another dtype."
-        )
-    return values[None] if one_chain else values
-
-
-def _fits(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
-    """Rounding to a narrower float is what the schema asked for; any other change is a mistake."""
-    if values.dtype.kind in "iu" and dtype.kind in "iu" and not np.can_cast(values.dtype, dtype):
-        limits = np.iinfo(dtype)
-        return limits.min <= int(values.min()) and int(values.max()) <= limits.max
-    return bool(np.can_cast(values.dtype, dtype, "same_kind"))

@@ -172,7 +172,7 @@ class Program:
         """Those that the run gave a site's data or values, as far as they go."""
         trace, dims = self._replay.trace, {}
         for group, skipped in (("posterior", 2), ("observed_data", 0)):
-            for name, variable in trace[group].items() if group in trace.groups else ():
+            for name, variable in trace[group].items() if group in trace._own_groups else ():
                 if (shape := shapes.get(str(name))) is not None:
                     dims[str(name)] = variable.dims[skipped:][: shape.ndim]
         return dims

@@ -25,7 +25,7 @@ from tracekit.runner.settings import Request
 from tracekit.runner.stopping import Stop
 from tracekit.runner.until import Until
 from tracekit.trace.trace import Trace
-from tracekit.writer.create import Destination, open_sink
+from tracekit.writer.destination import Destination, open_sink
 from tracekit.writer.resume import Stored
 
 _MOST_SILENCE = 10.0

@@ -8,7 +8,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -17,7 +17,7 @@ from tracekit.cluster.guests import as_guest
 from tracekit.errors import SinkError
 from tracekit.machine import release_free_memory
 from tracekit.manifest import Manifest, Saved
-from tracekit.protocol import ConcurrentSink
+from tracekit.protocol import ConcurrentSink, TraceSink
 from tracekit.runner.compiled.compiling import preparing
 from tracekit.runner.display.tally import ChainTally, Tally
 from tracekit.runner.hosts.host import Going
@@ -27,7 +27,9 @@ from tracekit.runner.model.faults import model_errors
 from tracekit.runner.outline import Outline
 from tracekit.runner.prepare import Prepared, prepare_to_join
 from tracekit.runner.stopping import Stop
-from tracekit.writer.create import Destination
+from tracekit.supervision import open_reader
+from tracekit.waiting import stopping_when
+from tracekit.writer.destination import Destination
 from tracekit.writer.pipeline import Pipeline
 from tracekit.writer.resume import Stored
 from tracekit.writer.store import Store
@@ -58,7 +60,7 @@ class Run:
     ) -> Outline | None:
         """All that `sample` checks before it touches the target."""
         info, target, host = self.destination.info, self.destination.target, ThisProcess()
-        with self.active(), contextlib.closing(info.open(target, False)) as sink:
+        with self.active(), contextlib.closing(open_reader(info, target)) as sink:
             stored = Stored(self.destination, sink, manifest) if manifest else None
             if (outline := host.prepare(unpack(request), stored, machines)) is not None:
                 _prepared[self.name, link.worker.address] = time.monotonic(), host.prepared
@@ -93,7 +95,11 @@ class Leg:
     def __call__(self, link: Link) -> Report | None:
         """None if it needs the briefing after all."""
         destination, key = self.run.destination, (self.run.name, link.worker.address)
-        with self.run.active(), as_guest(destination.info, destination.target, self.ticket) as sink:
+        with (
+            self.run.active(),
+            stopping_when(lambda: link.told_to_stop),
+            as_guest(destination.info, destination.target, self.ticket) as sink,
+        ):
             _, prepared = _prepared.pop(key, (0, None))
             if prepared is None:
                 if self.briefing is None:
@@ -101,8 +107,10 @@ class Leg:
                 request = unpack(self.briefing[0])
                 with preparing(), model_errors("Preparing the model", request.model):
                     prepared = prepare_to_join(request, self.briefing[1], self.manifest)
-            store = Store(_Guest(sink), self.manifest, prepared.plan.writes.shard_bytes)  # type: ignore[arg-type]
-            pipeline = Pipeline(store, destination.target, prepared.plan.writes)
+            guest, writes = cast(TraceSink, _Guest(sink, self.manifest)), prepared.plan.writes
+            pipeline = Pipeline(
+                Store(destination, guest, self.manifest, writes.shard_bytes), writes
+            )
             try:
                 report = self._go(prepared, pipeline, link)
             finally:
@@ -143,14 +151,16 @@ class Leg:
 class _Guest:
     """A guest's sink as a `Pipeline` uses it. Its commit only makes the appends durable."""
 
-    def __init__(self, sink: ConcurrentSink) -> None:
+    def __init__(self, sink: ConcurrentSink, manifest: Manifest) -> None:
         self.append, self.read, self._sync = sink.append, sink.read, sink.sync
+        self._manifest = manifest
 
     def commit(self, manifest: Manifest) -> None:
         self._sync()
 
-    def manifest(self) -> None:
-        """A failure is the client's to record."""
+    def manifest(self) -> Manifest:
+        """The client's commits are no concern of a guest, whose ticket says if it may write."""
+        return self._manifest
 
     def declare(self, layout: object) -> None:
         raise SinkError("The sampler's state has outgrown its slot. Resume without a cluster.")

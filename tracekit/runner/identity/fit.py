@@ -26,7 +26,7 @@ def other_data(trace: Trace, problem: Problem, names: Sequence[str]) -> list[str
     """Describe the arguments, or else the observations of these sites, that are not the fit's."""
     if changed := changed_data(trace._manifest, problem):
         return [f"the data in {listing(changed)} differ"]
-    stored = trace.observed_data if "observed_data" in trace.groups else {}
+    stored = trace.observed_data if "observed_data" in trace._own_groups else {}
     changed = [
         name
         for name in names
