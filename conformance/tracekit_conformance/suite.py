@@ -13,7 +13,7 @@ import tracekit
 from tracekit_conformance.rules import RULES, Broken, NotApplicable, Rule
 from tracekit_conformance.subject import Setup, Subject
 
-for _family in ("values", "structure", "memory", "durability", "concurrency"):
+for _family in ("values", "structure", "memory", "durability", "integrity", "concurrency"):
     importlib.import_module(f"tracekit_conformance.{_family}")  # each registers its rules
 
 

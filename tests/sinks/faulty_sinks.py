@@ -173,3 +173,22 @@ class ChecksTheTicketAndThenWrites(Sound):
 
         self.sink.join(ticket)
         self.append = append
+
+
+@faulty
+class FillsInWhatIsMissing(Sound):
+    """As zarr-python does, so the next append gives those fill values a checksum."""
+
+    def read(self, array, region):
+        try:
+            return self.sink.read(array, region)
+        except OSError as error:
+            if "missing" not in str(error):
+                raise
+            return np.zeros([axis.stop - axis.start for axis in region], array.numpy_dtype)
+
+
+@faulty
+class AppendsToWhateverIsAtThePath(Sound):
+    def append(self, block):
+        ZARR.open(self.sink.target, False).append(block)
