@@ -1,0 +1,314 @@
+"""Random sequences of all that can happen to a trace, beside a model of what it should hold.
+
+The tests run a few. For a long search: PYTHONPATH=tests python tests/sinks/sequences.py MINUTES
+"""
+
+import collections
+import contextlib
+import itertools
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import hypothesis
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import tracekit
+from support import SINKS, add_group, add_with_xarray, damage, kill, schema, settle
+
+CHAINS, WIDTH, BUDGET = 2, 1500, "2MiB"  # which gives `x` a shard for every few draws
+MAX_CONVERSIONS = 4  # in one sequence, as they are slow and change nothing
+VARIABLES = {"x": "posterior", "lp": "sample_stats", "extra": "derived"}
+PRIOR = xr.Dataset({"p": ("n", [1.5, 2.5])}, attrs={"by": "hand"})
+
+chains, sizes = st.integers(0, CHAINS - 1), st.integers(1, 9)
+seen = collections.Counter()
+"""How often each step and outcome has come up."""
+
+
+def values_of(name, ids):
+    """Each draw has a number that no other ever has, from which all its values follow."""
+    ids = np.array(ids, float)
+    if name == "x":
+        return ids[:, None] + np.arange(WIDTH) / (WIDTH + 1)
+    return -ids / 7 if name == "lp" else ids / 11
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, sink, locks):
+        super().__init__()
+        self.cleanup = contextlib.ExitStack()
+        self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self.cleanup.enter_context(warnings.catch_warnings(action="ignore"))
+        if not locks:
+            self.cleanup.enter_context(mock.patch("fcntl.flock"))
+        self.sink, self.locks, self.target = sink, locks, self.folder / f"run{SINKS[sink]}"
+        self.numbers = itertools.count(1001)
+        self.writer, self.overtaken, self.backups = None, [], {}
+        self.conversions = 0
+        self.forget()
+
+    def forget(self):
+        self.ids = [[] for _ in range(CHAINS)]
+        """The numbers of the draws that were appended to each chain."""
+        self.committed, self.derived = [0] * CHAINS, None
+        self.length, self.damaged, self.has_prior = 20, set(), False
+
+    def teardown(self):
+        for writer in filter(None, [self.writer, *self.overtaken]):
+            kill(writer)
+        self.cleanup.close()
+
+    def open(self):
+        return tracekit.open(self.target, self.sink)
+
+    def new_writer(self, **options):
+        plan = schema(CHAINS, self.length, WIDTH)
+        return tracekit.TraceWriter(
+            self.target, plan, self.sink, BUDGET, commit_interval=1e6, **options
+        )
+
+    @contextlib.contextmanager
+    def damage_may_stop(self, step):
+        """Nothing else may. A step that fails may still have made its commit."""
+        try:
+            yield
+            seen[step] += 1
+        except tracekit.FormatError:
+            if not self.damaged:
+                raise
+            seen[f"{step}, stopped by damage"] += 1
+            self.drop_writer()
+
+    def drop_writer(self):
+        if self.writer is not None:
+            kill(self.writer)
+        self.writer, counts = None, self.open().chain_draws
+        assert list(counts) in (self.committed, list(map(len, self.ids)))
+        self.committed = list(counts)
+        self.ids = [ids[:count] for ids, count in zip(self.ids, counts, strict=True)]
+
+    def note_commit(self):
+        self.committed = list(map(len, self.ids))
+
+    def resume_writer(self):
+        """Whatever came after the last state is taken back, unless the run is complete."""
+        writer = self.new_writer(resume=True)
+        if writer.state is not None and min(self.committed) < self.length:
+            self.committed = writer.state
+        assert list(writer.chain_draws) == self.committed
+        self.ids = [ids[:count] for ids, count in zip(self.ids, self.committed, strict=True)]
+        self.derived = self.derived and list(map(min, self.derived, self.committed))
+        return writer
+
+    @initialize(sizes=st.tuples(sizes, sizes))
+    def start(self, sizes):
+        self.writer = self.new_writer()
+        for chain, size in enumerate(sizes):
+            self.append(chain, size, flush=True)
+
+    @precondition(lambda self: self.writer)
+    @rule(chain=chains, size=sizes, flush=st.booleans())
+    def append(self, chain, size, flush):
+        size = min(size, self.length - len(self.ids[chain]))
+        self.ids[chain] += (ids := list(itertools.islice(self.numbers, size)))
+        with self.damage_may_stop("append"):
+            append(self.writer, chain, ids)
+            settle(self.writer)
+        if flush and self.writer:
+            self.flush(with_state=False)
+
+    @precondition(lambda self: self.writer)
+    @rule(chain=chains, size=sizes, with_state=st.booleans())
+    def append_and_flush(self, chain, size, with_state):
+        self.append(chain, size, flush=False)
+        if self.writer:
+            self.flush(with_state)
+
+    def flush(self, with_state):
+        with self.damage_may_stop("flush"):
+            self.writer.flush(list(map(len, self.ids)) if with_state else None)
+            self.note_commit()
+
+    @precondition(lambda self: self.writer)
+    @rule(killed=st.booleans())
+    def stop(self, killed):
+        with self.damage_may_stop("kill" if killed else "stop"):
+            if not killed:
+                self.writer.finalize()
+                self.note_commit()
+            self.drop_writer()
+
+    @precondition(lambda self: not self.writer)
+    @rule(more=st.sampled_from([0, 0, 3, 12]))
+    def resume(self, more):
+        self.length += more
+        with self.damage_may_stop("extend" if more else "resume"):
+            self.writer = self.resume_writer()
+
+    @precondition(lambda self: not self.writer and any(self.committed))
+    @rule()
+    def add_a_group(self):
+        values = [{"extra": values_of("extra", ids)} for ids in self.ids]
+        with self.damage_may_stop("add a group"):
+            try:
+                add_group(self.open(), "derived", values)
+            finally:
+                if "derived" in (counts := self.open()._manifest.counts):
+                    assert list(counts["derived"]) in (self.derived, self.committed)
+                    self.derived = list(counts["derived"])
+
+    @precondition(lambda self: not self.writer and not self.has_prior)
+    @rule()
+    def add_a_group_with_xarray(self):
+        add_with_xarray(self.target, "prior", PRIOR)
+        self.has_prior = True
+        seen["add a group with xarray"] += 1
+
+    @precondition(lambda self: self.conversions < MAX_CONVERSIONS)
+    @rule(sink=st.sampled_from(list(SINKS)), salvage=st.booleans())
+    def convert(self, sink, salvage):
+        self.conversions += 1
+        backup, options = self.folder / f"backup{SINKS[sink]}", {"progress": False}
+        is_sound = self.check(self.open(), self.ids, self.has_prior, errors=bool(self.damaged))
+        try:
+            copy = tracekit.convert(
+                self.open(), backup, sink, overwrite=True, salvage=salvage, **options
+            )
+        except tracekit.FormatError:
+            assert self.damaged
+            assert not salvage
+            assert backup.exists() == (backup in self.backups)
+            seen["convert, stopped by damage"] += 1
+        else:
+            assert is_sound or salvage
+            assert list(copy.chain_draws) == self.committed or not is_sound
+            self.backups[backup] = list(map(list, self.ids)), self.has_prior, copy.chain_draws
+            seen["convert" if is_sound else "salvage"] += 1
+        if backup in self.backups:
+            ids, has_prior, counts = self.backups[backup]
+            copy = tracekit.verify(backup, **options)
+            assert copy.chain_draws == counts
+            self.check(copy, ids, has_prior, errors=False)
+
+    @precondition(lambda self: self.writer)
+    @rule(overwrite=st.sampled_from([False, False, False, True]))
+    def start_a_second_writer(self, overwrite):
+        if self.locks:
+            with pytest.raises(tracekit.TargetError, match="Another writer"):
+                self.new_writer(overwrite=overwrite, resume=not overwrite)
+            seen["second writer, refused"] += 1
+            return
+        first = self.writer
+        with self.damage_may_stop("second writer, taking over"):
+            if overwrite:
+                self.forget()
+            self.writer = self.new_writer(overwrite=True) if overwrite else self.resume_writer()
+            self.overtaken.append(first)
+
+    @precondition(lambda self: self.overtaken)
+    @rule(chain=chains)
+    def finish_an_overtaken_writer(self, chain):
+        old = self.overtaken.pop()
+        ids = list(itertools.islice(self.numbers, old._schema.draws - old.chain_draws[chain]))
+        with pytest.raises(tracekit.SinkError, match="Another writer"), old:
+            append(old, chain, ids)
+        seen["overtaken writer, refused"] += 1
+
+    @precondition(lambda self: self.damaged and not self.writer)
+    @rule()
+    def go_on_with_what_is_sound(self):
+        """Or else most sequences would get no further than their first damage."""
+        place, quiet = self.folder / str(next(self.numbers)), {"progress": False}
+        copy = tracekit.convert(self.open(), place, self.sink, salvage=True, **quiet)
+        if copy._manifest.checkpoint:
+            trace = tracekit.convert(copy, self.target, self.sink, overwrite=True, **quiet)
+            self.committed, self.damaged = list(trace.chain_draws), set()
+            self.ids = [ids[:count] for ids, count in zip(self.ids, self.committed, strict=True)]
+            self.derived = self.derived and list(trace._manifest.counts["derived"])
+            seen["salvage, and go on"] += 1
+
+    @precondition(lambda self: any(self.ids))
+    @rule(name=st.sampled_from(list(VARIABLES)), back=st.integers(0, 12), delete=st.booleans())
+    def damage_a_chunk(self, name, back, delete):
+        """Recent draws are the likeliest to be rewritten. They need not be committed."""
+        ids = sorted(itertools.chain(*self.ids), reverse=True)
+        number = ids[back % len(ids)]
+        if damage(self.target, values_of(name, [number]).ravel()[-1], delete=delete):
+            self.damaged.add(name)
+            seen["delete a chunk" if delete else "damage a chunk"] += 1
+
+    @invariant()
+    def each_committed_draw_is_exact_or_an_error(self):
+        with self.open() as trace:
+            assert list(trace.chain_draws) == self.committed
+            assert list(trace._manifest.counts.get("derived", ())) == (self.derived or [])
+            assert ("prior" in trace.groups) == self.has_prior
+            if not self.check(trace, self.ids, self.has_prior, errors=bool(self.damaged)):
+                with pytest.raises(tracekit.FormatError):
+                    tracekit.verify(trace, progress=False)
+
+    def check(self, trace, ids, has_prior, *, errors):
+        """Read each shard by itself, so that one error hides nothing. Returns if none came."""
+        is_sound, manifest = True, trace._manifest
+        for array in (array for array in manifest.layout.arrays if array.role == "draws"):
+            for chain, count in enumerate(manifest.counts[array.group]):
+                draws = trace.select_chains([chain])._variables(array.group)[array.label]
+                for start in range(0, count, array.shards[1]):
+                    span = range(start, min(start + array.shards[1], count))
+                    try:
+                        found = draws.read(range(1), span)
+                    except tracekit.FormatError:
+                        if not errors or array.label not in self.damaged:
+                            raise
+                        is_sound = False
+                        continue
+                    expected = values_of(array.label, ids[chain][span.start : span.stop])
+                    assert found.tobytes() == expected.tobytes(), (array.label, chain, span)
+        if has_prior:
+            xr.testing.assert_identical(trace.prior, PRIOR)
+        return is_sound
+
+
+def append(writer, chain, ids):
+    groups = {VARIABLES[name]: {name: values_of(name, ids)} for name in ("x", "lp")}
+    writer.append(**groups, chain=chain)
+
+
+def run(sink, *, locks, sequences, steps=30, seed=0):
+    options = hypothesis.settings(
+        max_examples=sequences,
+        stateful_step_count=steps,
+        derandomize=False,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],  # shrinking against a real store takes many minutes
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    run_state_machine_as_test(hypothesis.seed(seed)(lambda: Machine(sink, locks)), settings=options)
+
+
+if __name__ == "__main__":
+    minutes, first_seed = float(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    started, cases = time.monotonic(), itertools.cycle(itertools.product(SINKS, (False, True)))
+    for seed, (sink, locks) in enumerate(cases, first_seed):
+        if time.monotonic() > started + 60 * minutes:
+            break
+        print(f"seed {seed}: {sink}, {'with' if locks else 'without'} locks", flush=True)
+        run(sink, locks=locks, sequences=20, steps=50, seed=seed)
+    print(f"{seen.total():,} steps in {(time.monotonic() - started) / 60:.1f} minutes")
+    print(*(f"{count:8,} {step}" for step, count in sorted(seen.items())), sep="\n")
