@@ -26,6 +26,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
+	$(BIN)/python benchmarks/against_commit.py 9618ee1
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
 	$(BIN)/python benchmarks/verdict.py false-alarms
 	$(BIN)/python benchmarks/verdict.py cost
