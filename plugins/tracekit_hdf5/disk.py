@@ -64,7 +64,8 @@ class Ownership:
         """Of writers that do this at the same moment, at most one keeps its ticket."""
         self._ticket.touch()
         self.is_taken = True
-        others = re.compile(re.escape(self._path.name) + r"(\.[0-9a-f]{8})?\.(ticket|partial)")
+        endings = r"\.([0-9a-f]{8}\.(ticket|partial)|partial)"  # the last is a draft of 0.1.0's
+        others = re.compile(re.escape(self._path.name) + endings)
         for name in filter(others.fullmatch, os.listdir(self._path.parent)):
             if name != self._ticket.name:
                 self._path.with_name(name).unlink(missing_ok=True)

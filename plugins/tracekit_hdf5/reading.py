@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from tracekit import Layout
 from tracekit_hdf5 import additions
@@ -12,27 +12,35 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
+class OpenTrace(NamedTuple):
+    """A file, the layout of its trace, and a way to open the file once more."""
+
+    file: TraceFile
+    layout: Layout
+    reopen: Callable[[], IO[bytes]]
+
+
 class ReadsAdditions(ABC):
     """The three methods of `tracekit.EditableSink` that only read."""
 
     @abstractmethod
-    def _trace_file(self) -> tuple[TraceFile, Layout, Callable[[], IO[bytes]]] | None:
-        """Return the file if there is one, with its layout and a way to open it again."""
+    def open_trace(self) -> OpenTrace | None:
+        """Return None if there is no file."""
 
     def added_groups(self) -> list[str]:
-        if (found := self._trace_file()) is None:
+        if (trace := self.open_trace()) is None:
             return []
-        with found[0].open_h5() as file:
-            return additions.added_groups(file, found[1])
+        with trace.file.open_h5() as file:
+            return additions.added_groups(file, trace.layout)
 
     def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
-        if (found := self._trace_file()) is None:
+        if (trace := self.open_trace()) is None:
             return {}
-        with found[0].open_h5() as file:
-            return additions.added_attrs(file, found[1], group)
+        with trace.file.open_h5() as file:
+            return additions.added_attrs(file, trace.layout, group)
 
     def added_variables(self, group: str) -> "xr.Dataset | None":
-        if (found := self._trace_file()) is None:
+        if (trace := self.open_trace()) is None:
             return None
-        with found[0].open_h5() as file:
-            return additions.added_variables(file, found[1], group, found[2])
+        with trace.file.open_h5() as file:
+            return additions.added_variables(file, trace.layout, group, trace.reopen)

@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import fsspec
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ from tracekit import (
     TargetError,
     note_progress,
 )
-from tracekit_hdf5.reading import ReadsAdditions
+from tracekit_hdf5.reading import OpenTrace, ReadsAdditions
 from tracekit_hdf5.sink import HDF5Sink
 from tracekit_hdf5.tracefile import TraceFile
 from tracekit_zarr.remote import retry
@@ -157,13 +157,14 @@ class StagedSink(ReadsAdditions):
     ) -> None:
         self._writer().store_additions(group, attrs, variables, block_bytes)
 
-    def _trace_file(self) -> tuple[TraceFile, Layout, Callable[[], IO[bytes]]] | None:
+    def open_trace(self) -> OpenTrace | None:
         if self._local and (self._replacing or self._staged_is_latest(self._local)):
-            return self._local._trace_file()
+            return self._local.open_trace()
         manifest = self._remote_manifest()
         if manifest is None or self._remote is None:
             return None
-        return self._remote[1], manifest.layout, functools.partial(self._fs.open, self._remote_path)
+        reopen = functools.partial(self._fs.open, self._remote_path)
+        return OpenTrace(self._remote[1], manifest.layout, reopen)
 
     def _writer(self) -> HDF5Sink:
         assert self._local is not None, "the sink was opened for reading"

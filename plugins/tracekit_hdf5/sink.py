@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from tracekit import (
 )
 from tracekit_hdf5 import additions, structure
 from tracekit_hdf5.disk import LocalFile, Ownership
-from tracekit_hdf5.reading import ReadsAdditions
+from tracekit_hdf5.reading import OpenTrace, ReadsAdditions
 from tracekit_hdf5.tracefile import SLOT_OVERHEAD, TraceFile
 from tracekit_zarr.folder import sync_path
 from tracekit_zarr.locks import taken_over
@@ -182,12 +182,12 @@ class HDF5Sink(ReadsAdditions):
                 del file[group]
         additions.store_additions(path, group, attrs, variables, block_bytes)
 
-    def _trace_file(self) -> tuple[TraceFile, Layout, Callable[[], IO[bytes]]] | None:
+    def open_trace(self) -> OpenTrace | None:
         if self._file is None:
             self.manifest()
         if self._file is None:
             return None
-        return self._file, self._layout, functools.partial(_open_picklable, self._path)
+        return OpenTrace(self._file, self._layout, functools.partial(_open_picklable, self._path))
 
     def _take_over(self) -> Ownership:
         """Before the first change, take the file from any other writer, unless it has moved on.

@@ -72,6 +72,22 @@ def added_attrs(files: Files, layout: Layout, group: str) -> dict[str, dict[str,
     return found
 
 
+def shown_attrs(files: Files, layout: Layout, group: str) -> dict[str, dict[str, Any]]:
+    """As `added_attrs`, without the one by which xarray knows a group's coordinates."""
+    found = added_attrs(files, layout, group)
+    found.get("", {}).pop("coordinates", None)
+    return {name: attrs for name, attrs in found.items() if attrs}
+
+
+def added_arrays(files: Files, manifest: Manifest, group: str) -> dict[str, Document]:
+    """Read the documents of the arrays that were added directly to a group, by name."""
+    return {
+        name: as_shown(join(group, name), node, manifest)
+        for name, node in added_children(files, manifest.layout, group)
+        if node["node_type"] == "array"
+    }
+
+
 def added_children(files: Files, layout: Layout, group: str) -> Iterator[tuple[str, Document]]:
     """Yield the name and the document of each added node directly in a group."""
     own = {TICKETS, metadata.FILE, *layout.groups} if not group else {metadata.FILE}
@@ -124,6 +140,11 @@ def read_node(files: Files, path: str) -> Document | None:
         return None
     is_node = isinstance(node, dict) and node.get("node_type") in ("group", "array")
     return node if is_node and isinstance(node.get("attributes") or {}, dict) else None
+
+
+def write_node(files: Files, path: str, document: Document) -> None:
+    """Store the document of a group or an array."""
+    files.put(join(path, metadata.FILE), metadata.encode(document))
 
 
 def join(*names: str) -> str:

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from tracekit import ArraySpec, Block, FormatError, Layout, Manifest, Piece, Region, Target
 from tracekit_zarr import additions, metadata, swap
-from tracekit_zarr.additions import Additions, join
+from tracekit_zarr.additions import Additions
 from tracekit_zarr.files import TICKETS, Files
 from tracekit_zarr.locks import taken_over
 from tracekit_zarr.ownership import Ownership
 from tracekit_zarr.root import SPARE_MANIFEST, Root, read_root
-from tracekit_zarr.user_data import coordinates_attribute, goes_with_trace, name_taken
+from tracekit_zarr.user_data import goes_with_trace, name_taken
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -187,25 +187,15 @@ class LayoutSink(ABC):
 
     def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
         manifest = self._known_manifest()
-        found = additions.added_attrs(self.files, manifest.layout, group) if manifest else {}
-        found.get("", {}).pop("coordinates", None)
-        return {name: attrs for name, attrs in found.items() if attrs}
+        return additions.shown_attrs(self.files, manifest.layout, group) if manifest else {}
 
     def added_variables(self, group: str) -> "xr.Dataset | None":
-        if (manifest := self._known_manifest()) is None:
-            return None
-        arrays = {
-            name: additions.as_shown(join(group, name), node, manifest)
-            for name, node in additions.added_children(self.files, manifest.layout, group)
-            if node["node_type"] == "array"
-        }
-        if not arrays:
+        manifest = self._known_manifest()
+        if not (arrays := manifest and additions.added_arrays(self.files, manifest, group)):
             return None
         from tracekit_zarr.variables import open_variables  # xarray is slow to import
 
-        attrs = (additions.read_node(self.files, group) or {}).get("attributes") or {}
-        reopen = functools.partial(self.open_files, self.target, False)
-        return open_variables(reopen, group, arrays, attrs.get("coordinates"))
+        return open_variables(functools.partial(self.open_files, self.target, False), group, arrays)
 
     def store_additions(
         self,
@@ -214,19 +204,12 @@ class LayoutSink(ABC):
         variables: "xr.Dataset | None",
         block_bytes: int,
     ) -> None:
-        from tracekit_zarr.variables import write_variables
+        from tracekit_zarr.variables import write_additions
 
         self._take_over()
         if group and "/" not in group and group not in (self._declared or Layout(())).groups:
             self.files.remove(group)  # from an older copy
-        attrs = {**attrs, "": {**attrs.get("", {}), **coordinates_attribute(variables)}}
-        for name, added in attrs.items():
-            node = additions.read_node(self.files, path := join(group, name))
-            if node is not None or not name:
-                encoded = Additions(attrs={path: metadata.json_value(added)})
-                self._put(path, encoded.with_attrs(path, node or metadata.group_document({})))
-        if variables is not None:
-            write_variables(self.files, group, variables, block_bytes)
+        write_additions(self.files, group, attrs, variables, block_bytes)
         self._additions = None
 
     def _take_over(self) -> None:
@@ -314,7 +297,7 @@ class LayoutSink(ABC):
         self.files.sync()
 
     def _put(self, path: str, document: metadata.Document) -> None:
-        self.files.put(join(path, metadata.FILE), metadata.encode(document))
+        additions.write_node(self.files, path, document)
 
 
 def _paths(layout: Layout) -> set[str]:

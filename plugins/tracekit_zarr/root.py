@@ -44,7 +44,7 @@ def read_root(files: Files, target: Target, known: Root | None) -> Root:
         raise _not_a_trace(target, f"a folder whose {metadata.FILE} is not valid JSON") from None
     if metadata.MANIFEST_ATTRIBUTE in attrs:
         stored = attrs[metadata.MANIFEST_ATTRIBUTE]
-    elif (stored := files.get(SPARE_MANIFEST)) is None:
+    elif (stored := _spare_manifest(files)) is None:
         raise _not_a_trace(target, "a Zarr store that another program wrote")
     if stored is None:
         return Root(text)
@@ -58,6 +58,15 @@ def read_root(files: Files, target: Target, known: Root | None) -> Root:
             f"The metadata of {target} was damaged or rewritten. Read it with xarray, "
             "or restore it from a copy."
         ) from error
+
+
+def _spare_manifest(files: Files) -> bytes | None:
+    """Return None if another program, or version 0.1.0, has changed the trace's length since."""
+    if (text := files.get(SPARE_MANIFEST)) is None:
+        return None
+    manifest, node = Manifest.from_json(text), read_node(files, "posterior/draw") or {}
+    (draws,) = (array for array in manifest.layout.arrays if array.path == "posterior/draw")
+    return text if tuple(node.get("shape", ())) in (draws.shape, manifest.shape_of(draws)) else None
 
 
 def _not_a_trace(target: Target, found: str) -> TargetError:

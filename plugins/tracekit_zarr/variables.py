@@ -10,26 +10,44 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from tracekit_zarr import metadata
-from tracekit_zarr.additions import join
+from tracekit_zarr.additions import join, read_node, write_node
 from tracekit_zarr.files import Files
 from tracekit_zarr.metadata import Document
 from tracekit_zarr.store import ShardStore
-from tracekit_zarr.user_data import copy_variables
+from tracekit_zarr.user_data import coordinates_attribute, copy_variables
 
 
 def open_variables(
-    open_files: Callable[[], Files], group: str, arrays: Mapping[str, Document], coordinates: Any
+    open_files: Callable[[], Files], group: str, arrays: Mapping[str, Document]
 ) -> xr.Dataset:
-    """Open these arrays of a group lazily. `coordinates` is the group's attribute of that name."""
-    attrs = {"coordinates": coordinates} if isinstance(coordinates, str) else {}
+    """Open these arrays of a group lazily."""
+    attrs = (read_node(open_files(), group) or {}).get("attributes") or {}
     store = _GroupStore(open_files, group, metadata.consolidated_group(attrs, arrays))
-    return xr.open_dataset(store, engine="zarr", consolidated=True, cache=False).drop_attrs(
-        deep=False
-    )
+    dataset = xr.open_dataset(store, engine="zarr", consolidated=True, cache=False)
+    return dataset.drop_attrs(deep=False)
 
 
-def write_variables(files: Files, group: str, variables: xr.Dataset, block_bytes: int) -> None:
-    """Write arrays into a group, and leave the group's own document alone."""
+def write_additions(
+    files: Files,
+    group: str,
+    attrs: Mapping[str, Mapping[str, Any]],
+    variables: xr.Dataset | None,
+    block_bytes: int,
+) -> None:
+    """Add attributes to a group, under "", and to its arrays; and add variables to the group."""
+    attrs = {**attrs, "": {**attrs.get("", {}), **coordinates_attribute(variables)}}
+    for name, added in attrs.items():
+        node = read_node(files, path := join(group, name))
+        if node is not None or not name:
+            node = node or metadata.group_document({})
+            merged = {**node.get("attributes", {}), **metadata.json_value(added)}
+            write_node(files, path, {**node, "attributes": merged})
+    if variables is not None:
+        _write_variables(files, group, variables, block_bytes)
+
+
+def _write_variables(files: Files, group: str, variables: xr.Dataset, block_bytes: int) -> None:
+    """xarray would replace the group's attributes, so it is shown a stand-in for its document."""
     store: Any = _GroupStore(lambda: files, group, metadata.group_document({}))
 
     def create(name: str, variable: Any, chunks: tuple[int, ...]) -> Any:

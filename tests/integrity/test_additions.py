@@ -241,3 +241,13 @@ def test_a_large_added_group_is_converted_within_the_budget(tmp_path, first, sec
         peaks.append(python(code, store, copy := store.with_suffix(second)) / 1024)
         xr.testing.assert_identical(tracekit.open(copy).prior, dataset)
     assert peaks[1] < peaks[0] + 32
+
+
+def test_a_trace_never_shows_the_attributes_of_one_that_replaced_it(store, sink):
+    with TraceWriter(store, schema(attrs={"run": 1}), sink):
+        pass
+    old = tracekit.open(store, sink)
+    with TraceWriter(store, schema(attrs={"run": 2}), sink, overwrite=True):
+        pass
+    add_with_xarray(store, "prior", PRIOR)
+    assert (old.attrs["run"], old.groups) == (1, ("posterior", "sample_stats"))

@@ -200,3 +200,10 @@ def test_a_wrapper_with_only_the_first_protocols_methods_still_works(target, sou
     with pytest.warns(TracekitWarning, match="cannot swap"):
         copy = convert(source, target, wrapper, overwrite=True, progress=False)
     assert (copy.draws, copy.groups) == (9, ("posterior", "sample_stats"))
+
+
+def test_a_copy_that_a_kill_left_can_itself_be_the_source(target):
+    write(target, 4)
+    write(left := target.with_name("run.zarr.0123abcd.incoming"), 9, sink="zarr")
+    assert convert(left, target, overwrite=True, progress=False).draws == 9
+    assert_holds_its_draws(tracekit.open(left))

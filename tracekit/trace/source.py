@@ -133,9 +133,18 @@ class Source:
 
     @contextlib.contextmanager
     def _reading_additions(self, what: str) -> Iterator[EditableSink | None]:
+        """Yield None if the sink keeps no additions, or what is at the target is another's."""
+        if not self.info.keeps_additions:
+            yield None
+            return
         doing = f"read what was added to {what} in {self.target}"
         with self._lock, sink_errors(doing, "Check it with xarray."):
-            yield as_editable(self.info, self._open_sink()) if self.info.keeps_additions else None
+            try:
+                self.check_unchanged()
+            except TargetError:
+                yield None
+            else:
+                yield as_editable(self.info, self._open_sink())
 
     def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         return read_region(self._open_sink(), self.target, array, region)

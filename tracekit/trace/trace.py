@@ -1,5 +1,6 @@
 """The lazy trace that `sample`, `TraceWriter.finalize` and `open` return."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,7 +65,7 @@ class Trace:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return {**self._own_attrs, **self._source.added_attrs("").get("", {})}
+        return {**self._own_attrs, **copy.deepcopy(self._added_attrs)}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -99,10 +100,8 @@ class Trace:
 
         groups = {group: self._dataset(group, for_tree=True) for group in self._own_groups}
         for group in ("", *self.groups[len(groups) :]):
-            try:
+            with _leaving_out_on_error():
                 groups[group] = added_group(self._source, group, self._chains, self._split)
-            except SinkError as error:
-                warn(f"{error} It is left out of the tree.")
         for group in {"sample_stats", WARMUP_PREFIX + "sample_stats"} & groups.keys():
             stats = {str(name): values for name, values in groups[group].items()}
             groups[group] = groups[group].assign(with_both_names(stats))
@@ -156,7 +155,15 @@ class Trace:
 
     @functools.cached_property
     def _added_groups(self) -> list[str]:
-        return self._source.added_groups()
+        with _leaving_out_on_error():
+            return self._source.added_groups()
+        return []
+
+    @functools.cached_property
+    def _added_attrs(self) -> dict[str, Any]:
+        with _leaving_out_on_error():
+            return self._source.added_attrs("").get("", {})
+        return {}
 
     def _dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
         from tracekit.trace.additions import added_group, with_additions  # xarray is slow to import
@@ -167,13 +174,10 @@ class Trace:
             return added_group(source, group, chains, self._split)
         stretches = self._group(group)
         dataset = lazy_dataset(source, stretches, chains, self._own_attrs, for_tree=for_tree)
-        if len(stretches) > 1:  # saved warmup and the first draws, which share no added variable
-            return dataset
-        try:
-            return with_additions(dataset, source, stretches[0][0], chains, stretches[0][1])
-        except SinkError as error:
-            warn(f"{error} It is left out.")
-            return dataset
+        if len(stretches) == 1:  # or it joins saved warmup and draws, which share no additions
+            with _leaving_out_on_error():
+                return with_additions(dataset, source, stretches[0][0], chains, stretches[0][1])
+        return dataset
 
     def _group(self, group: str) -> list[tuple[str, range | None]]:
         stretches = self._stretches()
@@ -259,3 +263,12 @@ class Trace:
     def _refresh(self, manifest: Manifest) -> None:
         self._source = Source(self._source.info, self._source.target, manifest)
         self._manifest, self._datasets = manifest, {}
+
+
+@contextlib.contextmanager
+def _leaving_out_on_error() -> Iterator[None]:
+    """An addition that cannot be read must not keep the user from the trace itself."""
+    try:
+        yield
+    except SinkError as error:
+        warn(f"{error} What other programs added there is left out.")

@@ -104,7 +104,7 @@ def _copy_safely(
     walk = plan_walk(excerpt.source, excerpt.manifest.layout, budget)
     if replacing:
         if (obstacle := why_no_swap(destination, walk.copy)) is None:
-            with swapping_into(destination) as beside:
+            with swapping_into(destination, excerpt.source.target) as beside:
                 return _copy(excerpt, walk, beside, progress)
         check_room(destination, ((array, 1) for array in walk.copy.arrays), replacing=True)
         if not salvage:

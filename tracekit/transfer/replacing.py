@@ -14,6 +14,7 @@ from tracekit.arrays import Layout
 from tracekit.errors import TargetError
 from tracekit.protocol import SwappingSink, as_swapping
 from tracekit.registry import sink_errors
+from tracekit.target import Target
 from tracekit.writer.destination import Destination, check_room, holds_trace, open_sink
 
 
@@ -35,7 +36,7 @@ def why_no_swap(destination: Destination, layout: Layout) -> str | None:
 
 
 @contextlib.contextmanager
-def swapping_into(destination: Destination) -> Iterator[Destination]:
+def swapping_into(destination: Destination, source: Target) -> Iterator[Destination]:
     """Hold the destination's lock, and yield a place beside it that takes its place at the end."""
     target = destination.target
     path = Path(target.location)
@@ -43,7 +44,7 @@ def swapping_into(destination: Destination) -> Iterator[Destination]:
     with contextlib.closing(open_sink(destination)) as sink:
         holds_trace(sink, destination)
         with sink_errors(f"replace {target}", "It is unchanged."):
-            _remove_unfinished_copies(path)
+            _remove_unfinished_copies(path, source)
             try:
                 yield dataclasses.replace(destination, target=staged)
                 cast(SwappingSink, sink).replace_with(staged)
@@ -52,11 +53,12 @@ def swapping_into(destination: Destination) -> Iterator[Destination]:
                     _remove(Path(staged.location))
 
 
-def _remove_unfinished_copies(path: Path) -> None:
+def _remove_unfinished_copies(path: Path, source: Target) -> None:
     """Remove what conversions to this path left beside it when they were killed."""
     pattern = re.compile(re.escape(path.name) + r"\.[0-9a-f]{8}\.incoming(\..+)?")
     for name in filter(pattern.fullmatch, os.listdir(path.parent)):
-        _remove(path.with_name(name))
+        if (left := path.with_name(name)) != Path(source.location):
+            _remove(left)
 
 
 def _remove(path: Path) -> None:
