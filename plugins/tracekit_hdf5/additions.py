@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -9,10 +10,15 @@ from typing import IO, TYPE_CHECKING, Any
 import h5py
 import numpy as np
 
-from tracekit import Layout, note_progress
+from tracekit import Layout, TracekitWarning, note_progress
 from tracekit_hdf5 import structure
 from tracekit_zarr.metadata import json_value
-from tracekit_zarr.user_data import coordinates_attribute, copy_variables, outgrown_dimension
+from tracekit_zarr.user_data import (
+    coordinates_attribute,
+    copy_variables,
+    open_lazily,
+    outgrown_dimension,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -20,11 +26,12 @@ if TYPE_CHECKING:
 # These refer to other objects of one file, or number its dimensions.
 _LINK_ATTRS = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
 _STRUCTURE_ATTRS = {*_LINK_ATTRS, "CLASS", "NAME", "_NCProperties", "_tracekit_first_checksum"}
+_XARRAYS_ATTRS = {"coordinates", "_FillValue"}
 
 
 def added_groups(file: h5py.File, layout: Layout) -> list[str]:
     """List the added groups, each after its parent."""
-    objects = (each for top in added_objects(file, layout) for each in _with_descendants(top))
+    objects = (each for top in added_objects(file, layout) for each in with_descendants(top))
     return [each.name.lstrip("/") for each in objects if isinstance(each, h5py.Group)]
 
 
@@ -38,7 +45,7 @@ def added_attrs(file: h5py.File, layout: Layout, group: str) -> dict[str, dict[s
     """Read the attributes that a group, under "", and its arrays have beyond the layout's."""
     found = {}
     for name, (node, keys) in _added_keys(file, layout, group).items():
-        attrs = {key: _decoded(node.attrs[key]) for key in keys if key != "coordinates"}
+        attrs = {key: _decoded(node.attrs[key]) for key in keys if key not in _XARRAYS_ATTRS}
         if attrs:
             found[name] = attrs
     return found
@@ -50,17 +57,9 @@ def added_variables(
     """Open the added variables of a group lazily, in a file object of their own."""
     if not any(isinstance(each, h5py.Dataset) for each in _added_children(file, layout, group)):
         return None
-    import xarray as xr
-
-    dataset = xr.open_dataset(
-        reopen(),
-        engine="h5netcdf",
-        group=group or None,
-        drop_variables=[array.name for array in layout.arrays if array.group == group],
-        phony_dims="sort",
-        cache=False,
-    )
-    return dataset.drop_attrs(deep=False)
+    own = [array.name for array in layout.arrays if array.group == group]
+    options = {"group": group or None, "drop_variables": own, "phony_dims": "sort"}
+    return open_lazily(reopen(), engine="h5netcdf", **options)
 
 
 def copy_attrs_and_links(old: h5py.File, layout: Layout, new: h5py.File) -> None:
@@ -77,8 +76,15 @@ def copy_objects(objects: Iterable[Any], new: h5py.File) -> None:
 
     HDF5's own copy would leave references and the fill value of text pointing into the old file.
     """
-    nodes = [each for top in objects if top.parent.name in new for each in _with_descendants(top)]
+    nodes = [each for top in objects if top.parent.name in new for each in with_descendants(top)]
+    copies: dict[Any, str] = {}
     for node in nodes:
+        if node.id in copies:  # a second hard link to it
+            new[node.name] = new[copies[node.id]]
+            continue
+        copies[node.id] = node.name
+        if isinstance(node, h5py.Dataset):
+            _warn_of_references(node.name, node.dtype)
         if isinstance(node, h5py.Group):
             new.create_group(node.name, track_order=True)
         elif isinstance(node, h5py.Dataset) and h5py.check_vlen_dtype(node.dtype):
@@ -88,7 +94,7 @@ def copy_objects(objects: Iterable[Any], new: h5py.File) -> None:
         _copy_attrs(node, [key for key in node.attrs if key not in _LINK_ATTRS], new)
         _copy_links(node, new)
         note_progress()
-    for dataset in (node for node in nodes if "DIMENSION_LIST" in node.attrs):
+    for dataset in (n for n in nodes if copies[n.id] == n.name and "DIMENSION_LIST" in n.attrs):
         for axis, dimension in enumerate(dataset.dims):
             for scale in dimension.values():
                 new[dataset.name].dims[axis].attach_scale(_same_dimension(scale, new))
@@ -152,7 +158,7 @@ def _added_children(file: h5py.File, layout: Layout, group: str) -> Iterator[Any
         own = {*structure.own_names(file), *layout.groups}
     node = file.get(group or "/", {})
     for name in (name for name in node if name not in own):
-        if isinstance(node.get(name, getlink=True), h5py.HardLink):
+        if _is_hard_link(node, name):
             yield node[name]
 
 
@@ -172,6 +178,7 @@ def _added_keys(file: h5py.File, layout: Layout, group: str) -> dict[str, tuple[
 def _copy_attrs(node: Any, keys: Iterable[str], new: h5py.File) -> None:
     for key in keys:
         old = node.attrs.get_id(key)
+        _warn_of_references(f"the attribute {key!r} of {node.name}", old.dtype)
         if old.shape is None or old.dtype.hasobject:
             new[node.name].attrs.create(key, node.attrs[key], dtype=old.dtype)
             continue
@@ -190,11 +197,24 @@ def _copy_links(node: Any, new: h5py.File) -> None:
             new[node.name][name] = link
 
 
-def _with_descendants(top: Any) -> list[Any]:
-    found = [top]
-    if isinstance(top, h5py.Group):
-        top.visititems(lambda _, each: found.append(each))
+def _warn_of_references(what: str, dtype: np.dtype[Any]) -> None:
+    if h5py.check_ref_dtype(dtype):
+        message = f"The HDF5 references in {what!r} no longer hold, as the file was rebuilt."
+        warnings.warn(message, TracekitWarning, stacklevel=1)
+
+
+def with_descendants(top: Any) -> list[Any]:
+    """List a node and all below it, under each of their names. Each group is entered once."""
+    found, entered = [top], set()
+    for node in found:
+        if isinstance(node, h5py.Group) and node.id not in entered:
+            entered.add(node.id)
+            found += [node[name] for name in node if _is_hard_link(node, name)]
     return found
+
+
+def _is_hard_link(group: h5py.Group, name: str) -> bool:
+    return isinstance(group.get(name, getlink=True), h5py.HardLink)
 
 
 def _same_dimension(scale: Any, new: h5py.File) -> Any:

@@ -37,7 +37,9 @@ class Chunks:
         self.shape, self._dtype = dataset.shape, dataset.dtype
         self._chunks = dataset.chunks or tuple(max(size, 1) for size in self.shape)
         self._grid = chunk_grid(dataset)
-        first = int(dataset.attrs["_tracekit_first_checksum"])
+        first = int(
+            np.ravel(dataset.attrs["_tracekit_first_checksum"])[0]
+        )  # xarray makes it a list
         self._checksums = checksums + first * CHECKSUM_BYTES
         self._deferred: dict[tuple[int, ...], tuple[int, int]] = {}
         self._offsets = np.zeros(self._grid, "int64")

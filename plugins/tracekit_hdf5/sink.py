@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -177,9 +177,14 @@ class HDF5Sink(ReadsAdditions):
     ) -> None:
         ownership = self._take_over()
         path = ownership.draft if self._drafting else self._path
-        if group and group in self.added_groups():  # from an older copy
+        if variables is not None and group in self.added_groups():
             with h5py.File(path, "r+", locking=False) as file:
-                del file[group]
+                names = {f"/{group}/{name}" for name in (*variables.variables, *variables.dims)}
+                older = [each for each in file[group].values() if isinstance(each, h5py.Dataset)]
+                for each in older:
+                    self._require_older_copy(each, names)
+                for each in older:
+                    del file[each.name]
         additions.store_additions(path, group, attrs, variables, block_bytes)
 
     def open_trace(self) -> OpenTrace | None:
@@ -222,9 +227,16 @@ class HDF5Sink(ReadsAdditions):
     def _copy_into(self, path: Path, added: list[Any]) -> None:
         with h5py.File(path, "r+", locking=False) as file:
             self._require_free(structure.built_groups(file) or (), added)
-            # A group that both have was added to the source, and came here with an older copy.
+            for each in (each for each in added if each.name in file):
+                self._require_older_copy(each, file)
             additions.copy_objects([each for each in added if each.name not in file], file)
         sync_path(path)
+
+    def _require_older_copy(self, node: Any, replacement: Container[str]) -> None:
+        """A group that an earlier conversion brought here holds nothing that the next one lacks."""
+        for each in additions.with_descendants(node):
+            if each.name not in replacement:
+                raise name_taken(self._target, each.name[1:])
 
     def _require_free(self, groups: Iterable[str], added: Iterable[Any]) -> None:
         if clashes := set(groups) & {each.name[1:] for each in added}:

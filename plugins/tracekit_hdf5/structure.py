@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from tracekit import ArraySpec, Layout
+from tracekit_zarr.user_data import is_reserved
 
 MANIFEST = "tracekit_manifest"
 CHECKSUMS = "tracekit_checksums"
@@ -44,8 +45,8 @@ def built_groups(file: Any) -> list[str] | None:
 
 def own_names(file: Any) -> set[str]:
     """Name what tracekit put at the root, even a group that the manifest no longer has."""
-    reserved = {name for name in file if name.startswith("tracekit_")}
-    return {*reserved, "complex64", "complex128", *(built_groups(file) or ())}
+    fixed = MANIFEST, CHECKSUMS, AHEAD, *filter(is_reserved, file)
+    return {*fixed, "complex64", "complex128", *(built_groups(file) or ())}
 
 
 def build(

@@ -4,6 +4,7 @@ Each node's own document is read: the consolidated metadata may be older than an
 """
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,10 @@ from tracekit import Layout, Manifest
 from tracekit_zarr import metadata
 from tracekit_zarr.files import TICKETS, Files
 from tracekit_zarr.metadata import Document
-from tracekit_zarr.user_data import outgrown_dimension
+from tracekit_zarr.user_data import is_reserved, outgrown_dimension
+
+DECLARED_GROUPS = "posterior/draw/tracekit_groups.json"
+"""The groups that are being added or dropped, and that a kill may so leave in part."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,10 @@ def added_attrs(files: Files, layout: Layout, group: str) -> dict[str, dict[str,
 
 
 def shown_attrs(files: Files, layout: Layout, group: str) -> dict[str, dict[str, Any]]:
-    """As `added_attrs`, without the one by which xarray knows a group's coordinates."""
+    """As `added_attrs`, without those that xarray writes for its own use."""
     found = added_attrs(files, layout, group)
-    found.get("", {}).pop("coordinates", None)
+    for name, attrs in found.items():
+        attrs.pop("_FillValue" if name else "coordinates", None)
     return {name: attrs for name, attrs in found.items() if attrs}
 
 
@@ -104,17 +109,45 @@ def added_children(files: Files, layout: Layout, group: str) -> Iterator[tuple[s
 
 
 def is_left_over(files: Files, group: str, layout: Layout) -> bool:
-    """Return whether tracekit wrote a group that is not in the layout, as one does that is killed.
+    """Return whether a folder that is not in the layout is one that a killed writer left.
 
-    Such a group may be incomplete. No other library gives arrays the same keys and checksums.
+    A copy that the user made of one of tracekit's groups looks the same, but it is whole, and is
+    not among those that were declared.
     """
-    if (node := read_node(files, group)) is None or node["node_type"] != "group":
-        return False
-    names = set(files.names(group)) - {metadata.FILE}
-    children = [child for name in names if (child := read_node(files, f"{group}/{name}"))]
-    if not children:
-        return bool(layout.attrs) and node.get("attributes") == layout.attrs
-    return all(map(metadata.is_our_array, children))
+    arrays = {}
+    for name in set(files.names(group)) - {metadata.FILE}:
+        node, inside = read_node(files, path := f"{group}/{name}"), files.names(path)
+        if node is not None and metadata.is_our_array(node):
+            arrays[name] = _shard_count(node) <= sum(each.startswith("c") for each in inside)
+        elif node is not None or not _holds_only_shards(files, path, inside):
+            return False
+    if is_reserved(group) or group in declared_groups(files):
+        return True
+    if not arrays:
+        node = read_node(files, group)
+        return node is None or (bool(layout.attrs) and node.get("attributes") == layout.attrs)
+    return not layout.arrays or not all(arrays.values())
+
+
+def declared_groups(files: Files) -> set[str]:
+    """Read the names in `DECLARED_GROUPS`."""
+    return set(json.loads(files.get(DECLARED_GROUPS) or "[]"))
+
+
+def store_declared_groups(files: Files, groups: set[str]) -> None:
+    """Replace the names in `DECLARED_GROUPS`."""
+    if groups:
+        files.put(DECLARED_GROUPS, json.dumps(sorted(groups)).encode())
+    else:
+        files.remove(DECLARED_GROUPS)
+
+
+def contents(files: Files, path: str) -> Iterator[str]:
+    """Yield the paths of all the nodes and other files in a folder, but not of arrays' chunks."""
+    if (read_node(files, path) or {}).get("node_type") != "array":
+        for name in set(files.names(path)) - {metadata.FILE}:
+            yield f"{path}/{name}"
+            yield from contents(files, f"{path}/{name}")
 
 
 def as_shown(path: str, node: Document, manifest: Manifest) -> Document:
@@ -122,13 +155,14 @@ def as_shown(path: str, node: Document, manifest: Manifest) -> Document:
     if node["node_type"] != "array":
         return node
     group, _, name = path.rpartition("/")
+    axes = (a for a in manifest.layout.arrays if a.group == group and a.dims == (a.name,))
+    own_sizes = {axis.name: manifest.shape_of(axis)[0] for axis in axes}
     shape = node.get("shape", ())
     given = node.get("dimension_names") or [None] * len(shape)
-    dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given)]
-    if "draw" in dims and group in manifest.counts:
-        axis = dims.index("draw")
-        if shape[axis] != min(manifest.counts[group]):
-            dims[axis] = outgrown_dimension("draw", shape[axis])
+    dims = []
+    for axis, (dim, size) in enumerate(zip(given, shape, strict=False)):
+        fits = own_sizes.get(dim, size) == size
+        dims.append((dim if fits else outgrown_dimension(dim, size)) or f"{name}_dim_{axis}")
     return {**node, "dimension_names": dims}
 
 
@@ -157,3 +191,17 @@ def _added_below(files: Files, layout: Layout, group: str) -> Iterator[tuple[str
         yield (path := join(group, name)), node
         if node["node_type"] == "group":
             yield from _added_below(files, layout, path)
+
+
+def _shard_count(array: Document) -> int:
+    sizes = zip(array["shape"], array["chunk_grid"]["configuration"]["chunk_shape"], strict=True)
+    return math.prod(math.ceil(size / shard) for size, shard in sizes)
+
+
+def _holds_only_shards(files: Files, path: str, inside: list[str]) -> bool:
+    """Return whether this is a temporary file, or an array's folder that has no document."""
+    if path.endswith(".partial"):
+        return True
+    if not inside:
+        return not files.is_file(path)
+    return all(name.startswith("c.") or name.endswith(".partial") for name in inside)

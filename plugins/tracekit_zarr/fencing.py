@@ -73,6 +73,9 @@ class ObjectFiles(ABC):
     def remove_if_empty(self, key: str) -> None:  # noqa: B027
         """A prefix with nothing under it does not exist."""
 
+    def is_file(self, key: str) -> bool:
+        return bool(self.get(key))  # an empty object may be a folder's marker
+
     def remove(self, key: str) -> None:
         self.check_ticket()
         self.delete(key)

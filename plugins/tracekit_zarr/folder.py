@@ -130,6 +130,9 @@ class Folder:
         found = os.listdir(self.root / key) if (self.root / key).is_dir() else []
         return [name for name in found if name not in (_LOCK_FILE, "zarr.json" + _PARTIAL)]
 
+    def is_file(self, key: str) -> bool:
+        return (self.root / key).is_file()
+
     def remove(self, key: str) -> None:
         note_progress()
         path, name = self.root / key, uuid.uuid4().hex + _PARTIAL

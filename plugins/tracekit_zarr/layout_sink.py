@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,7 @@ class LayoutSink(ABC):
         self._root: Root | None = None
         self._additions: Additions | None = None
         """None until they are read, and again whenever another program has changed the root."""
-        self._unclaim = False
+        self._unclaim = self._has_noted_groups = False
 
     @staticmethod
     @abstractmethod
@@ -74,7 +74,9 @@ class LayoutSink(ABC):
             self._declared = committed.layout if committed else Layout(())
         added = self._found_additions()
         before, after = _paths(self._declared), _paths(layout)
-        self._require_free(set(layout.groups) - before, added.nodes)
+        self._require_free(set(layout.groups) - before, self._declared)
+        if before and (changing := set(layout.groups) ^ set(self._declared.groups)):
+            self._note_groups(changing)
         # A path that is new may still hold shards, from a run that died before it committed.
         for path in before ^ after:
             if "/" not in path or path.split("/")[0] in before & after:
@@ -107,10 +109,15 @@ class LayoutSink(ABC):
         self._take_over()
         root = metadata.root_document(manifest, self._compression)
         root = self._found_additions(manifest.layout).in_root(root, manifest)
+        earlier = self._root.manifest if self._root else None
+        if earlier and (dropped := set(earlier.layout.groups) - set(manifest.layout.groups)):
+            self._note_groups(dropped)
         self.files.sync()
         self.files.put(SPARE_MANIFEST, root["attributes"][metadata.MANIFEST_ATTRIBUTE].encode())
         self.files.sync()
         self._put_root(root, manifest)
+        if earlier and manifest.rewinds != earlier.rewinds:
+            self._remove_uncommitted(manifest)
 
     def finalize(self, manifest: Manifest) -> None:
         self._take_over()
@@ -145,7 +152,8 @@ class LayoutSink(ABC):
                 if self._unclaim and set(self.files.names()) <= {metadata.FILE, TICKETS}:
                     self.files.remove(metadata.FILE)
                 self._remove_uncommitted_groups()
-            self._unclaim, self._declared = False, None
+                self._forget_settled_groups()
+            self._unclaim, self._has_noted_groups, self._declared = False, False, None
             with contextlib.suppress(Exception):
                 self._ownership.release()
 
@@ -172,8 +180,9 @@ class LayoutSink(ABC):
             with contextlib.closing(type(self)(staged, True)) as copy:
                 manifest = copy.manifest()
                 assert manifest is not None
-                self._require_free(manifest.layout.groups, kept)
-                # A group that both have was added to the source, and came here with an older copy.
+                self._require_free(kept & set(manifest.layout.groups), manifest.layout)
+                for name in kept & set(copy.files.names()) - set(manifest.layout.groups):
+                    self._require_older_copy(name, set(additions.contents(copy.files, name)))
                 swap.link_into(new, (old / name for name in kept - set(copy.files.names())))
                 copy.commit(manifest)
         self.files.check_ticket()
@@ -207,8 +216,10 @@ class LayoutSink(ABC):
         from tracekit_zarr.variables import write_additions
 
         self._take_over()
-        if group and "/" not in group and group not in (self._declared or Layout(())).groups:
-            self.files.remove(group)  # from an older copy
+        if group not in ("", *(self._declared or Layout(())).groups):
+            names = [] if variables is None else list(variables.variables)
+            for name in set(self.files.names(group)) & set(names):  # from an older copy
+                self.files.remove(f"{group}/{name}")
         write_additions(self.files, group, attrs, variables, block_bytes)
         self._additions = None
 
@@ -227,9 +238,28 @@ class LayoutSink(ABC):
         if self._root is not None and self.files.get(metadata.FILE) != self._root.text:
             raise taken_over(self.target)
 
-    def _require_free(self, groups: Iterable[str], taken: Iterable[str]) -> None:
-        if clashes := set(groups) & set(taken):
-            raise name_taken(self.target, min(clashes))
+    def _require_free(self, groups: set[str], layout: Layout) -> None:
+        for group in sorted(groups and groups & set(self.files.names())):
+            if self.files.is_file(group) or not additions.is_left_over(self.files, group, layout):
+                raise name_taken(self.target, group)
+
+    def _require_older_copy(self, group: str, replacement: set[str]) -> None:
+        """A group that an earlier conversion brought here holds nothing that the next one lacks."""
+        if self.files.is_file(group):
+            raise name_taken(self.target, group)
+        if extra := set(additions.contents(self.files, group)) - replacement:
+            raise name_taken(self.target, min(extra))
+
+    def _note_groups(self, groups: set[str]) -> None:
+        self._has_noted_groups = True
+        additions.store_declared_groups(self.files, groups | additions.declared_groups(self.files))
+
+    def _forget_settled_groups(self) -> None:
+        """Keep a note only of the groups that are in the store, but not in its manifest."""
+        if self._has_noted_groups and (stored := self.manifest()):
+            unsettled = set(self.files.names()) - set(stored.layout.groups)
+            noted = additions.declared_groups(self.files)
+            additions.store_declared_groups(self.files, noted & unsettled)
 
     def _known_manifest(self) -> Manifest | None:
         return self.manifest() if self._root is None else self._root.manifest

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tracekit import ArraySpec, InputError, Manifest
 
 FILE = "zarr.json"
@@ -16,7 +18,6 @@ _CHECKSUM = {"name": "crc32c"}
 # One folder for each array, rather than one for each shard's coordinates.
 _KEY_ENCODING = {"name": "default", "configuration": {"separator": "."}}
 _HIGHEST_LEVEL = {"zstd": 15, "gzip": 9}  # beyond 15, zstd takes tens of MiB
-_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "O": ""}
 
 
 def compressor(options: Mapping[str, Any]) -> Document | None:
@@ -65,11 +66,27 @@ def array_document(
         "data_type": "string" if text else array.dtype,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(grid)}},
         "chunk_key_encoding": _KEY_ENCODING,
-        "fill_value": _FILL_VALUES[array.numpy_dtype.kind],
+        "fill_value": _fill_value(array.numpy_dtype),
         "codecs": codecs,
         "dimension_names": list(array.dims),
         "attributes": dict(array.attrs),
     }
+
+
+def _fill_value(dtype: np.dtype[Any]) -> Any:
+    """Choose one that draws seldom have.
+
+    When xarray writes an array back, it deletes the chunks that hold nothing else, and those then
+    read as damage. With False, that would be `diverging` in every healthy run.
+    """
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
+    return {"b": True, "f": "NaN", "c": ["NaN", "NaN"], "O": ""}[dtype.kind]
+
+
+def is_as_we_encode(text: bytes) -> bool:
+    """Return whether tracekit wrote a root document, rather than a library that edited it."""
+    return text.startswith(encode(group_document({})).removesuffix(b"}}"))
 
 
 def is_our_array(node: Document) -> bool:

@@ -47,7 +47,7 @@ class RemoteFiles(ObjectFiles):
             if start < 0 and not self._reads_from_end:  # Azure, for one, has no such request
                 start = max(retry(self._fs.size, path) + start, 0)
             data = bytes(retry(self._fs.cat_file, path, start=start or None, end=stop))
-        except (FileNotFoundError, NotADirectoryError) as error:
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             _unlink_frames(error)
             return None
         note_progress()
@@ -81,7 +81,9 @@ class RemoteFiles(ObjectFiles):
             return []
         # Consoles and some libraries store an empty object under a folder's own name.
         paths = ((entry["name"].rstrip("/"), entry.get("size")) for entry in found)
-        return sorted({p.rpartition("/")[2] for p, size in paths if p != folder or size})
+        return sorted(
+            {p.rpartition("/")[2] for p, size in paths if p != folder or (size and not key)}
+        )
 
     def remove_if_empty(self, key: str) -> None:
         if self._has_folders:

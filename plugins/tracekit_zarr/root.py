@@ -42,13 +42,17 @@ def read_root(files: Files, target: Target, known: Root | None) -> Root:
                 f"{len(text):,} bytes are not valid JSON. Restore it from a copy."
             ) from None
         raise _not_a_trace(target, f"a folder whose {metadata.FILE} is not valid JSON") from None
-    if metadata.MANIFEST_ATTRIBUTE in attrs:
-        stored = attrs[metadata.MANIFEST_ATTRIBUTE]
-    elif (stored := _spare_manifest(files)) is None:
-        raise _not_a_trace(target, "a Zarr store that another program wrote")
-    if stored is None:
+    if metadata.MANIFEST_ATTRIBUTE not in attrs:
+        if (manifest := _spare_manifest(files)) is None:
+            raise _not_a_trace(target, "a Zarr store that another program wrote or rewrote")
+    elif (stored := attrs[metadata.MANIFEST_ATTRIBUTE]) is None:
         return Root(text)
-    manifest = Manifest.from_json(stored)
+    else:
+        manifest = Manifest.from_json(stored)
+        # A program that edited the root may have put back attributes that it read long before.
+        spare = None if metadata.is_as_we_encode(text) else _spare_manifest(files)
+        if spare is not None and _is_later(spare, manifest):
+            manifest = spare
     try:
         nodes = (document.get("consolidated_metadata") or {}).get("metadata", {})
         array = nodes.get("posterior/draw") or read_node(files, "posterior/draw")
@@ -60,13 +64,20 @@ def read_root(files: Files, target: Target, known: Root | None) -> Root:
         ) from error
 
 
-def _spare_manifest(files: Files) -> bytes | None:
+def _spare_manifest(files: Files) -> Manifest | None:
     """Return None if another program, or version 0.1.0, has changed the trace's length since."""
     if (text := files.get(SPARE_MANIFEST)) is None:
         return None
     manifest, node = Manifest.from_json(text), read_node(files, "posterior/draw") or {}
     (draws,) = (array for array in manifest.layout.arrays if array.path == "posterior/draw")
-    return text if tuple(node.get("shape", ())) in (draws.shape, manifest.shape_of(draws)) else None
+    lengths = draws.shape, manifest.shape_of(draws)
+    return manifest if tuple(node.get("shape", ())) in lengths else None
+
+
+def _is_later(spare: Manifest, other: Manifest) -> bool:
+    """Every writer but those of version 0.1.0, which have no name, stores the spare one first."""
+    has_more = sum(spare.counts["posterior"]) > sum(other.counts["posterior"])
+    return has_more or other.writer not in ("", spare.writer)
 
 
 def _not_a_trace(target: Target, found: str) -> TargetError:

@@ -1,10 +1,12 @@
 """Rules for what users add to a trace, which the Zarr and HDF5 sinks share."""
 
+import contextlib
 import math
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tracekit import Target, TargetError, note_progress, split_region
+from tracekit import Target, TargetError, TracekitWarning, note_progress, split_region
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -22,14 +24,19 @@ CreateArray = Callable[[str, Any, tuple[int, ...]], Any]
 
 def goes_with_trace(group: str) -> bool:
     """Return whether a group describes the run, so that it is removed with it, whoever added it."""
-    return group.removeprefix("warmup_") in _ARVIZ_GROUPS or group.startswith("tracekit_")
+    return group.removeprefix("warmup_") in _ARVIZ_GROUPS or is_reserved(group)
+
+
+def is_reserved(name: str) -> bool:
+    """Return whether a name at the root is that of a checkpoint or of a stand-in for a group."""
+    return name == "tracekit_state" or name.startswith("tracekit_next_")
 
 
 def name_taken(target: Target, group: str) -> TargetError:
     """Make the error for a group that would replace one of the user's."""
     return TargetError(
         f"{target} holds {group!r}, which tracekit did not write and will not replace. "
-        "Move that away, or give the group another name."
+        "Move or remove it first."
     )
 
 
@@ -42,6 +49,16 @@ def coordinates_attribute(variables: "xr.Dataset | None") -> dict[str, str]:
     """Return the group attribute by which xarray knows the coordinates that are not indexes."""
     names = [] if variables is None else [n for n in variables.coords if n not in variables.dims]
     return {"coordinates": " ".join(map(str, names))} if names else {}
+
+
+def open_lazily(source: Any, **options: Any) -> "xr.Dataset":
+    """Open a group's variables with xarray, without the group's attributes."""
+    import xarray as xr
+
+    dataset = xr.open_dataset(source, cache=False, decode_times=False, **options)
+    with contextlib.suppress(ValueError):  # units such as "days since start" stay an attribute
+        dataset = xr.decode_cf(dataset)
+    return dataset.drop_attrs(deep=False)
 
 
 def copy_variables(
@@ -62,7 +79,11 @@ def copy_variables(
         if variable.dtype.kind in "UT":
             variable = variable.astype(object)  # text of any length, which both formats have
         if variable.nbytes <= block_bytes or variable.dtype.kind not in "biuf":
-            write_whole(xr.Dataset({name: variable}))
+            try:
+                write_whole(xr.Dataset({name: variable}))
+            except (TypeError, ValueError) as error:
+                message = f"The added variable {name!r} cannot be copied, and is left out: {error}"
+                warnings.warn(message, TracekitWarning, stacklevel=1)
             continue
         chunks = _block_shape(variable.shape, block_bytes // variable.dtype.itemsize)
         array = create(str(name), variable, chunks)

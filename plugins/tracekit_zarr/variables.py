@@ -14,7 +14,7 @@ from tracekit_zarr.additions import join, read_node, write_node
 from tracekit_zarr.files import Files
 from tracekit_zarr.metadata import Document
 from tracekit_zarr.store import ShardStore
-from tracekit_zarr.user_data import coordinates_attribute, copy_variables
+from tracekit_zarr.user_data import coordinates_attribute, copy_variables, open_lazily
 
 
 def open_variables(
@@ -23,8 +23,7 @@ def open_variables(
     """Open these arrays of a group lazily."""
     attrs = (read_node(open_files(), group) or {}).get("attributes") or {}
     store = _GroupStore(open_files, group, metadata.consolidated_group(attrs, arrays))
-    dataset = xr.open_dataset(store, engine="zarr", consolidated=True, cache=False)
-    return dataset.drop_attrs(deep=False)
+    return open_lazily(store, engine="zarr", consolidated=True)
 
 
 def write_additions(

@@ -16,10 +16,12 @@ from support import (
     add_group,
     add_with_xarray,
     assert_holds_its_draws,
+    damage,
     draws,
     kill,
     python,
     schema,
+    store_arrays,
     write,
 )
 from tracekit import TracekitWarning, TraceWriter, convert
@@ -197,12 +199,89 @@ def test_a_new_traces_group_does_not_replace_one_of_the_users(store, sink):
     xr.testing.assert_identical(xr.load_dataset(store, group="mine", **engine), PRIOR)
 
 
-def test_a_group_that_a_kill_left_unfinished_is_not_taken_for_the_users(target):
+def test_a_group_that_a_kill_left_unfinished_is_told_from_a_copy_of_the_users(target):
     write(target, 4)
-    shutil.copytree(target / "posterior", target / "extra")
-    assert "extra" not in tracekit.open(target).groups
+    for name in ("extra", "copy"):
+        shutil.copytree(target / "posterior", target / name)
+    (target / "extra/x/c.1.0.0").unlink()
+    assert tracekit.open(target).groups == ("posterior", "sample_stats", "copy")
     add_group(tracekit.open(target), "extra", [{"y": np.ones(4)}] * 2)
     assert list(tracekit.open(target)["extra"]) == ["y"]
+
+
+def test_a_new_group_does_not_replace_a_folder_of_other_files(target):
+    write(target, 4)
+    (target / "extra").mkdir()
+    (target / "extra/mine.csv").write_text("mine")
+    with pytest.raises(tracekit.TargetError, match="holds 'extra'"):
+        add_group(tracekit.open(target), "extra", [{"y": np.ones(4)}] * 2)
+    assert (target / "extra/mine.csv").read_text() == "mine"
+
+
+def test_a_conversion_does_not_replace_another_group_of_the_same_name(store, sink):
+    for path, name in ((store, "precious"), (source := store.with_stem("source"), "other")):
+        write(path, sink=sink)
+        add_with_xarray(path, "notes", xr.Dataset({name: 1.5}))
+    with pytest.raises(tracekit.TargetError, match="holds 'notes/precious'"):
+        convert(source, store, sink, overwrite=True, progress=False)
+    assert tracekit.open(store)["notes"]["precious"] == 1.5
+
+
+def test_a_tree_that_is_written_back_with_more_in_it_is_still_sound(store, sink):
+    stats = {"diverging": np.zeros((1, 4), bool), "count": np.zeros((1, 4), int)}
+    store_arrays(store, {"x": np.ones((1, 4))}, groups={"sample_stats": stats}, sink=sink)
+    tree = plainly(store)
+    tree["posterior/twice"], tree["prior"] = 2 * tree["posterior/x"], PRIOR
+    if sink == "hdf5":
+        for group in tree.children:
+            add_with_xarray(store, group, tree[group].to_dataset())
+    else:
+        tree.to_zarr(store, mode="a")
+    other = store.with_name("copy.zarr" if sink == "hdf5" else "copy.nc")
+    convert(tracekit.verify(store, sink, progress=False), other, progress=False)
+    xr.testing.assert_equal(plainly(other), tree)
+
+
+def test_attributes_that_were_read_before_an_extension_do_not_undo_it(target):
+    write(target, 4)
+    attrs = plainly(target).attrs
+    with TraceWriter(target, schema(2, 9), resume=True) as writer:
+        for chain in (0, 1):
+            writer.append(**draws(chain, 4, 9))
+    add_with_xarray(target, None, xr.Dataset(attrs={**attrs, "note": "mine"}))
+    assert (tracekit.open(target).draws, tracekit.open(target).attrs["note"]) == (9, "mine")
+
+
+def test_odd_additions_neither_hide_the_draws_nor_each_other(target):
+    write(target, 4)
+    zarr.create_array(target / "posterior/w", data=np.arange(7.0), dimension_names=["k"])
+    notes = xr.Dataset({"t": ("n", [1, 2], {"units": "days since start"})})
+    add_with_xarray(target, "notes", notes)
+    for trace in (tracekit.open(target), convert(target, target.with_suffix(".nc"))):
+        assert_holds_its_draws(trace)
+        assert trace.posterior["w"].dims == ("k_7",)
+        xr.testing.assert_identical(trace["notes"], notes)
+
+
+def test_what_h5py_links_stays_linked(tmp_path):
+    write(store := tmp_path / "run.nc", 4)
+    with h5py.File(store, "r+") as file:
+        file["tracekit_notes/a"] = [1, 2]
+        file["tracekit_notes/b"] = file["tracekit_notes/a"]
+        file["tracekit_notes/c"] = h5py.SoftLink("/posterior/x")
+    TraceWriter(store, schema(), resume=True).finalize()
+    with h5py.File(store) as file:
+        assert file["tracekit_notes/b"] == file["tracekit_notes/a"]
+        assert file["tracekit_notes/c"].shape == (2, 4, 3)
+
+
+def test_an_added_variable_is_cut_with_the_draws_that_are_salvaged(tmp_path):
+    write(store := tmp_path / "run.nc", 20, 1500, memory_budget="2MiB")
+    add_with_xarray(store, "posterior", xr.Dataset({"z": (("chain", "draw"), np.ones((2, 20)))}))
+    assert damage(store, 1e6 + 15 + 1 / 1500)
+    with pytest.warns(TracekitWarning, match="is damaged"):
+        copy = convert(store, tmp_path / "copy.nc", salvage=True, progress=False)
+    assert copy.posterior["z"].shape == (2, copy.draws) != (2, 20)
 
 
 def test_attributes_that_netcdf_cannot_hold_become_json(target):

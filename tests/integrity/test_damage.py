@@ -182,3 +182,15 @@ def test_taking_draws_back_is_announced_and_fails_an_open_reader(store, sink):
             read()
     assert_holds_its_draws(early)
     assert tracekit.open(store, sink)["extra"].sizes["draw"] == 3
+
+
+def test_damage_to_draws_that_are_taken_back_does_not_stop_the_run(store, sink):
+    with TraceWriter(store, schema(1), sink) as writer:
+        writer.flush(state=0)
+        writer.append(**draws(0, 0, 5))
+    with pytest.warns(TracekitWarning, match="taken back"):
+        writer = TraceWriter(store, schema(1), sink, resume=True)
+    damage(store, value(0, 2))
+    with writer:
+        writer.append(**draws(0, 0, 2))
+    assert_holds_its_draws(tracekit.verify(store, sink, progress=False))

@@ -58,12 +58,16 @@ def test_damage_is_an_error_that_names_the_draws(target, damage):
 
 
 def test_draws_that_equal_the_fill_value_are_still_stored(target):
-    variables = [tracekit.Variable("nan"), tracekit.Variable("no", dtype=bool)]
+    variables = [
+        tracekit.Variable("nan"),
+        *(tracekit.Variable(n, dtype=bool) for n in ("no", "yes")),
+    ]
     with tracekit.TraceWriter(target, tracekit.Schema(chains=1, draws=2, variables=variables)) as w:
-        w.append(posterior={"nan": [np.nan] * 2, "no": [False] * 2}, chain=0)
+        w.append(posterior={"nan": [np.nan] * 2, "no": [False] * 2, "yes": [True] * 2}, chain=0)
     posterior = w.finalize().posterior.load()
     assert posterior["nan"].isnull().all()
     assert not posterior["no"].any()
+    assert posterior["yes"].all()
 
 
 def test_all_that_a_commit_counts_is_synced_before_the_root_is_replaced(target, monkeypatch):

@@ -11,6 +11,7 @@ from tracekit.checks import names_of, suggestion, whole_number
 from tracekit.encoding.attrs import decode_attrs
 from tracekit.errors import InputError, MissingGroupError, SinkError, warn
 from tracekit.manifest import Manifest, Status
+from tracekit.registry import sink_errors
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.stat_names import with_both_names
 from tracekit.trace.draws import Draws, Stretch
@@ -175,7 +176,8 @@ class Trace:
         stretches = self._group(group)
         dataset = lazy_dataset(source, stretches, chains, self._own_attrs, for_tree=for_tree)
         if len(stretches) == 1:  # or it joins saved warmup and draws, which share no additions
-            with _leaving_out_on_error():
+            doing = f"show what was added to {group!r}"
+            with _leaving_out_on_error(), sink_errors(doing, "Check it with xarray."):
                 return with_additions(dataset, source, stretches[0][0], chains, stretches[0][1])
         return dataset
 

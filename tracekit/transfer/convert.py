@@ -179,11 +179,8 @@ def _additions(excerpt: Excerpt, store: Store) -> list[tuple[str, Any, Any]]:
             origin.check_unchanged()
             warn(f"{error} The copy will not have it.")
             continue
-        if variables is not None and not excerpt.has_all_chains:
-            from tracekit.trace.additions import follows_chains
-
-            if follows_chains(origin, group, variables):
-                variables = variables.isel(chain=list(excerpt.chains))
+        if variables is not None:
+            variables = excerpt.of_added(group, variables)
         if attrs or variables is not None or group not in ("", *own):
             found.append((group, attrs, variables))
     info = store.destination.info

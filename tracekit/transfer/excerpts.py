@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from tracekit.manifest import Manifest
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.trace.source import Source
 from tracekit.transfer.verify import Fault, find_faults
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,19 @@ class Excerpt:
             return np.array(chains, "int64")
         rows = [self.source.read_region(stored, (slice(c, c + 1), *region[1:])) for c in chains]
         return np.concatenate(rows)
+
+    def of_added(self, group: str, variables: "xr.Dataset") -> "xr.Dataset":
+        """Select the excerpt's part of variables that another program added to a group."""
+        from tracekit.trace.additions import follows_chains  # xarray is slow to import
+
+        if not self.has_all_chains and follows_chains(self.source, group, variables):
+            variables = variables.isel(chain=list(self.chains))
+        if group in self.manifest.counts and "draw" in variables.dims:
+            stored, kept = variables.sizes["draw"], min(self.manifest.counts[group])
+            if stored < kept:  # these chains ran ahead of the others
+                return variables.rename_dims(draw=f"draw_{stored}")
+            return variables.isel(draw=slice(kept))
+        return variables
 
 
 def chosen_chains(source: Source, chains: tuple[int, ...]) -> Excerpt:
