@@ -36,6 +36,9 @@ class Additions:
         consolidated = root["consolidated_metadata"]
         nodes = {p: self.with_attrs(p, node) for p, node in consolidated["metadata"].items()}
         nodes |= {path: as_shown(path, node, manifest) for path, node in self.nodes.items()}
+        # zarr-python 3.1 loses the nodes of a group unless they are listed together.
+        paths = sorted(nodes, key=lambda path: path.split("/")[:-1])
+        nodes = {path: nodes[path] for path in paths}
         return {
             **self.with_attrs("", root),
             "consolidated_metadata": {**consolidated, "metadata": nodes},
