@@ -106,12 +106,15 @@ def relay(port):
 
 
 class Relay(http.server.ThreadingHTTPServer):
-    """Passes requests on, but answers 503 to those for which `refuses(method, path)` is true."""
+    """Passes requests on, but answers 503 to those for which `refuses(method, path)` is true.
+
+    If `cuts(method, path)` is, the server gets only the headers, as from a client that then died.
+    """
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Relayed)
         self.upstream, self.refused = upstream, 0
-        self.refuses = lambda method, path: False
+        self.refuses = self.cuts = lambda method, path: False
         self.options = options_for(self.server_port)
 
 
@@ -124,6 +127,13 @@ class _Relayed(http.server.BaseHTTPRequestHandler):
         status, headers, answer = 503, {"Content-Length": "0"}, b""
         if self.server.refuses(self.command, self.path):
             self.server.refused += 1
+        elif self.server.cuts(self.command, self.path):
+            with socket.create_connection(("127.0.0.1", self.server.upstream)) as upstream:
+                lines = [self.requestline, *(f"{k}: {v}" for k, v in self.headers.items())]
+                upstream.sendall("\r\n".join([*lines, "", ""]).encode())
+                time.sleep(0.1)
+                upstream.shutdown(socket.SHUT_WR)
+                upstream.makefile("rb").read()
         else:
             upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
             with contextlib.closing(upstream):

@@ -28,7 +28,7 @@ from tracekit import (
 from tracekit_hdf5.reading import OpenTrace, ReadsAdditions
 from tracekit_hdf5.sink import HDF5Sink
 from tracekit_hdf5.tracefile import TraceFile
-from tracekit_zarr.remote import retry
+from tracekit_zarr.remote import body_checksum, retry
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -209,6 +209,11 @@ class StagedSink(ReadsAdditions):
         return self._remote[1].manifest()
 
     def _upload(self) -> None:
+        if self._staged.stat().st_size <= _PART_BYTES:
+            data = self._staged.read_bytes()
+            if checksum := body_checksum(self._fs, data):
+                self._fs.pipe_file(self._remote_path, data, **checksum)
+                return
         # S3 takes at most 10,000 parts. With autocommit off, a failed upload leaves no object.
         part = max(_PART_BYTES, self._staged.stat().st_size // 9000)
         remote = self._fs.open(self._remote_path, "wb", block_size=part, autocommit=False)

@@ -1,6 +1,8 @@
 """Files at an fsspec URL, with a bounded number of retries."""
 
+import base64
 import contextlib
+import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +28,17 @@ def retry(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
                 raise
             time.sleep(pause)
     return call(*arguments, **options)
+
+
+def body_checksum(fs: Any, data: bytes) -> dict[str, str]:
+    """Return the option that has an S3 server check a PUT's body; for other stores, none.
+
+    Without it, SeaweedFS replaces an object with an empty one if the client dies after the headers.
+    """
+    if "s3" not in _protocols(fs):
+        return {}
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"ContentMD5": base64.b64encode(digest).decode()}
 
 
 class RemoteFiles(ObjectFiles):
@@ -57,7 +70,7 @@ class RemoteFiles(ObjectFiles):
         path = f"{self._root}/{key}"
         if self._has_folders:
             retry(self._fs.makedirs, path.rpartition("/")[0], exist_ok=True)
-        retry(self._fs.pipe_file, path, data)
+        retry(self._fs.pipe_file, path, data, **body_checksum(self._fs, data))
 
     def version(self, key: str) -> Any:
         """The condition that holds until the object changes."""
@@ -109,7 +122,9 @@ class RemoteFiles(ObjectFiles):
 
     def _put_if(self, key: str, data: bytes, condition: dict[str, str]) -> bool:
         try:
-            self._call_s3("put_object", key, Body=data, **condition)
+            self._call_s3(
+                "put_object", key, Body=data, **condition, **body_checksum(self._fs, data)
+            )
         except OSError as error:
             answer = getattr(error.__cause__, "response", None) or {}
             if answer.get("ResponseMetadata", {}).get("HTTPStatusCode") not in (404, 409, 412):

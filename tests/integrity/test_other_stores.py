@@ -11,7 +11,7 @@ from fsspec.registry import _registry
 from fsspec.spec import AbstractBufferedFile
 
 import tracekit
-from support import assert_holds_its_draws, draws, schema, write
+from support import SINKS, assert_holds_its_draws, draws, schema, write
 from tracekit import TracekitWarning, TraceWriter
 
 
@@ -144,3 +144,14 @@ def test_on_s3_a_write_that_is_under_way_replaces_nothing_of_a_new_writers(s3, r
     with pytest.raises(tracekit.SinkError, match="Another writer"), first:
         first.append(**draws(0, 100, 120))
     assert_holds_its_draws(tracekit.verify(url, sink, s3.options, progress=False))
+
+
+def test_a_put_whose_body_never_arrives_replaces_nothing(s3, relay, sink):
+    url = f"{s3.prefix}/run{SINKS[sink]}"
+    with TraceWriter(url, schema(1), sink, storage_options=s3.options) as writer:
+        writer.append(**draws(0, 0, 5))
+    writer = TraceWriter(url, schema(1), sink, storage_options=relay.options, resume=True)
+    relay.cuts = lambda method, path: method == "PUT" and path.endswith((".nc", "/x/c.0.0.0"))
+    with pytest.raises(tracekit.SinkError), writer:
+        writer.append(**draws(0, 5, 9))
+    assert tracekit.verify(url, sink, s3.options, progress=False).draws == 5
