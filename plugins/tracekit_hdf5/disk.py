@@ -71,12 +71,16 @@ class Ownership:
                 self._path.with_name(name).unlink(missing_ok=True)
         self._hold(self._path if self._path.exists() else None)
 
-    def check(self) -> None:
-        """Raise unless this writer has its ticket, and the path names the file that it expects."""
+    def check_ticket(self) -> None:
+        """Raise unless this writer still has its ticket."""
         try:
-            os.utime(self._ticket)  # unlike a look at it, NFS cannot answer this from its cache
+            os.close(os.open(self._ticket, os.O_RDONLY))  # NFS would answer a stat from its cache
         except (FileNotFoundError, NotADirectoryError):
             raise taken_over(self._target) from None
+
+    def check(self) -> None:
+        """Raise unless this writer has its ticket, and the path names the file that it expects."""
+        self.check_ticket()
         if not (self._file.is_at(self._path) if self._file else not self._path.exists()):
             raise taken_over(self._target)
 

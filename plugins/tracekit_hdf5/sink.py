@@ -64,7 +64,7 @@ class HDF5Sink(ReadsAdditions):
         if self._disk is None or not self._disk.is_at(self._path):
             self._forget()
             if self._path.exists() and self._path.stat().st_size:
-                check = self._ownership.check if self._ownership else None
+                check = self._ownership.check_ticket if self._ownership else None
                 self._disk = LocalFile(self._path, check)
         manifest = None
         if self._disk is not None:
@@ -278,7 +278,7 @@ class HDF5Sink(ReadsAdditions):
                     self._require_free(layout.groups, added)
                     additions.copy_attrs_and_links(source, self._layout, to)
                     additions.copy_objects(added, to)
-            disk = LocalFile(ownership.draft, ownership.check)
+            disk = LocalFile(ownership.draft, ownership.check_ticket)
             new = TraceFile(disk, self._target)
             for array in layout.arrays:
                 if old and array.path in kept:
