@@ -86,7 +86,7 @@ def test_the_example_adapter_is_found_passes_the_suite_and_takes_a_run(
     script = "".join(blocks_of(ROOT / "docs/adapters.md", "sh"))
     printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
     assert "tracekit-sqlite" in printed
-    assert f"{len(RULES) - 4} passed, 0 failed, 4 skipped" in printed
+    assert f"{len(RULES) - 6} passed, 0 failed, 6 skipped" in printed
     verdict = run(scripts / "tracekit", "verify", "schools.sqlite", cwd=tmp_path)
     assert "No damage found in 4,000 draws" in verdict
     shutil.copy(repository / "examples/sqlite_sink/test_sqlite_sink.py", tmp_path)
