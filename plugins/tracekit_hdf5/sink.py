@@ -54,7 +54,7 @@ class HDF5Sink(ReadsAdditions):
         self._layout = Layout(())
         self._drafting = False  # whether the open file is a new one that no commit has published
         self._last_seen: list[Manifest | None] = []
-        """What `manifest` last returned, if it has."""
+        """What `manifest` last returned, as a list that is empty until it has returned."""
 
     def manifest(self) -> Manifest | None:
         if self._drafting:
@@ -233,7 +233,7 @@ class HDF5Sink(ReadsAdditions):
         sync_path(path)
 
     def _require_older_copy(self, node: Any, replacement: Container[str]) -> None:
-        """A group that an earlier conversion brought here holds nothing that the next one lacks."""
+        """Refuse to replace a user's group that holds anything which its replacement lacks."""
         for each in additions.with_descendants(node):
             if each.name not in replacement:
                 raise name_taken(self._target, each.name[1:])

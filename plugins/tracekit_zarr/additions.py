@@ -16,7 +16,7 @@ from tracekit_zarr.metadata import Document
 from tracekit_zarr.user_data import is_reserved, outgrown_dimension
 
 DECLARED_GROUPS = "posterior/draw/tracekit_groups.json"
-"""The groups that are being added or dropped, and that a kill may so leave in part."""
+"""Names the groups that are being added or dropped, which a kill may leave half written."""
 
 
 @dataclass(frozen=True)
@@ -117,19 +117,19 @@ def is_left_over(files: Files, group: str, layout: Layout) -> bool:
     A copy that the user made of one of tracekit's groups looks the same, but it is whole, and is
     not among those that were declared.
     """
-    arrays = {}
+    is_whole: dict[str, bool] = {}  # for each of tracekit's arrays in the folder
     for name in set(files.names(group)) - {metadata.FILE}:
         node, inside = read_node(files, path := f"{group}/{name}"), files.names(path)
         if node is not None and metadata.is_our_array(node):
-            arrays[name] = _shard_count(node) <= sum(each.startswith("c") for each in inside)
+            is_whole[name] = _shard_count(node) <= sum(each.startswith("c") for each in inside)
         elif node is not None or not _holds_only_shards(files, path, inside):
             return False
     if is_reserved(group) or group in declared_groups(files):
         return True
-    if not arrays:
+    if not is_whole:
         node = read_node(files, group)
         return node is None or (bool(layout.attrs) and node.get("attributes") == layout.attrs)
-    return not layout.arrays or not all(arrays.values())
+    return not layout.arrays or not all(is_whole.values())
 
 
 def declared_groups(files: Files) -> set[str]:

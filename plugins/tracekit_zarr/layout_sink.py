@@ -96,7 +96,7 @@ class LayoutSink(ABC):
                 self._remove_shards_outside(array)
 
     def append(self, block: Block) -> None:
-        # A shard is read before it is changed, so one that two pieces share must be in place.
+        # A batch delays its writes, so a second piece for one shard would not see the first.
         shards = {
             (p.array.path, *(a.start // n for a, n in zip(p.region, p.array.shards, strict=True)))
             for p in block
@@ -244,7 +244,7 @@ class LayoutSink(ABC):
                 raise name_taken(self.target, group)
 
     def _require_older_copy(self, group: str, replacement: set[str]) -> None:
-        """A group that an earlier conversion brought here holds nothing that the next one lacks."""
+        """Refuse to replace a user's group that holds anything which its replacement lacks."""
         if self.files.is_file(group):
             raise name_taken(self.target, group)
         if extra := set(additions.contents(self.files, group)) - replacement:

@@ -118,7 +118,7 @@ class Sampling:
 
 
 def _can_be_resumed_after(error: BaseException) -> bool:
-    """Not at once if the store is stalled, damaged or another writer's, as those errors say."""
+    """Return False for a store that is stalled, damaged or taken over by another writer."""
     is_taken_over = isinstance(error.__cause__, TargetError)
     return not is_taken_over and not isinstance(error, StalledError | FormatError)
 

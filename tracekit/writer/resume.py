@@ -155,20 +155,20 @@ class Stored:
 def _open_stored(destination: Destination) -> Stored | None:
     """Open the trace for writing or, if it is complete and read-only, for reading."""
     try:
-        return _read_manifest(destination, open_sink(destination))
+        return _find_in_sink(destination, open_sink(destination))
     except SinkError as unwritable:
         if destination.target.scheme is None and not isinstance(unwritable, StalledError):
             with contextlib.suppress(TracekitError, OSError):  # the first error says more
                 reader = open_supervised(destination.info, destination.target, writable=False)
-                if stored := _read_manifest(destination, reader):
+                if stored := _find_in_sink(destination, reader):
                     if stored.manifest.status == "complete":
                         return Stored(destination, reader, stored.manifest, unwritable)
                     reader.close()
         raise
 
 
-def _read_manifest(destination: Destination, sink: TraceSink) -> Stored | None:
-    """Close the sink unless it holds a trace."""
+def _find_in_sink(destination: Destination, sink: TraceSink) -> Stored | None:
+    """Return the trace that an open sink holds. If it holds none, close the sink."""
     manifest = None
     try:
         with sink_errors(f"open {destination.target}", "Check that it can be read and written."):

@@ -98,8 +98,9 @@ class Store:
         manifest = dataclasses.replace(self._pending, counts=counts, **changes)
         self._check_still_ours()
         ends_short = any(manifest.shape_of(a) != a.shape for a in manifest.layout.arrays)
-        adds = (counts, manifest.checkpoint) != (self.committed.counts, self.committed.checkpoint)
-        if not finalize or (ends_short and adds):
+        last = self.committed
+        has_new_work = counts != last.counts or manifest.checkpoint != last.checkpoint
+        if not finalize or (ends_short and has_new_work):
             # Cutting a trace short may take long or meet damage, so its draws are secured first.
             with self._naming_damage():
                 self.sink.commit(manifest)
@@ -170,8 +171,8 @@ class Store:
         target, writer = self.destination.target, self._pending.writer
         if stored is None:
             raise TargetError(f"{target} was moved or deleted while it was being written.")
-        is_ours = stored.writer == writer
-        if not is_ours and (self.committed.writer == writer or stored != self.committed):
+        # Until this writer's first commit, the manifest must be the one that it resumed from.
+        if stored.writer != writer and stored != self.committed:
             raise TargetError(
                 f"Another writer has replaced {target}, or resumed it. "
                 "Give each run its own target."

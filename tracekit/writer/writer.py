@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
 from numpy.typing import ArrayLike, NDArray
@@ -169,9 +169,9 @@ class TraceWriter:
     def _warn_of_losses(self, lane: Lane, values: Mapping[str, NDArray[Any]]) -> None:
         for array in self._pipeline.staging.arrays[lane.warmup]:
             variable = array.path.removeprefix(WARMUP_PREFIX)
-            if variable not in self._warned_of and (
-                loss := describe_loss(array, values[array.path])
-            ):
+            if variable in self._warned_of:
+                continue
+            if loss := describe_loss(array, values[array.path]):
                 warn(loss)
                 self._warned_of.add(variable)
 
@@ -190,10 +190,7 @@ class TraceWriter:
                 counts = saved["counts"]
         if stored.unwritable and min(counts["posterior"]) == draws:
             return stored.hand_over(plan)
-        before, after = (
-            sum(sum(each.get(group, ())) for group in ("posterior", WARMUP_PREFIX + "posterior"))
-            for each in (manifest.counts, counts)
-        )
+        before, after = _total_draws(manifest.counts), _total_draws(counts)
         if after < before and not stored.unwritable:
             warn(
                 f"{self._destination.target} has {before:,} draws, but its last state was saved "
@@ -243,6 +240,11 @@ class TraceWriter:
                 f"Chain {chain} has {counts[chain]} of the schema's {kind}={first.shape[1]}, "
                 f"so {draws} more do not fit. Create the schema with room for them."
             )
+
+
+def _total_draws(counts: Mapping[str, Sequence[int]]) -> int:
+    """Count the draws of all chains, with any warmup that is stored."""
+    return sum(counts["posterior"]) + sum(counts.get(WARMUP_PREFIX + "posterior", ()))
 
 
 def _final_status(pipeline: Pipeline, draws: int) -> Status:
