@@ -92,9 +92,9 @@ def sample_model(options, stretches):
     import jax
 
     import workloads
-    from tracekit.runner.hosts.checkpoints import Checkpoints
-    from tracekit.runner.hosts.loop import BlockLoop
-    from tracekit.runner.hosts.worker import Worker
+    from tracekit.run.checkpoints import Checkpoints
+    from tracekit.run.loop import BlockLoop
+    from tracekit.run.worker import Worker
 
     device_peaks, seconds, saving, closing = [], [], [], []
     run_chains, pace = BlockLoop.run, Worker._pace

@@ -17,7 +17,7 @@ import numpyro.distributions as dist
 
 import tracekit
 from correctness import sample
-from tracekit.runner.convergence import judge_run
+from tracekit.run.convergence import judge_run
 from workloads import logistic, logistic_data, outer, plain
 
 

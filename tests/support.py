@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 
 import tracekit
-from tracekit.layout.chunks import Arrival, plan_writes
-from tracekit.writer.addition import adding_to
+from tracekit.format.chunks import WritePattern, plan_writes
+from tracekit.write.addition import adding_to
 
 ROOT = Path(__file__).parents[1]
 SINKS = {"zarr": ".zarr", "tensorstore": ".zarr", "hdf5": ".nc"}
@@ -232,7 +232,7 @@ def add_group(trace, group, by_chain):
         addition.add(
             group,
             plan,
-            plan_writes(plan, 2**21, Arrival(1)),
+            plan_writes(plan, 2**21, WritePattern(1)),
             lambda chains, _: enumerate(by_chain),
             lambda write: write(addition.sink, range(trace.chains), lambda _: None),
             same_data=True,

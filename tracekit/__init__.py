@@ -4,7 +4,6 @@ from tracekit.analysis.derived import log_likelihood, posterior_predictive
 from tracekit.analysis.loo import loo
 from tracekit.analysis.report import report
 from tracekit.analysis.summary import summary
-from tracekit.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.errors import (
     BackpressureTimeout,
     BudgetError,
@@ -18,8 +17,10 @@ from tracekit.errors import (
     TracekitError,
     TracekitWarning,
 )
-from tracekit.manifest import Manifest
-from tracekit.opening import open
+from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
+from tracekit.format.manifest import Manifest
+from tracekit.integrations.pymc_backend import pymc_backend
+from tracekit.models.log_density import LogDensity
 from tracekit.protocol import (
     ConcurrentSink,
     EditableSink,
@@ -28,17 +29,16 @@ from tracekit.protocol import (
     TraceSink,
     hookimpl,
 )
-from tracekit.pymc.api import pymc_backend
+from tracekit.read.opening import open
+from tracekit.read.trace import Trace
 from tracekit.registry import sinks
-from tracekit.runner.api import sample
-from tracekit.runner.frontends.log_density import LogDensity
+from tracekit.run.api import sample
 from tracekit.schema import Schema, Variable
 from tracekit.target import Target
-from tracekit.trace.trace import Trace
-from tracekit.transfer.convert import convert
-from tracekit.transfer.verify import verify
 from tracekit.waiting import note_progress
-from tracekit.writer.writer import TraceWriter
+from tracekit.write.convert import convert
+from tracekit.write.verify import verify
+from tracekit.write.writer import TraceWriter
 
 __all__ = [
     "ArraySpec",

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import pluggy
 from numpy.typing import NDArray
 
-from tracekit.arrays import ArraySpec, Block, Layout, Region
-from tracekit.manifest import Manifest
+from tracekit.format.arrays import ArraySpec, Block, Layout, Region
+from tracekit.format.manifest import Manifest
 from tracekit.target import Target
 
 if TYPE_CHECKING:

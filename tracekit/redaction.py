@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote, unquote
 
-from tracekit.checks import split_credentials, without_credentials
 from tracekit.errors import TracekitError
 from tracekit.target import Target
+from tracekit.validation import split_credentials, without_credentials
 
 _SECRET_NAME = re.compile(r"(?i)key|secret|token|pass|credential|sig|auth|connection|cookie")
 _MIN_SECRET_LENGTH = 4  # a shorter one would match by chance; inside a URL it is still removed

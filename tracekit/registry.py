@@ -7,10 +7,10 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
-from tracekit.checks import describe, listing, suggestion
 from tracekit.errors import InputError, SinkError, TracekitError
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo
 from tracekit.target import Target
+from tracekit.validation import describe, listing, suggestion
 from tracekit.waiting import ctrl_c_as_itself
 
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tracekit.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES
-from tracekit.checks import mapping, whole_number
-from tracekit.encoding.attrs import encode_attrs
 from tracekit.errors import InputError
+from tracekit.format.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES
+from tracekit.format.attrs import encode_attrs
+from tracekit.validation import mapping, whole_number
 
 if TYPE_CHECKING:
-    from tracekit.encoding.coords import Labels
+    from tracekit.format.coords import Labels
 
 SAMPLE_DIMS = ("chain", "draw")
 WARMUP_PREFIX = "warmup_"
@@ -175,7 +175,7 @@ def _encode_coords(schema: Schema) -> dict[str, dict[str, "Labels"]]:
     used = {"chain", *(dim for variable in schema.variables for dim in variable.dims)}
     if not used & coords.keys():
         return {}
-    from tracekit.encoding.coords import encode_coord  # pandas is slow to import
+    from tracekit.format.coords import encode_coord  # pandas is slow to import
 
     return {dim: encode_coord(dim, labels) for dim, labels in coords.items() if dim in used}
 

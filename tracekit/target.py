@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from tracekit.checks import mapping, printable, split_credentials, without_credentials
 from tracekit.errors import InputError
+from tracekit.validation import mapping, printable, split_credentials, without_credentials
 
 Location: TypeAlias = str | os.PathLike[str]
 

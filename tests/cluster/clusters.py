@@ -50,7 +50,7 @@ def pids(client):
 def _pace(seconds):
     import time
 
-    from tracekit.runner.hosts.worker import Worker
+    from tracekit.run.worker import Worker
 
     usual = Worker.usual_pace = getattr(Worker, "usual_pace", Worker._pace)
 

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracekit import Schema, Variable
-from tracekit.layout.chunks import Arrival, plan_writes, smallest_budget
-from tracekit.layout.groups import lay_out
+from tracekit.format.chunks import WritePattern, plan_writes, smallest_budget
+from tracekit.format.layout import lay_out
 
 
 @settings(max_examples=300)
@@ -19,7 +19,7 @@ from tracekit.layout.groups import lay_out
 def test_every_plan_fits_its_budget(shapes, chains, draws, spare, together):
     variables = [Variable(f"v{i}", shape) for i, shape in enumerate(shapes)]
     schema = Schema(chains=chains, draws=draws, variables=variables)
-    arrival = Arrival(chains, chains if together else 1)
+    arrival = WritePattern(chains, chains if together else 1)
     budget = smallest_budget(schema, arrival) + spare
     plan = plan_writes(schema, budget, arrival)
     arrays = lay_out(schema, plan).layout.arrays

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from tracekit import InputError, Schema, Variable
-from tracekit.sizes import parse_budget
+from tracekit.budget import parse_budget
 
 
 def make(*variables, **options):

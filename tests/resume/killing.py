@@ -15,7 +15,7 @@ import time
 import resumable
 
 import tracekit
-import tracekit.runner.run
+import tracekit.run.run
 from support import wait_until
 
 target, sink, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])

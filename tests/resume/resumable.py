@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 
 import tracekit
 from support import assert_same_bits
-from tracekit.runner import memory
-from tracekit.runner.hosts.worker import Worker
+from tracekit.run import memory
+from tracekit.run.worker import Worker
 
 Y = np.array([0.3, 1.2, -0.8])
 OPTIONS = {"draws": 60, "warmup": 55, "chains": 2, "save_warmup": True, "progress": False}

@@ -14,7 +14,7 @@ from resumable import Y, assert_same_run, model, run
 
 import tracekit
 from support import python, schema, snapshot, write
-from tracekit.runner.identity.fingerprint import _digest
+from tracekit.models.fingerprint import _digest
 
 
 @pytest.fixture
@@ -93,8 +93,8 @@ def test_data_in_tables_and_dicts_counts_and_paths_do_not():
 
 
 def test_on_another_device_or_version_it_goes_on_with_a_warning(finished, monkeypatch):
-    monkeypatch.setattr("tracekit.runner.identity.fingerprint.processor", lambda: "Z80")
-    monkeypatch.setattr("tracekit.runner.identity.fingerprint.version", lambda _: "9.9")
+    monkeypatch.setattr("tracekit.models.fingerprint.processor", lambda: "Z80")
+    monkeypatch.setattr("tracekit.models.fingerprint.version", lambda _: "9.9")
     for change, message in (
         (edited("scale=5.0", "scale=6.0"), "the density of 'mu' differs"),
         (edited("obs=y", "obs=y + 1e-4"), "the data in 'y' differ"),

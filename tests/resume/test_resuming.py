@@ -8,7 +8,7 @@ from resumable import Y, assert_same_run, model, run, run_to_the_end, stop_at
 
 import tracekit
 from support import holds_draws, snapshot, spy_sink
-from tracekit.layout.slots import load_state
+from tracekit.format.checkpoint import load_state
 
 
 def state_of(trace, entry=1):

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 import tracekit
 from support import assert_holds_its_draws, draws, python, schema, snapshot, write
 from tracekit import TraceWriter
-from tracekit.encoding.state import decode_state, encode_state
+from tracekit.format.state import decode_state, encode_state
 
 DTYPES = arrays.floating_dtypes() | arrays.integer_dtypes() | arrays.boolean_dtypes()
 STATES = st.recursive(

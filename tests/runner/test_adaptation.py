@@ -9,11 +9,11 @@ from numpyro.infer import NUTS
 
 import tracekit
 from efficiency import funnel
-from tracekit.runner.choices import choose
-from tracekit.runner.fisher.metric import first_metric, low_rank
-from tracekit.runner.fisher.warmup import swaps
-from tracekit.runner.model.problem import Problem
-from tracekit.runner.settings import Contents, Nuts, Request, Settings
+from tracekit.models.numpyro import Problem
+from tracekit.samplers.adaptation.metric import first_metric, low_rank
+from tracekit.samplers.adaptation.warmup import swaps
+from tracekit.samplers.choices import choose
+from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 
 
 def covariance(size, seed=0):

@@ -8,9 +8,8 @@ from numpyro.infer import BarkerMH
 import tracekit
 import workloads
 from support import assert_same_bits, environment, python
-from tracekit.runner import memory, prepare
-from tracekit.runner.compiled import engines
-from tracekit.runner.hosts import worker
+from tracekit.run import memory, prepare, worker
+from tracekit.samplers import engines
 
 
 def model():
@@ -44,7 +43,7 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
     used = python(
         """
         import json, sys, tracekit, test_chains
-        from tracekit.runner.compiled.engines import Engine
+        from tracekit.samplers.engines import Engine
 
         used, advance = set(), Engine.advance
 

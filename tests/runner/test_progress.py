@@ -16,8 +16,8 @@ import pytest
 
 import tracekit
 from support import holds_draws, spy_sink
-from tracekit.runner.display import progress
-from tracekit.runner.hosts.worker import Worker
+from tracekit.run import display as progress
+from tracekit.run.worker import Worker
 
 SCRIPT = """
 import numpyro, numpyro.distributions as dist, tracekit

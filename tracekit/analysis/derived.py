@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracekit.analysis.call import ModelCall
-from tracekit.analysis.passes import Means, means_for
-from tracekit.checks import mapping, names_of, whole_number
-from tracekit.cluster.errand import Link
-from tracekit.cluster.guests import require_concurrent, share_writing
+from tracekit.analysis.passes import AnalysisContext, means_for
+from tracekit.budget import budget_too_small, format_size, parse_budget
 from tracekit.errors import InputError
-from tracekit.layout.chunks import Arrival, WritePlan, plan_writes, smallest_budget
-from tracekit.meter import meter
-from tracekit.opening import as_trace
+from tracekit.executors.remote import DaskTaskContext
+from tracekit.format.chunks import WritePattern, WritePlan, plan_writes, smallest_budget
+from tracekit.models.call import ModelCall
+from tracekit.progress import byte_progress
+from tracekit.read.opening import as_trace
+from tracekit.read.trace import Trace
 from tracekit.schema import Schema, Variable
-from tracekit.sizes import budget_too_small, format_size, parse_budget
 from tracekit.target import Location
-from tracekit.trace.trace import Trace
+from tracekit.validation import mapping, names_of, whole_number
 from tracekit.waiting import ctrl_c_as_itself
-from tracekit.writer.addition import Advance, Write, adding_to
+from tracekit.write.addition import Advance, Write, adding_to
+from tracekit.write.guests import require_concurrent, share_writing
 
 _THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
 
@@ -103,7 +103,7 @@ class _Recipe:
         with self.call.replaying(trace) as replay:
             yield self.build(replay)
 
-    def outline(self, trace: Trace, _: Link) -> Any:
+    def outline(self, trace: Trace, _: DaskTaskContext) -> Any:
         with self.program(trace) as program:
             return program.outline()
 
@@ -113,7 +113,7 @@ class _Recipe:
 
 
 def _derive(
-    trace: Trace, recipe: _Recipe, group: str, means: Means, coords: Mapping[str, Any]
+    trace: Trace, recipe: _Recipe, group: str, means: AnalysisContext, coords: Mapping[str, Any]
 ) -> Trace:
     if Variable("x", group=group).group in _THE_RUNS:
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
@@ -127,7 +127,7 @@ def _derive(
             outline, blocks_of = program.outline(), program.of_chains
         else:
             require_concurrent(info)
-            outline = crew.ask(functools.partial(recipe.outline, latest))
+            outline = crew.run(functools.partial(recipe.outline, latest))
             blocks_of = functools.partial(recipe.blocks, latest)
         schema = Schema(
             chains=len(counts),
@@ -137,7 +137,7 @@ def _derive(
         )
         plan = _plan(schema, means.budget, outline.host_bytes)
         total = sum(counts) * sum(variable.nbytes for variable in outline.variables)
-        with meter(f"Storing {group}", total, means.progress) as advance:
+        with byte_progress(f"Storing {group}", total, means.progress) as advance:
 
             def spread(write: Write) -> None:
                 if crew is None:
@@ -153,6 +153,6 @@ def _derive(
 
 
 def _plan(schema: Schema, budget: int, computing: int) -> WritePlan:
-    if budget < (least := computing + smallest_budget(schema, Arrival(1))):
+    if budget < (least := computing + smallest_budget(schema, WritePattern(1))):
         raise budget_too_small(budget, least, f"computing a draw takes {format_size(computing)}")
-    return plan_writes(schema, budget - computing, Arrival(1))
+    return plan_writes(schema, budget - computing, WritePattern(1))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.trace.trace import Trace
+from tracekit.read.trace import Trace
 
 MOST_R_HAT = 1.01
 LEAST_ESS = 400

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.analysis.call import ModelCall
 from tracekit.analysis.elpd import as_result
-from tracekit.analysis.passes import Means, boxes_of, each_series, means_for
+from tracekit.analysis.passes import AnalysisContext, boxes_of, each_series, means_for
 from tracekit.analysis.pointwise import Matrix, Observations, matrix_of
-from tracekit.arrays import Region, whole
-from tracekit.checks import mapping, real_between
-from tracekit.cluster.crew import Crew
-from tracekit.cluster.errand import Link
+from tracekit.budget import parse_budget
 from tracekit.errors import InputError, warn
-from tracekit.meter import meter
-from tracekit.opening import as_trace
-from tracekit.sizes import parse_budget
+from tracekit.executors.dask import DaskExecutor
+from tracekit.executors.remote import DaskTaskContext
+from tracekit.format.arrays import Region, whole
+from tracekit.models.call import ModelCall
+from tracekit.progress import byte_progress
+from tracekit.read.opening import as_trace
+from tracekit.read.trace import Trace
 from tracekit.target import Location
-from tracekit.trace.trace import Trace
+from tracekit.validation import mapping, real_between
 from tracekit.waiting import ctrl_c_as_itself
 
 _Opener = Callable[[], contextlib.AbstractContextManager[Matrix]]
@@ -66,10 +66,10 @@ def loo(
         if means.crew is None:
             observations = (matrix := stack.enter_context(opener())).observations
         else:
-            observations = means.crew.ask(functools.partial(_observations, opener))
+            observations = means.crew.run(functools.partial(_observations, opener))
         tail = tail_length(samples, reff or _r_eff(trace, means))
         tail = min(max(tail, LEAST_TAIL), samples - 1)
-        with meter(
+        with byte_progress(
             "Leave-one-out", 8 * samples * math.prod(observations.shape), progress
         ) as advance:
             if means.crew is None:
@@ -120,10 +120,10 @@ def _problem(name: str, observations: int, doubtful: int, good_k: float) -> str 
     return None
 
 
-def _r_eff(trace: Trace, means: Means) -> float:
-    from tracekit.diagnostics.series import LEAST_DRAWS, Batch
+def _r_eff(trace: Trace, means: AnalysisContext) -> float:
+    from tracekit.diagnostics.series import MIN_DRAWS, Batch
 
-    if trace.chains == 1 or trace.draws < LEAST_DRAWS:
+    if trace.chains == 1 or trace.draws < MIN_DRAWS:
         return 1.0
     total, count, variables = 0.0, 0, trace._real_variables("posterior")
     for _, _, ess in each_series(variables, Batch.ess_mean, means, "Effective sizes"):
@@ -132,7 +132,7 @@ def _r_eff(trace: Trace, means: Means) -> float:
 
 
 def _on_workers(
-    crew: Crew,
+    crew: DaskExecutor,
     opener: _Opener,
     observations: Observations,
     tail: int,
@@ -141,18 +141,18 @@ def _on_workers(
     shape, found = observations.shape, np.empty((3, *observations.shape))
     share = math.ceil(math.prod(shape) / max(len(crew.workers()), 1))
     parts = list(boxes_of(shape, observations.tile, max(share, 1)))
-    for region, values in crew.share_out(
+    for region, values in crew.map(
         parts, lambda region: functools.partial(_pointwise, opener, region, tail), advance
     ):
         found[(slice(None), *region)] = values
     return found
 
 
-def _observations(opener: _Opener, link: Link) -> Observations:
+def _observations(opener: _Opener, link: DaskTaskContext) -> Observations:
     with opener() as matrix:
         return matrix.observations
 
 
-def _pointwise(opener: _Opener, region: Region, tail: int, link: Link) -> Any:
+def _pointwise(opener: _Opener, region: Region, tail: int, link: DaskTaskContext) -> Any:
     with opener() as matrix:
         return matrix.pointwise(region, tail, link.advance)

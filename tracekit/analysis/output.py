@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from tracekit.checks import describe, printable
 from tracekit.errors import InputError
+from tracekit.read.trace import Trace
 from tracekit.target import Location
-from tracekit.trace.trace import Trace
+from tracekit.validation import describe, printable
 
 _TRACE_ENDINGS = (".nc", ".h5", ".hdf5", ".zarr")
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tracekit.arrays import Region, split_region, whole
-from tracekit.cluster.crew import Crew
-from tracekit.cluster.errand import Link
 from tracekit.errors import TargetError
-from tracekit.layout.chunks import Shape, shards_of
-from tracekit.meter import meter
-from tracekit.trace.draws import Draws
-from tracekit.trace.trace import Trace
+from tracekit.executors.dask import DaskExecutor
+from tracekit.executors.remote import DaskTaskContext
+from tracekit.format.arrays import Region, split_region, whole
+from tracekit.format.chunks import Shape, shards_of
+from tracekit.progress import byte_progress
+from tracekit.read.draws import Draws
+from tracekit.read.trace import Trace
 
 if TYPE_CHECKING:
     from tracekit.diagnostics.batches import Box
@@ -24,45 +24,48 @@ _MOST_PARAMETERS = 100_000  # in one errand, whose results wait in its worker's 
 
 
 @dataclass(frozen=True)
-class Means:
+class AnalysisContext:
     """What an analysis has to work with."""
 
     budget: int
     progress: bool
-    crew: Crew | None
+    crew: DaskExecutor | None
 
 
 @contextlib.contextmanager
-def means_for(trace: Trace, budget: int, progress: bool, client: Any) -> Iterator[Means]:
+def means_for(trace: Trace, budget: int, progress: bool, client: Any) -> Iterator[AnalysisContext]:
     if client is None:
-        yield Means(budget, progress, None)
+        yield AnalysisContext(budget, progress, None)
         return
-    with Crew(client) as crew:
-        crew.ask_each(lambda: functools.partial(_look_at, trace))
-        yield Means(budget, progress, crew)
+    with DaskExecutor(client) as crew:
+        crew.run_on_each(lambda: functools.partial(_look_at, trace))
+        yield AnalysisContext(budget, progress, crew)
 
 
 def each_series(
-    variables: Mapping[str, Draws], function: Callable[["Batch"], Any], means: Means, doing: str
+    variables: Mapping[str, Draws],
+    function: Callable[["Batch"], Any],
+    means: AnalysisContext,
+    doing: str,
 ) -> Iterator[tuple[str, Any, Any]]:
     """For each batch, in any order: its variable, its flat positions in that, and the result."""
     from tracekit.diagnostics.batches import each_batch, plan_batches
 
     plan = plan_batches(variables, means.budget)
     total = sum(draws.size * draws.series_bytes for draws in variables.values())
-    with meter(doing, total, means.progress) as advance:
+    with byte_progress(doing, total, means.progress) as advance:
         if means.crew is None:
             for name, positions, found in each_batch(variables, function, plan):
                 yield name, positions, found
                 advance(len(positions) * variables[name].series_bytes)
             return
 
-        def work_for(boxes: list["Box"]) -> Callable[[Link], Any]:
+        def work_for(boxes: list["Box"]) -> Callable[[DaskTaskContext], Any]:
             own = {name: variables[name] for name, _ in boxes}
             return functools.partial(_measure, own, boxes, function, means.budget)
 
         parts = _parts(variables, max(len(means.crew.workers()), 1))
-        for _, batches in means.crew.share_out(parts, work_for, advance):
+        for _, batches in means.crew.map(parts, work_for, advance):
             yield from batches
 
 
@@ -90,7 +93,11 @@ def _parts(variables: Mapping[str, Draws], workers: int) -> list[list["Box"]]:
 
 
 def _measure(
-    variables: Mapping[str, Draws], boxes: list["Box"], function: Any, budget: int, link: Link
+    variables: Mapping[str, Draws],
+    boxes: list["Box"],
+    function: Any,
+    budget: int,
+    link: DaskTaskContext,
 ) -> list[tuple[str, Any, Any]]:
     from tracekit.diagnostics.batches import each_batch, plan_batches
 
@@ -101,7 +108,7 @@ def _measure(
     return batches
 
 
-def _look_at(trace: Trace, link: Link) -> None:
+def _look_at(trace: Trace, link: DaskTaskContext) -> None:
     try:
         with trace:
             trace._source.check_unchanged()

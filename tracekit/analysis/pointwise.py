@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracekit.analysis.call import ModelCall
-from tracekit.arrays import Region, split_region
-from tracekit.checks import listing, suggestion
+from tracekit.budget import MIB, budget_too_small
 from tracekit.errors import InputError
-from tracekit.layout.chunks import Shape, shards_of
+from tracekit.format.arrays import Region, split_region
+from tracekit.format.chunks import Shape, shards_of
 from tracekit.machine import cores
-from tracekit.sizes import MIB, budget_too_small
-from tracekit.trace.trace import Trace
+from tracekit.models.call import ModelCall
+from tracekit.read.trace import Trace
+from tracekit.validation import listing, suggestion
 
 _GROUP = "log_likelihood"
 _STRIP_BYTES = 4 * MIB

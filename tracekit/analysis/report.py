@@ -12,10 +12,10 @@ from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summarise
 from tracekit.errors import TracekitError
-from tracekit.opening import as_trace
-from tracekit.runner.display.tally import plural
+from tracekit.read.opening import as_trace
+from tracekit.read.trace import Trace
 from tracekit.target import Location
-from tracekit.trace.trace import Trace
+from tracekit.validation import plural
 from tracekit.waiting import ctrl_c_as_itself
 
 _PLOTTED = 5

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracekit.analysis.passes import each_series, means_for
-from tracekit.checks import real_between, whole_number
+from tracekit.budget import parse_budget
 from tracekit.errors import InputError, warn
-from tracekit.opening import as_trace
-from tracekit.sizes import parse_budget
+from tracekit.read.opening import as_trace
+from tracekit.read.trace import Trace
 from tracekit.target import Location
-from tracekit.trace.trace import Trace
+from tracekit.validation import real_between, whole_number
 from tracekit.waiting import ctrl_c_as_itself
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def _rows_and_measures(
 
 
 def _rows(ci_prob: float, ci_kind: str, superchains: list[int], batch: "Batch") -> Any:
-    from tracekit.diagnostics.series import LEAST_DRAWS
+    from tracekit.diagnostics.series import MIN_DRAWS
 
     values = np.full((4 + len(_DIAGNOSTICS) + bool(superchains), len(batch.mean)), np.nan)
     values[:2] = batch.mean, batch.sd
@@ -130,7 +130,7 @@ def _rows(ci_prob: float, ci_kind: str, superchains: list[int], batch: "Batch") 
         values[2:4] = batch.quantile((1 - ci_prob) / 2), batch.quantile(1 - (1 - ci_prob) / 2)
     else:
         values[2:4] = batch.shortest_interval(ci_prob)
-    if batch.draws >= LEAST_DRAWS:
+    if batch.draws >= MIN_DRAWS:
         values[4:9] = [getattr(batch, name)() for name in _DIAGNOSTICS]
         values[9:] = batch.r_hat_nested(superchains) if superchains else np.nan
     values[:, batch.has_nan] = np.nan

@@ -7,7 +7,6 @@ from typing import Any
 
 import typer
 
-from tracekit.checks import printable, without_credentials
 from tracekit.cli.analysis import report, summary
 from tracekit.cli.conformance import conformance
 from tracekit.cli.info import info
@@ -16,7 +15,8 @@ from tracekit.cli.sinks import sinks
 from tracekit.cli.transfer import convert, verify
 from tracekit.cli.watch import watch
 from tracekit.errors import StalledError, TracekitError, TracekitWarning
-from tracekit.runner.stopping import STOPPED
+from tracekit.run.stopping import STOPPED
+from tracekit.validation import printable, without_credentials
 
 app = typer.Typer(
     help="Run and store large MCMC in fixed memory.",

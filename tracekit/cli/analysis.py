@@ -14,7 +14,6 @@ import tracekit
 from tracekit.analysis import findings
 from tracekit.analysis.output import is_stream, output_file
 from tracekit.analysis.summary import summarise
-from tracekit.checks import printable
 from tracekit.cli.data import json_option
 from tracekit.cli.options import (
     AsJson,
@@ -31,7 +30,7 @@ from tracekit.cli.options import (
 from tracekit.cli.scheduler import Scheduler, client_of
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, warn
-from tracekit.runner.display.tally import plural
+from tracekit.validation import plural, printable
 
 
 def summary(

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tracekit.checks import printable
 from tracekit.cli.data import json_option
 from tracekit.cli.options import AsJson, SinkOptions, StorageOptions
+from tracekit.validation import printable
 
 
 def conformance(

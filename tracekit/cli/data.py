@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.checks import describe, listing, near_match, printable
 from tracekit.errors import InputError, warn
-from tracekit.runner.frontends.log_density import LogDensity
+from tracekit.models.log_density import LogDensity
+from tracekit.validation import describe, listing, near_match, printable
 
 _MAX_DIGITS = 308  # any more may not fit a float64
 _MAX_DEPTH = 64  # NumPy's most dimensions

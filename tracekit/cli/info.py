@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 import tracekit
+from tracekit.budget import format_size
 from tracekit.cli.data import json_option
 from tracekit.cli.options import AsJson, SinkName, Source, StorageOptions
 from tracekit.cli.tables import print_table
-from tracekit.encoding.attrs import json_attrs
 from tracekit.errors import SinkError, warn
-from tracekit.manifest import FORMAT_VERSION
-from tracekit.sizes import format_size
+from tracekit.format.attrs import json_attrs
+from tracekit.format.manifest import FORMAT_VERSION
 
 
 def info(

@@ -7,11 +7,11 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tracekit.checks import describe, printable, suggestion
 from tracekit.errors import InputError, ModelError
-from tracekit.runner.frontends import is_pymc
-from tracekit.runner.frontends.log_density import LogDensity
-from tracekit.runner.stopping import STOPPED
+from tracekit.models.frontends import is_pymc
+from tracekit.models.log_density import LogDensity
+from tracekit.run.stopping import STOPPED
+from tracekit.validation import describe, printable, suggestion
 
 _MODULE = "_tracekit_model"
 

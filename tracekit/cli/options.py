@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tracekit.errors import InputError
-from tracekit.trace.trace import Trace
+from tracekit.read.trace import Trace
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Budget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]

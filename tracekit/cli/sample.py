@@ -18,7 +18,7 @@ from tracekit.cli.options import (
     split_names,
 )
 from tracekit.cli.scheduler import Scheduler, client_of
-from tracekit.runner.stopping import STOPPED, Stop
+from tracekit.run.stopping import STOPPED, Stop
 
 
 def _option(text: str, metavar: str | None = None, *names: str) -> Any:

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tracekit.checks import describe, printable, without_credentials
 from tracekit.errors import ClusterError, InputError, TracekitError
 from tracekit.redaction import errors_without_secrets
 from tracekit.target import Target
+from tracekit.validation import describe, printable, without_credentials
 
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster; or its scheduler file.")

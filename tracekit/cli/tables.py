@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tracekit.checks import printable
+from tracekit.validation import printable
 
 
 def print_table(

@@ -9,11 +9,11 @@ from rich.live import Live
 from typer import Option
 
 import tracekit
-from tracekit.checks import printable
 from tracekit.cli.data import json_option
 from tracekit.cli.options import SinkName, Source, StorageOptions
-from tracekit.runner.display.progress import chain_rows, chain_table
-from tracekit.runner.display.tally import ChainTally, Standing, duration, from_progress
+from tracekit.run.display import chain_rows, chain_table
+from tracekit.run.tally import ChainTally, Standing, duration, from_progress
+from tracekit.validation import printable
 
 
 def watch(

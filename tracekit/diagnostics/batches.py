@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.arrays import Region, whole
+from tracekit.budget import KIB, MIB, budget_too_small, format_size
 from tracekit.diagnostics.series import COPIES, Batch
 from tracekit.diagnostics.slabs import slabs
 from tracekit.errors import BudgetError
+from tracekit.format.arrays import Region, whole
 from tracekit.machine import cores
-from tracekit.sizes import KIB, MIB, budget_too_small, format_size
-from tracekit.trace.draws import Draws
+from tracekit.read.draws import Draws
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class BatchPlan:
     slab_bytes: int
 
 
-def least_budget(draws: int) -> int:
+def smallest_batch_budget(draws: int) -> int:
     """`draws` counts all chains: ranks need the whole of one parameter's series."""
     batch, slab = max(8 * draws, _LEAST_BATCH), max(8 * draws, _LEAST_SLAB)
     return COPIES * batch + _SLABS * slab + _BOOKKEEPING
@@ -50,7 +50,7 @@ def plan_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
     draws = max((each.chains * each.count for each in variables.values()), default=1)
     reading = max((each.reading_bytes for each in variables.values()), default=0)
     batch, slab = max(8 * draws, _LEAST_BATCH), max(8 * draws, _LEAST_SLAB)
-    smallest = least_budget(draws) + reading
+    smallest = smallest_batch_budget(draws) + reading
     if budget < smallest:
         chunks = f", and reading a chunk takes {format_size(reading)}" if reading else ""
         raise budget_too_small(

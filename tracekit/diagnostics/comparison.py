@@ -12,8 +12,8 @@ from tracekit.diagnostics.agreement import Disagreement, Limits, disagreement
 from tracekit.diagnostics.batches import each_batch, plan_small_batches
 from tracekit.diagnostics.series import Array, Batch
 from tracekit.diagnostics.subsample import thinned
-from tracekit.trace.draws import Draws
-from tracekit.trace.trace import Trace
+from tracekit.read.draws import Draws
+from tracekit.read.trace import Trace
 
 _MAX_LISTED = 12
 _MAX_EXAMINED = 6

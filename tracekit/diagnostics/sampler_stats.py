@@ -6,7 +6,7 @@ import numpy as np
 
 from tracekit.diagnostics.agreement import FALSE_ALARM_RATE, normal_limit
 from tracekit.diagnostics.series import Array
-from tracekit.trace.draws import Draws
+from tracekit.read.draws import Draws
 
 MIN_BFMI = 0.3
 MAX_STEP_SIZE_RATIO = 10

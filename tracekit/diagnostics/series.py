@@ -15,7 +15,7 @@ from scipy import fft, special
 
 Array = NDArray[Any]
 
-LEAST_DRAWS = 4
+MIN_DRAWS = 4
 COPIES = 18
 """How many times its own size a batch needs while it is being worked on."""
 

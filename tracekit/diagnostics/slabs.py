@@ -14,10 +14,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.arrays import Region, split_region
-from tracekit.layout.chunks import shards_of
-from tracekit.sizes import MIB
-from tracekit.trace.draws import Draws
+from tracekit.budget import MIB
+from tracekit.format.arrays import Region, split_region
+from tracekit.format.chunks import shards_of
+from tracekit.read.draws import Draws
 
 _MOST_SCRATCH = 4096 * MIB
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tracekit.arrays import Region
 from tracekit.diagnostics.batches import Box
-from tracekit.layout.chunks import Shape, tile_of
-from tracekit.trace.draws import Draws, Stretch
+from tracekit.format.arrays import Region
+from tracekit.format.chunks import Shape, tile_of
+from tracekit.read.draws import Draws, Stretch
 
 MAX_PARAMETERS = 1000
 MAX_DRAWS = 8000

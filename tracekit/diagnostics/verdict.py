@@ -14,8 +14,8 @@ from tracekit.diagnostics.comparison import (
     scalar_stats,
 )
 from tracekit.diagnostics.subsample import choose_parameters, thinned
-from tracekit.trace.draws import Draws
-from tracekit.trace.trace import Trace
+from tracekit.read.draws import Draws
+from tracekit.read.trace import Trace
 
 MIN_ITERATIONS = 100
 MIN_ITERATIONS_OF_MANY = 40

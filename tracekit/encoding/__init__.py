@@ -1,1 +1,0 @@
-"""Names, attributes and coordinates in forms that every store can hold, and back again."""

@@ -1,0 +1,54 @@
+"""What sampling and the analyses need from the place in which their tasks run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+
+
+class TaskContext(Protocol):
+    """What a running task uses to keep in touch with its caller."""
+
+    def advance(self, size: int) -> None:
+        """Report that `size` more bytes are done. This raises if the caller has stopped waiting."""
+
+    def should_stop(self) -> bool:
+        """Return whether the caller no longer wants the result."""
+
+
+Task: TypeAlias = Callable[[TaskContext], Result]
+"""A function to run on a worker. For a cluster, it and its result must pickle."""
+
+
+class Executor(Protocol):
+    """Runs tasks, at most one on each worker at a time, so that each keeps within the budget."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether tasks run in other processes."""
+
+    def worker_count(self) -> int:
+        """Return how many tasks can run at once, which is at least 1."""
+
+    def run(self, task: Task[Result], is_wanted: Callable[[], bool] = ...) -> Result:
+        """Run one task, and return its result.
+
+        Once `is_wanted()` is false, the task is told to stop and this may raise `InterruptedError`.
+        """
+
+    def run_on_each(self, make_task: Callable[[], Task[object]]) -> None:
+        """Run a task on every worker."""
+
+    def map(
+        self,
+        parts: Sequence[Part],
+        make_task: Callable[[Part], Task[Result]],
+        advance: Callable[[int], None] = ...,
+        on_end: Callable[[Part], None] = ...,
+    ) -> Iterator[tuple[Part, Result]]:
+        """Run a task for each part, and yield the parts with their results as they come.
+
+        A task whose worker is lost is made and run again. `advance` is told the bytes that the
+        tasks report, and `on_end` the part of each attempt that ends.
+        """

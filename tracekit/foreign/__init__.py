@@ -1,1 +1,0 @@
-"""Traces that ArviZ, nutpie or PyMC wrote, presented as though they were ours."""

@@ -1,0 +1,1 @@
+"""Storing what other libraries' own samplers draw."""

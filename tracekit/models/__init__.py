@@ -1,0 +1,1 @@
+"""The `Model` interface, its front ends, and evaluating a model at stored draws."""

@@ -1,0 +1,49 @@
+"""Lazy Datasets as Dask arrays, cut where their stored shards are."""
+
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+
+from tracekit.errors import InputError, TracekitError
+from tracekit.validation import describe, suggestion
+
+
+def as_dask(groups: Mapping[str, xr.Dataset], chunks: Any, identity: str) -> dict[str, xr.Dataset]:
+    """`identity` tells these values from any others, so that Dask need read none to name them."""
+    if importlib.util.find_spec("dask") is None:
+        raise TracekitError("chunks needs Dask. Install that, or this project's [dask] extra.")
+    dims = {str(dim) for dataset in groups.values() for dim in dataset.dims}
+    for dim in chunks.keys() - dims if isinstance(chunks, Mapping) else ():
+        raise InputError(f"chunks has {dim!r}, which is no dimension. {suggestion(dim, dims)}")
+    return {
+        group: dataset.assign(
+            {
+                name: _chunked(dataset.variables[name], chunks, (identity, group, name))
+                for name in dataset
+            }
+        )
+        for group, dataset in groups.items()
+    }
+
+
+def _chunked(variable: Any, chunks: Any, identity: Any) -> Any:
+    from dask.array.core import normalize_chunks
+    from dask.base import tokenize
+
+    stored = variable.encoding["preferred_chunks"]
+    asked = {**stored, **chunks} if isinstance(chunks, Mapping) else dict.fromkeys(stored, chunks)
+    try:
+        sizes = normalize_chunks(
+            tuple(asked[dim] for dim in variable.dims),
+            variable.shape,
+            dtype=variable.dtype,
+            previous_chunks=normalize_chunks(tuple(stored.values()), variable.shape),
+        )
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise InputError(
+            f"chunks must be {{}}, 'auto', or sizes such as {{'draw': 100}} ({describe(error)})."
+        ) from error
+    name = f"tracekit-{tokenize(identity, variable.encoding.get('source'), sizes)}"
+    return variable.chunk(dict(zip(variable.dims, sizes, strict=True)), name=name, lock=False)

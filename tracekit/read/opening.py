@@ -1,0 +1,71 @@
+"""`tracekit.open`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tracekit.errors import InputError, NoTraceError, SinkError, TargetError
+from tracekit.protocol import SinkInfo
+from tracekit.read.source import Source
+from tracekit.read.trace import Trace
+from tracekit.registry import choose_sink, sinks
+from tracekit.target import Location, Target, resolve_target
+
+_FORMATS_READ = (
+    "tracekit reads its own traces, and netCDF-4 files and Zarr stores with a posterior group, as "
+    "ArviZ, nutpie and PyMC write them."
+)
+
+
+def open(
+    target: Location,
+    sink: str | SinkInfo | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Trace:
+    """Open a trace without reading its draws: a finished one, a running one, or a killed one.
+
+    It may also be an ArviZ file, in netCDF or Zarr, or a store of nutpie's or PyMC's.
+    """
+    where = resolve_target(target, storage_options)
+    try:
+        return Trace(_our_own(where, sink))
+    except TargetError as error:
+        from tracekit.read.importers.source import foreign_source
+
+        if (source := foreign_source(where)) is not None:
+            return Trace(source)
+        if not isinstance(error, NoTraceError):
+            error.args = (f"{error} {_FORMATS_READ}",)
+        raise
+
+
+def as_trace(trace: Trace | Location) -> Trace:
+    if not isinstance(trace, Trace | str | os.PathLike):
+        raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
+    return trace if isinstance(trace, Trace) else open(trace)
+
+
+def _our_own(target: Target, sink: str | SinkInfo | None) -> Source:
+    try:
+        info = choose_sink(target, sink)
+    except SinkError:
+        if sink is None and target.scheme is None and (source := _recognise(target)):
+            return source
+        raise
+    return Source(info, target)
+
+
+def _recognise(target: Target) -> Source | None:
+    """Ask each sink in turn, for a trace whose name does not say what it is."""
+    if not os.path.exists(target.location):
+        raise NoTraceError(f"There is no trace at {target}. Check the path.") from None
+    installed = sinks().values()
+    for sink in installed:
+        if sink.info and not sink.problem:
+            try:
+                return Source(sink.info, target)
+            except (TargetError, SinkError):
+                continue
+    if any(sink.problem for sink in installed):
+        return None
+    raise TargetError(f"{target} is not a trace that any installed sink can open.") from None

@@ -1,0 +1,198 @@
+"""One commit of a stored trace, read a shard at a time."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.errors import (
+    DAMAGE_ADVICE,
+    DamageError,
+    FormatError,
+    NoTraceError,
+    TargetError,
+    TracekitError,
+)
+from tracekit.format.arrays import ArraySpec, Region, whole
+from tracekit.format.manifest import Manifest
+from tracekit.protocol import EditableSink, SinkInfo, TraceSink, as_editable
+from tracekit.registry import sink_errors
+from tracekit.supervision import open_reader
+from tracekit.target import Target
+from tracekit.validation import describe
+from tracekit.waiting import ctrl_c_as_itself
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Positions = range | NDArray[np.intp]
+
+
+class Source:
+    """The sink behind a trace. It reopens on demand, so lazy arrays outlive `close` and pickle."""
+
+    is_foreign = False
+
+    def __init__(self, info: SinkInfo, target: Target, manifest: Manifest | None = None) -> None:
+        self.info = info
+        self.target = target
+        self._lock = threading.RLock()
+        self._sink: TraceSink | None = None
+        manifest = manifest or self._stored_manifest()
+        if manifest is None:
+            self.close()
+            raise NoTraceError(f"There is no trace at {target}. Check the path.")
+        self.manifest = manifest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.info, self.target, self.manifest)
+
+    def __deepcopy__(self, memo: object) -> "Source":
+        return self
+
+    def reading_bytes(self, array: ArraySpec) -> int:
+        """What reading takes beyond a few chunks of the size that tracekit writes."""
+        return 0
+
+    def close(self) -> None:
+        with self._lock:
+            if self._sink is not None:
+                self._sink = None
+                self._release()
+
+    def read_all(self, array: ArraySpec) -> NDArray[Any]:
+        return self.read(array, [range(axis.stop) for axis in whole(array.shape)])
+
+    def read(self, array: ArraySpec, positions: list[Positions]) -> NDArray[Any]:
+        """The values at every combination of `positions`, holding at most one shard besides."""
+        result = np.empty([len(axis) for axis in positions], array.numpy_dtype)
+        if not result.size:
+            return result
+        runs = list(map(_runs, positions, array.chunks, array.shards))
+        with self._lock:
+            self.check_unchanged(array.group)
+            if all(len(axis) == 1 and axis[0][1] is None for axis in runs):
+                region = tuple(axis[0][0] for axis in runs)
+                return np.require(self.read_region(array, region), result.dtype, ["C", "W"])
+            for parts in itertools.product(*runs):
+                values = self.read_region(array, tuple(span for span, _, _ in parts))
+                for axis, (_, wanted, _) in enumerate(parts):
+                    values = values if wanted is None else values.take(wanted, axis)
+                result[_outer([place for _, _, place in parts])] = values
+        return result
+
+    def _open_sink(self) -> TraceSink:
+        if self._sink is None:
+            self._sink = open_reader(self.info, self.target)
+            self._release = weakref.finalize(self, self._sink.close)
+        return self._sink
+
+    def _stored_manifest(self) -> Manifest | None:
+        with sink_errors(f"open {self.target}", "Check that it is a trace and can be read."):
+            return self._open_sink().manifest()
+
+    def check_unchanged(self, *groups: str) -> None:
+        """Raise if the trace, or what was opened of these groups, has been replaced since."""
+        stored = self._stored_manifest()
+        if stored is None or stored.id != self.manifest.id:
+            raise TargetError(
+                f"The trace at {self.target} was removed or overwritten after it was opened. "
+                "Open it again, and give each run its own target to keep both."
+            )
+        for group in groups:
+            if stored.derived.get(group) != self.manifest.derived.get(group):
+                raise TargetError(
+                    f"{group} in {self.target} was computed anew. Open the trace again."
+                )
+            for rewind in stored.rewinds[len(self.manifest.rewinds) :]:
+                if group in rewind and rewind[group] < max(self.manifest.counts.get(group, [0])):
+                    raise TargetError(
+                        f"A writer has resumed {self.target} from an earlier state, and taken back "
+                        f"the draws of {group} from {rewind[group]:,} on. Open the trace again."
+                    )
+
+    def added_groups(self) -> list[str]:
+        """List the groups that other programs have added."""
+        with self._reading_additions("the trace") as sink:
+            return sink.added_groups() if sink else []
+
+    def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
+        """Read the attributes that were added to a group, under "", and to its arrays."""
+        with self._reading_additions(repr(group or "/")) as sink:
+            return sink.added_attrs(group) if sink else {}
+
+    def added_variables(self, group: str) -> "xr.Dataset | None":
+        """Open the variables that were added to a group."""
+        with self._reading_additions(repr(group or "/")) as sink:
+            return sink.added_variables(group) if sink else None
+
+    @contextlib.contextmanager
+    def _reading_additions(self, what: str) -> Iterator[EditableSink | None]:
+        """Yield None if the sink keeps no additions, or what is at the target is another's."""
+        if not self.info.keeps_additions:
+            yield None
+            return
+        doing = f"read what was added to {what} in {self.target}"
+        with self._lock, sink_errors(doing, "Check it with xarray."):
+            try:
+                self.check_unchanged()
+            except TargetError:
+                yield None
+            else:
+                yield as_editable(self.info, self._open_sink())
+
+    def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+        return read_region(self._open_sink(), self.target, array, region)
+
+    def has_moved_on(self) -> bool:
+        return self._stored_manifest() != self.manifest
+
+
+def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> NDArray[Any]:
+    """Read one region. If the sink cannot, raise an error that names its chains and draws."""
+    try:
+        with ctrl_c_as_itself():
+            return np.asarray(sink.read(array, region))
+    except Exception as error:
+        if isinstance(error, TracekitError) and not isinstance(error, FormatError):
+            raise
+        what = "the checkpoint" if array.role == "state" else f"{array.label!r} of {array.group}"
+        where = "".join(
+            f", {dim}s {span.start} to {span.stop - 1}"
+            for dim, span in zip(array.dims, region, strict=True)
+            if dim in ("chain", "draw")
+        )
+        raise DamageError(
+            f"Could not read {what}{where} in {target}: {describe(error)}. {DAMAGE_ADVICE}"
+        ) from error
+
+
+_Run = tuple[slice, NDArray[np.intp] | None, slice | NDArray[np.intp]]
+
+
+def _runs(positions: Positions, chunk: int, shard: int) -> list[_Run]:
+    """For one axis: each span to read, what to keep of it, and where that goes in the result."""
+    if isinstance(positions, range) and positions.step == 1:
+        first, stop = positions.start, positions.stop
+        edges = [first, *range(first - first % shard + shard, stop, shard), stop]
+        return [
+            (slice(a, b), None, slice(a - first, b - first)) for a, b in itertools.pairwise(edges)
+        ]
+    wanted = np.asarray(positions)
+    order = np.argsort(wanted, kind="stable")
+    runs: list[_Run] = []
+    for place in np.split(order, np.flatnonzero(np.diff(wanted[order] // chunk)) + 1):
+        low, high = int(wanted[place[0]]), int(wanted[place[-1]])
+        runs.append((slice(low, high + 1), wanted[place] - low, place))
+    return runs
+
+
+def _outer(places: list[slice | NDArray[np.intp]]) -> tuple[Any, ...]:
+    if all(isinstance(place, slice) for place in places):
+        return tuple(places)
+    return np.ix_(*(np.arange(p.start, p.stop) if isinstance(p, slice) else p for p in places))

@@ -1,1 +1,0 @@
-"""NumPyro's samplers, run in compiled blocks that stream into a trace."""

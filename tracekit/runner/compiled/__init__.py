@@ -1,1 +1,0 @@
-"""What XLA compiles for a model, and how."""

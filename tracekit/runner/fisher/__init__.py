@@ -1,1 +1,0 @@
-"""NUTS whose metric is learnt from draws and gradients (Seyboldt et al., arXiv 2603.18845)."""

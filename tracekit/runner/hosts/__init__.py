@@ -1,1 +1,0 @@
-"""Where chains advance: on this process's threads, or on a cluster's workers."""

@@ -1,1 +1,0 @@
-"""What makes a resumed run the same run."""

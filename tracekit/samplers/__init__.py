@@ -1,0 +1,1 @@
+"""The `Sampler` interface, and the JAX samplers that implement it."""

@@ -1,0 +1,1 @@
+"""Warmup that learns the metric from draws and gradients (Seyboldt et al., arXiv 2603.18845)."""

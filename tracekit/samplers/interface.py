@@ -1,0 +1,185 @@
+"""What the run loop needs from a sampler. Nothing here imports JAX.
+
+A sampler is used in two stages. While it is being *prepared*, `tracekit.run.prepare` asks what it
+will store and how much memory it needs. After that, the block loop starts batches of chains and
+advances them, from several threads at once.
+"""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracekit.format.manifest import Manifest
+from tracekit.samplers.settings import Request, Settings
+from tracekit.schema import Schema
+
+State: TypeAlias = object
+"""The state of one batch of chains. Only its sampler looks inside. It is never changed in place."""
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+"""NumPy arrays by name."""
+
+Probe: TypeAlias = dict[str, Any]
+"""A position and checksums of what the model computes there, in the form that is stored.
+
+A resumed run repeats its probes, and so notices a model whose code has changed.
+"""
+
+
+class BlockLimits(NamedTuple):
+    """Where the next block starts, and when it must end. A sampler may end it sooner."""
+
+    warmup: bool
+    """Whether the block is part of warmup. The two phases each count their iterations from 0."""
+    first: int
+    stop: int
+    keep_every: int
+    """Iteration `i` is kept if `i + 1` is a multiple of this."""
+    max_work: int
+    """The block ends once it has done this much work, which bounds the time that it takes."""
+
+
+class BlockResult(Protocol):
+    """What a batch of chains did in one block. Each array has an entry for every chain."""
+
+    @property
+    def iterations(self) -> int:
+        """The number of iterations that are now done in this phase."""
+
+    @property
+    def kept(self) -> int:
+        """How many of this block's iterations are kept as draws."""
+
+    @property
+    def work(self) -> int:
+        """The block's cost in the units of `max_work`, such as gradient evaluations."""
+
+    @property
+    def divergences(self) -> NDArray[np.integer[Any]]:
+        """How many of the block's transitions diverged."""
+
+    @property
+    def saturated(self) -> NDArray[np.integer[Any]]:
+        """How many of the block's transitions reached the maximum tree depth."""
+
+    @property
+    def step_size(self) -> NDArray[np.floating[Any]]:
+        """The last step size, or NaN for a sampler that has none."""
+
+    def draws(self, skip: int) -> Iterator[dict[str, Arrays]]:
+        """Yield the kept draws after the first `skip`, in parts that fit `MemoryNeeds`.
+
+        Each part is `{group: {name: array}}`, with exactly the schema's variables of draws. Arrays
+        lead with (chain, draw). The last batch may have spare chains, which the loop drops.
+        """
+
+
+class MemoryNeeds(NamedTuple):
+    """What a compiled sampler needs of the host's memory, and the devices that it can use."""
+
+    thread_bytes: int
+    """What one thread needs in order to advance a batch and to read its draws."""
+    state_bytes: int
+    """The size of one batch's state."""
+    devices: int
+    on_cpu: bool
+
+
+class BatchTooLarge(Exception):
+    """A batch of chains does not fit the device. A batch of `size` chains should."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.size = size
+
+
+class RepeatBlock(Exception):
+    """The device ran out of memory. The sampler now makes smaller blocks, so try again."""
+
+
+class Sampler(Protocol):
+    """An MCMC algorithm together with its model and data."""
+
+    @property
+    def settings(self) -> Settings:
+        """The run's settings, with every "auto" replaced by a choice."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the sampler's own entries for `Trace.settings`.
+
+        They include "kernel", "precision", "device", "processor" and "versions".
+        """
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Return what must not change when the run is resumed.
+
+        Its entries are "settings", "sites", "data" and "labels": see docs/format.md.
+        """
+
+    def schema(self, stored: Manifest | None) -> Schema:
+        """Check the model, and describe all that the run stores.
+
+        `stored` is the trace that is being resumed, if any. The methods below are called only
+        after this one.
+        """
+
+    def max_tree_depth(self) -> int | None:
+        """Return the depth limit after warmup, or None for a sampler that builds no trees."""
+
+    def compile(self, *, may_shrink: bool) -> MemoryNeeds:
+        """Get ready to run on the first device.
+
+        If a batch does not fit there and `may_shrink` is true, raise `BatchTooLarge`.
+        """
+
+    def use_devices(self, count: int) -> None:
+        """Get ready to run on the first `count` devices."""
+
+    def start(self, chains: range) -> State:
+        """Return a batch's first state, or raise `ModelError` if it has no valid start.
+
+        A chain's draws depend on the seed and its own number, never on how many chains there are.
+        """
+
+    def advance(
+        self, state: State, limits: BlockLimits, device: int, spare: BlockResult | None
+    ) -> tuple[State, BlockResult]:
+        """Advance a batch by one block, of at least one iteration.
+
+        The draws must not depend on where blocks end. `spare` is an earlier result from this device
+        that is no longer needed, so its memory may be reused. This and `BlockResult.draws` may
+        raise `RepeatBlock`.
+        """
+
+    def state_to_arrays(self, state: State) -> Arrays:
+        """Return a state as the named arrays that a checkpoint stores."""
+
+    def state_from_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> State:
+        """Rebuild a state from a checkpoint, or raise `ResumeError` if it is another kind."""
+
+    def probe(self, state: State) -> Probe:
+        """Evaluate the model at the position of the batch's first chain."""
+
+    def repeat_probes(self, stored: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
+        """Return stored probes as they come out now, and a phrase for each difference."""
+
+
+class SamplerFactory(abc.ABC):
+    """Makes a run's sampler, in this process or on a cluster's workers. It must pickle."""
+
+    @abc.abstractmethod
+    def prepare(
+        self, request: Request, machines: int
+    ) -> contextlib.AbstractContextManager[Sampler]:
+        """Make the sampler, for a run that `machines` share.
+
+        It is prepared inside the `with` block, and is advanced after that.
+        """
+
+    def activate(self) -> contextlib.AbstractContextManager[object]:
+        """Return the context, such as JAX's precision, in which to load and to run the model."""
+        return contextlib.nullcontext()

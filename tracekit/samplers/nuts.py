@@ -1,0 +1,235 @@
+"""One NUTS transition with a unit metric: multinomial sampling, and Stan's U-turn checks.
+
+NumPyro's tree tests only the two ends of each subtree. In a well whitened posterior the orbit can
+then close on itself between two tests, and a healthy chain runs to the maximum depth. Stan also
+tests across the seam of every two subtrees that it joins, and so does this tree.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tracekit.samplers.adaptation.descent import Point, Potential
+
+MAX_ENERGY_ERROR = 1000.0
+"""A step whose energy rises by more than this has diverged."""
+
+T = TypeVar("T")
+
+
+class Leaf(NamedTuple):
+    """A point of the trajectory, with its momentum."""
+
+    point: Point
+    momentum: jax.Array
+
+
+class Span(NamedTuple):
+    """The momenta of consecutive leaves, as far as the U-turn checks need them."""
+
+    first: jax.Array
+    last: jax.Array
+    total: jax.Array
+
+
+class Draw(NamedTuple):
+    """The point that was chosen from some leaves, and what building those leaves showed."""
+
+    point: Point
+    energy: jax.Array
+    log_weight: jax.Array
+    acceptance_sum: jax.Array
+    steps: jax.Array
+    diverged: jax.Array
+    turned: jax.Array
+
+
+class _Tree(NamedTuple):
+    draw: Draw
+    left: Leaf
+    right: Leaf
+    momentum_sum: jax.Array
+    depth: jax.Array
+
+
+class _Checkpoint(NamedTuple):
+    """What the U-turn checks need to remember of the first leaf of a span."""
+
+    momentum: jax.Array
+    momentum_before: jax.Array
+    sum_before: jax.Array
+
+
+class _Subtree(NamedTuple):
+    draw: Draw
+    tip: Leaf
+    momentum_sum: jax.Array
+    checkpoints: _Checkpoint
+    """A row for each span that is still open, the longest first."""
+
+
+def transition(
+    key: jax.Array,
+    potential: Potential,
+    start: Point,
+    step_size: jax.Array,
+    depth_limit: jax.Array,
+    max_depth: int,
+) -> Draw:
+    """Draw a momentum, and double the trajectory until it turns, diverges or is at `depth_limit`.
+
+    `max_depth` is the largest value that `depth_limit` can take.
+    """
+    momentum_key, tree_key = jax.random.split(key)
+    origin = Leaf(start, jax.random.normal(momentum_key, start.position.shape, step_size.dtype))
+    energy, zero, no = _energy(origin), jnp.zeros_like(step_size), jnp.array(False)
+    stay = Draw(start, energy, zero, zero, jnp.zeros((), int), no, no)
+
+    def grows(tree: _Tree) -> jax.Array:
+        return (tree.depth < depth_limit) & ~tree.draw.turned & ~tree.draw.diverged
+
+    def double(tree: _Tree) -> _Tree:
+        own_key, subtree_key = jax.random.split(jax.random.fold_in(tree_key, tree.depth))
+        side, chance = jax.random.uniform(own_key, (2,), step_size.dtype)
+        rightwards = side < 0.5
+        far, near = _where(rightwards, (tree.left, tree.right), (tree.right, tree.left))
+        step = jnp.where(rightwards, step_size, -step_size)
+        new = _build_subtree(subtree_key, potential, near, step, energy, tree.depth, max_depth)
+        old_span = Span(far.momentum, near.momentum, tree.momentum_sum)
+        new_span = Span(new.checkpoints.momentum[0], new.tip.momentum, new.momentum_sum)
+        momentum_sum = old_span.total + new_span.total
+        turned = _turns(Span(far.momentum, new.tip.momentum, momentum_sum))
+        turned |= _turns_at_seam(old_span, new_span)
+        # The new half is favoured, which moves the chain further than a fair choice would.
+        is_chosen = jnp.log(chance) < new.draw.log_weight - tree.draw.log_weight
+        draw = _merge(tree.draw, new.draw, is_chosen & ~new.draw.turned & ~new.draw.diverged)
+        left, right = _where(rightwards, (far, new.tip), (new.tip, far))
+        draw = draw._replace(turned=draw.turned | turned)
+        return _Tree(draw, left, right, momentum_sum, tree.depth + 1)
+
+    seed = _Tree(stay, origin, origin, origin.momentum, jnp.zeros((), int))
+    return lax.while_loop(grows, double, seed).draw
+
+
+def _build_subtree(
+    key: jax.Array,
+    potential: Potential,
+    near: Leaf,
+    step: jax.Array,
+    first_energy: jax.Array,
+    depth: jax.Array,
+    max_depth: int,
+) -> _Subtree:
+    """Take 2**depth leapfrog steps from `near`, or fewer if they turn or diverge."""
+
+    def grows(subtree: _Subtree) -> jax.Array:
+        return (subtree.draw.steps < 2**depth) & ~subtree.draw.turned & ~subtree.draw.diverged
+
+    def add_leaf(subtree: _Subtree) -> _Subtree:
+        so_far, leaf = subtree.draw, _leapfrog(potential, subtree.tip, step)
+        checkpoint = _Checkpoint(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
+        checkpoints = _remember(subtree.checkpoints, checkpoint, so_far.steps)
+        momentum_sum = subtree.momentum_sum + leaf.momentum
+        turned = _completed_span_turns(checkpoints, so_far.steps, leaf.momentum, momentum_sum)
+        energy = _energy(leaf)
+        error = jnp.where(jnp.isnan(energy - first_energy), jnp.inf, energy - first_energy)
+        acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
+        new = Draw(leaf.point, energy, -error, acceptance, one, error > MAX_ENERGY_ERROR, turned)
+        chance = jax.random.uniform(jax.random.fold_in(key, so_far.steps), dtype=step.dtype)
+        is_chosen = chance < jax.nn.sigmoid(new.log_weight - so_far.log_weight)
+        return _Subtree(_merge(so_far, new, is_chosen), leaf, momentum_sum, checkpoints)
+
+    zero, no = jnp.zeros_like(step), jnp.array(False)
+    empty = Draw(near.point, first_energy, zero - jnp.inf, zero, jnp.zeros((), int), no, no)
+    rows = jnp.zeros((max(max_depth - 1, 1), near.momentum.size), step.dtype)
+    seed = _Subtree(empty, near, jnp.zeros_like(near.momentum), _Checkpoint(rows, rows, rows))
+    return lax.while_loop(grows, add_leaf, seed)
+
+
+def _remember(checkpoints: _Checkpoint, checkpoint: _Checkpoint, number: jax.Array) -> _Checkpoint:
+    """Keep leaf `number`, counted from 0, if it is even: only those begin a span."""
+
+    def keep(checkpoints: _Checkpoint) -> _Checkpoint:
+        row = lax.population_count(number >> 1)
+        return _Checkpoint(
+            *(a.at[row].set(b) for a, b in zip(checkpoints, checkpoint, strict=True))
+        )
+
+    kept: _Checkpoint = lax.cond(number % 2 == 0, keep, lambda same: same, checkpoints)
+    return kept
+
+
+def _completed_span_turns(
+    checkpoints: _Checkpoint, number: jax.Array, momentum: jax.Array, momentum_sum: jax.Array
+) -> jax.Array:
+    """Test the spans that end at leaf `number`: one for each trailing 1 of its binary digits."""
+    shortest = lax.population_count(number >> 1)
+
+    def ending_here(level: jax.Array) -> tuple[Span, _Checkpoint]:
+        start = _Checkpoint(*(rows[shortest - level] for rows in checkpoints))
+        return Span(start.momentum, momentum, momentum_sum - start.sum_before), start
+
+    def seam_turns(level: jax.Array) -> jax.Array:
+        (_, start), (later, middle) = ending_here(level), ending_here(level - 1)
+        earlier = Span(start.momentum, middle.momentum_before, middle.sum_before - start.sum_before)
+        return _turns_at_seam(earlier, later)
+
+    def is_complete(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+        level, turned = carry
+        return ((number >> level) & 1 == 1) & ~turned
+
+    def test(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        level, _ = carry
+        # Across the seam of two single leaves there is nothing more to test.
+        at_seam = lax.cond(level > 0, seam_turns, lambda _: False, level)
+        return level + 1, _turns(ending_here(level)[0]) | at_seam
+
+    return lax.while_loop(is_complete, test, (jnp.zeros_like(number), jnp.array(False)))[1]
+
+
+def _turns_at_seam(earlier: Span, later: Span) -> jax.Array:
+    """Test each of two adjoining spans together with the nearest leaf of the other."""
+    past_the_seam = Span(earlier.first, later.first, earlier.total + later.first)
+    from_before_the_seam = Span(earlier.last, later.last, earlier.last + later.total)
+    return _turns(past_the_seam) | _turns(from_before_the_seam)
+
+
+def _turns(span: Span) -> jax.Array:
+    displacement = span.total - (span.first + span.last) / 2
+    return (_dot(displacement, span.first) <= 0) | (_dot(displacement, span.last) <= 0)
+
+
+def _leapfrog(potential: Potential, leaf: Leaf, step: jax.Array) -> Leaf:
+    momentum = leaf.momentum - step / 2 * leaf.point.gradient
+    position = leaf.point.position + step * momentum
+    point = Point(position, *jax.value_and_grad(potential)(position))
+    return Leaf(point, momentum - step / 2 * point.gradient)
+
+
+def _merge(old: Draw, new: Draw, is_chosen: jax.Array) -> Draw:
+    """Combine two sets of leaves, taking the point of `new` if it `is_chosen`."""
+    return Draw(
+        point=_where(is_chosen, new.point, old.point),
+        energy=jnp.where(is_chosen, new.energy, old.energy),
+        log_weight=jnp.logaddexp(old.log_weight, new.log_weight),
+        acceptance_sum=old.acceptance_sum + new.acceptance_sum,
+        steps=old.steps + new.steps,
+        diverged=new.diverged,
+        turned=new.turned,
+    )
+
+
+def _energy(leaf: Leaf) -> jax.Array:
+    return leaf.point.potential + _dot(leaf.momentum, leaf.momentum) / 2
+
+
+def _where(condition: jax.Array, if_true: T, if_false: T) -> T:
+    chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+    return chosen
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    """A GPU would otherwise round float32 to ten bits when chains are vectorized."""
+    return jnp.dot(left, right, precision=lax.Precision.HIGHEST)

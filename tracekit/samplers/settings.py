@@ -1,0 +1,187 @@
+"""What the user asked of a run, checked and in one form."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracekit.errors import InputError
+from tracekit.run.until import Until
+from tracekit.schema import MAX_CHAINS
+from tracekit.validation import mapping, names_of, real_between, suggestion, whole_number
+
+MAX_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
+_DEEPEST_TREE = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How long to sample, and how. `choices` replaces "auto" once the model is known."""
+
+    draws: int
+    warmup: int
+    chains: int
+    seed: int
+    thin: int
+    save_warmup: bool
+    adaptation: str
+    chain_method: str
+    precision: str | None
+    log_likelihood: bool = False
+    pool_adaptation: bool = False
+    group_size: int | None = None
+    """How many chains advance together."""
+
+    def __post_init__(self) -> None:
+        draws = whole_number("draws", self.draws, 1, MAX_ITERATIONS)
+        vars(self).update(
+            draws=draws,
+            warmup=whole_number("warmup", self.warmup, 0, MAX_ITERATIONS),
+            chains=whole_number("chains", self.chains, 1, MAX_CHAINS),
+            seed=whole_number("seed", self.seed, 0, 2**64 - 1),
+            thin=whole_number("thin", self.thin, 1, draws),
+            save_warmup=bool(self.save_warmup),
+            log_likelihood=bool(self.log_likelihood),
+            pool_adaptation=bool(self.pool_adaptation),
+            adaptation=_choice(
+                "adaptation", self.adaptation, ["auto", "stan", "fisher", "low_rank"], {}
+            ),
+            chain_method=_choice(
+                "chain_method",
+                self.chain_method,
+                ["auto", "parallel", "sequential", "vectorized"],
+                {"vectorised": "vectorized"},
+            ),
+        )
+        if self.group_size is not None:
+            vars(self)["group_size"] = whole_number("group_size", self.group_size, 1)
+        if self.precision is not None:
+            _choice("precision", self.precision, ["float32", "float64"], {})
+
+    def as_chosen(self, record: Mapping[str, Any]) -> "Settings":
+        """With what is left open as a stored run has settled it."""
+        open_ = [name for name in ("adaptation", "chain_method") if getattr(self, name) == "auto"]
+        if self.group_size is None and self.chain_method in ("auto", record.get("chain_method")):
+            open_.append("group_size")
+        return dataclasses.replace(self, **{name: record[name] for name in open_ if name in record})
+
+    @property
+    def vectorized(self) -> bool:
+        return self.chain_method == "vectorized"
+
+    @property
+    def chain_groups(self) -> list[range]:
+        """The chains that advance together, in order. The last group may be short."""
+        size, chains = self.group_size or 1, range(self.chains)
+        return [chains[first : first + size] for first in chains[::size]]
+
+
+@dataclass(frozen=True)
+class Nuts:
+    """The settings that go to NumPyro's NUTS."""
+
+    target_accept: float = 0.8
+    max_tree_depth: int | tuple[int, int] = 10
+    step_size: float = 1.0
+    adapt_step_size: bool = True
+    adapt_mass_matrix: bool = True
+    dense_mass: bool | list[tuple[str, ...]] = False
+    inverse_mass_matrix: Any = None
+    init_strategy: Any = None
+
+    def __post_init__(self) -> None:
+        depth = self.max_tree_depth
+        pair = isinstance(depth, tuple | list) and len(depth) == 2
+        given: Any = depth if pair else [depth]
+        depths = tuple(whole_number("max_tree_depth", d, 1, _DEEPEST_TREE) for d in given)
+        vars(self).update(
+            target_accept=real_between("target_accept", self.target_accept, 0, 1),
+            max_tree_depth=depths if pair else depths[0],
+            step_size=real_between("step_size", self.step_size, 0),
+            adapt_step_size=bool(self.adapt_step_size),
+            adapt_mass_matrix=bool(self.adapt_mass_matrix),
+        )
+        if not isinstance(self.dense_mass, bool) and not (
+            isinstance(self.dense_mass, list)
+            and all(isinstance(block, tuple) for block in self.dense_mass)
+        ):
+            raise InputError(
+                "dense_mass must be True, False, or a list of tuples of site names, "
+                f"not {self.dense_mass!r}."
+            )
+        if self.init_strategy is not None and not callable(self.init_strategy):
+            raise InputError(
+                "init_strategy must be one of NumPyro's, such as numpyro.infer.init_to_median, "
+                f"not {self.init_strategy!r}. For values, use initial_values."
+            )
+
+    def changed(self) -> list[str]:
+        """The names of the settings that are not at their defaults."""
+        values = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]
+        return [
+            name
+            for name, value, default in values
+            if (value is not None if default is None else value != default)
+        ]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What to store, and how to label it."""
+
+    var_names: Sequence[str] | None
+    coords: Mapping[str, Any]
+    dims: Mapping[str, Any]
+    attrs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        vars(self)["var_names"] = names_of("var_names", self.var_names)
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    initial_values: Any
+    """None, or after checking a list with one dict for each chain."""
+    settings: Settings
+    nuts: Nuts
+    contents: Contents
+    budget: int
+    until: Until | None = None
+    callback: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.args, tuple | list):
+            raise InputError(
+                f"model_args must be a tuple, not {type(self.args).__name__}. "
+                "Write model_args=(x,) for one argument, or use model_kwargs for a dict."
+            )
+        if self.callback is not None and not callable(self.callback):
+            raise InputError(f"callback must be a function of the trace, not {self.callback!r}.")
+        values, chains = self.initial_values, self.settings.chains
+        if values is None:
+            return
+        each = list(values) if isinstance(values, list | tuple) else [values] * chains
+        if len(each) != chains:
+            raise InputError(
+                f"initial_values has {len(each)} entries for {chains} chains. "
+                "Give one dict for all chains, or a list with one for each."
+            )
+        each = [mapping("initial_values", entry) for entry in each]
+        if any(entry.keys() != each[0].keys() for entry in each):
+            raise InputError("initial_values must name the same sites for every chain.")
+        vars(self)["initial_values"] = each if each[0] else None
+
+
+def replay_request(model: Any, args: Any, kwargs: Any) -> Request:
+    """For running a model again, without sampling it."""
+    settings = Settings(1, 0, 1, 0, 1, False, "auto", "auto", None)
+    return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}), 0)
+
+
+def _choice(name: str, value: Any, known: list[str], aliases: Mapping[str, str]) -> str:
+    if not isinstance(value, str) or value not in (*known, *aliases):
+        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, [*known, *aliases])}")
+    return aliases.get(value, value)

@@ -1,1 +1,0 @@
-"""Reading a stored trace, lazily."""

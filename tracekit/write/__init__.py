@@ -1,0 +1,1 @@
+"""Writing to a sink in fixed memory: `TraceWriter`, added groups, `convert` and `verify`."""

@@ -1,0 +1,113 @@
+"""Where a trace is to be written, and the checks that come before any write to it."""
+
+import contextlib
+import math
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracekit.budget import format_size
+from tracekit.errors import FormatError, InputError, TargetError
+from tracekit.format.arrays import ArraySpec
+from tracekit.protocol import SinkInfo, TraceSink
+from tracekit.registry import sink_errors
+from tracekit.supervision import open_supervised
+from tracekit.target import Target
+
+UNWRITABLE_ADVICE = "Check that the location can be written to, or choose another."
+
+_FILES_BESIDE_SHARDS = 2  # for each array: its folder and its metadata
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A target, the sink that writes it, and what to do with a trace that is already there."""
+
+    info: SinkInfo
+    target: Target
+    overwrite: bool
+    commit_interval: float = 30.0
+    resume: bool = False
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise InputError(
+                "resume goes on with a trace and overwrite replaces it. Choose one of them."
+            )
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the trace is written locally, and uploaded when it is finalized."""
+        return self.info.stages_remote and self.target.scheme is not None
+
+
+def open_sink(destination: Destination) -> TraceSink:
+    """Open the destination for writing, which takes its lock."""
+    with sink_errors(f"open {destination.target} for writing", UNWRITABLE_ADVICE):
+        return open_supervised(destination.info, destination.target, writable=True)
+
+
+def check_destination(destination: Destination) -> bool:
+    """Refuse a target that is taken or cannot be written. Return whether it holds a trace."""
+    with contextlib.closing(open_sink(destination)) as sink:
+        return holds_trace(sink, destination)
+
+
+def holds_trace(sink: TraceSink, destination: Destination) -> bool:
+    """Return whether there is a trace to replace. Anything else in the way raises."""
+    with sink_errors(f"open {destination.target} for writing", UNWRITABLE_ADVICE):
+        try:
+            taken = sink.manifest() is not None
+        except FormatError:
+            taken = True
+    if taken and not destination.overwrite:
+        raise TargetError(
+            f"{destination.target} already holds a trace. Choose another target, "
+            "replace it with overwrite=True (--overwrite), or go on with its run with "
+            "resume=True (--resume)."
+        )
+    return taken
+
+
+def check_room(
+    destination: Destination, parts: Iterable[tuple[ArraySpec, float]], *, replacing: bool = False
+) -> None:
+    """Refuse a local disk with too few bytes or inodes.
+
+    `parts` are arrays, each with the share of it that is still to be written. With `replacing`,
+    what is at the target now counts as free.
+    """
+    target = destination.target
+    if target.scheme is not None:
+        return
+    needed_bytes = needed_files = 0
+    for array, share in parts:
+        needed_bytes += int(share * array.nbytes)
+        if destination.info.file_per_shard:
+            needed_files += int(share * (_shard_count(array) + _FILES_BESIDE_SHARDS))
+    path = Path(target.location)
+    existing = next(p for p in (path, *path.parents) if p.exists())
+    free_bytes, disk = shutil.disk_usage(existing).free, os.statvfs(existing)
+    free_files = disk.f_favail if disk.f_files else math.inf  # some file systems have no limit
+    if replacing and (needed_bytes > free_bytes or needed_files > free_files):
+        for file in (path, *path.rglob("*")):
+            free_bytes, free_files = free_bytes + file.lstat().st_size, free_files + 1
+    if needed_bytes > free_bytes:
+        raise TargetError(
+            f"The trace needs {format_size(needed_bytes)}, and the disk of {target} has "
+            f"{format_size(free_bytes)} free. Make room, choose another disk, or store less "
+            "with var_names or thin."
+        )
+    if needed_files > free_files:
+        raise TargetError(
+            f"The trace needs {needed_files:,} files, and the disk of {target} has "
+            f"{free_files:,} inodes free. Make room, raise memory_budget for larger shards, or "
+            "use a .nc target, which is one file."
+        )
+
+
+def _shard_count(array: ArraySpec) -> int:
+    sizes = zip(array.shape, array.shards, strict=True)
+    return math.prod(math.ceil(size / shard) for size, shard in sizes)

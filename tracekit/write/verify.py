@@ -1,0 +1,88 @@
+"""`tracekit.verify`."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple
+
+from tracekit.budget import parse_budget
+from tracekit.errors import DAMAGE_ADVICE, FormatError
+from tracekit.format.arrays import ArraySpec, Region, whole
+from tracekit.format.checkpoint import state_array
+from tracekit.format.regions import committed_bytes, committed_regions, region_bytes
+from tracekit.progress import byte_progress
+from tracekit.protocol import SinkInfo
+from tracekit.read.opening import open
+from tracekit.read.source import Source
+from tracekit.read.trace import Trace
+from tracekit.target import Location
+from tracekit.waiting import ctrl_c_as_itself
+from tracekit.write.walk import checkpoint_pieces, plan_walk
+
+_MAX_FAULTS_SHOWN = 10
+
+
+class Fault(NamedTuple):
+    """A committed region that cannot be read."""
+
+    array: ArraySpec
+    region: Region
+    message: str
+
+
+@ctrl_c_as_itself()
+def verify(
+    target: Location | Trace,
+    sink: str | SinkInfo | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    memory_budget: int | str = "256MiB",
+    progress: bool = True,
+) -> Trace:
+    """Read all that is committed, and return the trace. Damage raises `FormatError`.
+
+    For a view, that is all of the trace behind it.
+    """
+    budget = parse_budget(memory_budget)
+    with target if isinstance(target, Trace) else open(target, sink, storage_options) as trace:
+        require_sound(trace._source, budget, progress)
+    return trace
+
+
+def require_sound(source: Source, budget: int, progress: bool) -> None:
+    """Read all that is committed, and raise a `FormatError` that lists the first faults."""
+    with contextlib.closing(find_faults(source, budget, progress)) as faults:
+        lines = [fault.message for fault in itertools.islice(faults, _MAX_FAULTS_SHOWN)]
+    if len(lines) == _MAX_FAULTS_SHOWN:
+        lines.append("There may be more.")
+    if lines:
+        raise FormatError("\n".join([*lines, DAMAGE_ADVICE]))
+
+
+def find_faults(source: Source, budget: int, progress: bool) -> Generator[Fault, None, None]:
+    """Read all that is committed, and yield each part that cannot be read."""
+    manifest = source.manifest
+    units = plan_walk(source, manifest.layout, budget).units
+    try:
+        for _piece in checkpoint_pieces(source):
+            pass
+    except FormatError as error:
+        if not source.has_moved_on() and (array := state_array(manifest.layout)):
+            yield _fault(array, whole(array.shape), error)
+    with byte_progress(
+        "Verifying", committed_bytes(manifest), progress, also_if_quick=True
+    ) as advance:
+        for array, unit in zip(manifest.layout.arrays, units, strict=True):
+            for region in committed_regions(manifest, unit):
+                try:
+                    source.read_region(array, region)
+                except FormatError as error:
+                    # A store that was replaced, or is out of reach, is not damaged.
+                    source.check_unchanged(array.group)
+                    yield _fault(array, region, error)
+                advance(region_bytes(array, region))
+    source.check_unchanged(*manifest.layout.groups)
+
+
+def _fault(array: ArraySpec, region: Region, error: FormatError) -> Fault:
+    return Fault(array, region, str(error).removesuffix(DAMAGE_ADVICE).strip())

@@ -1,1 +1,0 @@
-"""Getting draws into a sink in fixed memory: gather, queue, write, commit."""
