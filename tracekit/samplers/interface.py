@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.errors import TracekitError
 from tracekit.format.manifest import Manifest
 from tracekit.samplers.settings import Request, Settings
 from tracekit.schema import Schema
@@ -89,7 +90,7 @@ class MemoryNeeds(NamedTuple):
     on_cpu: bool
 
 
-class BatchTooLarge(Exception):
+class BatchTooLarge(TracekitError):
     """A batch of chains does not fit the device. A batch of `size` chains should."""
 
     def __init__(self, size: int) -> None:
@@ -97,7 +98,7 @@ class BatchTooLarge(Exception):
         self.size = size
 
 
-class RepeatBlock(Exception):
+class RepeatBlock(TracekitError):
     """The device ran out of memory. The sampler now makes smaller blocks, so try again."""
 
 
