@@ -23,6 +23,7 @@ import posteriors
 import tracekit
 from hard_posteriors import lsat, traffic_accident_nyc
 from tracekit.diagnostics.series import Batch
+from tracekit.read.trace import view_of
 
 SAMPLERS = "auto,stan,fisher,low_rank,nutpie-diag,nutpie-low_rank"
 
@@ -60,7 +61,9 @@ def with_tracekit(model, data, adaptation, seed, precision):
             model, f"{folder}/run.zarr", (), data, seed=seed, progress=False, **options
         )
         latents = [
-            n for n, site in trace._manifest.fingerprint["sites"].items() if "contin" in site
+            n
+            for n, site in view_of(trace).manifest.fingerprint["sites"].items()
+            if "contin" in site
         ]
         values = [trace.posterior[name].values.reshape(4, 1000, -1) for name in latents]
         steps = (trace[group]["n_steps"].sum() for group in ("sample_stats", "warmup_sample_stats"))

@@ -18,6 +18,7 @@ import numpy as np
 
 import tracekit
 from tracekit.format.chunks import WritePattern, plan_writes
+from tracekit.read.trace import view_of
 from tracekit.write.addition import adding_to
 
 ROOT = Path(__file__).parents[1]
@@ -228,7 +229,7 @@ def add_group(trace, group, by_chain):
     """Add a group as the analyses do, but from a dict of arrays for each chain, with no model."""
     variables = [tracekit.Variable(name, v.shape[1:]) for name, v in by_chain[0].items()]
     plan = tracekit.Schema(chains=trace.chains, draws=max(trace.chain_draws), variables=variables)
-    with adding_to(trace._source) as addition:
+    with adding_to(view_of(trace).source) as addition:
         addition.add(
             group,
             plan,

@@ -11,7 +11,7 @@ from tracekit.errors import InputError, SinkError, TracekitError
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo
 from tracekit.target import Target
 from tracekit.validation import describe, listing, suggestion
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def choose_sink(target: Target, sink: str | SinkInfo | None) -> SinkInfo:
 def sink_errors(doing: str, advice: str) -> Iterator[None]:
     """Turn a backend's exception into one of ours that says what was going on."""
     try:
-        with ctrl_c_as_itself():
+        with preserve_interrupts():
             yield
     except TracekitError:
         raise

@@ -35,7 +35,7 @@ def stopping_when(is_requested: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ctrl_c_as_itself() -> Iterator[None]:
+def preserve_interrupts() -> Iterator[None]:
     """Guard a wait, or decorate a function that waits, so that an interrupt keeps its type.
 
     Ctrl-C inside the `threading` module can leave a lock released. Releasing it again then raises

@@ -4,6 +4,7 @@ import pytest
 import regression
 
 import tracekit
+from tracekit.read.trace import view_of
 
 
 @pytest.fixture(scope="session")
@@ -14,5 +15,5 @@ def original(tmp_path_factory):
 @pytest.fixture
 def fitted(original, target):
     """A copy that a test may change."""
-    shutil.copytree(original._source.target.location, target)
+    shutil.copytree(view_of(original).source.target.location, target)
     return tracekit.open(target)

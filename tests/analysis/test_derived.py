@@ -14,6 +14,7 @@ from regression import X, Y, model, run
 
 import tracekit
 from support import SINKS, assert_same_bits, snapshot, store_arrays
+from tracekit.read.trace import view_of
 
 pytestmark = pytest.mark.both
 
@@ -31,9 +32,11 @@ def test_the_log_likelihood_is_numpyros_on_every_sink(original, tmp_path, sink):
     np.testing.assert_allclose(trace.log_likelihood["y"], numpyros(trace), rtol=1e-12)
     assert trace.log_likelihood["y"].sel(row="r3").shape == (2, 150)
     assert_same_bits(original.posterior, trace.posterior)
-    with trace._source.info.plain_reader(trace._source.target) as plain:
+    with view_of(trace).source.info.plain_reader(view_of(trace).source.target) as plain:
         xr.testing.assert_equal(plain["log_likelihood"].to_dataset(), trace.log_likelihood)
-    assert tracekit.verify(trace._source.target.location, progress=False).status == "complete"
+    assert (
+        tracekit.verify(view_of(trace).source.target.location, progress=False).status == "complete"
+    )
 
 
 def test_in_the_same_pass_it_changes_no_draw_and_is_extended_with_the_run(original, target):
@@ -79,7 +82,7 @@ def test_new_data_get_their_own_shape_labels_and_group(fitted):
     other = tracekit.posterior_predictive(fitted, model, (X + 1,)).posterior_predictive
     assert other["row"].values.tolist() == list(range(30))
     assert fitted.groups[-2:] == ("predictions", "posterior_predictive")
-    assert fitted._coords({"row": 2}) == {}
+    assert view_of(fitted).coords({"row": 2}) == {}
 
 
 def test_data_without_a_plate_are_predicted_in_their_shape_for_uneven_chains(store, sink):
@@ -132,11 +135,11 @@ def test_at_every_step_of_a_replacement_the_old_group_or_the_new_is_whole(store,
     after = tracekit.posterior_predictive(tracekit.open(store, spied), shifted, (2.0,))
     seen = [shifts(tracekit.verify(copy, progress=False)) for copy in taken]
     assert [key for key, _ in itertools.groupby(seen)] == [{1}, {2}]
-    assert after._manifest.layout.groups == ("posterior", "posterior_predictive")
+    assert view_of(after).manifest.layout.groups == ("posterior", "posterior_predictive")
     with pytest.raises(tracekit.TargetError, match="computed anew"):
         shifts(before)
     again = tracekit.posterior_predictive(taken[seen.index({2})], shifted, (3.0,))
-    assert (shifts(again), len(again._manifest.layout.groups)) == ({3}, 2)
+    assert (shifts(again), len(view_of(again).manifest.layout.groups)) == ({3}, 2)
 
 
 def test_an_error_in_the_model_leaves_the_store_as_it_was(store, sink):
@@ -172,7 +175,7 @@ def test_mistakes_are_named_and_change_nothing(fitted, target):
     ]:
         with pytest.raises(tracekit.TracekitError, match=message):
             call(fitted, model, args, **options)
-    writing = fitted._source.info.open(fitted._source.target, True)
+    writing = view_of(fitted).source.info.open(view_of(fitted).source.target, True)
     with contextlib.closing(writing), pytest.raises(tracekit.TargetError, match="Another writer"):
         tracekit.log_likelihood(fitted, model, (X, Y))
     assert snapshot(target) == before

@@ -10,6 +10,7 @@ from regression import X, Y, model
 
 import tracekit
 from support import store_arrays
+from tracekit.read.trace import view_of
 
 pytestmark = pytest.mark.both
 
@@ -26,7 +27,7 @@ def arviz_loo(trace, **options):
 
 def test_from_the_model_and_from_the_group_it_equals_arviz_and_compares(fitted):
     direct = tracekit.loo(fitted, model, (X, Y))
-    assert "log_likelihood" not in tracekit.open(fitted._source.target.location)
+    assert "log_likelihood" not in tracekit.open(view_of(fitted).source.target.location)
     stored = tracekit.loo(tracekit.log_likelihood(fitted, model, (X, Y)))
     theirs = arviz_loo(fitted)
     se = theirs.se * (1 if ARVIZ_1 else (30 / 29) ** 0.5)  # ArviZ 0 divides by n, not n - 1

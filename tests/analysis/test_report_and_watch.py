@@ -13,6 +13,7 @@ import pytest
 import tracekit
 from support import draws, environment, schema, store_arrays
 from tracekit.cli import main
+from tracekit.read.trace import view_of
 
 HOSTILE = '<script>alert(1)</script>"$\\frac$ [red]\x1b[2J'
 
@@ -106,7 +107,7 @@ def test_watch_follows_a_run_in_a_terminal_until_it_ends(tmp_path):
 
 
 def test_watch_gives_a_log_plain_lines(original, capsys):
-    assert main(["watch", original._source.target.location]) == 0
+    assert main(["watch", view_of(original).source.target.location]) == 0
     assert re.search(
         r"chain 1: done, 150/150 draws, \d+ divergent, step size", capsys.readouterr().out
     )

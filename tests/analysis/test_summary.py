@@ -18,6 +18,7 @@ import tracekit
 from support import draws, python, schema, spy_sink, store_arrays
 from tracekit.cli import main
 from tracekit.diagnostics.series import COPIES, Batch
+from tracekit.read.trace import view_of
 
 pytestmark = pytest.mark.both
 
@@ -129,7 +130,9 @@ def test_the_budget_the_sink_and_the_scratch_space_change_nothing(store, sink, m
 def test_a_long_run_reads_each_value_once(target):
     x = np.random.default_rng(0).normal(size=(1, 4000, 200))
     chunks = (
-        store_arrays(target, {"x": x}, memory_budget="2MiB")._variables("posterior")["x"].chunks
+        view_of(store_arrays(target, {"x": x}, memory_budget="2MiB"))
+        .variables("posterior")["x"]
+        .chunks
     )
     regions = []
     trace = tracekit.open(target, spy_sink(read=lambda array, region: regions.append(region)))

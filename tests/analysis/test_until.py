@@ -8,6 +8,7 @@ from regression import run
 
 import tracekit
 from support import assert_same_bits
+from tracekit.read.trace import view_of
 
 UNTIL = {"until": {"ess": 350, "r_hat": 1.02}, "draws": 5000}
 
@@ -29,8 +30,8 @@ def test_it_ends_at_the_first_check_that_meets_the_targets(converged, tmp_path):
     before = run(tmp_path / "short.zarr", draws=checks[checks.index(converged.draws) - 1])
     assert not meets(tracekit.summary(before))
     assert_same_bits(before.posterior, converged.posterior.isel(draw=slice(before.draws)))
-    again = run(converged._source.target.location, resume=True, **UNTIL)
-    assert again._manifest == converged._manifest
+    again = run(view_of(converged).source.target.location, resume=True, **UNTIL)
+    assert view_of(again).manifest == view_of(converged).manifest
 
 
 def test_the_end_depends_on_neither_the_budget_nor_interruptions(converged, tmp_path):

@@ -11,6 +11,7 @@ from clusters import Y, model
 import tracekit
 from support import assert_same_bits, spy_sink, store_arrays
 from tracekit.cli import main
+from tracekit.read.trace import view_of
 
 
 def draws_of_x(target, **options):
@@ -78,7 +79,7 @@ def test_hdf5_is_read_by_the_commands_but_not_written(client, tmp_path, capsys):
 def test_chunks_give_dask_arrays_along_the_stored_shards(target):
     pytest.importorskip("dask")
     trace = draws_of_x(target)
-    (stored,) = (array for array in trace._manifest.layout.arrays if array.name == "wide")
+    (stored,) = (array for array in view_of(trace).manifest.layout.arrays if array.name == "wide")
     height, view = stored.shards[1], trace.split_warmup(5)
     wide = view.to_datatree(chunks={})["posterior"]["wide"]
     assert height < 60

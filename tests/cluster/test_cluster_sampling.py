@@ -10,6 +10,7 @@ from clusters import OPTIONS, Y, assert_same_run, model, pids, run, slowed, two_
 import tracekit
 from support import committed, kill_once, snapshot, spy_sink, wait_until, write
 from tracekit.cli import main
+from tracekit.read.trace import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stopped by")
 
@@ -42,7 +43,7 @@ def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, alon
     assert "chain 2: done, 600/600 draws" in printed
     assert "Checked split R-hat of the log density and 40 parameters" in printed
     assert "3.9 MiB of 3.9 MiB written" in printed
-    assert sorted(os.listdir(target)) == sorted(os.listdir(alone._source.target.location))
+    assert sorted(os.listdir(target)) == sorted(os.listdir(view_of(alone).source.target.location))
 
 
 def test_the_verdict_names_a_chain_in_another_mode(client, target):

@@ -22,6 +22,7 @@ from support import (
 )
 from tracekit import FormatError, TracekitWarning, TraceWriter
 from tracekit.cli import main
+from tracekit.read.trace import view_of
 
 NAMED = r"'x' of posterior, chains 1 to 1, draws 0 to \d+ .*salvage=True"
 WIDE = 1500  # under 2 MiB, a shard then holds a few draws
@@ -110,7 +111,7 @@ def test_sample_refuses_to_resume_over_a_missing_shard(target):
 
     options = {"draws": 10**6, "warmup": 10, "chains": 2, "resume": True}
     tracekit.sample(model, target, **options, commit_interval=0, callback=lambda t: t.draws > 0)
-    height = tracekit.open(target)._variables("posterior")["x"].stretches[0].array.shards[1]
+    height = view_of(tracekit.open(target)).variables("posterior")["x"].ranges[0].array.shards[1]
     last = (tracekit.open(target).chain_draws[1] - 1) // height
     (target / f"posterior/x/c.1.{last}").unlink()
     with pytest.raises(FormatError, match="'x' of posterior, chains 1 to 1, draws"):
@@ -133,7 +134,7 @@ def test_salvage_copies_each_chain_up_to_its_first_damage(store, sink, capsys):
     assert 8 < (count := kept.draws) <= 15  # noqa: RUF018
     assert f"posterior keeps [20, {count}] of [20, 20] draws" in capsys.readouterr().err
     assert_holds_its_draws(kept, WIDE)
-    assert kept._manifest.counts["extra"] == (0, count)
+    assert view_of(kept).manifest.counts["extra"] == (0, count)
     assert kept["warmup_posterior"].sizes["draw"] == 2
     with TraceWriter(copy, schema(2, 20, WIDE, warmup=2), resume=True) as writer:
         writer.append(**draws(1, count, 20, WIDE))

@@ -25,7 +25,7 @@ from support import (
     write,
 )
 from tracekit import TracekitWarning, TraceWriter
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 
 OPTIONS = {"warmup": 10, "draws": 10**7, "chains": 1, "commit_interval": 0.05, "progress": False}
 
@@ -144,11 +144,11 @@ def test_the_guard_restores_an_interrupt_that_a_lock_has_hidden():
     with pytest.raises(RuntimeError):
         interrupted_inside_a_wait()
     with pytest.raises(KeyboardInterrupt):
-        ctrl_c_as_itself()(interrupted_inside_a_wait)()
+        preserve_interrupts()(interrupted_inside_a_wait)()
     try:
         raise KeyboardInterrupt
     except KeyboardInterrupt:  # an error while cleaning up after one is still that error
-        with pytest.raises(RuntimeError), ctrl_c_as_itself():
+        with pytest.raises(RuntimeError), preserve_interrupts():
             lock.release()
 
 

@@ -15,11 +15,12 @@ from resumable import Y, assert_same_run, model, run
 import tracekit
 from support import python, schema, snapshot, write
 from tracekit.models.fingerprint import _digest
+from tracekit.read.trace import view_of
 
 
 @pytest.fixture
 def finished(target, unbroken):
-    shutil.copytree(unbroken._source.target.location, target)
+    shutil.copytree(view_of(unbroken).source.target.location, target)
     return target
 
 

@@ -9,10 +9,11 @@ from resumable import Y, assert_same_run, model, run, run_to_the_end, stop_at
 import tracekit
 from support import holds_draws, snapshot, spy_sink
 from tracekit.format.checkpoint import load_state
+from tracekit.read.trace import view_of
 
 
 def state_of(trace, entry=1):
-    return load_state(trace._source.manifest, entry, trace._source.read_region)
+    return load_state(view_of(trace).source.manifest, entry, view_of(trace).source.read_region)
 
 
 @pytest.mark.parametrize("adaptation", ["stan", "fisher", "low_rank"])
@@ -48,7 +49,9 @@ def test_a_finished_run_is_extended_and_then_left_alone(store, sink, unbroken):
     sizes = set()
     for draws in (25, 60):
         trace = run(store, sink=sink, draws=draws)
-        sizes |= {a.shape for a in trace._source.manifest.layout.arrays if a.role == "state"}
+        sizes |= {
+            a.shape for a in view_of(trace).source.manifest.layout.arrays if a.role == "state"
+        }
     assert_same_run(trace, unbroken)
     assert (trace.settings["draws"], len(sizes)) == (60, 1)
     before = snapshot(store.parent)
@@ -82,13 +85,13 @@ def test_a_truncated_shard_past_the_commit_is_replaced_unread(store, sink, monke
     stop_at(monkeypatch, 80)
     run(store, sink=sink)
     (store / "posterior/level/c.1.0.0").write_bytes(b"torn")
-    live = tracekit.open(store)._source.manifest.checkpoint[1].slot
+    live = view_of(tracekit.open(store)).source.manifest.checkpoint[1].slot
     (store / f"tracekit_state/slots/c.{3 - live}").write_bytes(b"torn")
     assert_same_run(run_to_the_end(store, sink=sink)[0], unbroken)
 
 
 def test_a_damaged_checkpoint_is_refused_and_the_draws_still_open(target, unbroken):
-    shutil.copytree(unbroken._source.target.location, target)
+    shutil.copytree(view_of(unbroken).source.target.location, target)
     for shard in target.glob("tracekit_state/slots/c.*"):
         shard.write_bytes(b"?" + shard.read_bytes()[1:])
     for call in (lambda: run(target, draws=70), lambda: tracekit.verify(target, progress=False)):
@@ -130,7 +133,7 @@ def test_max_time_stops_cleanly_and_says_how_to_go_on(target):
             model, target, (Y,), draws=10**8, warmup=55, thin=100, max_time=0.3, progress=False
         )
     assert (trace.status, trace.reason) == ("stopped", "max_time")
-    assert sum(trace._source.manifest.progress["warmup"]) > 0
+    assert sum(view_of(trace).source.manifest.progress["warmup"]) > 0
 
 
 def test_sampling_works_off_the_main_thread(tmp_path, unbroken):

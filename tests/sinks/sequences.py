@@ -29,6 +29,7 @@ from hypothesis.stateful import (
 
 import tracekit
 from support import SINKS, add_group, add_with_xarray, damage, kill, schema, settle
+from tracekit.read.trace import view_of
 
 CHAINS, WIDTH, BUDGET = 2, 1500, "2MiB"  # which gives `x` a shard for every few draws
 MAX_CONVERSIONS = 4  # in one sequence, as they are slow and change nothing
@@ -168,7 +169,7 @@ class Machine(RuleBasedStateMachine):
             try:
                 add_group(self.open(), "derived", values)
             finally:
-                if "derived" in (counts := self.open()._manifest.counts):
+                if "derived" in (counts := view_of(self.open()).manifest.counts):
                     assert list(counts["derived"]) in (self.derived, self.committed)
                     self.derived = list(counts["derived"])
 
@@ -235,11 +236,11 @@ class Machine(RuleBasedStateMachine):
         """Or else most sequences would get no further than their first damage."""
         place, quiet = self.folder / str(next(self.numbers)), {"progress": False}
         copy = tracekit.convert(self.open(), place, self.sink, salvage=True, **quiet)
-        if copy._manifest.checkpoint:
+        if view_of(copy).manifest.checkpoint:
             trace = tracekit.convert(copy, self.target, self.sink, overwrite=True, **quiet)
             self.committed, self.damaged = list(trace.chain_draws), set()
             self.ids = [ids[:count] for ids, count in zip(self.ids, self.committed, strict=True)]
-            self.derived = self.derived and list(trace._manifest.counts["derived"])
+            self.derived = self.derived and list(view_of(trace).manifest.counts["derived"])
             seen["salvage, and go on"] += 1
 
     @precondition(lambda self: any(self.ids))
@@ -256,7 +257,7 @@ class Machine(RuleBasedStateMachine):
     def each_committed_draw_is_exact_or_an_error(self):
         with self.open() as trace:
             assert list(trace.chain_draws) == self.committed
-            assert list(trace._manifest.counts.get("derived", ())) == (self.derived or [])
+            assert list(view_of(trace).manifest.counts.get("derived", ())) == (self.derived or [])
             assert ("prior" in trace.groups) == self.has_prior
             if not self.check(trace, self.ids, self.has_prior, errors=bool(self.damaged)):
                 with pytest.raises(tracekit.FormatError):
@@ -264,10 +265,10 @@ class Machine(RuleBasedStateMachine):
 
     def check(self, trace, ids, has_prior, *, errors):
         """Read each shard by itself, so that one error hides nothing. Returns if none came."""
-        is_sound, manifest = True, trace._manifest
+        is_sound, manifest = True, view_of(trace).manifest
         for array in (array for array in manifest.layout.arrays if array.role == "draws"):
             for chain, count in enumerate(manifest.counts[array.group]):
-                draws = trace.select_chains([chain])._variables(array.group)[array.label]
+                draws = view_of(trace.select_chains([chain])).variables(array.group)[array.label]
                 for start in range(0, count, array.shards[1]):
                     span = range(start, min(start + array.shards[1], count))
                     try:

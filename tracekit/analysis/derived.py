@@ -15,18 +15,18 @@ from tracekit.format.chunks import WritePattern, WritePlan, plan_writes, smalles
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
 from tracekit.read.opening import as_trace
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, move_to_commit, view_of
 from tracekit.schema import Schema, Variable
 from tracekit.target import Location
 from tracekit.validation import mapping, names_of, whole_number
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 from tracekit.write.addition import Advance, Write, adding_to
 from tracekit.write.guests import require_concurrent, share_writing
 
 _THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def log_likelihood(
     trace: Trace | Location,
     model: Any,
@@ -55,7 +55,7 @@ def log_likelihood(
         return _derive(trace, recipe, group, means, {})
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def posterior_predictive(
     trace: Trace | Location,
     model: Any,
@@ -117,8 +117,8 @@ def _derive(
 ) -> Trace:
     if Variable("x", group=group).group in _THE_RUNS:
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
-    crew, info, target = means.crew, trace._source.info, trace._source.target
-    with adding_to(trace._source) as addition, contextlib.ExitStack() as stack:
+    crew, info, target = means.crew, view_of(trace).source.info, view_of(trace).source.target
+    with adding_to(view_of(trace).source) as addition, contextlib.ExitStack() as stack:
         latest = Trace(addition.source)
         if not any(counts := latest.chain_draws):
             raise InputError("The trace has no draws after warmup yet. Resume its run first.")
@@ -148,7 +148,7 @@ def _derive(
             manifest = addition.add(
                 group, schema, plan, blocks_of, spread, same_data=outline.same_data
             )
-    trace._refresh(manifest)
+    move_to_commit(trace, manifest)
     return trace
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 
 MOST_R_HAT = 1.01
 LEAST_ESS = 400
@@ -46,7 +46,7 @@ def formatted(table: Any) -> list[list[str]]:
 def transitions(trace: Trace) -> Transitions:
     from tracekit.diagnostics.sampler_stats import estimate_bfmi
 
-    stats = trace.sample_stats if "sample_stats" in trace._own_groups else {}
+    stats = trace.sample_stats if "sample_stats" in view_of(trace).own_groups else {}
 
     def by_chain(name: str, statistic: Any) -> Any:
         if name not in stats or stats[name].ndim != 2:

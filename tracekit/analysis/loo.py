@@ -19,15 +19,15 @@ from tracekit.format.arrays import Region, whole
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
 from tracekit.read.opening import as_trace
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
 from tracekit.validation import mapping, real_between
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 
 _Opener = Callable[[], contextlib.AbstractContextManager[Matrix]]
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def loo(
     trace: Trace | Location,
     model: Any = None,
@@ -55,7 +55,7 @@ def loo(
     from tracekit.diagnostics.psis import LEAST_TAIL, tail_length
 
     trace, budget = as_trace(trace), parse_budget(memory_budget)
-    samples = trace.chains * trace._common_draws("posterior")
+    samples = trace.chains * view_of(trace).common_draws("posterior")
     if samples < 5 * LEAST_TAIL:
         raise InputError(f"LOO needs at least 25 draws, and the trace has {samples}. Sample more.")
     reff = None if reff is None else real_between("reff", reff, 0)
@@ -125,7 +125,7 @@ def _r_eff(trace: Trace, means: AnalysisContext) -> float:
 
     if trace.chains == 1 or trace.draws < MIN_DRAWS:
         return 1.0
-    total, count, variables = 0.0, 0, trace._real_variables("posterior")
+    total, count, variables = 0.0, 0, view_of(trace).real_variables("posterior")
     for _, _, ess in each_series(variables, Batch.ess_mean, means, "Effective sizes"):
         total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
     return total / count / (trace.chains * trace.draws) if count else 1.0

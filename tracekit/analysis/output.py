@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tracekit.errors import InputError
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
 from tracekit.validation import describe, printable
 
@@ -26,7 +26,7 @@ def output_file(location: Location, trace: Trace) -> Iterator[tuple[Path, TextIO
     """Yield the output's path, and a file whose text is at that path once the block ends."""
     given = Path(os.path.expanduser(location))
     path = given if is_stream(given) else Path(os.path.realpath(given))
-    inside = path.is_relative_to(trace._source.target.location)
+    inside = path.is_relative_to(view_of(trace).source.target.location)
     if inside or path.is_dir() or path.suffix.lower() in _TRACE_ENDINGS:
         raise InputError(f"{printable(location)} is a folder or a trace. Name another output file.")
     try:

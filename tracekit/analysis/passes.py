@@ -14,7 +14,7 @@ from tracekit.format.arrays import Region, split_region, whole
 from tracekit.format.chunks import Shape, shards_of
 from tracekit.progress import byte_progress
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 
 if TYPE_CHECKING:
     from tracekit.diagnostics.batches import Box
@@ -111,9 +111,9 @@ def _measure(
 def _look_at(trace: Trace, link: DaskTaskContext) -> None:
     try:
         with trace:
-            trace._source.check_unchanged()
+            view_of(trace).source.check_unchanged()
     except TargetError as error:
         raise TargetError(
-            f"A worker cannot see the trace at {trace._source.target}. Keep it on a file system "
-            "that every machine mounts at the same path, or in a bucket."
+            f"A worker cannot see the trace at {view_of(trace).source.target}. Keep it on a "
+            "file system that every machine mounts at the same path, or in a bucket."
         ) from error

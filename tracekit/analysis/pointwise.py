@@ -15,7 +15,7 @@ from tracekit.format.arrays import Region, split_region
 from tracekit.format.chunks import Shape, shards_of
 from tracekit.machine import cores
 from tracekit.models.call import ModelCall
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.validation import listing, suggestion
 
 _GROUP = "log_likelihood"
@@ -91,7 +91,7 @@ def _stored(trace: Trace, var_name: str | None, budget: int) -> Matrix:
             "The trace has no log_likelihood group. Pass the model and its arguments to loo, "
             "or store the group with tracekit.log_likelihood."
         )
-    variables = trace._variables(_GROUP)
+    variables = view_of(trace).variables(_GROUP)
     draws = variables[name := _choose(var_name, list(variables))]
     if draws.count != trace.draws:
         raise InputError(

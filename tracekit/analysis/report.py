@@ -13,17 +13,17 @@ from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summarise
 from tracekit.errors import TracekitError
 from tracekit.read.opening import as_trace
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
 from tracekit.validation import plural
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 
 _PLOTTED = 5
 _LISTED = 15
 _MOST_CHAINS = 32
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def report(
     trace: Trace | Location,
     output: Location = "report.html",
@@ -54,7 +54,7 @@ def report(
 def _contents(trace: Trace, table: Any, odd_chains: list[str], var_names: Any) -> dict[str, Any]:
     from tracekit.analysis import figures
 
-    stats = trace.sample_stats if "sample_stats" in trace._own_groups else {}
+    stats = trace.sample_stats if "sample_stats" in view_of(trace).own_groups else {}
     energy, diverging = (
         stats[name].values if name in stats and stats[name].ndim == 2 else None
         for name in ("energy", "diverging")
@@ -77,7 +77,7 @@ def _contents(trace: Trace, table: Any, odd_chains: list[str], var_names: Any) -
     status = {"running": "still running, or killed"}.get(trace.status, trace.status)
     has_stats = energy is not None or diverging is not None
     return {
-        "name": str(trace._source.target).rstrip("/").rpartition("/")[2],
+        "name": str(view_of(trace).source.target).rstrip("/").rpartition("/")[2],
         "size": f"{plural(trace.chains, 'chain')} of {plural(trace.draws, 'draw')}; "
         f"{plural(len(table), 'parameter')}; {status}.",
         "problems": odd_chains
@@ -102,7 +102,7 @@ def _contents(trace: Trace, table: Any, odd_chains: list[str], var_names: Any) -
 
 def _series(trace: Trace, var_names: Any, rows: Any) -> Iterator[Any]:
     """The draws behind some rows of the summary."""
-    variables = list(trace._real_variables("posterior", var_names).values())
+    variables = list(view_of(trace).real_variables("posterior", var_names).values())
     starts = [0, *itertools.accumulate(draws.size for draws in variables)]
     for row in rows:
         place = bisect.bisect_right(starts, row) - 1

@@ -11,10 +11,10 @@ from tracekit.analysis.passes import each_series, means_for
 from tracekit.budget import parse_budget
 from tracekit.errors import InputError, warn
 from tracekit.read.opening import as_trace
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
 from tracekit.validation import real_between, whole_number
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,7 +64,7 @@ def summary(
     return table
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def summarise(
     trace: Trace,
     var_names: str | Sequence[str] | None,
@@ -88,10 +88,12 @@ def summarise(
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
     groups = _superchains(superchains, trace.chains)
-    variables = trace._real_variables(group, var_names)
-    for name in (name for name in trace._variables(group, var_names) if name not in variables):
+    variables = view_of(trace).real_variables(group, var_names)
+    for name in (
+        name for name in view_of(trace).variables(group, var_names) if name not in variables
+    ):
         warn(f"{name!r} is complex, so it is left out.")
-    trace._common_draws(group)
+    view_of(trace).common_draws(group)
     interval = [f"{ci_kind}{int(100 * ci_prob)}_{end}" for end in ("lb", "ub")]
     columns = ["mean", "sd", *interval, *_DIAGNOSTICS, *(["r_hat_nested"] if groups else [])]
     sizes = [draws.size for draws in variables.values()]

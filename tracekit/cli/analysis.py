@@ -30,6 +30,7 @@ from tracekit.cli.options import (
 from tracekit.cli.scheduler import Scheduler, client_of
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, warn
+from tracekit.read.trace import view_of
 from tracekit.validation import plural, printable
 
 
@@ -86,7 +87,9 @@ def summary(
     worst = table.iloc[findings.worst_first(table)[:rows]]
     print_table(["", *table.columns], findings.formatted(worst), numbers=True)
     part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
-    draws = f"{plural(trace.chains, 'chain')} of {plural(trace._common_draws(group), 'draw')}"
+    draws = (
+        f"{plural(trace.chains, 'chain')} of {plural(view_of(trace).common_draws(group), 'draw')}"
+    )
     print(f"\n{part}{len(table):,} rows, from {draws} ({trace.status}).")
     for line in findings.convergence_problems(table) + odd_chains:
         print(line)

@@ -12,6 +12,7 @@ from tracekit.cli.tables import print_table
 from tracekit.errors import SinkError, warn
 from tracekit.format.attrs import json_attrs
 from tracekit.format.manifest import FORMAT_VERSION
+from tracekit.read.trace import view_of
 
 
 def info(
@@ -59,12 +60,12 @@ def info(
 
 
 def _facts(trace: tracekit.Trace) -> dict[str, Any]:
-    source = trace._source
+    source = view_of(trace).source
     manifest = source.manifest
     arrays = {array.path: array for array in manifest.layout.arrays}
     groups: dict[str, dict[str, Any]] = {group: {} for group in trace.groups}
     size = 0
-    shown = {trace._group(group)[0][0]: group for group in trace._own_groups}
+    shown = {view_of(trace).parts(group)[0][0]: group for group in view_of(trace).own_groups}
     for array in arrays.values():
         if array.role not in ("draws", "constant") or array.group not in shown:
             continue
@@ -99,7 +100,7 @@ def _facts(trace: tracekit.Trace) -> dict[str, Any]:
 
 def _added_variables(trace: tracekit.Trace, group: str) -> dict[str, Any]:
     try:
-        added = trace._source.added_variables(group)
+        added = view_of(trace).source.added_variables(group)
     except SinkError as error:
         warn(str(error))
         return {}

@@ -15,6 +15,7 @@ from tracekit.cli.options import (
     Source,
     StorageOptions,
 )
+from tracekit.read.trace import view_of
 
 
 def convert(
@@ -42,7 +43,7 @@ def convert(
         progress=progress,
         salvage=salvage,
     )
-    print(f"Copied {_size(trace)} to {trace._source.target}.")
+    print(f"Copied {_size(trace)} to {view_of(trace).source.target}.")
 
 
 def verify(

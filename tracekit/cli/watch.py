@@ -11,6 +11,7 @@ from typer import Option
 import tracekit
 from tracekit.cli.data import json_option
 from tracekit.cli.options import SinkName, Source, StorageOptions
+from tracekit.read.trace import view_of
 from tracekit.run.display import chain_rows, chain_table
 from tracekit.run.tally import ChainTally, Standing, duration, from_progress
 from tracekit.validation import printable
@@ -49,14 +50,14 @@ class _View:
 
     def look_at(self, trace: tracekit.Trace) -> bool:
         """Returns whether there was a new commit."""
-        manifest = trace._manifest
+        manifest = view_of(trace).manifest
         if manifest == self._manifest:
             return False
         self._manifest, self._time = manifest, manifest.progress.get("time", time.time())
         self.standing = _standing(trace)
         self._first = self._first or (self._time, self.standing.done())
         reason = f" ({trace.reason})" if trace.reason not in (None, "draws") else ""
-        self._title = printable(f"{trace._source.target}: {trace.status}{reason}")
+        self._title = printable(f"{view_of(trace).source.target}: {trace.status}{reason}")
         self._mixing = _mixing(trace)
         return True
 
@@ -72,13 +73,13 @@ class _View:
 
 
 def _standing(trace: tracekit.Trace) -> Standing:
-    manifest = trace._manifest
+    manifest = view_of(trace).manifest
     if manifest.fingerprint and manifest.checkpoint:
         chains = from_progress(manifest.progress, trace.chains)
         return Standing(manifest.run["warmup"], manifest.run["draws"], chains)
     planned = {array.group: array.shape[1] for array in manifest.sampled_arrays()}
     warmups = manifest.counts.get("warmup_posterior", [0] * trace.chains)
-    stats = trace.sample_stats if "sample_stats" in trace._own_groups else {}
+    stats = trace.sample_stats if "sample_stats" in view_of(trace).own_groups else {}
     chains = []
     for chain, (warmup, draws) in enumerate(zip(warmups, trace.chain_draws, strict=True)):
         own = trace.select_chains([chain])
@@ -89,7 +90,11 @@ def _standing(trace: tracekit.Trace) -> Standing:
 
 def _mixing(trace: tracekit.Trace) -> list[str]:
     """The log density's, as one cheap sign of how the whole is doing."""
-    if trace.draws < 4 or "sample_stats" not in trace._own_groups or "lp" not in trace.sample_stats:
+    if (
+        trace.draws < 4
+        or "sample_stats" not in view_of(trace).own_groups
+        or "lp" not in trace.sample_stats
+    ):
         return []
     with contextlib.suppress(tracekit.BudgetError):
         table = tracekit.summary(trace, "lp", group="sample_stats", progress=False)

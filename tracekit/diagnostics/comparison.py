@@ -13,7 +13,7 @@ from tracekit.diagnostics.batches import each_batch, plan_small_batches
 from tracekit.diagnostics.series import Array, Batch
 from tracekit.diagnostics.subsample import thinned
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 
 _MAX_LISTED = 12
 _MAX_EXAMINED = 6
@@ -62,7 +62,7 @@ class ChainComparison:
     """Gathers the measures of batches of `variables`, and keeps only the worst of each variable."""
 
     def __init__(self, trace: Trace, variables: Mapping[str, Draws], budget: int) -> None:
-        self._trace, self._chains = trace, trace._chains
+        self._trace, self._chains = trace, view_of(trace).stored_chains
         self._stats = scalar_stats(trace)
         self._worst = {repr(name): _Worst(draws) for name, draws in variables.items()}
         self.examined = 0
@@ -182,22 +182,25 @@ class ChainComparison:
 
 def named_chains(trace: Trace, chains: Iterable[int]) -> str:
     """Name chains of a view by their numbers in the stored trace."""
-    numbers = [str(trace._chains[chain]) for chain in chains]
+    numbers = [str(view_of(trace).stored_chains[chain]) for chain in chains]
     return f"chain{'s' if len(numbers) > 1 else ''} {joined(numbers)}"
 
 
 def scalar_stats(trace: Trace) -> dict[str, Draws]:
     """Return the sampler's statistics that have one value for each draw."""
     # In another library's store they may be absent, or belong to other draws than the posterior's.
-    if "sample_stats" not in trace._own_groups or "sample_stats" not in trace._manifest.counts:
+    if (
+        "sample_stats" not in view_of(trace).own_groups
+        or "sample_stats" not in view_of(trace).manifest.counts
+    ):
         return {}
-    stats = trace._real_variables("sample_stats")
+    stats = view_of(trace).real_variables("sample_stats")
     return {name: d for name, d in stats.items() if d.shape == () and d.count == trace.draws}
 
 
 def iterations_of(trace: Trace) -> int:
     """Count the iterations of each chain after warmup, whether or not thinning stored them."""
-    return trace.draws * int(trace._manifest.run.get("thin", 1))
+    return trace.draws * int(view_of(trace).manifest.run.get("thin", 1))
 
 
 def joined(items: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from tracekit.diagnostics.batches import Box
 from tracekit.format.arrays import Region
 from tracekit.format.chunks import Shape, tile_of
-from tracekit.read.draws import Draws, Stretch
+from tracekit.read.draws import Draws, StoredRange
 
 MAX_PARAMETERS = 1000
 MAX_DRAWS = 8000
@@ -25,8 +25,8 @@ _BOXES_PER_VARIABLE = 4
 def thinned(draws: Draws) -> Draws:
     """Return evenly spaced draws from the whole length of each chain."""
     step = math.ceil(draws.count / max(MAX_DRAWS // draws.chains, MIN_DRAWS_PER_CHAIN))
-    stretches = [Stretch(each.array, each.draws[:: max(step, 1)]) for each in draws.stretches]
-    return dataclasses.replace(draws, stretches=stretches)
+    ranges = [StoredRange(each.array, each.draws[:: max(step, 1)]) for each in draws.ranges]
+    return dataclasses.replace(draws, ranges=ranges)
 
 
 def choose_parameters(variables: Mapping[str, Draws]) -> list[Box]:

@@ -15,7 +15,7 @@ from tracekit.diagnostics.comparison import (
 )
 from tracekit.diagnostics.subsample import choose_parameters, thinned
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 
 MIN_ITERATIONS = 100
 MIN_ITERATIONS_OF_MANY = 40
@@ -48,7 +48,7 @@ def judge(trace: Trace, names: Sequence[str], budget: int, give_up: Callable[[],
             f"iterations after warmup in each chain, with {MIN_STORED_DRAWS} of them stored.",
             [],
         )
-    stored = trace._real_variables("posterior")
+    stored = view_of(trace).real_variables("posterior")
     variables = {name: thinned(stored[name]) for name in names if name in stored}
     comparison = ChainComparison(trace, variables, budget)
     if boxes := choose_parameters(variables):

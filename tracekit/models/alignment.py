@@ -11,7 +11,7 @@ from tracekit.errors import ModelError, warn
 from tracekit.format.coords import as_stored
 from tracekit.models.fingerprint import label_digests
 from tracekit.models.numpyro import Problem
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.validation import listing
 
 
@@ -22,7 +22,7 @@ class Alignment:
         self, trace: Trace, problem: Problem, coords: Mapping[str, Any], *, same_data: bool
     ) -> None:
         self._trace, self._problem, self._coords = trace, problem, coords
-        fingerprint = trace._manifest.fingerprint
+        fingerprint = view_of(trace).manifest.fingerprint
         fitted = fingerprint.get("labels", {})
         self._unchanged = {d for d, now in label_digests(problem).items() if fitted.get(d) == now}
         # The first release did not record the model's labels, so it may have stored others.

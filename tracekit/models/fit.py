@@ -10,7 +10,7 @@ from tracekit.models.arguments import Arguments
 from tracekit.models.compiling import compile_program
 from tracekit.models.fingerprint import changed_data, sampled_sites
 from tracekit.models.numpyro import Problem
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.run.ledger import PROBES
 from tracekit.samplers.checksum import digest, is_alike_elsewhere
 from tracekit.validation import listing
@@ -18,15 +18,17 @@ from tracekit.validation import listing
 
 def lacking_latents(trace: Trace, problem: Problem) -> list[str]:
     """Describe the sites that the run sampled and the model does not."""
-    lacking = [name for name in sampled_sites(trace._manifest) if name not in problem.latents]
+    lacking = [
+        name for name in sampled_sites(view_of(trace).manifest) if name not in problem.latents
+    ]
     return [f"it lacks the latent {listing(lacking)}"] if lacking else []
 
 
 def other_data(trace: Trace, problem: Problem, names: Sequence[str]) -> list[str]:
     """Describe the arguments, or else the observations of these sites, that are not the fit's."""
-    if changed := changed_data(trace._manifest, problem):
+    if changed := changed_data(view_of(trace).manifest, problem):
         return [f"the data in {listing(changed)} differ"]
-    stored = trace.observed_data if "observed_data" in trace._own_groups else {}
+    stored = trace.observed_data if "observed_data" in view_of(trace).own_groups else {}
     changed = [
         name
         for name in names
@@ -41,7 +43,7 @@ def other_likelihoods(
     trace: Trace, problem: Problem, arguments: Arguments, names: Sequence[str]
 ) -> list[str]:
     """Describe the sites whose density is not what the run recorded at its probed positions."""
-    manifest = trace._manifest
+    manifest = view_of(trace).manifest
     if problem.library not in manifest.run.get("versions", ()):
         return []
     fitted = manifest.fingerprint.get("sites", {})
@@ -49,7 +51,7 @@ def other_likelihoods(
         return [f"the fit did not observe {listing(new)}"]
     # A checkpoint names a position's arrays by their paths, such as "['scale']".
     paths = {name: f"[{name!r}]" for name in problem.names("continuous", "discrete")}
-    probes = load_state(manifest, PROBES, trace._source.read_region) or []
+    probes = load_state(manifest, PROBES, view_of(trace).source.read_region) or []
     if not probes or probes[0]["position"].keys() != set(paths.values()):
         return []  # such as after HMCECS, whose positions include a subsample
 

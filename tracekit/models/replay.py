@@ -16,7 +16,7 @@ from tracekit.models.fingerprint import changed_data
 from tracekit.models.fit import lacking_latents, other_data, other_likelihoods
 from tracekit.models.frontends import problem_for
 from tracekit.models.replay_program import Program
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.samplers.settings import replay_request
 from tracekit.validation import listing, suggestion
 
@@ -32,7 +32,7 @@ def replaying(
     trace: Trace, model: Any, args: Any, kwargs: Any, coords: Mapping[str, Any]
 ) -> Iterator["Replay"]:
     """In the precision of the stored draws, whatever JAX's own setting is."""
-    stored = trace._variables("posterior").values()
+    stored = view_of(trace).variables("posterior").values()
     with jax.enable_x64(any(draws.dtype == "float64" for draws in stored)):
         with preparing(), model_errors("Preparing the model"):
             replay = Replay(trace, model, args, kwargs, coords)
@@ -49,11 +49,11 @@ class Replay:
         if self.problem.model is None:
             raise InputError("This kernel has no model, so no observed sites. Pass the model.")
         self.observed = self.problem.names("observed")
-        posterior, sites = trace._variables("posterior"), self.problem.sites
+        posterior, sites = view_of(trace).variables("posterior"), self.problem.sites
         unobserved = self.problem.latents
         self.latents = {name: posterior[name] for name in unobserved if name in posterior}
         self._unstored = [name for name in unobserved if name not in posterior]
-        self.has_stored_data = not changed_data(trace._manifest, self.problem)
+        self.has_stored_data = not changed_data(view_of(trace).manifest, self.problem)
         """Whether every array that the model is given now is what the run was given."""
         alignment = Alignment(trace, self.problem, coords, same_data=self.has_stored_data)
         self._positions = {name: alignment.flat_positions(name) for name in self.latents}
@@ -72,7 +72,7 @@ class Replay:
 
     def read(self, chain: int, span: range) -> dict[str, Any]:
         """Read some draws of the latent sites as (draw, value), in the model's order of labels."""
-        view = self.trace.select_chains([chain])._variables("posterior", list(self.latents))
+        view = view_of(self.trace.select_chains([chain])).variables("posterior", list(self.latents))
         strip = {name: draws.read(range(1), span)[0] for name, draws in view.items()}
         return {
             name: strip[name] if positions is None else strip[name][:, positions.ravel()]
@@ -81,7 +81,7 @@ class Replay:
 
     def coords(self, sizes: Mapping[str, int]) -> dict[str, Any]:
         """The labels of these dimensions. New data of the old length need not have the old ones."""
-        known = self.trace._coords(sizes) if self.has_stored_data else {}
+        known = view_of(self.trace).coords(sizes) if self.has_stored_data else {}
         own = self.problem.coords
         return known | {dim: own[dim] for dim in sizes if len(own.get(dim, ())) == sizes[dim] > 0}
 
@@ -107,7 +107,7 @@ class Replay:
 
     def predictive(self, names: Sequence[str] | None, budget: int, seed: int) -> Program:
         """A site that the run observed or did not have is drawn; one that it sampled is needed."""
-        sampled = self.trace._manifest.fingerprint.get("sites", {})
+        sampled = view_of(self.trace).manifest.fingerprint.get("sites", {})
         self._require_stored(
             [n for n in self._unstored if not sampled.get(n, "observed").startswith(_NOT_SAMPLED)]
         )

@@ -17,6 +17,7 @@ from tracekit.models.faults import model_errors
 from tracekit.models.indexes import warn_of_bad_indexes
 from tracekit.models.narrowing import passing_changes_nothing, warn_of_wrapped_integers
 from tracekit.models.numpyro import Draw, seed_words, seeded_key
+from tracekit.read.trace import view_of
 from tracekit.samplers.contents import dimensions
 from tracekit.samplers.values import nbytes, storable
 from tracekit.schema import Variable
@@ -172,7 +173,9 @@ class Program:
         """Those that the run gave a site's data or values, as far as they go."""
         trace, dims = self._replay.trace, {}
         for group, skipped in (("posterior", 2), ("observed_data", 0)):
-            for name, variable in trace[group].items() if group in trace._own_groups else ():
+            for name, variable in (
+                trace[group].items() if group in view_of(trace).own_groups else ()
+            ):
                 if (shape := shapes.get(str(name))) is not None:
                     dims[str(name)] = variable.dims[skipped:][: shape.ndim]
         return dims

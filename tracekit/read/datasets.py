@@ -11,7 +11,7 @@ from xarray.core import indexing
 
 from tracekit.format.arrays import ArraySpec
 from tracekit.format.coords import decode_coord
-from tracekit.read.draws import Draws, Stretch
+from tracekit.read.draws import Draws, StoredRange
 from tracekit.read.source import Positions, Source
 
 
@@ -61,7 +61,9 @@ def lazy_dataset(
     }
     variables = {}
     for array in (a for a in arrays if a.role in ("draws", "constant")):
-        parts = [Stretch(stored[g, array.name], span) for g, span in stretches if span is not None]
+        parts = [
+            StoredRange(stored[g, array.name], span) for g, span in stretches if span is not None
+        ]
         draws = Draws(source, parts, chains) if parts else None
         data: Any = indexing.LazilyIndexedArray(_LazyArray(source, array, draws))
         dims = [names[dim] for dim in array.dims]

@@ -13,17 +13,17 @@ from tracekit.read.source import Positions, Source
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StoredRange:
     array: ArraySpec
     draws: range
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Chosen chains of one or more stretches of stored draws, laid end to end."""
+    """Chosen chains of one or more ranges of stored draws, laid end to end."""
 
     source: Source
-    stretches: Sequence[Stretch]
+    ranges: Sequence[StoredRange]
     stored_chains: tuple[int, ...]
 
     @property
@@ -32,12 +32,12 @@ class Draws:
 
     @property
     def count(self) -> int:
-        return sum(len(stretch.draws) for stretch in self.stretches)
+        return sum(len(stretch.draws) for stretch in self.ranges)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That of one draw."""
-        return self.stretches[0].array.shape[2:]
+        return self.ranges[0].array.shape[2:]
 
     @property
     def size(self) -> int:
@@ -45,11 +45,11 @@ class Draws:
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        return self.stretches[0].array.chunks
+        return self.ranges[0].array.chunks
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.stretches[0].array.numpy_dtype
+        return self.ranges[0].array.numpy_dtype
 
     @property
     def series_bytes(self) -> int:
@@ -58,7 +58,7 @@ class Draws:
 
     @property
     def reading_bytes(self) -> int:
-        return max(self.source.reading_bytes(stretch.array) for stretch in self.stretches)
+        return max(self.source.reading_bytes(stretch.array) for stretch in self.ranges)
 
     def read(self, chains: range, draws: range, region: Region | None = None) -> NDArray[Any]:
         """As (chain, draw, parameter), with `region` of each draw made flat."""
@@ -77,7 +77,7 @@ class Draws:
         wanted = np.asarray(draws, np.intp)
         shape = [len(axis) for axis in (chains, wanted, *rest)]
         result, first = None, 0
-        for stretch in self.stretches:
+        for stretch in self.ranges:
             inside = (first <= wanted) & (wanted < first + len(stretch.draws))
             stored = _compact((wanted[inside] - first) * stretch.draws.step + stretch.draws.start)
             values = self.source.read(stretch.array, [chains, stored, *rest])
@@ -91,7 +91,7 @@ class Draws:
 
     def shard_lengths(self) -> tuple[int, ...]:
         """How many of these draws each stored shard holds."""
-        spans = ((slice(s.draws.start, s.draws.stop), s.array.shards[1]) for s in self.stretches)
+        spans = ((slice(s.draws.start, s.draws.stop), s.array.shards[1]) for s in self.ranges)
         parts = (
             part.in_array[0] for span, tall in spans for part in split_region((span,), (tall,))
         )
@@ -100,7 +100,7 @@ class Draws:
     def strips(self, most: int) -> Iterator[tuple[int, range]]:
         """Each chain's draws in spans of at most so many, which end where chunks do if they can."""
         height = max(most - most % self.chunks[1] or most, 1)
-        offset = self.stretches[0].draws.start % height
+        offset = self.ranges[0].draws.start % height
         for chain in range(self.chains):
             for start in range(-offset, self.count, height):
                 yield chain, range(max(start, 0), min(start + height, self.count))

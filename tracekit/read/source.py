@@ -25,7 +25,7 @@ from tracekit.registry import sink_errors
 from tracekit.supervision import open_reader
 from tracekit.target import Target
 from tracekit.validation import describe
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -149,14 +149,14 @@ class Source:
     def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         return read_region(self._open_sink(), self.target, array, region)
 
-    def has_moved_on(self) -> bool:
+    def has_newer_commit(self) -> bool:
         return self._stored_manifest() != self.manifest
 
 
 def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> NDArray[Any]:
     """Read one region. If the sink cannot, raise an error that names its chains and draws."""
     try:
-        with ctrl_c_as_itself():
+        with preserve_interrupts():
             return np.asarray(sink.read(array, region))
     except Exception as error:
         if isinstance(error, TracekitError) and not isinstance(error, FormatError):

@@ -14,13 +14,13 @@ from tracekit.run.until import Until
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
 from tracekit.validation import mapping, seconds
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 from tracekit.write.destination import Destination, check_destination
 from tracekit.write.guests import require_concurrent
 from tracekit.write.resume import ExistingTrace
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def sample(
     model: Any,
     target: Location,

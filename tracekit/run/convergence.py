@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tracekit.diagnostics.verdict import Verdict, judge
 from tracekit.errors import TracekitError
 from tracekit.models.fingerprint import sampled_sites
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.run.display import Display
 from tracekit.run.host import Host
 from tracekit.run.stopping import Stop
@@ -25,7 +25,10 @@ def check_convergence(host: Host, trace: Trace, budget: int, stop: Stop, display
 
 def judge_run(trace: Trace, budget: int, give_up: Callable[[], bool]) -> Verdict:
     """Read some of the latents back from the sink, and judge them."""
-    stored, latents = list(trace._variables("posterior")), sampled_sites(trace._manifest)
+    stored, latents = (
+        list(view_of(trace).variables("posterior")),
+        sampled_sites(view_of(trace).manifest),
+    )
     # Where some latents are not stored, the deterministics are the best sign of them.
     names = latents if latents and set(latents) <= set(stored) else stored
     with trace:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracekit.errors import InputError
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.validation import names_of, real_between, suggestion
 
 _KEYS = ("ess", "ess_bulk", "ess_tail", "r_hat", "var_names")
@@ -52,7 +52,7 @@ class Until:
 
         if trace.draws < MIN_DRAWS:
             return "there are too few draws to tell"
-        real, moving = trace._real_variables("posterior", self.var_names), 0
+        real, moving = view_of(trace).real_variables("posterior", self.var_names), 0
         for name, _, found in each_batch(real, measure, plan_batches(real, budget)):
             (bulk, tail, r_hat), moving = found, moving + found.shape[1]
             met = (bulk >= self.ess_bulk) & (tail >= self.ess_tail) & (r_hat <= self.r_hat)

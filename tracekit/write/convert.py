@@ -17,11 +17,11 @@ from tracekit.progress import byte_progress
 from tracekit.protocol import EditableSink, SinkInfo, as_editable
 from tracekit.read.opening import open
 from tracekit.read.source import Source
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink, sink_errors
 from tracekit.target import Location, Target, resolve_target
 from tracekit.validation import listing
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 from tracekit.write.create import discard, start_trace
 from tracekit.write.destination import Destination, check_destination, check_room, open_sink
 from tracekit.write.excerpts import Excerpt, chosen_chains, sound_part
@@ -31,7 +31,7 @@ from tracekit.write.verify import require_sound
 from tracekit.write.walk import Walk, checkpoint_pieces, plan_walk
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def convert(
     source: Location | Trace,
     target: Location,
@@ -58,8 +58,8 @@ def convert(
     if not isinstance(source, Trace):
         remote = resolve_target(source).scheme is not None
         source = open(source, storage_options=storage_options if remote else None)
-    origin = source._source
-    if source._split:
+    origin = view_of(source).source
+    if view_of(source).warmup_split:
         raise InputError("convert copies whole chains, not a view from split_warmup. Leave it out.")
     if where.scheme is None and origin.target.scheme is not None:
         where = dataclasses.replace(where, storage_options={})
@@ -67,7 +67,7 @@ def convert(
         raise InputError(f"{where} is the source, or one holds the other. Choose another target.")
     destination = Destination(choose_sink(where, sink), where, overwrite)
     with contextlib.closing(origin):
-        excerpt = chosen_chains(origin, source._chains)
+        excerpt = chosen_chains(origin, view_of(source).stored_chains)
         manifest = None if salvage else _upload(excerpt.manifest, destination)
         if manifest is None:
             manifest = _copy_safely(excerpt, destination, budget, progress, salvage=salvage)
@@ -160,7 +160,7 @@ def _copy_checkpoint(excerpt: Excerpt, store: WriteSession) -> bool:
         if any(excerpt.manifest.checkpoint):
             store.write(checkpoint_pieces(origin))
     except FormatError:
-        if not origin.has_moved_on():
+        if not origin.has_newer_commit():
             raise
         warn(
             f"The run at {origin.target} has gone on and replaced its checkpoint, so the copy has "

@@ -25,7 +25,7 @@ from tracekit.format.arrays import Piece, shard_pieces
 from tracekit.format.chunks import WritePlan
 from tracekit.format.manifest import Status
 from tracekit.validation import describe
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 from tracekit.write.buffers import Counts, Lane, ShardBuffers
 from tracekit.write.session import WriteSession
 
@@ -92,7 +92,7 @@ class WriteQueue:
                 self.staging.seal_overlapping(Lane(warmup, chains))
             self._changed.notify_all()
 
-    @ctrl_c_as_itself()
+    @preserve_interrupts()
     def call(self, run: Callable[[WriteSession], T]) -> T:
         """Use the store between two writes, and wait for the result."""
         with self._lock:
@@ -100,14 +100,14 @@ class WriteQueue:
             result: T = self._await(self._queue(run, after=0))
             return result
 
-    @ctrl_c_as_itself()
+    @preserve_interrupts()
     def commit(self, counts: Counts | None = None, **changes: Any) -> None:
         """Commit these counts, or all that was put so far, and wait for it."""
         with self._lock:
             self._check_open()
             self._await(self._request_commit(counts, **changes))
 
-    @ctrl_c_as_itself()
+    @preserve_interrupts()
     def close(
         self, status: Status, counts: Counts | None = None, *, finalize: bool = True, **changes: Any
     ) -> None:
@@ -124,7 +124,7 @@ class WriteQueue:
                 self._request_commit(counts, status=status, **changes)
             self._closing = True
 
-    @ctrl_c_as_itself()
+    @preserve_interrupts()
     def wait_until_closed(self, timeout: float = math.inf) -> None:
         """Wait until the sink is closed, which releases its lock."""
         deadline = time.monotonic() + timeout

@@ -14,9 +14,9 @@ from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo
 from tracekit.read.opening import open
 from tracekit.read.source import Source
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 from tracekit.write.walk import checkpoint_pieces, plan_walk
 
 _MAX_FAULTS_SHOWN = 10
@@ -30,7 +30,7 @@ class Fault(NamedTuple):
     message: str
 
 
-@ctrl_c_as_itself()
+@preserve_interrupts()
 def verify(
     target: Location | Trace,
     sink: str | SinkInfo | None = None,
@@ -45,7 +45,7 @@ def verify(
     """
     budget = parse_budget(memory_budget)
     with target if isinstance(target, Trace) else open(target, sink, storage_options) as trace:
-        require_sound(trace._source, budget, progress)
+        require_sound(view_of(trace).source, budget, progress)
     return trace
 
 
@@ -67,7 +67,7 @@ def find_faults(source: Source, budget: int, progress: bool) -> Generator[Fault,
         for _piece in checkpoint_pieces(source):
             pass
     except FormatError as error:
-        if not source.has_moved_on() and (array := state_array(manifest.layout)):
+        if not source.has_newer_commit() and (array := state_array(manifest.layout)):
             yield _fault(array, whole(array.shape), error)
     with byte_progress(
         "Verifying", committed_bytes(manifest), progress, also_if_quick=True

@@ -23,7 +23,7 @@ from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import SupervisedSink
 from tracekit.target import Location, resolve_target
 from tracekit.validation import listing, mapping, seconds, suggestion, whole_number
-from tracekit.waiting import ctrl_c_as_itself
+from tracekit.waiting import preserve_interrupts
 from tracekit.write.buffers import Lane
 from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
@@ -94,7 +94,7 @@ class TraceWriter:
     def chain_warmup(self) -> tuple[int, ...]:
         return tuple(self._pipeline.staging.counts[True]) or (0,) * self._schema.chains
 
-    @ctrl_c_as_itself()
+    @preserve_interrupts()
     def append(
         self,
         *,
