@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import tracekit
+from tracekit.executors.local import LocalExecutor
 from tracekit.format.chunks import WritePattern, plan_writes
 from tracekit.read.trace import view_of
 from tracekit.write.addition import adding_to
@@ -235,8 +236,9 @@ def add_group(trace, group, by_chain):
             plan,
             plan_writes(plan, 2**21, WritePattern(1)),
             lambda chains, _: enumerate(by_chain),
-            lambda write: write(addition.sink, range(trace.chains), lambda _: None),
             same_data=True,
+            executor=LocalExecutor(),
+            advance=lambda _: None,
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tracekit.analysis.passes import AnalysisContext, means_for
 from tracekit.budget import budget_too_small, format_size, parse_budget
 from tracekit.errors import InputError
+from tracekit.executors.local import LocalExecutor
 from tracekit.executors.remote import DaskTaskContext
 from tracekit.format.chunks import WritePattern, WritePlan, plan_writes, smallest_budget
 from tracekit.models.call import ModelCall
@@ -20,8 +21,8 @@ from tracekit.schema import Schema, Variable
 from tracekit.target import Location
 from tracekit.validation import mapping, names_of, whole_number
 from tracekit.waiting import preserve_interrupts
-from tracekit.write.addition import Advance, Write, adding_to
-from tracekit.write.guests import require_concurrent, share_writing
+from tracekit.write.addition import Advance, adding_to
+from tracekit.write.guests import require_concurrent
 
 _THE_RUNS = ("posterior", "sample_stats", "observed_data", "constant_data")
 
@@ -117,7 +118,7 @@ def _derive(
 ) -> Trace:
     if Variable("x", group=group).group in _THE_RUNS:
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
-    crew, info, target = means.crew, view_of(trace).source.info, view_of(trace).source.target
+    crew, info = means.crew, view_of(trace).source.info
     with adding_to(view_of(trace).source) as addition, contextlib.ExitStack() as stack:
         latest = Trace(addition.source)
         if not any(counts := latest.chain_draws):
@@ -138,15 +139,14 @@ def _derive(
         plan = _plan(schema, means.budget, outline.host_bytes)
         total = sum(counts) * sum(variable.nbytes for variable in outline.variables)
         with byte_progress(f"Storing {group}", total, means.progress) as advance:
-
-            def spread(write: Write) -> None:
-                if crew is None:
-                    write(addition.sink, range(len(counts)), advance)
-                else:
-                    share_writing(crew, addition.sink, info, target, len(counts), write, advance)
-
             manifest = addition.add(
-                group, schema, plan, blocks_of, spread, same_data=outline.same_data
+                group,
+                schema,
+                plan,
+                blocks_of,
+                same_data=outline.same_data,
+                executor=crew or LocalExecutor(),
+                advance=advance,
             )
     move_to_commit(trace, manifest)
     return trace

@@ -15,6 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tracekit.errors import InputError, TargetError
+from tracekit.executors.interface import Executor
 from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, Piece, shard_pieces
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import Blueprint, lay_out
@@ -26,6 +27,7 @@ from tracekit.registry import sink_errors
 from tracekit.schema import Schema
 from tracekit.write.buffers import Lane, ShardBuffers
 from tracekit.write.destination import Destination, check_room
+from tracekit.write.guests import share_writing
 from tracekit.write.resume import ExistingTrace
 from tracekit.write.session import WriteSession, blocks
 
@@ -60,14 +62,23 @@ class Addition:
         schema: Schema,
         plan: WritePlan,
         blocks_of: BlocksOf,
-        spread: Callable[[Write], None],
         *,
         same_data: bool,
+        executor: Executor,
+        advance: Advance,
     ) -> Manifest:
-        """`schema` describes the group as though it were a posterior.
+        """Store a group, which `schema` describes as though it were a posterior.
 
-        `spread` has a `Write` done for every chain, with this sink or with guests of it.
+        The executor's workers call `blocks_of`, and `advance` is told the bytes that they report.
         """
+
+        def spread(write: Write) -> None:
+            info, target = self.source.info, self.source.target
+            if executor.is_remote:
+                share_writing(executor, self.sink, info, target, schema.chains, write, advance)
+            else:
+                write(self.sink, range(schema.chains), advance)
+
         store, target, stand_in = self._store, self.source.target, STAND_IN + group
         store.block_bytes, old = plan.shard_bytes, store.committed
         if group in old.layout.groups and group not in old.counts:

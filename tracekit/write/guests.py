@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from tracekit.errors import SinkError, TargetError
-from tracekit.executors.dask import DaskExecutor
-from tracekit.executors.remote import DaskTaskContext, Work
+from tracekit.executors.interface import Executor, Task, TaskContext
 from tracekit.protocol import ConcurrentSink, SinkInfo, TraceSink
 from tracekit.registry import sink_errors
 from tracekit.supervision import open_supervised
@@ -51,11 +50,11 @@ def as_guest(info: SinkInfo, target: Target, ticket: str) -> Iterator[Concurrent
         yield sink
 
 
-def check_reach(crew: DaskExecutor, sink: TraceSink, info: SinkInfo, target: Target) -> None:
+def check_reach(crew: Executor, sink: TraceSink, info: SinkInfo, target: Target) -> None:
     """Refuse a target that any present worker cannot write to. It is left as it was."""
     tickets: list[str] = []
 
-    def visit() -> Work:
+    def visit() -> Task[object]:
         tickets.append(admit(sink, target))
         return functools.partial(_visit, info, target, tickets[-1], None)
 
@@ -67,7 +66,7 @@ def check_reach(crew: DaskExecutor, sink: TraceSink, info: SinkInfo, target: Tar
 
 
 def share_writing(
-    crew: DaskExecutor,
+    crew: Executor,
     sink: TraceSink,
     info: SinkInfo,
     target: Target,
@@ -76,11 +75,11 @@ def share_writing(
     advance: Callable[[int], None],
 ) -> None:
     """Have workers call `write` for some of the chains each, with a sink of their own."""
-    size = math.ceil(chains / max(len(crew.workers()), 1))
+    size = math.ceil(chains / crew.worker_count())
     parts = [range(first, min(first + size, chains)) for first in range(0, chains, size)]
     tickets: dict[range, str] = {}
 
-    def work_for(chains: range) -> Work:
+    def work_for(chains: range) -> Task[object]:
         tickets[chains] = admit(sink, target)
         return functools.partial(
             _visit, info, target, tickets[chains], lambda s, a: write(s, chains, a)
@@ -94,7 +93,7 @@ def share_writing(
             revoke(sink, target, ticket)
 
 
-def _visit(info: SinkInfo, target: Target, ticket: str, write: Any, link: DaskTaskContext) -> None:
+def _visit(info: SinkInfo, target: Target, ticket: str, write: Any, link: TaskContext) -> None:
     with as_guest(info, target, ticket) as sink:
         if write is not None:
             write(sink, link.advance)
