@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from tracekit.errors import InputError
 from tracekit.format.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES
@@ -35,10 +35,10 @@ class Variable:
 
     name: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     dims: tuple[str, ...]
     group: str
-    value: Any = field(repr=False)
+    value: np.ndarray | None = field(repr=False)
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Variable:
         dims: str | Sequence[str | None] | None = None,
         group: str | None = None,
         *,
-        value: Any = None,
+        value: ArrayLike | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"A variable's name must be some text, not {name!r}.")
@@ -64,11 +64,17 @@ class Variable:
             )
         sizes = shape if isinstance(shape, Iterable) else [shape]
         shape = tuple(whole_number(f"Each size in the shape of {name!r}", n, 0) for n in sizes)
-        if len(shape) > (most := MAX_DIMENSIONS - (len(SAMPLE_DIMS) if value is None else 0)):
+        most = MAX_DIMENSIONS - len(SAMPLE_DIMS) if value is None else MAX_DIMENSIONS
+        if len(shape) > most:
             raise InputError(f"{name!r} has {len(shape)} axes, and at most {most} can be stored.")
-        dims = _dims(name, dims, shape)
-        vars(self).update(
-            name=name, shape=shape, dtype=_dtype(name, dtype), dims=dims, group=group, value=value
+        dims = _checked_dims(name, dims, shape)
+        vars(self).update(  # the class is frozen
+            name=name,
+            shape=shape,
+            dtype=_checked_dtype(name, dtype),
+            dims=dims,
+            group=group,
+            value=value,
         )
 
     @property
@@ -79,17 +85,17 @@ class Variable:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Schema:
-    """A whole trace. `draws` and `warmup` count what is stored for each chain."""
+    """A description of a whole trace. `draws` and `warmup` count what is stored for each chain."""
 
     chains: int
     draws: int
     variables: Sequence[Variable]
     warmup: int = 0
-    coords: Mapping[str, Any] | None = None
-    attrs: Mapping[str, Any] | None = None
+    coords: Mapping[str, object] | None = None
+    attrs: Mapping[str, object] | None = None
 
     _labels: dict[str, dict[str, "Labels"]] = field(init=False, repr=False)
-    _tagged_attrs: dict[str, Any] = field(init=False, repr=False)
+    _tagged_attrs: dict[str, object] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         variables = tuple(self.variables) if isinstance(self.variables, Iterable) else (None,)
@@ -120,8 +126,18 @@ def is_prior(group: str) -> bool:
     return group.startswith("prior") or (group.endswith("_prior") and group != "log_prior")
 
 
+def tagged_attrs(schema: Schema) -> Mapping[str, object]:
+    """Return the schema's attributes as the manifest stores them."""
+    return schema._tagged_attrs
+
+
+def dim_labels(schema: Schema, dim: str) -> Mapping[str, "Labels"]:
+    """Return the stored labels of a dimension: none, its own, or those of each of its levels."""
+    return schema._labels.get(dim, {})
+
+
 def dim_sizes(schema: Schema, group: str) -> dict[str, int]:
-    """The dimensions of a group's variables, apart from chain and draw."""
+    """Return the length of each dimension of a group's variables, apart from chain and draw."""
     found: dict[str, tuple[int, str]] = {}
     for variable in (v for v in schema.variables if v.group == group):
         for dim, size in zip(variable.dims, variable.shape, strict=True):
@@ -134,7 +150,8 @@ def dim_sizes(schema: Schema, group: str) -> dict[str, int]:
     return {dim: size for dim, (size, _) in found.items()}
 
 
-def _dtype(name: str, dtype: DTypeLike) -> np.dtype[Any]:
+def _checked_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    """Return a variable's dtype in native byte order, or raise if it cannot be stored."""
     try:
         found = np.dtype(dtype).name
     except (TypeError, ValueError):
@@ -147,7 +164,10 @@ def _dtype(name: str, dtype: DTypeLike) -> np.dtype[Any]:
     return np.dtype(found)
 
 
-def _dims(name: str, dims: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
+def _checked_dims(
+    name: str, dims: str | Sequence[str | None] | None, shape: tuple[int, ...]
+) -> tuple[str, ...]:
+    """Return a name for each axis of a variable, making up those that were not given."""
     if dims is None:
         dims = [None] * len(shape)
     given = list(dims) if isinstance(dims, Iterable) and not isinstance(dims, str) else [dims]
@@ -169,6 +189,7 @@ def _dims(name: str, dims: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
 
 
 def _encode_coords(schema: Schema) -> dict[str, dict[str, "Labels"]]:
+    """Return the labels of each dimension that some variable has, ready to store."""
     coords = mapping("coords", schema.coords)
     if "draw" in coords:
         raise InputError("Draws are always numbered from 0. Leave 'draw' out of coords.")
@@ -181,6 +202,7 @@ def _encode_coords(schema: Schema) -> dict[str, dict[str, "Labels"]]:
 
 
 def _check_group(schema: Schema, group: str) -> None:
+    """Raise if a group mixes draws with constants, has ill-fitting labels, or repeats a name."""
     variables = [variable for variable in schema.variables if variable.group == group]
     constants = [variable.name for variable in variables if variable.value is not None]
     if 0 < len(constants) < len(variables):
@@ -192,7 +214,7 @@ def _check_group(schema: Schema, group: str) -> None:
     taken = dict.fromkeys([*sizes, *(() if constants else SAMPLE_DIMS)], "a dimension")
     claims = [(variable.name, "a variable") for variable in variables]
     for dim, size in sizes.items():
-        for name, labels in schema._labels.get(dim, {}).items():
+        for name, labels in dim_labels(schema, dim).items():
             if len(labels.values) != size:
                 raise InputError(
                     f"The coordinate {dim!r} has {len(labels.values)} labels, but the dimension "

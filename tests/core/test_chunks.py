@@ -19,13 +19,13 @@ from tracekit.format.layout import lay_out
 def test_every_plan_fits_its_budget(shapes, chains, draws, spare, together):
     variables = [Variable(f"v{i}", shape) for i, shape in enumerate(shapes)]
     schema = Schema(chains=chains, draws=draws, variables=variables)
-    arrival = WritePattern(chains, chains if together else 1)
-    budget = smallest_budget(schema, arrival) + spare
-    plan = plan_writes(schema, budget, arrival)
+    pattern = WritePattern(chains, chains if together else 1)
+    budget = smallest_budget(schema, pattern) + spare
+    plan = plan_writes(schema, budget, pattern)
     arrays = lay_out(schema, plan).layout.arrays
     assert plan.queue_bytes + 3 * plan.shard_bytes <= budget
     for array in arrays:
         assert math.prod(array.shards) * 8 <= plan.shard_bytes
         assert all(s % c == 0 for s, c in zip(array.shards, array.chunks, strict=True))
     row = sum(a.shards[1] * math.prod(a.shape[2:]) * 8 for a in arrays if a.role == "draws")
-    assert arrival.lockstep * row <= plan.queue_bytes
+    assert pattern.lockstep * row <= plan.queue_bytes

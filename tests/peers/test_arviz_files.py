@@ -126,8 +126,8 @@ def test_any_chunks_and_order_of_axes_convert(tmp_path_factory, shape, chunks, o
     with pytest.MonkeyPatch.context() as patch:  # so that these small arrays are cut as large are
         patch.setattr("tracekit.read.importers.variables.UNIT_BYTES", room)
         patch.setattr("tracekit.write.walk._LARGEST_UNIT", 2 * room)
-        patch.setattr("tracekit.format.chunks._LARGEST_CHUNK", room)
-        patch.setattr("tracekit.format.chunks._LARGEST_SHARD", 3 * room)
+        patch.setattr("tracekit.format.chunks.MAX_CHUNK_BYTES", room)
+        patch.setattr("tracekit.format.chunks.MAX_SHARD_BYTES", 3 * room)
         copy = tracekit.convert(folder / "theirs", folder / "copy.nc", progress=False)
     np.testing.assert_array_equal(copy.posterior["x"].transpose(*dims), values)
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 Region: TypeAlias = tuple[slice, ...]
 """One slice for each axis, each with a start and a stop and no step."""
@@ -17,7 +16,7 @@ Role: TypeAlias = Literal["draws", "constant", "coordinate", "range", "state"]
 MAX_DIMENSIONS = 32  # HDF5's limit
 STATE_GROUP = "tracekit_state"
 STAND_IN = "tracekit_next_"
-"""Before a group's name: a whole copy of it, kept while the group itself is being replaced."""
+"""The prefix of a whole copy of a group, which stands in while the group is being replaced."""
 
 NUMERIC_DTYPES = (
     "bool",
@@ -49,18 +48,22 @@ class ArraySpec:
 
     @property
     def path(self) -> str:
+        """The group and the name, as "group/name"."""
         return f"{self.group}/{self.name}"
 
     @property
-    def numpy_dtype(self) -> np.dtype[Any]:
+    def numpy_dtype(self) -> np.dtype:
+        """The dtype of the values that a sink takes and returns."""
         return np.dtype(object if self.dtype == "str" else self.dtype)
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole array."""
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
     @property
     def shard_bytes(self) -> int:
+        """The size of one full shard."""
         return math.prod(self.shards) * self.numpy_dtype.itemsize
 
 
@@ -73,6 +76,7 @@ class Layout:
 
     @property
     def groups(self) -> tuple[str, ...]:
+        """The names of the groups, in the order of their arrays."""
         return tuple(dict.fromkeys(array.group for array in self.arrays))
 
 
@@ -81,7 +85,7 @@ class Piece(NamedTuple):
 
     array: ArraySpec
     region: Region
-    values: NDArray[Any]
+    values: np.ndarray
 
 
 Block: TypeAlias = tuple[Piece, ...]
@@ -99,7 +103,7 @@ class Overlap(NamedTuple):
 
 
 def split_region(region: Region, tile: tuple[int, ...]) -> Iterator[Overlap]:
-    """`region`, cut at the edges of chunks or shards of the shape `tile`, in C order."""
+    """Cut `region` at the edges of chunks or shards of the shape `tile`, in C order."""
     if not region:
         yield Overlap((), (), (), ())
         return
@@ -118,14 +122,21 @@ def split_region(region: Region, tile: tuple[int, ...]) -> Iterator[Overlap]:
 
 
 def shard_regions(array: ArraySpec, region: Region) -> Iterator[Region]:
+    """Cut `region` at the edges of the array's shards."""
     return (overlap.in_array for overlap in split_region(region, array.shards))
 
 
 def shard_pieces(piece: Piece) -> Iterator[Piece]:
-    """Views of `piece`, one for each shard that it touches."""
+    """Yield a view of `piece` for each shard that it touches."""
     for overlap in split_region(piece.region, piece.array.shards):
         yield Piece(piece.array, overlap.in_array, piece.values[overlap.in_region or ...])
 
 
+def draw_nbytes(array: ArraySpec) -> int:
+    """Return the size of one draw of one chain, in an array that leads with (chain, draw)."""
+    return math.prod(array.shape[2:]) * array.numpy_dtype.itemsize
+
+
 def whole(shape: tuple[int, ...]) -> Region:
+    """Return the region that covers an array of this shape."""
     return tuple(slice(0, size) for size in shape)

@@ -16,7 +16,7 @@ from tracekit.format.arrays import Attributes
 _TAG = "$type"
 
 # Each type's name, class, and conversions to and from text. A subclass stands before its base.
-_AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+_AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
     "float": (float, lambda value: repr(float(value)), float),
     "complex": (complex, repr, complex),
     "bytes": (bytes, bytes.hex, bytes.fromhex),
@@ -30,7 +30,8 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _PLAIN_KEY = re.compile(r"(?!(?:coordinates|tracekit_manifest|CLASS|NAME)$)[^\W_][\w.-]{0,99}")
 
 
-def encode_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def encode_attrs(attrs: Mapping[str, object]) -> dict[str, object]:
+    """Return attributes as JSON, in which a value that JSON lacks is tagged with its type."""
     encoded = {}
     for key, value in attrs.items():
         if not isinstance(key, str):
@@ -42,12 +43,16 @@ def encode_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return encoded
 
 
-def decode_attrs(encoded: Mapping[str, Any]) -> dict[str, Any]:
+def decode_attrs(encoded: Mapping[str, object]) -> dict[str, object]:
+    """Return the attributes that `encode_attrs` was given."""
     return {key: _decode(value) for key, value in encoded.items()}
 
 
-def plain_attrs(encoded: Mapping[str, Any]) -> Attributes:
-    """What readers without tracekit see: text and numbers as they are, all else as JSON text."""
+def plain_attrs(encoded: Mapping[str, object]) -> Attributes:
+    """Return encoded attributes as readers without tracekit see them.
+
+    Text and numbers stay as they are, and all else becomes JSON text.
+    """
     return {
         key: _plain(value)
         for key, value in decode_attrs(encoded).items()
@@ -55,12 +60,13 @@ def plain_attrs(encoded: Mapping[str, Any]) -> Attributes:
     }
 
 
-def json_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    """Attributes as strict JSON, without their exact types."""
+def json_attrs(attrs: Mapping[str, object]) -> dict[str, object]:
+    """Return attributes as strict JSON, without their exact types."""
     return {key: _untyped(value) for key, value in attrs.items()}
 
 
-def _encode(value: Any, key: str) -> Any:
+def _encode(value: object, key: str) -> object:
+    """Return one value as tagged JSON. `key` names its attribute in a warning."""
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biufcmMU":
         items = array.astype("int64") if array.dtype.kind in "mM" else array
         return {
@@ -89,7 +95,8 @@ def _encode(value: Any, key: str) -> Any:
     return str(value)
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: object) -> Any:
+    """Return the value that `_encode` was given."""
     if isinstance(value, list):
         return [_decode(item) for item in value]
     if not isinstance(value, dict):
@@ -106,17 +113,17 @@ def _decode(value: Any) -> Any:
     return _COLLECTIONS[tag](content) if tag in _COLLECTIONS else _AS_TEXT[tag][2](content)
 
 
-def _plain(value: Any) -> str | int | float:
+def _plain(value: object) -> str | int | float:
+    """Return one value as a number or text that every format can hold."""
     value = _untyped(value)
-    if type(value) is int and abs(value) < 2**63:
-        return value
-    if type(value) is float:
+    if type(value) is float or (type(value) is int and abs(value) < 2**63):
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.replace("\0", "").encode(errors="backslashreplace").decode()
 
 
-def _untyped(value: Any) -> Any:
+def _untyped(value: object) -> object:
+    """Return one value as strict JSON, with text for whatever JSON lacks."""
     if isinstance(value, np.ndarray | np.generic):
         return _untyped((value.astype(str) if value.dtype.kind in "mM" else value).tolist())
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Where checkpoints lie: one array of bytes, in which each entry has two slots.
+"""Where a checkpoint is stored: in one array of bytes, in which each entry has two slots.
 
 A commit names the live slot, and the next state goes to the other. Slots are interleaved in
 stripes of one shard, so that a larger state only makes the array longer.
@@ -11,44 +11,55 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracekit.budget import KIB
 from tracekit.errors import DAMAGE_ADVICE, FormatError
 from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Piece, Region
+from tracekit.format.chunks import MIN_SHARD_BYTES
 from tracekit.format.manifest import Manifest, Saved
 from tracekit.format.state import Bytes, decode_state
 
-Reader = Callable[[ArraySpec, Region], NDArray[Any]]
+Reader = Callable[[ArraySpec, Region], np.ndarray]
 
 
 def state_array(layout: Layout) -> ArraySpec | None:
+    """Return the array that holds the checkpoint, if there is one yet."""
     return next((array for array in layout.arrays if array.role == "state"), None)
 
 
-def with_room(layout: Layout, entries: int, size: int, shard_bytes: int) -> Layout:
-    """`layout`, with slots that hold at least `size` bytes."""
+def with_slots(layout: Layout, entries: int, size: int, shard_bytes: int) -> Layout:
+    """Return `layout` with slots of at least `size` bytes for each of `entries` states."""
     old = state_array(layout)
     if old and size <= old.shape[0] // (2 * entries):
         return layout
     size += size // 16 + KIB  # a header's numbers vary in length
-    stripe = old.shards[0] if old else min(size, max(shard_bytes // 4, 128 * KIB))
+    stripe = old.shards[0] if old else min(size, max(shard_bytes // 4, MIN_SHARD_BYTES))
     shape = (2 * entries * math.ceil(size / stripe) * stripe,)
-    name, tile = "slots", (stripe,)
-    array = ArraySpec(STATE_GROUP, name, (name,), shape, "uint8", tile, tile, "state", name)
+    array = ArraySpec(
+        group=STATE_GROUP,
+        name="slots",
+        dims=("slots",),
+        shape=shape,
+        dtype="uint8",
+        chunks=(stripe,),
+        shards=(stripe,),
+        role="state",
+        label="slots",
+    )
     return dataclasses.replace(layout, arrays=(*(a for a in layout.arrays if a != old), array))
 
 
 def slot_pieces(
     array: ArraySpec, entries: int, entry: int, slot: int, parts: Iterable[Bytes]
 ) -> Iterator[Piece]:
-    """Whole stripes, so that whatever the slot held before is never read."""
+    """Yield an encoded state in whole stripes, so that what the slot held before is never read."""
     size, regions = array.shards[0], _stripes(array, entries, entry, slot)
     stripe, filled = np.zeros(size, np.uint8), 0
     for part in parts:
         while len(part):
             taken, part = part[: size - filled], part[size - filled :]
-            stripe[filled : (filled := filled + len(taken))] = taken
+            stripe[filled : filled + len(taken)] = taken
+            filled += len(taken)
             if filled == size:
                 yield Piece(array, next(regions), stripe)
                 stripe, filled = np.zeros(size, np.uint8), 0
@@ -56,7 +67,8 @@ def slot_pieces(
         yield Piece(array, next(regions), stripe)
 
 
-def summarise(slot: int, parts: Iterable[Bytes]) -> Saved:
+def describe_saved(slot: int, parts: Iterable[Bytes]) -> Saved:
+    """Return the manifest's entry for an encoded state in this slot."""
     size = checksum = 0
     for part in parts:
         size, checksum = size + len(part), zlib.crc32(part.data, checksum)
@@ -64,13 +76,14 @@ def summarise(slot: int, parts: Iterable[Bytes]) -> Saved:
 
 
 def saved_pieces(manifest: Manifest, entry: int, read: Reader) -> Iterator[Piece]:
-    """The stripes of an entry's live slot. Raises at the end if they are not what was saved."""
+    """Yield the stripes of an entry's live slot, and raise at the end if they fail its checksum."""
     saved, array = manifest.checkpoint[entry], state_array(manifest.layout)
     if saved is None or array is None:
         return
     checksum, regions = 0, _stripes(array, len(manifest.checkpoint), entry, saved.slot)
     for start in range(0, saved.size, array.shards[0]):
-        piece = Piece(array, region := next(regions), np.ascontiguousarray(read(array, region)))
+        region = next(regions)
+        piece = Piece(array, region, np.ascontiguousarray(read(array, region)))
         checksum = zlib.crc32(piece.values[: saved.size - start].data, checksum)
         yield piece
     if checksum != saved.checksum:
@@ -78,13 +91,14 @@ def saved_pieces(manifest: Manifest, entry: int, read: Reader) -> Iterator[Piece
 
 
 def load_state(manifest: Manifest, entry: int, read: Reader) -> Any:
-    """None if the entry was never saved."""
+    """Return the state in an entry of the checkpoint, or None if it was never saved."""
     if not any(manifest.checkpoint[entry : entry + 1]):
         return None
     return decode_state(np.concatenate([p.values for p in saved_pieces(manifest, entry, read)]))
 
 
 def _stripes(array: ArraySpec, entries: int, entry: int, slot: int) -> Iterator[Region]:
+    """Yield the regions of a slot's stripes, in order."""
     size = array.shards[0]
     for start in range((2 * entry + slot) * size, array.shape[0], 2 * entries * size):
         yield (slice(start, start + size),)

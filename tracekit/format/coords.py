@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from tracekit.errors import InputError
 from tracekit.format.arrays import NUMERIC_DTYPES, Attributes
@@ -19,16 +18,17 @@ _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nan
 class Labels:
     """One array of labels, ready to store."""
 
-    values: NDArray[Any]
+    values: np.ndarray
     attrs: Attributes = field(default_factory=dict)
 
     @property
     def dtype(self) -> str:
+        """The dtype as an `ArraySpec` names it."""
         return "str" if self.values.dtype == object else self.values.dtype.name
 
 
-def encode_coord(dim: str, labels: Any) -> dict[str, Labels]:
-    """The labels of `dim` under its own name, or each level of a MultiIndex under the level's."""
+def encode_coord(dim: str, labels: object) -> dict[str, Labels]:
+    """Return the labels of `dim` by its name or, for a MultiIndex, by those of its levels."""
     try:
         index = _as_index(labels)
         if not isinstance(index, pd.MultiIndex):
@@ -44,26 +44,27 @@ def encode_coord(dim: str, labels: Any) -> dict[str, Labels]:
         ) from error
 
 
-def decode_coord(values: NDArray[Any], attrs: Attributes) -> Any:
-    """The labels as a pandas index."""
+def decode_coord(values: np.ndarray, attrs: Attributes) -> pd.Index:
+    """Return stored labels as a pandas index."""
     if "tracekit_period" in attrs:
         return pd.PeriodIndex.from_ordinals(values, freq=str(attrs["tracekit_period"]))
-    if "tracekit_dtype" not in attrs:
-        return pd.Index(values, dtype=values.dtype)
-    index = pd.Index(values.view(str(attrs["tracekit_dtype"])))
+    if "tracekit_dtype" in attrs:
+        values = values.view(str(attrs["tracekit_dtype"]))
+    index: pd.Index = pd.Index(values, dtype=values.dtype)
     if "tracekit_timezone" in attrs:
         zone = str(attrs["tracekit_timezone"])
-        return pd.DatetimeIndex(index).tz_localize("UTC").tz_convert(zone)
+        index = pd.DatetimeIndex(index).tz_localize("UTC").tz_convert(zone)
     return index
 
 
-def as_stored(dim: str, labels: Any) -> "pd.Index[Any]":
+def as_stored(dim: str, labels: object) -> pd.Index:
     """Return the labels as a trace would give them back."""
     levels = [decode_coord(each.values, each.attrs) for each in encode_coord(dim, labels).values()]
     return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
 
 
-def _as_index(labels: Any) -> "pd.Index[Any]":
+def _as_index(labels: Any) -> pd.Index:
+    """Return labels as a pandas index, whatever kind of sequence they come in."""
     if isinstance(labels, pd.Index):
         return labels
     if hasattr(labels, "to_index"):  # an xarray coordinate
@@ -73,11 +74,12 @@ def _as_index(labels: Any) -> "pd.Index[Any]":
     if hasattr(labels, "__array_namespace__"):  # NumPy's and JAX's arrays
         labels = np.asarray(labels)
         labels = labels.astype("float32") if labels.dtype == "float16" else labels
-    index: pd.Index[Any] = pd.Index(labels)
+    index: pd.Index = pd.Index(labels)
     return index
 
 
-def _encode_index(index: "pd.Index[Any]") -> Labels:
+def _encode_index(index: pd.Index) -> Labels:
+    """Encode a flat index, or raise a `TypeError` or `ValueError` that says why it cannot be."""
     if isinstance(index, pd.CategoricalIndex):
         index = pd.Index(list(index))
     if isinstance(index, pd.PeriodIndex):
@@ -98,6 +100,7 @@ def _encode_index(index: "pd.Index[Any]") -> Labels:
 
 
 def _encode_times(index: pd.DatetimeIndex | pd.TimedeltaIndex) -> Labels:
+    """Encode dates or durations as integers with CF units."""
     attrs = {"units": _UNITS[index.unit]}
     if isinstance(index, pd.DatetimeIndex):
         attrs = {"units": f"{attrs['units']} since 1970-01-01", "calendar": "proleptic_gregorian"}

@@ -1,8 +1,8 @@
-"""The one document that says what a trace holds. Replacing it is what a commit is."""
+"""The manifest: the one document that says what a trace holds. A commit replaces it."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -12,6 +12,11 @@ from tracekit.format.attrs import decode_attrs
 from tracekit.validation import describe
 
 FORMAT_VERSION = 1
+
+# A manifest may come from anywhere, and these are far beyond what tracekit writes.
+_MAX_SIZE = 2**63 - 1
+_MAX_SHARD_BYTES = 2**30  # reading allocates a shard
+_MAX_LABEL_BYTES = 2**34  # opening a group reads its labels
 
 _SIGNS_OF_DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError),
@@ -31,7 +36,10 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """A sink stores `to_json()`, and gives back `Manifest.from_json(text)`."""
+    """The contents of a trace at one commit.
+
+    A sink stores `to_json()`, and gives back `Manifest.from_json(text)`.
+    """
 
     id: str
     """Made when the trace is created, so that a reader can tell that it was overwritten."""
@@ -39,15 +47,16 @@ class Manifest:
     layout: Layout
     counts: Mapping[str, tuple[int, ...]]
     """For each group of draws, how many are committed in each chain."""
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Mapping[str, object] = field(default_factory=dict)
     """The user's attributes with their exact types, as tagged JSON."""
     run: Mapping[str, Any] = field(default_factory=dict)
     """The sampler's settings, as JSON."""
     fingerprint: Mapping[str, Any] = field(default_factory=dict)
-    """What else must be the same for the run to go on, as JSON."""
+    """What else must be the same for the run to be resumed, as JSON."""
     progress: Mapping[str, Any] = field(default_factory=dict)
     """How far the sampler had come at the checkpoint, and why it ended, as JSON."""
     checkpoint: tuple[Saved | None, ...] = ()
+    """The live slot of each entry of the checkpoint, or None for one that was never saved."""
     derived: Mapping[str, str] = field(default_factory=dict)
     """The groups that were added after sampling, each with a token that is new each time."""
     writer: str = ""
@@ -56,7 +65,7 @@ class Manifest:
     """For each time that a resume took draws back, the first such draw of each group."""
 
     def shape_of(self, array: ArraySpec) -> tuple[int, ...]:
-        """The part of `array` that is committed in every chain."""
+        """Return the shape of the part of `array` that is committed in every chain."""
         counts = self.counts.get(array.group)
         return tuple(
             min(counts) if counts and dim == "draw" else size
@@ -64,34 +73,50 @@ class Manifest:
         )
 
     def sampled_arrays(self) -> list[ArraySpec]:
-        """The draws that the sampler itself appends."""
+        """Return the arrays of draws that the sampler itself appends, unlike those added later."""
         drawn = (array for array in self.layout.arrays if array.role == "draws")
         return [
             a for a in drawn if a.group not in self.derived and not a.group.startswith(STAND_IN)
         ]
 
     def to_json(self) -> str:
-        layout = {"attrs": self.layout.attrs, "arrays": [vars(a) for a in self.layout.arrays]}
-        document = {"format_version": FORMAT_VERSION, **vars(self), "layout": layout}
+        """Return the stored document. Its keys are the format, whatever the fields are called."""
+        arrays = [_array_to_json(array) for array in self.layout.arrays]
+        document = {
+            "format_version": FORMAT_VERSION,
+            "id": self.id,
+            "status": self.status,
+            "layout": {"attrs": self.layout.attrs, "arrays": arrays},
+            "counts": self.counts,
+            "attrs": self.attrs,
+            "run": self.run,
+            "fingerprint": self.fingerprint,
+            "progress": self.progress,
+            "checkpoint": [s and [s.slot, s.size, s.checksum] for s in self.checkpoint],
+            "derived": self.derived,
+            "writer": self.writer,
+            "rewinds": self.rewinds,
+        }
         return json.dumps(document, allow_nan=False, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Manifest":
+        """Parse a stored document, or raise a `FormatError` if it is damaged or too new."""
         try:
             document = json.loads(text, parse_constant=_finite, parse_float=_finite)
             _check_version(document["format_version"])
-            arrays = tuple(_parse_array(entry) for entry in document["layout"]["arrays"])
+            arrays = tuple(map(_array_from_json, document["layout"]["arrays"]))
             manifest = cls(
                 id=str(document["id"]),
                 status=document["status"],
-                layout=Layout(arrays, dict(document["layout"]["attrs"])),
+                layout=Layout(arrays, dict(document["layout"].get("attrs", {}))),
                 counts={group: _sizes(row, 0) for group, row in document["counts"].items()},
-                attrs=dict(document["attrs"]),
-                run=dict(document["run"]),
-                fingerprint=dict(document["fingerprint"]),
-                progress=dict(document["progress"]),
-                checkpoint=tuple(map(_parse_saved, document["checkpoint"])),
-                derived=dict(document["derived"]),
+                attrs=dict(document.get("attrs", {})),
+                run=dict(document.get("run", {})),
+                fingerprint=dict(document.get("fingerprint", {})),
+                progress=dict(document.get("progress", {})),
+                checkpoint=tuple(map(_saved_from_json, document.get("checkpoint", ()))),
+                derived=dict(document.get("derived", {})),
                 writer=str(document.get("writer", "")),
                 rewinds=tuple(map(dict, document.get("rewinds", ()))),
             )
@@ -104,7 +129,8 @@ class Manifest:
         return manifest
 
 
-def _check_version(version: Any) -> None:
+def _check_version(version: int) -> None:
+    """Raise a `FormatError` if the trace is in a newer format than this code reads."""
     if _sizes([version], 1)[0] > FORMAT_VERSION:
         raise FormatError(
             f"The trace is in format {version}, and this tracekit reads up to format "
@@ -113,29 +139,52 @@ def _check_version(version: Any) -> None:
 
 
 def _finite(text: str) -> float:
+    """Parse a JSON number, refusing NaN and infinity."""
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is not a finite number")
     return number
 
 
-def _sizes(values: Any, least: int) -> tuple[int, ...]:
-    if not all(type(value) is int and least <= value < 2**63 for value in values):
+def _sizes(values: Collection[int], least: int) -> tuple[int, ...]:
+    """Return whole numbers of at least `least` as a tuple, or raise a `ValueError`."""
+    if not all(type(value) is int and least <= value <= _MAX_SIZE for value in values):
         raise ValueError(f"{values!r} are not sizes")
     return tuple(values)
 
 
-def _name(name: Any) -> str:
-    # Names become paths, and a manifest may come from anywhere.
+def _name(name: object) -> str:
+    """Return a name if it is safe as part of a path, or raise a `ValueError`."""
     if not isinstance(name, str) or not name or name[0] == "." or set(name) & set("/\\\0"):
         raise ValueError(f"{name!r} is not a stored name")
     return name
 
 
-def _parse_saved(row: Any) -> Saved | None:
-    return None if row is None else Saved(*_sizes(row, 0))
+def _saved_from_json(row: list[int] | None) -> Saved | None:
+    """Parse one entry of the checkpoint."""
+    if row is None:
+        return None
+    slot, size, checksum = _sizes(row, 0)
+    return Saved(slot=slot, size=size, checksum=checksum)
 
 
-def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
+def _array_to_json(array: ArraySpec) -> dict[str, object]:
+    """Return an array's entry in the stored document."""
+    return {
+        "group": array.group,
+        "name": array.name,
+        "dims": array.dims,
+        "shape": array.shape,
+        "dtype": array.dtype,
+        "chunks": array.chunks,
+        "shards": array.shards,
+        "role": array.role,
+        "label": array.label,
+        "attrs": array.attrs,
+    }
+
+
+def _array_from_json(entry: Mapping[str, Any]) -> ArraySpec:
+    """Parse an array's entry, or raise a `ValueError` if no reader could use it."""
     array = ArraySpec(
         group=_name(entry["group"]),
         name=_name(entry["name"]),
@@ -145,21 +194,19 @@ def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
         chunks=_sizes(entry["chunks"], 1),
         shards=_sizes(entry["shards"], 1),
         role=entry["role"],
-        label=str(entry["label"]),
-        attrs=dict(entry["attrs"]),
+        label=str(entry.get("label", entry["name"])),
+        attrs=dict(entry.get("attrs", {})),
     )
     if array.dtype not in (*NUMERIC_DTYPES, "str") or array.role not in get_args(Role):
         raise ValueError(f"{array.path} has an unknown dtype or role")
     if len({len(array.dims), len(array.shape), len(array.chunks), len(array.shards)}) > 1:
-        raise ValueError(f"{array.path} has no one number of dimensions")
+        raise ValueError(f"{array.path} has tiles or dims that do not match its shape")
     if array.role == "draws" and array.dims[:2] != ("chain", "draw"):
         raise ValueError(f"{array.path} does not lead with chain and draw")
-    # Reading allocates a shard, and opening a group its labels.
-    labels = array.nbytes if array.role == "coordinate" else 0
+    limit = _MAX_LABEL_BYTES if array.role == "coordinate" else _MAX_SIZE
     if (
-        array.shard_bytes > 2**30
-        or labels > 2**34
-        or array.nbytes >= 2**63
+        array.shard_bytes > _MAX_SHARD_BYTES
+        or array.nbytes > limit
         or len(array.shape) > MAX_DIMENSIONS
     ):
         raise ValueError(f"{array.path} is absurdly large")
@@ -169,11 +216,12 @@ def _parse_array(entry: Mapping[str, Any]) -> ArraySpec:
 
 
 def _check_consistent(manifest: Manifest) -> None:
+    """Raise a `ValueError` if the arrays, their coordinates and the counts disagree."""
     if manifest.status not in get_args(Status):
         raise ValueError(f"unknown status {manifest.status!r}")
     chains, arrays = len(manifest.counts["posterior"]), manifest.layout.arrays
     if not chains or any(len(counts) != chains for counts in manifest.counts.values()):
-        raise ValueError("its groups have no one number of chains")
+        raise ValueError("its groups differ in their number of chains")
     for names in ([a.path for a in arrays], [(a.group, a.label) for a in arrays]):
         if len(set(names)) < len(arrays):
             raise ValueError("two of its arrays have one name")

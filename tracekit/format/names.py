@@ -5,12 +5,12 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-_LONGEST = 120  # bytes; file systems and netCDF stop at 255
+_MAX_NAME_BYTES = 120  # file systems and netCDF stop at 255
 _UNSAFE = re.compile(r'[:*?"<>|#%]|^[. ]|[. ]$')
 
 
 def stored_names(labels: Iterable[str], without_spaces: Iterable[str] = ()) -> dict[str, str]:
-    """A distinct stored name for each label, also where the file system ignores case.
+    """Return a distinct stored name for each label, also where the file system ignores case.
 
     A label that is safe keeps its spelling, unless an earlier one has taken it.
     """
@@ -27,12 +27,14 @@ def stored_names(labels: Iterable[str], without_spaces: Iterable[str] = ()) -> d
 
 
 def _safe(label: str) -> str:
+    """Return a label without the characters that some file system or format refuses."""
     name = unicodedata.normalize("NFC", label).replace("/", ".").replace("\\", ".")
     name = "".join(char if char.isprintable() else "_" for char in name)
-    name = name.encode()[:_LONGEST].decode(errors="ignore")
+    name = name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     name = re.sub("^__+", "_", _UNSAFE.sub("_", name))  # Zarr reserves the prefix "__"
     return name.replace(".", "_") if _folded(name) == "zarr.json" else name
 
 
 def _folded(name: str) -> str:
+    """Return the form in which a file system that ignores case compares names."""
     return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())

@@ -5,10 +5,9 @@ import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracekit.budget import MIB
 from tracekit.format.arrays import ArraySpec, Piece, whole
@@ -37,7 +36,7 @@ class Sealed(NamedTuple):
 class _Buffer:
     array: ArraySpec
     start: int
-    values: NDArray[Any]
+    values: np.ndarray
 
     @property
     def stop(self) -> int:
@@ -87,7 +86,7 @@ class ShardBuffers:
             total += _nbytes(array, lane, self._edge(array, at + draws - 1) - covered)
         return total
 
-    def take(self, lane: Lane, values: Mapping[str, NDArray[Any]], part: slice) -> None:
+    def take(self, lane: Lane, values: Mapping[str, np.ndarray], part: slice) -> None:
         """Copy `part` of each array's draws, which is one of `parts`.
 
         The count moves only after every copy, and a buffer is queued before it is forgotten, so
@@ -152,7 +151,7 @@ class ShardBuffers:
             del self._open[lane]
 
 
-def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Large buffers bypass malloc, whose leftovers would add to them by as much again."""
     size = math.prod(shape) * dtype.itemsize
     if size < MIB:
@@ -163,7 +162,7 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def _heights(phases: Iterable[list[ArraySpec]], plan: WritePlan) -> dict[str, int]:
     """A shard's height, or less if the trace was laid out for a larger budget than this one."""
     heights: dict[str, int] = {}
-    lane = Lane(False, range(plan.arrival.active))
+    lane = Lane(False, range(plan.pattern.active))
     for arrays in phases:
         row = sum(_nbytes(array, lane, array.shards[1]) for array in arrays)
         room = (plan.queue_bytes - sum(_nbytes(array, lane, 1) for array in arrays)) // 2

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tracekit.format.arrays import Piece
-from tracekit.format.checkpoint import with_room
+from tracekit.format.checkpoint import with_slots
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import lay_out
 from tracekit.format.manifest import Manifest
 from tracekit.protocol import TraceSink
 from tracekit.registry import sink_errors
-from tracekit.schema import Schema
+from tracekit.schema import Schema, tagged_attrs
 from tracekit.write.destination import (
     UNWRITABLE_ADVICE,
     Destination,
@@ -38,9 +38,9 @@ def create_trace(
     blueprint = lay_out(schema, plan)
     layout = blueprint.layout
     if state_bytes:
-        layout = with_room(layout, entries, state_bytes, plan.shard_bytes)
+        layout = with_slots(layout, entries, state_bytes, plan.shard_bytes)
     counts = {a.group: (0,) * schema.chains for a in layout.arrays if a.role == "draws"}
-    fields |= {"attrs": schema._tagged_attrs, "checkpoint": (None,) * entries}
+    fields |= {"attrs": tagged_attrs(schema), "checkpoint": (None,) * entries}
     manifest = Manifest(uuid.uuid4().hex, "running", layout, counts, **fields)
     return start_trace(destination, manifest, blueprint.fixed_pieces(), plan.shard_bytes)
 

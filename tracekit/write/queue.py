@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from numpy.typing import NDArray
+import numpy as np
 
 from tracekit.budget import format_size
 from tracekit.errors import (
@@ -73,7 +73,7 @@ class WriteQueue:
         return not self._ended
 
     def put(
-        self, lane: Lane, values: Mapping[str, NDArray[Any]], timeout: float | None = None
+        self, lane: Lane, values: Mapping[str, np.ndarray], timeout: float | None = None
     ) -> None:
         """Copy in draws, by array path and led by (chain, draw), waiting while there is no room."""
         draws = next(iter(values.values())).shape[1]
@@ -141,8 +141,8 @@ class WriteQueue:
     # The producer's side. All of it runs under the lock.
 
     def _split(
-        self, lane: Lane, values: Mapping[str, NDArray[Any]]
-    ) -> list[tuple[Lane, Mapping[str, NDArray[Any]]]]:
+        self, lane: Lane, values: Mapping[str, np.ndarray]
+    ) -> list[tuple[Lane, Mapping[str, np.ndarray]]]:
         """The lane as it is, or chain by chain if they are out of step or too large together."""
         counts = self.staging.counts[lane.warmup][lane.chains.start : lane.chains.stop]
         if len(set(counts)) == 1 and self.staging.row_bytes(lane) <= self._capacity(lane):
@@ -156,7 +156,7 @@ class WriteQueue:
         ]
 
     def _feed(
-        self, lane: Lane, values: Mapping[str, NDArray[Any]], draws: int, *, wait: bool
+        self, lane: Lane, values: Mapping[str, np.ndarray], draws: int, *, wait: bool
     ) -> None:
         for part in self.staging.parts(lane, draws):
             if wait:
@@ -182,7 +182,7 @@ class WriteQueue:
 
     def _capacity(self, lane: Lane) -> int:
         """Every chain fills its buffers while one lane's are written; more would be no faster."""
-        chains = self._plan.arrival.active + len(lane.chains)
+        chains = self._plan.pattern.active + len(lane.chains)
         return min(chains * self._chain_bytes, self._plan.queue_bytes)
 
     def _make_room(self, needed: Callable[[], int], lane: Lane, deadline: float) -> bool:

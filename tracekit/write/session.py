@@ -9,7 +9,13 @@ from typing import Any
 from tracekit.budget import KIB
 from tracekit.errors import FormatError, TargetError
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region
-from tracekit.format.checkpoint import load_state, slot_pieces, state_array, summarise, with_room
+from tracekit.format.checkpoint import (
+    describe_saved,
+    load_state,
+    slot_pieces,
+    state_array,
+    with_slots,
+)
 from tracekit.format.manifest import Manifest, Saved
 from tracekit.format.regions import committed_regions
 from tracekit.format.state import Bytes
@@ -66,10 +72,10 @@ class WriteSession:
     def save(self, entry: int, parts: Sequence[Bytes]) -> None:
         """Store an encoded state beside the committed one. The next commit makes it count."""
         checkpoint, live = list(self._pending.checkpoint), self.committed.checkpoint[entry]
-        saved = checkpoint[entry] = summarise(1 - live.slot if live else 0, parts)
+        saved = checkpoint[entry] = describe_saved(1 - live.slot if live else 0, parts)
         # The first state sets the size of the stripes, and later ones may be far larger.
         size = saved.size if state_array(self._pending.layout) else max(saved.size, 64 * KIB)
-        layout = with_room(self._pending.layout, len(checkpoint), size, self.block_bytes)
+        layout = with_slots(self._pending.layout, len(checkpoint), size, self.block_bytes)
         if layout is not self._pending.layout:
             self.declare(layout)
         array = state_array(layout)
