@@ -11,7 +11,7 @@ DAMAGE_ADVICE = (
 
 
 class TracekitError(Exception):
-    """The base of every error of ours. The message says what to do next."""
+    """The base class of all tracekit's errors. Each message says what to do next."""
 
 
 class InputError(TracekitError, ValueError):
@@ -19,7 +19,7 @@ class InputError(TracekitError, ValueError):
 
 
 class BudgetError(InputError):
-    """The memory budget cannot be met. `smallest` is the least that can, in bytes."""
+    """The memory budget is too small. `smallest` is the smallest one that works, in bytes."""
 
     def __init__(self, message: str, smallest: int = 0) -> None:
         super().__init__(message)
@@ -27,11 +27,11 @@ class BudgetError(InputError):
 
 
 class ModelError(TracekitError):
-    """The model cannot be sampled."""
+    """The model cannot be sampled. If the model itself raised an error, that is `__cause__`."""
 
 
 class TargetError(TracekitError):
-    """The target is missing, taken, locked, too small, or not a trace."""
+    """The target is missing, taken, locked, too small, not a trace, or out of a worker's reach."""
 
 
 class NoTraceError(TargetError):
@@ -39,11 +39,11 @@ class NoTraceError(TargetError):
 
 
 class ResumeError(TargetError):
-    """The target holds a run that this call cannot go on with. Nothing was changed."""
+    """The target holds a run that this call cannot resume. Nothing was changed."""
 
 
 class SinkError(TracekitError):
-    """A sink cannot be found or loaded, or failed while reading or writing."""
+    """A sink cannot be found or loaded, failed to read or write, or stalled and was given up."""
 
 
 class ClusterError(TracekitError):
@@ -51,7 +51,10 @@ class ClusterError(TracekitError):
 
 
 class FormatError(TracekitError):
-    """The target is a trace, but it is damaged or in a newer format."""
+    """The target is a trace, but it is damaged or in a newer format.
+
+    The error for stored values that cannot be read is also a `SinkError`.
+    """
 
 
 class DamageError(FormatError, SinkError):
@@ -63,7 +66,7 @@ class StalledError(SinkError):
 
 
 class BackpressureTimeout(TracekitError, TimeoutError):
-    """The sink made no room for a block in time. None of the block was taken."""
+    """`TraceWriter.append` found no room for a block within its timeout, and took none of it."""
 
 
 class MissingGroupError(TracekitError, KeyError, AttributeError):
@@ -74,7 +77,7 @@ class MissingGroupError(TracekitError, KeyError, AttributeError):
 
 
 class TracekitWarning(UserWarning):
-    """The run goes on, or has ended, but something deserves a look."""
+    """The call could continue, but something about it or its result should be checked."""
 
 
 held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
@@ -82,7 +85,7 @@ held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", defaul
 
 
 def warn(message: str) -> None:
-    """As from the user's own line."""
+    """Issue a `TracekitWarning` that points to the user's own line of code."""
     if (held := held_warnings.get()) is not None:
         held.append(message)
         return

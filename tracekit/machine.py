@@ -13,15 +13,19 @@ core_limit: ContextVar[int | None] = ContextVar("core_limit", default=None)
 
 
 def cores() -> int:
+    """Return how many cores this process should use, within `core_limit`."""
     return min(all_cores(), core_limit.get() or all_cores())
 
 
 def all_cores() -> int:
-    """A scheduler often grants fewer than the machine has."""
+    """Return how many cores this process may run on. A scheduler often grants only some."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def release_free_memory() -> None:
-    """Compiling leaves over 100 MiB behind, and a library's threads each a copy of its buffers."""
+    """Return freed memory to the operating system.
+
+    Compiling leaves over 100 MiB behind, and each thread of a library a copy of its buffers.
+    """
     if _malloc_trim is not None:
         _malloc_trim(0)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+import numpy as np
 import pluggy
-from numpy.typing import NDArray
 
 from tracekit.format.arrays import ArraySpec, Block, Layout, Region
 from tracekit.format.manifest import Manifest
@@ -28,7 +28,7 @@ class TraceSink(Protocol):
     """
 
     def manifest(self) -> Manifest | None:
-        """The last committed manifest, as stored now, or None if nothing was committed.
+        """Return the last committed manifest, as stored now, or None if nothing was committed.
 
         Raises `TargetError` if the target holds something that is not a trace.
         """
@@ -52,14 +52,14 @@ class TraceSink(Protocol):
         """Make all earlier appends durable, then replace the manifest atomically."""
 
     def finalize(self, manifest: Manifest) -> None:
-        """The last commit, after which any reader of the format sees `manifest.shape_of(array)`.
+        """Commit for the last time, so any reader of the format sees `manifest.shape_of(array)`.
 
         Reads no draws, unless the run ended short and the format cannot shrink in place.
         Draws of chains that ran ahead of the others stay readable by `read`.
         """
 
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
-        """One appended region. Damage is an error, never a fill value."""
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Read one appended region. Damage is an error, never a fill value."""
 
     def clear(self) -> None:
         """Remove the trace, if any, manifest first, and nothing that is not part of it."""
@@ -108,13 +108,13 @@ class EditableSink(TraceSink, Protocol):
     """
 
     def added_groups(self) -> list[str]:
-        """The groups that are not in the manifest, each after its parent."""
+        """List the groups that are not in the manifest, each after its parent."""
 
     def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
-        """The added attributes of a group, under "", and of the manifest's arrays in it."""
+        """Return the added attributes of a group, under "", and of the manifest's arrays in it."""
 
     def added_variables(self, group: str) -> "xr.Dataset | None":
-        """The variables of a group that are not in the manifest, to be read on demand."""
+        """Open the variables of a group that are not in the manifest, to be read on demand."""
 
     def store_additions(
         self,
@@ -131,10 +131,13 @@ class SinkInfo:
     """What a plugin says about one sink. Making it must not import the backend."""
 
     name: str
+    """The name by which a user chooses it."""
     open: Callable[[Target, bool], TraceSink]
     """`open(target, writable)`. It destroys nothing, and for a reader it creates nothing."""
     protocol_version: int
+    """The version of the protocol that the adapter was written for, which is 1."""
     description: str = ""
+    """One line for `tracekit sinks` to show."""
     suffixes: tuple[str, ...] = ()
     """Endings, such as ".zarr", that select this sink when the user names none."""
     schemes: tuple[str, ...] = ()
@@ -161,10 +164,12 @@ class SinkInfo:
     """Whether finalizing a run that ended short copies it. A large one is then only committed."""
 
     def reaches(self, scheme: str | None) -> bool:
+        """Return whether the sink can use a URL of this scheme. None stands for a local path."""
         return scheme is None or scheme in self.schemes or "*" in self.schemes
 
     @property
     def remote(self) -> bool:
+        """Whether the sink can reach any URL."""
         return bool(self.schemes)
 
 

@@ -23,7 +23,7 @@ def errors_without_secrets(target: Target) -> Iterator[None]:
         secrets = _secrets_of(target)
         if target.scheme is None and not secrets:
             raise
-        texts = ["".join(traceback.format_exception_only(each)) for each in _chain(error)]
+        texts = ["".join(traceback.format_exception_only(each)) for each in _linked_errors(error)]
         if all(_redacted(text, secrets) == text for text in texts):
             raise
         clean: Exception = OSError(_redacted(f"{type(error).__name__}: {error}", secrets))
@@ -35,7 +35,8 @@ def errors_without_secrets(target: Target) -> Iterator[None]:
             clean.__context__ = None  # `from None` would only hide it from some reporters
 
 
-def _chain(error: BaseException) -> list[BaseException]:
+def _linked_errors(error: BaseException) -> list[BaseException]:
+    """Return an error with its causes, contexts and group members, which a traceback shows."""
     found = [error]
     for each in found:
         members = getattr(each, "exceptions", ()) if isinstance(each, BaseExceptionGroup) else ()
@@ -45,6 +46,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _redacted(text: str, secrets: list[str]) -> str:
+    """Return the text without these secrets, and without the credentials of any URL."""
     text = without_credentials(text)
     for secret in secrets:
         text = text.replace(secret, "***")
@@ -65,6 +67,7 @@ def _secrets_of(target: Target) -> list[str]:
 
 
 def _secret_options(options: Mapping[str, object], *, all_secret: bool = False) -> Iterator[str]:
+    """Yield the text of each option whose name, or whose parent's name, suggests a secret."""
     for name, value in options.items():
         is_secret = all_secret or bool(_SECRET_NAME.search(str(name)))
         if isinstance(value, Mapping):

@@ -25,30 +25,36 @@ class InstalledSink:
 
 
 class _Hooks:
+    """The one hook that a plugin implements."""
+
     @pluggy.HookspecMarker("tracekit")
     def tracekit_sinks(self) -> list[SinkInfo]:  # type: ignore[empty-body]
-        """The sinks that this plugin provides."""
+        """Return the sinks that this plugin provides."""
 
 
 def sinks() -> dict[str, InstalledSink]:
-    """Every installed sink by name, broken ones too. No backend is imported."""
+    """Return every installed sink by name, without importing any backend.
+
+    Each has a `name`, a `provider` and its `SinkInfo` as `info`. For one that cannot be used,
+    `problem` says why.
+    """
     found: dict[str, InstalledSink] = {}
     for entry in entry_points(group="tracekit"):
         for sink in _load(entry):
-            if (rival := found.get(sink.name)) is not None:
-                providers = f"{rival.provider} and {sink.provider}"
+            if (other := found.get(sink.name)) is not None:
+                providers = f"{other.provider} and {sink.provider}"
                 problem = f"it is provided by both {providers}. Uninstall one of them."
-                sink = InstalledSink(sink.name, providers, rival.info or sink.info, problem)
+                sink = InstalledSink(sink.name, providers, other.info or sink.info, problem)
             found[sink.name] = sink
     return dict(sorted(found.items()))
 
 
 def choose_sink(target: Target, sink: str | SinkInfo | None) -> SinkInfo:
-    """The sink that was asked for, or else the one that the target's ending or scheme selects."""
+    """Return the sink that was asked for, or else the one that the target's name selects."""
     if isinstance(sink, SinkInfo):
-        chosen = _vetted(sink, "the caller")
+        chosen = _check_version(sink, "the caller")
     elif sink is None:
-        chosen = _select(target, sinks())
+        chosen = _select_by_name(target, sinks())
     elif isinstance(sink, str):
         installed = sinks()
         if sink not in installed:
@@ -68,7 +74,7 @@ def choose_sink(target: Target, sink: str | SinkInfo | None) -> SinkInfo:
 
 @contextlib.contextmanager
 def sink_errors(doing: str, advice: str) -> Iterator[None]:
-    """Turn a backend's exception into one of ours that says what was going on."""
+    """Turn a backend's exception into a `SinkError`: "Could not {doing}: {cause}. {advice}"."""
     try:
         with preserve_interrupts():
             yield
@@ -81,7 +87,7 @@ def sink_errors(doing: str, advice: str) -> Iterator[None]:
 
 
 def _load(entry: EntryPoint) -> list[InstalledSink]:
-    """One plugin's sinks. It has a manager of its own, so that its faults stay its own."""
+    """Load one plugin's sinks, with a manager of its own so that its faults affect no other."""
     provider = f"{entry.dist.name if entry.dist else entry.name} ({entry.value})"
     try:
         manager = pluggy.PluginManager("tracekit")
@@ -90,13 +96,14 @@ def _load(entry: EntryPoint) -> list[InstalledSink]:
         infos = [info for result in manager.hook.tracekit_sinks() for info in result]
         if not infos or not all(isinstance(info, SinkInfo) for info in infos):
             raise TypeError("it needs a tracekit_sinks() hook that returns a list of SinkInfo")
-        return [_vetted(info, provider) for info in infos]
+        return [_check_version(info, provider) for info in infos]
     except (Exception, SystemExit) as error:
         problem = f"{provider} failed to load ({describe(error)}). Repair or uninstall it."
         return [InstalledSink(entry.name, provider, None, problem)]
 
 
-def _vetted(info: SinkInfo, provider: str) -> InstalledSink:
+def _check_version(info: SinkInfo, provider: str) -> InstalledSink:
+    """Describe a sink, with a problem if it was written for another version of the protocol."""
     problem = None
     if info.protocol_version != PROTOCOL_VERSION:
         problem = (
@@ -106,7 +113,8 @@ def _vetted(info: SinkInfo, provider: str) -> InstalledSink:
     return InstalledSink(info.name, provider, info, problem)
 
 
-def _select(target: Target, installed: dict[str, InstalledSink]) -> InstalledSink:
+def _select_by_name(target: Target, installed: dict[str, InstalledSink]) -> InstalledSink:
+    """Return the one sink that takes the target's ending or, failing that, its scheme."""
     name = str(target).rstrip("/").lower()
     known = [(sink, sink.info) for sink in installed.values() if sink.info]
     matches = [sink for sink, info in known if name.endswith(tuple(info.suffixes))]

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 from tracekit.errors import SinkError, StalledError, TracekitWarning, warn
 from tracekit.protocol import SinkInfo, TraceSink
@@ -37,16 +37,16 @@ def open_reader(info: SinkInfo, target: Target) -> TraceSink:
 
 
 class _Call:
-    """One call to a sink, and its outcome."""
+    """One call to a sink, and its result or error."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.function: Callable[[], Any] | None = function
+    def __init__(self, function: Callable[[], object]) -> None:
+        self.function: Callable[[], object] | None = function
         self.context = contextvars.copy_context()
         # A bare lock is the one thing to wait on that Ctrl-C cannot leave in a bad state.
         self.unfinished = threading.Lock()
         self.unfinished.acquire()
         self.is_abandoned = False
-        self.result: Any = None
+        self.result: object = None
         self.error: BaseException | None = None
 
     def run(self) -> None:
@@ -70,7 +70,7 @@ class SupervisedSink:
         self._target, self._writable, self._process = target, writable, os.getpid()
         self._stop_requested = stop_requested.get()
         self._timeout: float | None = None
-        self._silence = 0.0
+        self._idle_seconds = 0.0
         self._given_up = self._closed = False
         self._sink: TraceSink | None = None
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
@@ -87,7 +87,7 @@ class SupervisedSink:
             self.close()
             raise
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., object]:
         method = getattr(self._sink, name)
         return lambda *arguments: self._call(functools.partial(method, *arguments))
 
@@ -96,6 +96,7 @@ class SupervisedSink:
         self._stop_requested = lambda: True
 
     def close(self) -> None:
+        """Close the sink once its last call has returned, and end the thread."""
         if self._closed or os.getpid() != self._process:
             return
         self._closed = True
@@ -106,25 +107,27 @@ class SupervisedSink:
             with contextlib.suppress(StalledError):  # nothing that was committed depends on it
                 self._outcome(call)
 
-    def _call(self, function: Callable[[], Any]) -> Any:
+    def _call(self, function: Callable[[], object]) -> object:
+        """Run a function on the sink's thread, and wait for its result."""
         if self._closed or os.getpid() != self._process:  # so there is no thread to call it on
             return function()
         if self._given_up:
             raise self._stalled()
         return self._outcome(self._submit(function))
 
-    def _submit(self, function: Callable[[], Any]) -> _Call:
+    def _submit(self, function: Callable[[], object]) -> _Call:
         call = _Call(errors_without_secrets(self._target)(function))
         call.context.run(progress_listener.set, functools.partial(self._note_progress, call))
         self._calls.put(call)
         return call
 
     def _note_progress(self, call: _Call) -> None:
-        self._silence = 0.0
+        self._idle_seconds = 0.0
         if call.is_abandoned:
             raise SinkError(f"A call to {self._target} was cut short.")
 
-    def _outcome(self, call: _Call) -> Any:
+    def _outcome(self, call: _Call) -> object:
+        """Wait for a call, and return its result or raise its error."""
         try:
             self._wait_for(call)
         except BaseException:
@@ -141,39 +144,43 @@ class SupervisedSink:
             del error
 
     def _wait_for(self, call: _Call) -> None:
-        """Polls are counted, not the clock, so a process that was suspended blames no store."""
-        self._silence = since_stop = 0.0
+        """Wait for a call, warn while it makes no progress, and give up if asked to stop.
+
+        Time is counted in polls, not by the clock, so that a suspended process blames no store.
+        """
+        self._idle_seconds = since_stop = 0.0
         next_report = FIRST_REPORT
         while not call.unfinished.acquire(timeout=_POLL_INTERVAL):
-            if self._silence == 0:
+            if self._idle_seconds == 0:
                 next_report = FIRST_REPORT
-            self._silence += _POLL_INTERVAL
+            self._idle_seconds += _POLL_INTERVAL
             is_stopping = self._timeout is not None or self._stop_requested()
             if is_stopping:
                 since_stop += _POLL_INTERVAL
-            if min(self._silence, since_stop) >= (timeout := self._timeout or STOP_TIMEOUT):
+            if min(self._idle_seconds, since_stop) >= (timeout := self._timeout or STOP_TIMEOUT):
                 self._given_up, self._timeout = True, timeout
                 raise self._stalled()
-            if self._silence >= next_report:
+            if self._idle_seconds >= next_report:
                 next_report += REPORT_INTERVAL
                 self._report(is_stopping)
 
     def _report(self, is_stopping: bool) -> None:
-        outlook = f" It will be given up after {STOP_TIMEOUT:g} s." if is_stopping else ""
+        deadline = f" It will be given up after {STOP_TIMEOUT:g} s." if is_stopping else ""
         with contextlib.suppress(TracekitWarning):  # raised as an error, it would cost draws
             warn(
                 f"Still waiting for {self._target}, which has made no progress for "
-                f"{self._silence:.0f} s. Check its disk or server.{outlook}"
+                f"{self._idle_seconds:.0f} s. Check its disk or server.{deadline}"
             )
 
     def _stalled(self) -> StalledError:
         return StalledError(
             f"Gave up waiting for {self._target}, which made no progress for {self._timeout:g} s "
             "after the request to stop. Its last commit is kept: once the store answers again, "
-            "resume=True (--resume) goes on from there."
+            "resume=True (--resume) continues from there."
         )
 
 
 def _serve(calls: "queue.SimpleQueue[_Call | None]") -> None:
+    """Run calls in order until None arrives."""
     while (call := calls.get()) is not None:
         call.run()

@@ -24,7 +24,9 @@ class Target:
     location: str
     """An absolute local path with its symbolic links resolved, or a URL."""
     storage_options: Mapping[str, Any] = field(default_factory=dict)
+    """fsspec's options for reaching a URL."""
     sink_options: Mapping[str, Any] = field(default_factory=dict)
+    """The user's options for the sink, such as compression."""
     given_path: str | None = field(default=None, compare=False)
     """A local path as the user named it. It is the one that messages show."""
 
@@ -45,10 +47,10 @@ class Target:
 
 def resolve_target(
     location: Location,
-    storage_options: Mapping[str, Any] | None = None,
-    sink_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    sink_options: Mapping[str, object] | None = None,
 ) -> Target:
-    """Check a location and its options. Links are followed now, and never again."""
+    """Check a location and its options, and return them as a target. Links are followed now."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         shown = without_credentials(repr(location))

@@ -1,4 +1,4 @@
-"""What every wait shares: Ctrl-C, a request to stop, and signs that a sink is getting on."""
+"""What every wait shares: Ctrl-C, a request to stop, and signs that a sink makes progress."""
 
 import contextlib
 import sys
@@ -15,9 +15,10 @@ progress_listener: ContextVar[Callable[[], None]] = ContextVar(
 
 
 def note_progress() -> None:
-    """For adapters: say that a long call, such as a copy or an upload, is getting on.
+    """Report, from inside a sink, that a long call such as a copy or an upload is making progress.
 
-    A call that does not is taken to be stalled. This raises if its caller has stopped waiting.
+    A call that reports none is taken to be stalled. This raises if tracekit has stopped waiting for
+    the call.
     """
     progress_listener.get()()
 

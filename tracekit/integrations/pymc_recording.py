@@ -10,7 +10,7 @@ from pymc.util import is_transformed_name
 
 from tracekit.format.stat_names import with_both_names
 from tracekit.models.pymc_labels import Labels
-from tracekit.read.importers.stats import arviz_name
+from tracekit.read.importers.stat_names import arviz_name
 from tracekit.read.trace import Trace
 from tracekit.schema import Schema, Variable
 from tracekit.write.destination import Destination

@@ -12,7 +12,7 @@ from tracekit.schema import WARMUP_PREFIX, is_prior
 def with_additions(
     dataset: xr.Dataset, source: Source, group: str, chains: tuple[int, ...], draws: range | None
 ) -> xr.Dataset:
-    """Add to a view of one of the trace's own groups, which shows these chains and draws."""
+    """Return one of the trace's own groups with its additions, cut to these chains and draws."""
     attrs = source.added_attrs(group)
     dataset = dataset.assign_attrs(attrs.get("", {}))
     for array in source.manifest.layout.arrays:
@@ -33,7 +33,10 @@ def with_additions(
 
 
 def added_group(source: Source, group: str, chains: tuple[int, ...], split: int) -> xr.Dataset:
-    """Open an added group. One that has the posterior's chains follows the view of them."""
+    """Open an added group.
+
+    If it has the posterior's chains, it shows only `chains`, and not the first `split` draws.
+    """
     added = source.added_variables(group)
     dataset = xr.Dataset() if added is None else _for_dask(added)
     dataset = dataset.assign_attrs(source.added_attrs(group).get("", {}))
@@ -54,7 +57,10 @@ def follows_chains(source: Source, group: str, variables: xr.Dataset) -> bool:
 
 
 def _for_dask(dataset: xr.Dataset) -> xr.Dataset:
-    """Other programs may change these values, so Dask must not take two openings for one."""
+    """Give each variable its preferred chunks, and a new token for Dask to name it by.
+
+    Other programs may change these values, so Dask must not reuse those of an earlier opening.
+    """
     for variable in dataset.variables.values():
         chunks = {**variable.sizes, **variable.encoding.get("preferred_chunks", {})}
         variable.encoding = {"preferred_chunks": chunks, "source": uuid.uuid4().hex}

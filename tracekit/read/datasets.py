@@ -1,80 +1,45 @@
 """Stored groups as xarray Datasets that read values only when they are asked for."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
-from xarray.core import indexing
 
 from tracekit.format.arrays import ArraySpec
 from tracekit.format.coords import decode_coord
-from tracekit.read.draws import Draws, StoredRange
-from tracekit.read.source import Positions, Source
-
-
-class _LazyArray(xr.backends.BackendArray):
-    """A constant, or with `draws`, those of a variable."""
-
-    def __init__(self, source: Source, array: ArraySpec, draws: Draws | None) -> None:
-        self._source, self._array, self._draws = source, array, draws
-        self.dtype = array.numpy_dtype
-        self.shape = (draws.chains, draws.count, *draws.shape) if draws else array.shape
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        if not isinstance(key, indexing.VectorizedIndexer):
-            return self._read(key.tuple)
-        return indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._read
-        )
-
-    def _read(self, key: tuple[Any, ...]) -> NDArray[Any]:
-        positions: list[Positions] = [
-            range(size)[index] if isinstance(index, slice) else np.atleast_1d(index) % max(size, 1)
-            for index, size in zip(key, self.shape, strict=True)
-        ]
-        if self._draws:
-            values = self._draws.take(positions[0], positions[1], positions[2:])
-        else:
-            values = self._source.read(self._array, positions)
-        scalars = (isinstance(index, int | np.integer) for index in key)
-        return values[(*(0 if scalar else slice(None) for scalar in scalars), ...)]
+from tracekit.read.draws import Draws
+from tracekit.read.source import Source
+from tracekit.read.xarray_private import lazy_array
 
 
 def lazy_dataset(
     source: Source,
-    stretches: Sequence[tuple[str, range | None]],
-    chains: tuple[int, ...],
-    attrs: Mapping[str, Any],
+    group: str,
+    draws: Mapping[str, Draws],
+    chains: Sequence[int] | None,
     *,
-    for_tree: bool = False,
+    for_tree: bool,
 ) -> xr.Dataset:
-    """The stored groups in `stretches`, joined along `draw`; a group of constants has no range."""
-    stored = {(array.group, array.name): array for array in source.manifest.layout.arrays}
-    arrays = [array for array in stored.values() if array.group == stretches[0][0]]
-    # A DataTree reads "/", "." and ".." in a name as a path.
-    names = {
-        a.name: a.name if for_tree and ("/" in a.label or a.label in (".", "..")) else a.label
-        for a in arrays
-    }
-    variables = {}
-    for array in (a for a in arrays if a.role in ("draws", "constant")):
-        parts = [
-            StoredRange(stored[g, array.name], span) for g, span in stretches if span is not None
-        ]
-        draws = Draws(source, parts, chains) if parts else None
-        data: Any = indexing.LazilyIndexedArray(_LazyArray(source, array, draws))
-        dims = [names[dim] for dim in array.dims]
-        preferred: list[Any] = list(array.shards)
-        if draws:
-            preferred[1] = draws.shard_lengths()
-        encoding = {"preferred_chunks": dict(zip(dims, preferred, strict=True))}
-        variables[names[array.name]] = xr.Variable(
-            dims, indexing.CopyOnWriteArray(data), encoding=encoding
-        )
-    dataset = xr.Dataset(variables, attrs=dict(attrs))
+    """Return a stored group as a Dataset. Only its coordinates are read now.
+
+    Args:
+        source: The trace.
+        group: The group's stored name.
+        draws: The draws to show of each variable, by the user's name for it.
+        chains: The stored chains to show, or None for a group of data.
+        for_tree: Whether to avoid the names that a DataTree would take for paths.
+    """
+    arrays = [array for array in source.manifest.layout.arrays if array.group == group]
+    names = {a.name: a.name if for_tree and _is_path(a.label) else a.label for a in arrays}
+    dataset = xr.Dataset(
+        {
+            names[a.name]: _variable(source, a, [names[d] for d in a.dims], draws.get(a.label))
+            for a in arrays
+            if a.role in ("draws", "constant")
+        }
+    )
     for axis in (a for a in arrays if a.dims == (a.name,)):
         dim = names[axis.name]
         labels = {
@@ -84,7 +49,7 @@ def lazy_dataset(
         }
         if not labels:
             labels[dim] = pd.RangeIndex(dataset.sizes[dim] if dim == "draw" else axis.shape[0])
-        if axis.name == "chain" and stretches[0][1] is not None:
+        if axis.name == "chain" and chains is not None:
             labels = {name: index[list(chains)] for name, index in labels.items()}
         if dim in labels:
             dataset = dataset.assign_coords({dim: (dim, labels[dim])})
@@ -92,3 +57,21 @@ def lazy_dataset(
             index = pd.MultiIndex.from_arrays(list(labels.values()), names=list(labels))
             dataset = dataset.assign_coords(xr.Coordinates.from_pandas_multiindex(index, dim))
     return dataset
+
+
+def _is_path(name: str) -> bool:
+    """Return whether a DataTree would take this name for a path."""
+    return "/" in name or name in (".", "..")
+
+
+def _variable(
+    source: Source, array: ArraySpec, dims: list[str], draws: Draws | None
+) -> "xr.Variable[Any, Any]":
+    """Return a lazy variable of these draws, or of the whole array if it is a constant."""
+    preferred: dict[str, object] = dict(zip(dims, array.shards, strict=True))
+    if draws is None:
+        data = lazy_array(functools.partial(source.read, array), array.shape, array.numpy_dtype)
+    else:
+        data = lazy_array(draws.take, (draws.chains, draws.count, *draws.shape), draws.dtype)
+        preferred[dims[1]] = draws.shard_lengths()
+    return xr.Variable(dims, data, encoding={"preferred_chunks": preferred})

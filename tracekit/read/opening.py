@@ -1,8 +1,7 @@
-"""`tracekit.open`."""
+"""`tracekit.open`: finding the sink or the importer that can read a target."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from tracekit.errors import InputError, NoTraceError, SinkError, TargetError
 from tracekit.protocol import SinkInfo
@@ -20,15 +19,22 @@ _FORMATS_READ = (
 def open(
     target: Location,
     sink: str | SinkInfo | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Trace:
     """Open a trace without reading its draws: a finished one, a running one, or a killed one.
 
-    It may also be an ArviZ file, in netCDF or Zarr, or a store of nutpie's or PyMC's.
+    It may also be an ArviZ file, in netCDF or Zarr, or a store of nutpie's or PyMC's. The trace
+    shows the last commit at the time of the call, so open it again to see more.
+
+    Args:
+        target: The trace's path or URL.
+        sink: The name or `SinkInfo` of the sink to read it with. By default the target's ending
+            decides, or else each sink is tried.
+        storage_options: fsspec's options for reaching a URL, such as credentials.
     """
     where = resolve_target(target, storage_options)
     try:
-        return Trace(_our_own(where, sink))
+        return Trace(_own_source(where, sink))
     except TargetError as error:
         from tracekit.read.importers.source import foreign_source
 
@@ -40,23 +46,25 @@ def open(
 
 
 def as_trace(trace: Trace | Location) -> Trace:
+    """Return a trace as it is, or open the one at a location."""
     if not isinstance(trace, Trace | str | os.PathLike):
         raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
     return trace if isinstance(trace, Trace) else open(trace)
 
 
-def _our_own(target: Target, sink: str | SinkInfo | None) -> Source:
+def _own_source(target: Target, sink: str | SinkInfo | None) -> Source:
+    """Open a trace that tracekit wrote."""
     try:
         info = choose_sink(target, sink)
     except SinkError:
-        if sink is None and target.scheme is None and (source := _recognise(target)):
+        if sink is None and target.scheme is None and (source := _try_each_sink(target)):
             return source
         raise
     return Source(info, target)
 
 
-def _recognise(target: Target) -> Source | None:
-    """Ask each sink in turn, for a trace whose name does not say what it is."""
+def _try_each_sink(target: Target) -> Source | None:
+    """Open a trace whose name does not say its format. Return None if it may be a broken sink's."""
     if not os.path.exists(target.location):
         raise NoTraceError(f"There is no trace at {target}. Check the path.") from None
     installed = sinks().values()

@@ -5,10 +5,9 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracekit.errors import (
     DAMAGE_ADVICE,
@@ -30,11 +29,15 @@ from tracekit.waiting import preserve_interrupts
 if TYPE_CHECKING:
     import xarray as xr
 
-Positions = range | NDArray[np.intp]
+Positions: TypeAlias = range | np.ndarray
+"""The indexes to read along one axis."""
 
 
 class Source:
-    """The sink behind a trace. It reopens on demand, so lazy arrays outlive `close` and pickle."""
+    """One commit of a stored trace: its manifest, and a sink to read its arrays from.
+
+    The sink is opened again on demand, so lazy arrays can be pickled, and outlive `close`.
+    """
 
     is_foreign = False
 
@@ -49,41 +52,44 @@ class Source:
             raise NoTraceError(f"There is no trace at {target}. Check the path.")
         self.manifest = manifest
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.info, self.target, self.manifest)
 
     def __deepcopy__(self, memo: object) -> "Source":
         return self
 
     def reading_bytes(self, array: ArraySpec) -> int:
-        """What reading takes beyond a few chunks of the size that tracekit writes."""
+        """Return the memory that reading takes, beyond a few chunks of tracekit's own size."""
         return 0
 
     def close(self) -> None:
+        """Close the sink until the next read."""
         with self._lock:
             if self._sink is not None:
                 self._sink = None
                 self._release()
 
-    def read_all(self, array: ArraySpec) -> NDArray[Any]:
+    def read_all(self, array: ArraySpec) -> np.ndarray:
+        """Read the whole of a small array, such as a coordinate."""
         return self.read(array, [range(axis.stop) for axis in whole(array.shape)])
 
-    def read(self, array: ArraySpec, positions: list[Positions]) -> NDArray[Any]:
-        """The values at every combination of `positions`, holding at most one shard besides."""
+    def read(self, array: ArraySpec, positions: list[Positions]) -> np.ndarray:
+        """Read the values at every combination of `positions`, holding at most one shard more."""
         result = np.empty([len(axis) for axis in positions], array.numpy_dtype)
         if not result.size:
             return result
-        runs = list(map(_runs, positions, array.chunks, array.shards))
+        reads = list(map(_plan_reads, positions, array.chunks, array.shards))
         with self._lock:
             self.check_unchanged(array.group)
-            if all(len(axis) == 1 and axis[0][1] is None for axis in runs):
-                region = tuple(axis[0][0] for axis in runs)
+            if all(len(axis) == 1 and axis[0].keep is None for axis in reads):  # needs no copy
+                region = tuple(axis[0].stored for axis in reads)
                 return np.require(self.read_region(array, region), result.dtype, ["C", "W"])
-            for parts in itertools.product(*runs):
-                values = self.read_region(array, tuple(span for span, _, _ in parts))
-                for axis, (_, wanted, _) in enumerate(parts):
-                    values = values if wanted is None else values.take(wanted, axis)
-                result[_outer([place for _, _, place in parts])] = values
+            for parts in itertools.product(*reads):
+                values = self.read_region(array, tuple(part.stored for part in parts))
+                for axis, part in enumerate(parts):
+                    if part.keep is not None:
+                        values = values.take(part.keep, axis)
+                result[_outer_index([part.in_result for part in parts])] = values
         return result
 
     def _open_sink(self) -> TraceSink:
@@ -121,7 +127,7 @@ class Source:
         with self._reading_additions("the trace") as sink:
             return sink.added_groups() if sink else []
 
-    def added_attrs(self, group: str) -> dict[str, dict[str, Any]]:
+    def added_attrs(self, group: str) -> dict[str, dict[str, object]]:
         """Read the attributes that were added to a group, under "", and to its arrays."""
         with self._reading_additions(repr(group or "/")) as sink:
             return sink.added_attrs(group) if sink else {}
@@ -133,7 +139,7 @@ class Source:
 
     @contextlib.contextmanager
     def _reading_additions(self, what: str) -> Iterator[EditableSink | None]:
-        """Yield None if the sink keeps no additions, or what is at the target is another's."""
+        """Yield the sink, or None if it keeps no additions or the trace has been replaced."""
         if not self.info.keeps_additions:
             yield None
             return
@@ -146,14 +152,16 @@ class Source:
             else:
                 yield as_editable(self.info, self._open_sink())
 
-    def read_region(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+    def read_region(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Read a region that lies within one shard."""
         return read_region(self._open_sink(), self.target, array, region)
 
     def has_newer_commit(self) -> bool:
+        """Return whether the stored manifest has changed since this source was opened."""
         return self._stored_manifest() != self.manifest
 
 
-def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> NDArray[Any]:
+def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> np.ndarray:
     """Read one region. If the sink cannot, raise an error that names its chains and draws."""
     try:
         with preserve_interrupts():
@@ -172,27 +180,34 @@ def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Regio
         ) from error
 
 
-_Run = tuple[slice, NDArray[np.intp] | None, slice | NDArray[np.intp]]
+class _AxisRead(NamedTuple):
+    """One read along one axis: the stored span, which of it to keep, and where that goes."""
+
+    stored: slice
+    keep: np.ndarray | None
+    in_result: slice | np.ndarray
 
 
-def _runs(positions: Positions, chunk: int, shard: int) -> list[_Run]:
-    """For one axis: each span to read, what to keep of it, and where that goes in the result."""
+def _plan_reads(positions: Positions, chunk: int, shard: int) -> list[_AxisRead]:
+    """Split one axis into reads: a shard at a time for a range, else a chunk at a time."""
     if isinstance(positions, range) and positions.step == 1:
         first, stop = positions.start, positions.stop
         edges = [first, *range(first - first % shard + shard, stop, shard), stop]
         return [
-            (slice(a, b), None, slice(a - first, b - first)) for a, b in itertools.pairwise(edges)
+            _AxisRead(slice(a, b), None, slice(a - first, b - first))
+            for a, b in itertools.pairwise(edges)
         ]
     wanted = np.asarray(positions)
     order = np.argsort(wanted, kind="stable")
-    runs: list[_Run] = []
+    reads = []
     for place in np.split(order, np.flatnonzero(np.diff(wanted[order] // chunk)) + 1):
         low, high = int(wanted[place[0]]), int(wanted[place[-1]])
-        runs.append((slice(low, high + 1), wanted[place] - low, place))
-    return runs
+        reads.append(_AxisRead(slice(low, high + 1), wanted[place] - low, place))
+    return reads
 
 
-def _outer(places: list[slice | NDArray[np.intp]]) -> tuple[Any, ...]:
+def _outer_index(places: list[slice | np.ndarray]) -> tuple[slice | np.ndarray, ...]:
+    """Return the index that selects every combination of these places."""
     if all(isinstance(place, slice) for place in places):
         return tuple(places)
     return np.ix_(*(np.arange(p.start, p.stop) if isinstance(p, slice) else p for p in places))

@@ -109,7 +109,7 @@ class Trace:
             stats = {str(name): values for name, values in groups[group].items()}
             groups[group] = groups[group].assign(with_both_names(stats))
         if chunks is not None:
-            from tracekit.read.chunking import as_dask
+            from tracekit.read.dask_arrays import as_dask
 
             identity = view.manifest.id, view.manifest.derived, view.stored_chains, view.own_groups
             groups = as_dask(groups, chunks, repr(identity))

@@ -169,11 +169,16 @@ class TraceView:
         if group not in self.own_groups and group in self.added_groups:
             return added_group(source, group, chains, self.warmup_split)
         parts = self.parts(group)
-        dataset = lazy_dataset(source, parts, chains, self.own_attrs, for_tree=for_tree)
+        stored, draws = parts[0]
+        if draws is None:
+            dataset = lazy_dataset(source, stored, {}, None, for_tree=for_tree)
+        else:
+            dataset = lazy_dataset(source, stored, self.variables(group), chains, for_tree=for_tree)
+        dataset.attrs = self.own_attrs
         if len(parts) == 1:  # or it joins saved warmup and draws, which share no additions
             doing = f"show what was added to {group!r}"
             with skip_unreadable_additions(), sink_errors(doing, "Check it with xarray."):
-                return with_additions(dataset, source, parts[0].group, chains, parts[0].draws)
+                return with_additions(dataset, source, stored, chains, draws)
         return dataset
 
 

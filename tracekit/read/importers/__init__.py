@@ -1,1 +1,6 @@
-"""Other libraries' stores, each presented as a sink that can only be read."""
+"""Opening other libraries' stores as traces that can only be read.
+
+A store is read in two steps, and each has one file for each case. A *format* opens the files as a
+`Tree` of groups and arrays. A *library* then interprets that tree: which draws are really there,
+and which are warmup. `interface.py` defines both, and `source.py` lists them.
+"""

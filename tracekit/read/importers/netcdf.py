@@ -1,38 +1,53 @@
-"""A netCDF-4 file as a tree of nodes."""
+"""Opening a netCDF-4 file as a tree."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import TYPE_CHECKING
 
-import h5netcdf
-import h5py
-from numpy.typing import NDArray
+import numpy as np
+from fsspec import AbstractFileSystem
 
 from tracekit.format.arrays import Region
-from tracekit.read.importers.nodes import OUR_MARK, Array, Group, Tree
+from tracekit.read.importers.interface import MANIFEST_KEY, Array, Group, Tree
+from tracekit.target import Target
+
+if TYPE_CHECKING:
+    import h5netcdf
+    import h5py
+
+_SIGNATURE = b"\x89HDF"
 
 
 @contextlib.contextmanager
-def netcdf_tree(handle: IO[bytes]) -> Iterator[Tree]:
-    """By its path, HDF5 would share state with others who have the file open, and may crash."""
-    with h5py.File(handle, "r", rdcc_nbytes=0) as stored:
-        if OUR_MARK in stored or "posterior" not in stored:
-            yield {}
+def open_tree(target: Target, fs: AbstractFileSystem, path: str) -> Iterator[Tree | None]:
+    """Yield the groups of another library's netCDF-4 file, or None if the target is not one."""
+    if not fs.isfile(path) or fs.cat_file(path, start=0, end=len(_SIGNATURE)) != _SIGNATURE:
+        yield None
+        return
+    import h5netcdf
+    import h5py
+
+    # Given a path, HDF5 would share state with others who have the file open, and may crash.
+    with fs.open(path) as handle, h5py.File(handle, "r", rdcc_nbytes=0) as stored:
+        if MANIFEST_KEY in stored or "posterior" not in stored:
+            yield None
             return
         with h5netcdf.File(stored, "r", phony_dims="sort") as file:
             tree = {"": Group(dict(file.attrs))}
             for name, group in file.groups.items():
-                arrays = {n: _array(variable, stored) for n, variable in group.variables.items()}
+                arrays = {n: _array(v, stored[v.name]) for n, v in group.variables.items()}
                 tree[name] = Group(dict(group.attrs), {**dict.fromkeys(group.groups), **arrays})
             yield tree
 
 
-def _array(variable: Any, stored: Any) -> Array:
-    dataset = stored[variable.name]
-    text = h5py.check_string_dtype(dataset.dtype) and dataset.dtype == object
+def _array(variable: "h5netcdf.Variable", dataset: "h5py.Dataset") -> Array:
+    """Describe a variable, which is read from its HDF5 dataset."""
+    import h5py
 
-    def read_into(region: Region, out: NDArray[Any]) -> None:
-        out[...] = (dataset.asstr() if text else dataset)[region]
+    is_text = h5py.check_string_dtype(dataset.dtype) and dataset.dtype == object
+
+    def read_into(region: Region, out: np.ndarray) -> None:
+        out[...] = (dataset.asstr() if is_text else dataset)[region]
 
     attrs = dict(variable.attrs)
     return Array(

@@ -1,65 +1,93 @@
-"""Another library's store behind the interface of a sink that only reads."""
+"""Finding the importers for a store, and presenting it as a sink that only reads."""
 
 import contextlib
 import functools
 import uuid
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import cast
 
+import fsspec
 import numpy as np
-from numpy.typing import NDArray
 
 from tracekit.budget import MIB
 from tracekit.errors import TargetError, warn
 from tracekit.format.arrays import ArraySpec, Region
 from tracekit.format.manifest import Manifest
-from tracekit.protocol import PROTOCOL_VERSION, SinkInfo
-from tracekit.read.importers.describe import Contents, Description
-from tracekit.read.importers.dialects import read_as_trace
-from tracekit.read.importers.files import open_tree
-from tracekit.read.importers.nodes import Tree
-from tracekit.read.importers.variables import Place, View
+from tracekit.protocol import PROTOCOL_VERSION, SinkInfo, TraceSink
+from tracekit.read.importers import arviz, netcdf, nutpie, pymc, zarr
+from tracekit.read.importers.decoding import DecodedArray
+from tracekit.read.importers.interface import Format, Library, Place, Tree
+from tracekit.read.importers.manifest import Contents, ManifestBuilder
 from tracekit.read.source import Source
 from tracekit.redaction import errors_without_secrets
 from tracekit.registry import sink_errors
 from tracekit.target import Target
 
-_MOST_LEFTOVERS = 32 * MIB  # malloc keeps what is freed only up to this size
+# Each list is tried in order. ArviZ's importer takes any tree, so it comes last.
+FORMATS: list[Format] = [netcdf.open_tree, zarr.open_tree]
+LIBRARIES: list[Library] = [pymc.interpret, nutpie.interpret, arviz.interpret]
+
+_CHUNK_COPIES = 3  # as it is stored, decoded and returned
+_MAX_KEPT_BY_MALLOC = 32 * MIB  # glibc keeps freed allocations for reuse only up to this size
 
 
 class ForeignSource(Source):
+    """The source of a trace that another library wrote."""
+
     is_foreign = True
 
     def reading_bytes(self, array: ArraySpec) -> int:
-        """A chunk as it is stored, decoded and returned. It can be far larger than ours."""
-        return 3 * array.shard_bytes + min(3 * array.shard_bytes, _MOST_LEFTOVERS)
+        """Return the memory that reading a chunk takes. It can be far larger than one of ours."""
+        copies = _CHUNK_COPIES * array.shard_bytes
+        return copies + min(copies, _MAX_KEPT_BY_MALLOC)
 
 
 def foreign_source(target: Target) -> Source | None:
-    """None if the target is not such a store."""
+    """Open another library's store, or return None if no importer recognises the target."""
     with (
         sink_errors(f"open {target}", "Check that it is whole."),
         errors_without_secrets(target),
-        open_tree(target) as tree,
+        _open_tree(target) as tree,
     ):
         if not tree:
             return None
-        reading = read_as_trace(tree)
-        description = Description(tree, reading)
-        if "posterior" not in description.counts:
+        interpretation = next(filter(None, (interpret(tree) for interpret in LIBRARIES)))
+        builder = ManifestBuilder(tree, interpretation)
+        if "posterior" not in builder.counts:
             raise TargetError(
                 f"The posterior of {target} has no variable with the dimensions chain and draw. "
                 "Unstack them, or read it with xarray."
             )
-        manifest = description.manifest(uuid.uuid4().hex)
-    if description.notes:
-        said = f"{reading.library} wrote {target}: {'; '.join(description.notes)}. It is unchanged."
-        warn(said)
-    reader: Any = functools.partial(_Reader, manifest, description.contents)
-    info = SinkInfo(name=reading.library, open=reader, protocol_version=PROTOCOL_VERSION)
+        manifest = builder.manifest(uuid.uuid4().hex)
+    library = interpretation.library
+    if builder.notes:
+        warn(f"{library} wrote {target}: {'; '.join(builder.notes)}. It is unchanged.")
+    open_sink = cast(
+        Callable[[Target, bool], TraceSink],
+        functools.partial(_ReadOnlySink, manifest, builder.contents),
+    )
+    info = SinkInfo(name=library, open=open_sink, protocol_version=PROTOCOL_VERSION)
     return ForeignSource(info, target, manifest)
 
 
-class _Reader:
+@contextlib.contextmanager
+def _open_tree(target: Target) -> Iterator[Tree]:
+    """Open the target with the first format that recognises it. If none does, the tree is empty."""
+    fs, path = fsspec.filesystem("file"), target.location
+    if target.scheme:
+        fs, path = fsspec.core.url_to_fs(target.location, **target.storage_options)
+        fs.invalidate_cache()
+    for open_format in FORMATS:
+        with open_format(target, fs, path) as tree:
+            if tree is not None:
+                yield tree
+                return
+    yield {}
+
+
+class _ReadOnlySink:
+    """The part of `TraceSink` that a reader calls. It opens the store at the first read."""
+
     def __init__(
         self, manifest: Manifest, contents: Contents, target: Target, writable: bool
     ) -> None:
@@ -75,17 +103,17 @@ class _Reader:
     def manifest(self) -> Manifest:
         return self._manifest
 
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
         place = self._contents.get(array.path)
         if place is None:
             return np.arange(region[0].start, region[0].stop)
         if not isinstance(place, Place):
             return place[region].copy()
-        self._tree = self._tree or self._files.enter_context(open_tree(self._target))
+        self._tree = self._tree or self._files.enter_context(_open_tree(self._target))
         stored = self._tree[place.group].arrays[place.name]
         if stored is None:
             raise OSError("it has changed since it was opened")
-        return View(stored, place.first).read(region)
+        return DecodedArray(stored, place.first_draw).read(region)
 
     def close(self) -> None:
         self._tree = None

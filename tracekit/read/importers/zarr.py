@@ -1,4 +1,4 @@
-"""A Zarr store as a tree of nodes.
+"""Opening a Zarr store, of version 2 or 3, as a tree.
 
 It is read node by node: consolidated metadata may be stale, and an odd array must not hide others.
 """
@@ -9,39 +9,58 @@ import contextlib
 import json
 import posixpath
 import struct
-from collections.abc import Coroutine, Iterator
+import zipfile
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from numpy.typing import NDArray
-from zarr.api.asynchronous import open_array
-from zarr.buffer import default_buffer_prototype
-from zarr.storage import FsspecStore, LocalStore, ZipStore
+import fsspec
+import numpy as np
 
 from tracekit.format.arrays import Region
-from tracekit.read.importers.nodes import OUR_MARK, Array, Group, Tree
+from tracekit.read.importers.interface import MANIFEST_KEY, Array, Group, Tree
 from tracekit.target import Target
+
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def zarr_tree(target: Target, fs: Any, root: str) -> Iterator[Tree]:
-    """`fs` has the store's files under `root`."""
-    with contextlib.closing(_Store(target, fs, root)) as store:
-        attrs = store.attrs_of("")
-        if attrs is None or OUR_MARK in attrs or store.attrs_of("posterior") is None:
-            yield {}
+def open_tree(target: Target, fs: fsspec.AbstractFileSystem, path: str) -> Iterator[Tree | None]:
+    """Yield the groups of another library's Zarr folder or local zip, or None if it is not one."""
+    is_zip = not target.scheme and fs.isfile(path) and zipfile.is_zipfile(path)
+    if not is_zip and not fs.isdir(path):
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        if is_zip:
+            fs, path = (
+                stack.enter_context(contextlib.closing(fsspec.filesystem("zip", fo=path))),
+                "",
+            )
+        reader = stack.enter_context(contextlib.closing(_Reader(target, fs, path.rstrip("/"))))
+        attrs = reader.group_attrs("")
+        if attrs is None or MANIFEST_KEY in attrs or reader.group_attrs("posterior") is None:
+            yield None
         else:
-            yield {"": Group(attrs), **dict(store.groups())}
+            yield {"": Group(attrs), **dict(reader.groups())}
 
 
-class _Store:
-    """On a loop of its own: each thread of zarr-python's pool would keep what it has freed."""
+class _Reader:
+    """Reads a store whose files are under `root`: metadata with `fs`, values with zarr-python.
 
-    def __init__(self, target: Target, fs: Any, root: str) -> None:
+    It has its own event loop, because each thread of zarr-python's pool would keep what it frees.
+    """
+
+    def __init__(self, target: Target, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        from zarr.storage import FsspecStore, LocalStore, ZipStore
+
         self._fs, self._root = fs, root
         self._loop, self._runner = asyncio.new_event_loop(), ThreadPoolExecutor(1, "tracekit-zarr")
         self._loop.set_default_executor(ThreadPoolExecutor(1, "tracekit-decode"))
-        self._store: Any
+        self._store: Store
         if target.scheme:
             options = {**target.storage_options, "skip_instance_cache": True}
             self._store = FsspecStore.from_url(target.location, options, read_only=True)
@@ -56,38 +75,44 @@ class _Store:
         if not self._loop.is_running():
             self._loop.close()
 
-    def attrs_of(self, path: str) -> dict[str, Any] | None:
-        """None if it is not a group."""
-        node = self._document(path, "zarr.json", ".zgroup")
+    def group_attrs(self, path: str) -> dict[str, object] | None:
+        """Return a group's attributes, or None if there is no group at this path."""
+        node = self._read_json(path, "zarr.json", ".zgroup")
         if not isinstance(node, dict) or node.get("node_type", "group") != "group":
             return None
-        return dict(node.get("attributes") or self._document(path, ".zattrs") or {})
+        return dict(node.get("attributes") or self._read_json(path, ".zattrs") or {})
 
     def groups(self) -> Iterator[tuple[str, Group]]:
-        for group in self._children(""):
-            if (attrs := self.attrs_of(group)) is not None:
-                arrays = {
-                    name: self._array(path, node)
-                    for name in self._children(group)
-                    if (node := self._document(path := f"{group}/{name}", "zarr.json", ".zarray"))
-                }
-                yield group, Group(attrs, arrays)
+        """Yield each group below the root, with its name."""
+        for group in self._folders(""):
+            if (attrs := self.group_attrs(group)) is None:
+                continue
+            arrays = {}
+            for name in self._folders(group):
+                if node := self._read_json(f"{group}/{name}", "zarr.json", ".zarray"):
+                    arrays[name] = self._array(f"{group}/{name}", node)
+            yield group, Group(attrs, arrays)
 
-    def _run(self, call: Coroutine[Any, Any, Any]) -> Any:
+    def _run(self, call: Awaitable[T]) -> T:
         return self._runner.submit(self._loop.run_until_complete, call).result()
 
-    def _document(self, path: str, *names: str) -> Any:
+    def _read_json(self, path: str, *names: str) -> Any:
+        """Return the first of these files that exists and is JSON, or None."""
         for name in names:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, KeyError, ValueError):
                 return json.loads(self._fs.cat_file(posixpath.join(self._root, path, name)))
         return None
 
-    def _children(self, path: str) -> list[str]:
+    def _folders(self, path: str) -> list[str]:
         found = self._fs.ls(posixpath.join(self._root, path), detail=True)
         folders = (entry["name"].rstrip("/") for entry in found if entry["type"] == "directory")
         return sorted(map(posixpath.basename, folders))
 
-    def _array(self, path: str, node: Any) -> Array | None:
+    def _array(self, path: str, node: dict[str, Any]) -> Array | None:
+        """Open the array with this metadata. Return None for a pickle, or one that is invalid."""
+        from zarr.api.asynchronous import open_array
+        from zarr.buffer import default_buffer_prototype
+
         if "pickle" in json.dumps([node.get(k) for k in ("codecs", "filters", "compressor")]):
             return None
         try:
@@ -96,9 +121,9 @@ class _Store:
             )
         except (ValueError, LookupError, TypeError):
             return None
-        attrs, name = dict(array.attrs), posixpath.basename(path)
+        attrs: dict[str, Any] = dict(array.attrs)
         dims = node.get("dimension_names") or attrs.pop("_ARRAY_DIMENSIONS", [None] * array.ndim)
-        dims = tuple(dim or f"{name}_dim_{i}" for i, dim in enumerate(dims))
+        dims = tuple(dim or f"{posixpath.basename(path)}_dim_{i}" for i, dim in enumerate(dims))
 
         if isinstance(fill := attrs.pop("_FillValue", None), str):  # how xarray writes a float
             with contextlib.suppress(ValueError, struct.error):
@@ -108,15 +133,15 @@ class _Store:
         elif node["zarr_format"] == 2 and array.dtype.kind == "f" and node["fill_value"]:
             attrs["_FillValue"] = float(node["fill_value"])
 
-        def read_into(region: Region, out: NDArray[Any]) -> None:
+        def read_into(region: Region, out: np.ndarray) -> None:
             if region and out.dtype.kind in "biufc":  # in place, which saves a copy of the chunk
                 buffer = default_buffer_prototype().nd_buffer.from_numpy_array(out)
                 self._run(array.get_orthogonal_selection(region, out=buffer))
             else:
                 out[...] = self._run(array.getitem(region))
 
-        def has_chunk(tile: tuple[int, ...]) -> bool:
-            key = posixpath.join(self._root, path, array.metadata.encode_chunk_key(tile))
+        def has_chunk(position: tuple[int, ...]) -> bool:
+            key = posixpath.join(self._root, path, array.metadata.encode_chunk_key(position))
             return bool(array.shards or self._fs.exists(key))
 
         return Array(dims, array.shape, array.dtype, array.chunks, attrs, read_into, has_chunk)

@@ -10,13 +10,19 @@ from tracekit.errors import InputError, TracekitError
 from tracekit.validation import describe, suggestion
 
 
-def as_dask(groups: Mapping[str, xr.Dataset], chunks: Any, identity: str) -> dict[str, xr.Dataset]:
-    """`identity` tells these values from any others, so that Dask need read none to name them."""
+def as_dask(
+    groups: Mapping[str, xr.Dataset], chunks: object, identity: str
+) -> dict[str, xr.Dataset]:
+    """Return these groups with Dask arrays, in the `chunks` that `Trace.to_datatree` was given.
+
+    `identity` tells these values from any others, so that Dask can name them without reading any.
+    """
     if importlib.util.find_spec("dask") is None:
         raise TracekitError("chunks needs Dask. Install that, or this project's [dask] extra.")
     dims = {str(dim) for dataset in groups.values() for dim in dataset.dims}
-    for dim in chunks.keys() - dims if isinstance(chunks, Mapping) else ():
-        raise InputError(f"chunks has {dim!r}, which is no dimension. {suggestion(dim, dims)}")
+    if isinstance(chunks, Mapping) and (unknown := chunks.keys() - dims):
+        dim = unknown.pop()
+        raise InputError(f"chunks has {dim!r}, which is not a dimension. {suggestion(dim, dims)}")
     return {
         group: dataset.assign(
             {
@@ -28,7 +34,8 @@ def as_dask(groups: Mapping[str, xr.Dataset], chunks: Any, identity: str) -> dic
     }
 
 
-def _chunked(variable: Any, chunks: Any, identity: Any) -> Any:
+def _chunked(variable: "xr.Variable[Any, Any]", chunks: object, identity: object) -> object:
+    """Return one variable as a Dask array. Dimensions that `chunks` omits follow the shards."""
     from dask.array.core import normalize_chunks
     from dask.base import tokenize
 
