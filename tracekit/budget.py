@@ -9,6 +9,7 @@ from tracekit.errors import BudgetError, InputError
 
 KIB = 2**10
 MIB = 2**20
+FLOAT64_BYTES = 8
 
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\d+)?)\s*(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
 
@@ -45,7 +46,9 @@ class Budget:
         """Return this budget, or raise a `BudgetError` that gives the smallest one that works."""
         if self.free >= 0:
             return self
-        parts = [f"{what} takes {format_size(size)}" for what, size in self.reserved if what]
+        parts = [
+            f"{what} takes {format_size(size)}" for what, size in self.reserved if what and size
+        ]
         why = ", and ".join(parts) + (f" ({advice})" if advice else "")
         raise budget_too_small(self.total, self.total - self.free, why)
 

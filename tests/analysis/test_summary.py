@@ -17,7 +17,7 @@ from scipy import signal
 import tracekit
 from support import draws, python, schema, spy_sink, store_arrays
 from tracekit.cli import main
-from tracekit.diagnostics.series import COPIES, Batch
+from tracekit.diagnostics.series import BATCH_COPIES, Batch
 from tracekit.read.trace import view_of
 
 pytestmark = pytest.mark.both
@@ -149,7 +149,7 @@ def test_a_batch_needs_no_more_copies_than_are_planned_for():
         getattr(batch, name)()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak <= COPIES * values.nbytes
+    assert peak <= BATCH_COPIES * values.nbytes
 
 
 def test_an_unfinished_run_and_views_of_it(target):

@@ -1,15 +1,29 @@
-"""The result of `loo`, as the class that the installed ArviZ takes for one."""
+"""The result of `loo`, in the class that the installed ArviZ uses for one.
+
+This is the only file that relies on how ArviZ builds `ELPDData`, which it does not document.
+"""
 
 import functools
 import importlib
 import importlib.metadata
+import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+# ArviZ 0's result is a pandas Series, which it prints by position. So this order matters.
+_ARVIZ_0_FIELDS = (
+    *("elpd", "se", "p", "n_samples", "n_data_points"),
+    *("warning", "elpd_i", "pareto_k", "scale", "good_k"),
+)
+_ARVIZ_0_NAMES = {"elpd": "elpd_loo", "p": "p_loo", "elpd_i": "loo_i"}
 
 
 @dataclass(frozen=True)
 class Loo:
-    """Where there is no ArviZ. It has the fields of ArviZ's `ELPDData`."""
+    """The result of `loo` when ArviZ is not installed. It has the fields of `ELPDData`."""
 
     elpd: float
     se: float
@@ -19,33 +33,28 @@ class Loo:
     scale: str
     warning: bool
     good_k: float
-    elpd_i: Any = field(repr=False)
-    pareto_k: Any = field(repr=False)
+    elpd_i: "xr.DataArray" = field(repr=False)
+    pareto_k: "xr.DataArray" = field(repr=False)
 
 
-def as_result(**fields: Any) -> Any:
+def make_loo_result(**fields: Any) -> object:
+    """Return the fields of `Loo` as ArviZ's `ELPDData` or, without ArviZ, as a `Loo`."""
     try:
-        first_generation = importlib.metadata.version("arviz").startswith("0.")
-        module = importlib.import_module("arviz" if first_generation else "arviz_stats.utils")
+        is_arviz_0 = importlib.metadata.version("arviz").startswith("0.")
+        module = importlib.import_module("arviz" if is_arviz_0 else "arviz_stats.utils")
     except ImportError:
         return Loo(**fields)
-    if first_generation:
-        order = ("elpd", "se", "p", "n_samples", "n_data_points", "warning", "elpd_i", "pareto_k")
-        names = [*order, "scale", "good_k"]
-        theirs = {"elpd": "elpd_loo", "p": "p_loo", "elpd_i": "loo_i"}
-        index = [theirs.get(name, name) for name in names]
-        return _with_new_names(module.ELPDData)([fields[name] for name in names], index)
+    if is_arviz_0:
+        series = {_ARVIZ_0_NAMES.get(name, name): fields[name] for name in _ARVIZ_0_FIELDS}
+        return _with_arviz_1_names(module.ELPDData)(list(series.values()), list(series))
     if hasattr(module, "ELPDDataLOO"):
         return module.ELPDDataLOO(**fields)
     return module.ELPDData(kind="loo", **fields)
 
 
 @functools.cache
-def _with_new_names(base: type) -> Any:
-    members = {
-        "elpd": property(lambda self: self["elpd_loo"]),
-        "p": property(lambda self: self["p_loo"]),
-        "elpd_i": property(lambda self: self["loo_i"]),
-        "__reduce__": lambda self: (base, (list(self.values), list(self.index))),
-    }
-    return type(base.__name__, (base,), members)
+def _with_arviz_1_names(base: type) -> type:
+    """Subclass ArviZ 0's `ELPDData` to add `.elpd`, `.p` and `.elpd_i`. It pickles as the base."""
+    aliases = {new: property(operator.itemgetter(old)) for new, old in _ARVIZ_0_NAMES.items()}
+    pickling = {"__reduce__": lambda self: (base, (list(self.values), list(self.index)))}
+    return type(base.__name__, (base,), {**aliases, **pickling})

@@ -1,62 +1,70 @@
-"""The report's plots, as PNG data URLs. None holds a user's text: that stays in the page."""
+"""The report's plots, as PNG data URLs. They hold no text of the user's, which stays in HTML."""
 
 import base64
 import io
 import math
-from typing import Any
 
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
-from tracekit.analysis.findings import LEAST_ESS, MOST_R_HAT
+from tracekit.analysis.findings import MAX_R_HAT, MIN_ESS
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a6d3b", "#7a5195", "#555555")
-_ALARM = "#c62828"
-_MOST_POINTS = 1500
+"""One for each chain. Any further chains are not drawn."""
+
+_RED = "#c62828"
+_MAX_POINTS = 1500
 _RANK_BINS = 20
+_MAX_LINEAR_COUNT = 1000  # A histogram of more parameters has a log scale.
+_HISTOGRAMS = (
+    ("r_hat", "R-hat", MAX_R_HAT),
+    ("ess_bulk", "bulk ESS", MIN_ESS),
+    ("ess_tail", "tail ESS", MIN_ESS),
+)
 
 
-def trace_and_ranks(values: Any, diverging: Any) -> str:
-    """Both are (chain, draw). Ranks are among all chains, though only the first are drawn."""
-    figure, (left, right) = _panels(1.9, 3, 2)
+def trace_and_ranks(values: np.ndarray, diverging: np.ndarray | None) -> str:
+    """Plot one parameter's draws, and their ranks among all chains. Arrays are (chain, draw)."""
+    figure, (left, right) = _panels(height=1.9, widths=[3, 2])
     draws = values.shape[1]
-    shown = slice(None, None, math.ceil(draws / _MOST_POINTS))
+    shown = np.arange(0, draws, math.ceil(draws / _MAX_POINTS))
     ranks = stats.rankdata(np.nan_to_num(values)).reshape(values.shape)
-    for chain, colour in zip(range(len(values)), COLOURS, strict=False):
-        left.plot(np.arange(draws)[shown], values[chain, shown], color=colour, lw=0.6, alpha=0.75)
-        counts, edges = np.histogram(ranks[chain], _RANK_BINS, (0.5, values.size + 0.5))
+    for chain, chain_ranks, colour in zip(values, ranks, COLOURS, strict=False):
+        left.plot(shown, chain[shown], color=colour, lw=0.6, alpha=0.75)
+        counts, edges = np.histogram(chain_ranks, _RANK_BINS, (0.5, values.size + 0.5))
         right.stairs(counts, edges, baseline=None, color=colour, lw=1.3)
-    if diverging is not None and len(at := np.flatnonzero(diverging.any(axis=0))):
-        at = at[:: math.ceil(len(at) / _MOST_POINTS)]
-        left.vlines(at, 0, 0.06, transform=left.get_xaxis_transform(), color=_ALARM, lw=0.8)
+    if diverging is not None and len(ticks := np.flatnonzero(diverging.any(axis=0))):
+        ticks = ticks[:: math.ceil(len(ticks) / _MAX_POINTS)]
+        left.vlines(ticks, 0, 0.06, transform=left.get_xaxis_transform(), color=_RED, lw=0.8)
     right.axhline(draws / _RANK_BINS, color="black", lw=0.8, ls="--")
     left.set(xlabel="draw", xlim=(0, max(draws - 1, 1)))
     right.set(xlabel="rank among all draws", ylabel="draws", ylim=(0, None))
     return _as_url(figure)
 
 
-def spread(table: Any) -> str:
-    figure, panels = _panels(2.2, 1, 1, 1)
-    columns = ("r_hat", "R-hat", MOST_R_HAT), ("ess_bulk", "bulk ESS", LEAST_ESS)
-    for axes, (column, name, limit) in zip(
-        panels, (*columns, ("ess_tail", "tail ESS", LEAST_ESS)), strict=True
-    ):
+def r_hat_and_ess(table: pd.DataFrame) -> str:
+    """Plot histograms of R-hat and ESS over all parameters, with their limits."""
+    figure, panels = _panels(height=2.2, widths=[1, 1, 1])
+    for axes, (column, label, limit) in zip(panels, _HISTOGRAMS, strict=True):
         values = table[column].to_numpy()
         values = values[np.isfinite(values)]
         span = values.min(initial=limit), values.max(initial=limit)
-        axes.hist(values, 40, range=span, color=COLOURS[0], log=len(values) > 1000)
-        axes.axvline(limit, color=_ALARM, lw=1, ls="--")
-        axes.set(xlabel=name, ylabel="parameters")
+        axes.hist(values, 40, range=span, color=COLOURS[0], log=len(values) > _MAX_LINEAR_COUNT)
+        axes.axvline(limit, color=_RED, lw=1, ls="--")
+        axes.set(xlabel=label, ylabel="parameters")
         axes.xaxis.set_major_locator(MaxNLocator(5))
-        if len(values) <= 1000:
+        if len(values) <= _MAX_LINEAR_COUNT:
             axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return _as_url(figure)
 
 
-def energy_and_divergences(energy: Any, diverging: Any) -> str:
-    figure, (left, right) = _panels(2.2, 1, 1)
+def energy_and_divergences(energy: np.ndarray | None, diverging: np.ndarray | None) -> str:
+    """Plot the energy beside its changes, and each chain's running count of divergences."""
+    figure, (left, right) = _panels(height=2.2, widths=[1, 1])
     left.set_visible(energy is not None)
     right.set_visible(diverging is not None)
     if energy is not None:
@@ -73,21 +81,22 @@ def energy_and_divergences(energy: Any, diverging: Any) -> str:
     if diverging is not None:
         for chain, colour in zip(diverging, COLOURS, strict=False):
             right.plot(np.cumsum(chain), color=colour, lw=1.3)
-        most = max(diverging.sum(axis=1).max(), 1)
-        right.set(xlabel="draw", ylabel="divergences so far", ylim=(-0.05 * most, 1.05 * most))
+        top = max(diverging.sum(axis=1).max(), 1)
+        right.set(xlabel="draw", ylabel="divergences so far", ylim=(-0.05 * top, 1.05 * top))
         right.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return _as_url(figure)
 
 
-def _panels(height: float, *widths: int) -> tuple[Any, Any]:
+def _panels(height: float, widths: list[int]) -> tuple[Figure, list[Axes]]:
+    """Make a figure as wide as the page, with panels of these relative widths side by side."""
     figure = Figure((9.6, height), dpi=150, layout="constrained")
-    panels = figure.subplots(1, len(widths), width_ratios=widths)
-    for axes in panels:
+    for axes in figure.subplots(1, len(widths), width_ratios=widths):
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize="small")
-    return figure, panels
+    return figure, figure.axes
 
 
-def _as_url(figure: Any) -> str:
+def _as_url(figure: Figure) -> str:
+    """Render a figure as a data URL."""
     figure.savefig(image := io.BytesIO(), format="png", metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

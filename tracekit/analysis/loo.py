@@ -1,20 +1,24 @@
-"""`tracekit.loo`."""
+"""Leave-one-out cross-validation by Pareto-smoothed importance sampling (PSIS-LOO)."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracekit.analysis.elpd import as_result
-from tracekit.analysis.passes import AnalysisContext, boxes_of, each_series, means_for
-from tracekit.analysis.pointwise import Matrix, Observations, matrix_of
-from tracekit.budget import parse_budget
+from tracekit.analysis.context import (
+    AnalysisContext,
+    analysis_context,
+    map_parameters,
+    split_along_chunks,
+)
+from tracekit.analysis.elpd import make_loo_result
+from tracekit.analysis.pointwise import LogLikelihood, Observations, open_log_likelihood
+from tracekit.budget import FLOAT64_BYTES, Budget
+from tracekit.diagnostics.psis import MIN_SAMPLES, tail_length
 from tracekit.errors import InputError, warn
-from tracekit.executors.dask import DaskExecutor
-from tracekit.executors.remote import DaskTaskContext
+from tracekit.executors.interface import Opener, TaskContext
 from tracekit.format.arrays import Region, whole
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
@@ -24,85 +28,116 @@ from tracekit.target import Location
 from tracekit.validation import mapping, real_between
 from tracekit.waiting import preserve_interrupts
 
-_Opener = Callable[[], contextlib.AbstractContextManager[Matrix]]
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @preserve_interrupts()
 def loo(
     trace: Trace | Location,
-    model: Any = None,
-    model_args: Sequence[Any] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
+    model: object = None,
+    model_args: Sequence[object] = (),
+    model_kwargs: Mapping[str, object] | None = None,
     *,
     var_name: str | None = None,
     reff: float | None = None,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
-    client: Any = None,
+    client: "Client | None" = None,
 ) -> Any:
-    """PSIS leave-one-out cross-validation: `.elpd`, `.se`, `.p`, `.elpd_i` and `.pareto_k`.
+    """Estimate a model's predictive accuracy by PSIS leave-one-out cross-validation.
 
-    Without `model` it reads the trace's `log_likelihood` group. If ArviZ is installed the result
-    is its `ELPDData`, for `az.compare`.
+    The result has `.elpd`, `.se`, `.p`, `.elpd_i` and `.pareto_k`. If ArviZ is installed, it is
+    ArviZ's `ELPDData`, which `az.compare` takes.
 
     Args:
+        model: The fitted model. Without it, the trace's `log_likelihood` group is read.
         var_name: The observed site, if there are several.
-        reff: The ESS as a part of all draws; by default its mean over the posterior.
-        client: A `dask.distributed.Client`, whose workers then do the work, each in the budget.
+        reff: The ESS divided by the number of draws. The default is its mean over the posterior.
+        client: A Dask client. Its workers then do the work, each within the budget.
     """
     import xarray as xr
 
-    from tracekit.diagnostics.psis import LEAST_TAIL, tail_length
-
-    trace, budget = as_trace(trace), parse_budget(memory_budget)
+    trace, budget = as_trace(trace), Budget.parse(memory_budget)
     samples = trace.chains * view_of(trace).common_draws("posterior")
-    if samples < 5 * LEAST_TAIL:
-        raise InputError(f"LOO needs at least 25 draws, and the trace has {samples}. Sample more.")
+    if samples < MIN_SAMPLES:
+        raise InputError(
+            f"LOO needs at least {MIN_SAMPLES} draws, and the trace has {samples}. Sample more."
+        )
     reff = None if reff is None else real_between("reff", reff, 0)
     kwargs = mapping("model_kwargs", model_kwargs)
     call = None if model is None else ModelCall(model, model_args, kwargs)
-    opener = functools.partial(matrix_of, trace, call, var_name, budget)
-    with means_for(trace, budget, progress, client) as means, contextlib.ExitStack() as stack:
-        if means.crew is None:
-            observations = (matrix := stack.enter_context(opener())).observations
-        else:
-            observations = means.crew.run(functools.partial(_observations, opener))
-        tail = tail_length(samples, reff or _r_eff(trace, means))
-        tail = min(max(tail, LEAST_TAIL), samples - 1)
-        with byte_progress(
-            "Leave-one-out", 8 * samples * math.prod(observations.shape), progress
-        ) as advance:
-            if means.crew is None:
-                found = matrix.pointwise(whole(observations.shape), tail, advance)
-            else:
-                found = _on_workers(means.crew, opener, observations, tail, advance)
-    elpd, lppd, pareto_k = found[0, ...], found[1, ...], found[2, ...]
-    good_k = min(1 - 1 / math.log10(samples), 0.7)
-    counted = elpd[(elpd != 0) | (lppd != 0)]  # without masked observations
+    opener = functools.partial(open_log_likelihood, trace, call, var_name, budget)
+    with analysis_context(trace, budget, progress, client) as context:
+        observations, results = _compute_pointwise(trace, opener, samples, reff, context)
+    elpd, lppd, pareto_k = results[0, ...], results[1, ...], results[2, ...]
+    good_k = min(1 - 1 / math.log10(samples), 0.7)  # the limit of Vehtari et al. (2024)
+    unmasked = elpd[(elpd != 0) | (lppd != 0)]
     # No tail can be fitted to a gross outlier's ratios, nor to a masked observation's equal ones.
-    unfitted = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
-    doubtful = int(((pareto_k > good_k) | unfitted).sum())
-    if problem := _problem(observations.name, counted.size, doubtful, good_k):
+    is_outlier = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
+    unreliable = int(((pareto_k > good_k) | is_outlier).sum())
+    if problem := _describe_problem(observations.name, unmasked.size, unreliable, good_k):
         warn(problem)
-
-    def labelled(values: Any, name: str) -> Any:
-        return xr.DataArray(values, observations.coords, observations.dims, name)
-
-    return as_result(
+    return make_loo_result(
         elpd=float(elpd.sum()),
-        se=math.sqrt(counted.size * counted.var(ddof=1)) if counted.size > 1 else math.nan,
+        se=math.sqrt(unmasked.size * unmasked.var(ddof=1)) if unmasked.size > 1 else math.nan,
         p=float((lppd - elpd).sum()),
         n_samples=samples,
-        n_data_points=counted.size,
+        n_data_points=unmasked.size,
         scale="log",
         warning=problem is not None,
         good_k=good_k,
-        elpd_i=labelled(elpd, "elpd_i"),
-        pareto_k=labelled(pareto_k, "pareto_k"),
+        elpd_i=xr.DataArray(elpd, observations.coords, observations.dims, "elpd_i"),
+        pareto_k=xr.DataArray(pareto_k, observations.coords, observations.dims, "pareto_k"),
     )
 
 
-def _problem(name: str, observations: int, doubtful: int, good_k: float) -> str | None:
+def _compute_pointwise(
+    trace: Trace,
+    opener: Opener[LogLikelihood],
+    samples: int,
+    reff: float | None,
+    context: AnalysisContext,
+) -> tuple[Observations, np.ndarray]:
+    """Return the observations, and their elpd, lppd and Pareto k stacked along a first axis."""
+
+    def describe(_: TaskContext) -> Observations:
+        with open_in_task() as log_likelihood:
+            return log_likelihood.observations
+
+    def smooth(region: Region, caller: TaskContext) -> Iterator[tuple[Region, np.ndarray]]:
+        with open_in_task() as log_likelihood:
+            yield from log_likelihood.pointwise_loo(region, tail, caller.advance)
+
+    executor = context.executor
+    with executor.keep_open(opener) as open_in_task:
+        observations = executor.run(describe)
+        tail = tail_length(samples, reff or _relative_efficiency(trace, context))
+        shape, size = observations.shape, math.prod(observations.shape)
+        per_worker = max(math.ceil(size / executor.worker_count()), 1)
+        regions = list(split_along_chunks(whole(shape), shape, observations.chunk, per_worker))
+        results, total = np.empty((3, *shape)), samples * size * FLOAT64_BYTES
+        with byte_progress("Leave-one-out", total, context.progress) as advance:
+            for _, parts in executor.map(regions, lambda r: functools.partial(smooth, r), advance):
+                for region, values in parts:
+                    results[:, *region] = values
+    return observations, results
+
+
+def _relative_efficiency(trace: Trace, context: AnalysisContext) -> float:
+    """Return the posterior's mean ESS, divided by the number of draws."""
+    from tracekit.diagnostics.series import MIN_DRAWS, Batch
+
+    if trace.chains == 1 or trace.draws < MIN_DRAWS:
+        return 1.0
+    total, count, variables = 0.0, 0, view_of(trace).real_variables("posterior")
+    for _, _, ess in map_parameters(variables, Batch.ess_mean, context, "Effective sizes"):
+        total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
+    return total / count / (trace.chains * trace.draws) if count else 1.0
+
+
+def _describe_problem(name: str, observations: int, unreliable: int, good_k: float) -> str | None:
+    """Return a warning if the result cannot be trusted."""
     if observations == 0:
         return f"Every observation of {name!r} is masked, so LOO has nothing to leave out."
     if observations == 1:
@@ -111,48 +146,10 @@ def _problem(name: str, observations: int, doubtful: int, good_k: float) -> str 
             "little about the fit. If it is a series or a multivariate value, give the model one "
             "term for each point: leave out to_event, or condition each point on the earlier ones."
         )
-    if doubtful:
+    if unreliable:
         return (
-            f"Pareto k is above {good_k:.2f}, or NaN, for {doubtful:,} of {observations:,} "
+            f"Pareto k is above {good_k:.2f}, or NaN, for {unreliable:,} of {observations:,} "
             "observations, so LOO is unreliable for them. "
             "Look at .pareto_k, and consider a more robust model."
         )
     return None
-
-
-def _r_eff(trace: Trace, means: AnalysisContext) -> float:
-    from tracekit.diagnostics.series import MIN_DRAWS, Batch
-
-    if trace.chains == 1 or trace.draws < MIN_DRAWS:
-        return 1.0
-    total, count, variables = 0.0, 0, view_of(trace).real_variables("posterior")
-    for _, _, ess in each_series(variables, Batch.ess_mean, means, "Effective sizes"):
-        total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
-    return total / count / (trace.chains * trace.draws) if count else 1.0
-
-
-def _on_workers(
-    crew: DaskExecutor,
-    opener: _Opener,
-    observations: Observations,
-    tail: int,
-    advance: Callable[[int], None],
-) -> Any:
-    shape, found = observations.shape, np.empty((3, *observations.shape))
-    share = math.ceil(math.prod(shape) / max(len(crew.workers()), 1))
-    parts = list(boxes_of(shape, observations.tile, max(share, 1)))
-    for region, values in crew.map(
-        parts, lambda region: functools.partial(_pointwise, opener, region, tail), advance
-    ):
-        found[(slice(None), *region)] = values
-    return found
-
-
-def _observations(opener: _Opener, link: DaskTaskContext) -> Observations:
-    with opener() as matrix:
-        return matrix.observations
-
-
-def _pointwise(opener: _Opener, region: Region, tail: int, link: DaskTaskContext) -> Any:
-    with opener() as matrix:
-        return matrix.pointwise(region, tail, link.advance)

@@ -1,4 +1,4 @@
-"""A text file that is checked before the work starts, and replaced only when that is done."""
+"""Output files, which are checked before the work starts and replaced only when it is done."""
 
 import contextlib
 import os
@@ -41,6 +41,7 @@ def output_file(location: Location, trace: Trace) -> Iterator[tuple[Path, TextIO
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
+    """Yield a temporary file that then replaces `path`, and keeps its mode and its group."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with _open_text(partial) as file:
@@ -58,4 +59,5 @@ def _replacing(path: Path) -> Iterator[TextIO]:
 
 
 def _open_text(path: Path) -> TextIO:
+    """Open a file for UTF-8 text, in which a name that is not valid Unicode is escaped."""
     return open(path, "w", encoding="utf-8", errors="backslashreplace", newline="")

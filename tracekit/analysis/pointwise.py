@@ -1,133 +1,159 @@
-"""Leave-one-out for each observation, from a log likelihood that is never held whole."""
+"""Leave-one-out results for each observation, from a log likelihood that is never held whole."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tracekit.budget import MIB, budget_too_small
+from tracekit.analysis.context import split_along_chunks
+from tracekit.budget import FLOAT64_BYTES, MIB, Budget
+from tracekit.diagnostics.psis import RatioTails, bytes_per_observation
 from tracekit.errors import InputError
-from tracekit.format.arrays import Region, split_region
-from tracekit.format.chunks import Shape, shards_of
+from tracekit.format.arrays import Region
+from tracekit.format.chunks import Shape
 from tracekit.machine import cores
 from tracekit.models.call import ModelCall
 from tracekit.read.trace import Trace, view_of
 from tracekit.validation import listing, suggestion
 
+if TYPE_CHECKING:
+    from tracekit.models.replay import Replay
+
 _GROUP = "log_likelihood"
-_STRIP_BYTES = 4 * MIB
-_THREAD_BYTES = 4 * MIB
+
+# A strip is some consecutive draws of the observations that are being worked on.
+_MAX_STRIP_BYTES = 4 * MIB
+_STRIP_SHARE = 16  # A strip takes at most this fraction of the budget.
+_STRIP_COPIES = 5  # the one in use, the next, and the three copies that the protocol allows a sink
+_THREAD_BYTES = 4 * MIB  # `RatioTails` has up to 16 temporaries of 256 KiB at a time.
+_OVERHEAD_BYTES = 1 * MIB  # an allowance for Python's own objects
+_TAILS_SHARE = 4  # The tails take this fraction of the budget, and further threads as much.
+_MIN_OBSERVATIONS_PER_THREAD = 1024
 
 
 class Observations(NamedTuple):
+    """The name, shape and labels of an observed site."""
+
     name: str
     shape: Shape
     dims: tuple[str, ...]
-    coords: Mapping[Any, Any]
-    tile: Shape
-    """The smallest box that is worth asking for."""
+    coords: Mapping[str, object]
+    chunk: Shape
+    """The shape of the smallest region that is worth reading."""
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A log likelihood that is read, or computed, a box of observations at a time."""
+class LogLikelihood:
+    """One site's log likelihood, which is read or computed for a region of it at a time."""
 
     observations: Observations
-    strips: Callable[[Region], Iterator[Any]]
-    """All the draws of a box, as (draw, observation) arrays."""
-    host_bytes: int
-    budget: int
+    strips: Callable[[Region], Iterator[np.ndarray]]
+    """Yields all the draws of a region, as (draw, observation) arrays."""
+    budget: Budget
+    """What `strips` needs is already reserved in it."""
 
-    def pointwise(self, within: Region, tail: int, advance: Callable[[int], None]) -> Any:
-        """Each observation's elpd, lppd and Pareto k.
+    def pointwise_loo(
+        self, within: Region, tail: int, advance: Callable[[int], None]
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        """Yield parts of a region, each with its elpd, lppd and Pareto k along a first axis.
 
-        It takes as many at a time as a quarter of the budget holds the tails of.
+        A part has as many observations as the budget allows, and takes one pass over the draws.
         """
-        from tracekit.diagnostics.psis import Tails
-
-        budget, shape, tile = self.budget, self.observations.shape, self.observations.tile
-        each, least = 16 * (tail + 4), self.host_bytes + _THREAD_BYTES + MIB
-        if budget < least + each:
-            why = "the log likelihood needs room to pass through"
-            raise budget_too_small(budget, least + each, why)
-        threads = min(1 + (budget - least) // 4 // _THREAD_BYTES, cores())
-        room = min(budget - least - (threads - 1) * _THREAD_BYTES, max(budget // 4, each)) // each
-        tile = tile if math.prod(tile) <= room else (1,) * len(shape)
-        found = np.empty((3, *(axis.stop - axis.start for axis in within)))
+        threads, max_size = self._plan(tail)
+        shape, chunk = self.observations.shape, self.observations.chunk
         with ThreadPoolExecutor(threads, "tracekit-loo") as pool:
-            for overlap in split_region(within, shards_of(shape, tile, 1, room)):
-                into = found[(slice(None), *overlap.in_region)]
-                size = into[0].size
-                step = max(math.ceil(size / threads), 1024)
+            for region in split_along_chunks(within, shape, chunk, max_size):
+                lengths = [axis.stop - axis.start for axis in region]
+                size = math.prod(lengths)
+                step = max(math.ceil(size / threads), _MIN_OBSERVATIONS_PER_THREAD)
                 shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-                tails = [Tails(share.stop - share.start, tail) for share in shares]
-                for strip in self.strips(overlap.in_array):
-                    list(pool.map(Tails.add, tails, [strip[:, share] for share in shares]))
-                    advance(8 * strip.size)
-                into[...] = np.hstack(list(pool.map(Tails.finish, tails))).reshape(into.shape)
-                del tails
-        return found
+                tails = [RatioTails(share.stop - share.start, tail) for share in shares]
+                for strip in self.strips(region):
+                    list(pool.map(RatioTails.add, tails, [strip[:, share] for share in shares]))
+                    advance(strip.size * FLOAT64_BYTES)
+                results = np.hstack(list(pool.map(RatioTails.finish, tails)))
+                del tails  # before the next part's are allocated
+                yield region, results.reshape(-1, *lengths)
+
+    def _plan(self, tail: int) -> tuple[int, int]:
+        """Return how many threads to use, and how many observations to take in one pass."""
+        each = bytes_per_observation(tail)
+        budget = self.budget.reserve(_THREAD_BYTES + _OVERHEAD_BYTES, "smoothing")
+        budget.reserve(each).check()
+        threads = min(1 + budget.free // _TAILS_SHARE // _THREAD_BYTES, cores())
+        budget = budget.reserve((threads - 1) * _THREAD_BYTES)
+        return threads, min(budget.free, max(budget.total // _TAILS_SHARE, each)) // each
 
 
 @contextlib.contextmanager
-def matrix_of(
-    trace: Trace, call: ModelCall | None, var_name: str | None, budget: int
-) -> Iterator[Matrix]:
-    """From the model, or without one, from the stored group."""
+def open_log_likelihood(
+    trace: Trace, call: ModelCall | None, var_name: str | None, budget: Budget
+) -> Iterator[LogLikelihood]:
+    """Yield the log likelihood that a model computes or, without one, that the trace stores."""
     if call is None:
-        yield _stored(trace, var_name, budget)
+        yield _from_trace(trace, var_name, budget)
     else:
         with call.replaying(trace) as replay:
-            yield _computed(replay, var_name, budget)
+            yield _from_model(replay, var_name, budget)
 
 
-def _stored(trace: Trace, var_name: str | None, budget: int) -> Matrix:
+def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikelihood:
+    """Return the log likelihood that the trace stores."""
     if _GROUP not in trace.groups:
         raise InputError(
             "The trace has no log_likelihood group. Pass the model and its arguments to loo, "
             "or store the group with tracekit.log_likelihood."
         )
     variables = view_of(trace).variables(_GROUP)
-    draws = variables[name := _choose(var_name, list(variables))]
+    name = _choose_site(var_name, list(variables))
+    draws = variables[name]
     if draws.count != trace.draws:
         raise InputError(
             f"The log likelihood has {draws.count:,} draws and the posterior {trace.draws:,}. "
             "Call tracekit.log_likelihood again, or pass the model to loo."
         )
-    strip_bytes = min(_STRIP_BYTES, budget // 16)
+    strip_bytes = min(_MAX_STRIP_BYTES, budget.total // _STRIP_SHARE)
 
-    def strips(region: Region) -> Iterator[Any]:
-        size = math.prod(axis.stop - axis.start for axis in region) * draws.dtype.itemsize
-        for chain, span in draws.strips(strip_bytes // size):
+    def strips(region: Region) -> Iterator[np.ndarray]:
+        draw_bytes = math.prod(axis.stop - axis.start for axis in region) * draws.dtype.itemsize
+        for chain, span in draws.strips(strip_bytes // draw_bytes):
             yield draws.read(range(chain, chain + 1), span, region)[0]
 
     dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
     coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
     observations = Observations(name, draws.shape, dims, coords, draws.chunks[2:])
-    return Matrix(observations, strips, 5 * strip_bytes + draws.reading_bytes, budget)
+    reading = _STRIP_COPIES * strip_bytes + draws.reading_bytes
+    return LogLikelihood(
+        observations, strips, budget.reserve(reading, "reading the log likelihood")
+    )
 
 
-def _computed(replay: Any, var_name: str | None, budget: int) -> Matrix:
-    name = _choose(var_name, replay.observed)
-    program = replay.log_likelihood([name], budget)
+def _from_model(replay: "Replay", var_name: str | None, budget: Budget) -> LogLikelihood:
+    """Return a log likelihood that runs the model again for each region."""
+    name = _choose_site(var_name, replay.observed)
+    program = replay.log_likelihood([name], budget.total)
     (variable,) = program.variables
 
-    def strips(region: Region) -> Iterator[Any]:
+    def strips(region: Region) -> Iterator[np.ndarray]:
         for chain in range(replay.trace.chains):
             for block in program.blocks(chain, replay.trace.draws):
-                yield block[name][(slice(None), *region)].reshape(len(block[name]), -1)
+                yield block[name][:, *region].reshape(len(block[name]), -1)
 
-    tile = (1,) * len(variable.shape)
-    coords = program.outline().coords
-    observations = Observations(name, variable.shape, variable.dims, coords, tile)
-    return Matrix(observations, strips, program.host_bytes, budget)
+    chunk = (1,) * len(variable.shape)
+    observations = Observations(
+        name, variable.shape, variable.dims, program.outline().coords, chunk
+    )
+    return LogLikelihood(
+        observations, strips, budget.reserve(program.host_bytes, "running the model")
+    )
 
 
-def _choose(name: str | None, known: list[str]) -> str:
+def _choose_site(name: str | None, known: list[str]) -> str:
+    """Return the observed site that `var_name` asks for, or else the only one."""
     if name is None and len(known) != 1:
         raise InputError(f"The observed sites are {listing(known)}. Choose one with var_name.")
     if name is not None and name not in known:

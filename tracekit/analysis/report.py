@@ -1,26 +1,31 @@
-"""`tracekit.report`."""
+"""The HTML report on a trace. Its layout is in report.html, and its plots are in figures.py."""
 
-import bisect
 import importlib.util
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summarise
 from tracekit.errors import TracekitError
+from tracekit.read.draws import Draws
 from tracekit.read.opening import as_trace
 from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
 from tracekit.validation import plural
 from tracekit.waiting import preserve_interrupts
 
-_PLOTTED = 5
-_LISTED = 15
-_MOST_CHAINS = 32
+if TYPE_CHECKING:
+    import pandas as pd
+    from distributed import Client
+
+_MAX_PLOTTED_PARAMETERS = 5
+_MAX_LISTED_PARAMETERS = 15
+_MAX_LISTED_CHAINS = 32
 
 
 @preserve_interrupts()
@@ -31,7 +36,7 @@ def report(
     *,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
-    client: Any = None,
+    client: "Client | None" = None,
 ) -> Path:
     """Write one self-contained page that says whether the draws can be trusted, and why."""
     if importlib.util.find_spec("matplotlib") is None:
@@ -46,64 +51,101 @@ def report(
             trace, var_names, memory_budget, progress=progress, client=client
         )
         template = files(__package__).joinpath("report.html").read_text("utf-8")
-        contents = _contents(trace, table, odd_chains, var_names)
+        contents = _page_contents(trace, table, odd_chains, var_names)
         file.write(jinja2.Template(template, autoescape=True).render(contents))
     return path
 
 
-def _contents(trace: Trace, table: Any, odd_chains: list[str], var_names: Any) -> dict[str, Any]:
+def _page_contents(
+    trace: Trace,
+    table: "pd.DataFrame",
+    odd_chains: list[str],
+    var_names: str | Sequence[str] | None,
+) -> dict[str, object]:
+    """Return the variables of the template."""
     from tracekit.analysis import figures
 
-    stats = trace.sample_stats if "sample_stats" in view_of(trace).own_groups else {}
-    energy, diverging = (
-        stats[name].values if name in stats and stats[name].ndim == 2 else None
-        for name in ("energy", "diverging")
+    view = view_of(trace)
+    energy, diverging = _read_statistic(trace, "energy"), _read_statistic(trace, "diverging")
+    by_chain, sampler_problems = _check_sampler(trace, energy, diverging)
+    order = findings.worst_first(table)[:_MAX_LISTED_PARAMETERS]
+    rows, variables = (
+        findings.formatted(table.iloc[order]),
+        view.real_variables("posterior", var_names),
     )
-    found, order = findings.transitions(trace), findings.worst_first(table)[:_LISTED]
-    rows = findings.formatted(table.iloc[order])
     worst = []
-    for row, values in zip(rows, _series(trace, var_names, order[:_PLOTTED]), strict=False):
-        cells = dict(zip(table.columns, row[1:], strict=True))
-        caption = "R-hat {r_hat}, bulk ESS {ess_bulk}, tail ESS {ess_tail}".format(**cells)
-        worst.append((row[0], caption, figures.trace_and_ranks(values, diverging)))
-    by_chain = {
-        "divergences": found.divergences,
-        "at maximum depth": found.saturated,
-        "BFMI": found.bfmi,
-    }
-    by_chain = {name: values.round(2) for name, values in by_chain.items() if values is not None}
+    for (label, *cells), position in zip(rows, order[:_MAX_PLOTTED_PARAMETERS], strict=False):
+        image = figures.trace_and_ranks(_read_parameter(variables.values(), position), diverging)
+        worst.append((label, dict(zip(table.columns, cells, strict=True)), image))
     settings = trace.settings
     settings |= settings.pop("versions", {})
-    status = {"running": "still running, or killed"}.get(trace.status, trace.status)
+    status = "still running, or killed" if trace.status == "running" else trace.status
     has_stats = energy is not None or diverging is not None
     return {
-        "name": str(view_of(trace).source.target).rstrip("/").rpartition("/")[2],
+        "name": str(view.source.target).rstrip("/").rpartition("/")[2],
         "size": f"{plural(trace.chains, 'chain')} of {plural(trace.draws, 'draw')}; "
         f"{plural(len(table), 'parameter')}; {status}.",
-        "problems": odd_chains
-        + findings.convergence_problems(table)
-        + findings.sampler_problems(found, trace),
+        "problems": odd_chains + findings.convergence_problems(table) + sampler_problems,
         "passed": [
-            f"Every parameter has R-hat of at most {findings.MOST_R_HAT} and ESS of at least "
-            f"{findings.LEAST_ESS}.",
+            f"Every parameter has R-hat of at most {findings.MAX_R_HAT} and ESS of at least "
+            f"{findings.MIN_ESS}.",
             *(["No stored transition diverged."] if diverging is not None else []),
         ],
-        "spread": figures.spread(table),
+        "histograms": figures.r_hat_and_ess(table),
         "colours": figures.COLOURS[: trace.chains],
         "worst": worst,
         "columns": ["", *table.columns],
         "rows": rows,
-        "sampler": has_stats and figures.energy_and_divergences(energy, diverging),
+        "sampler": figures.energy_and_divergences(energy, diverging) if has_stats else None,
         "chain_columns": ["chain", *by_chain],
-        "chain_rows": list(zip(range(_MOST_CHAINS), *by_chain.values(), strict=False)),
+        "chain_rows": list(zip(range(_MAX_LISTED_CHAINS), *by_chain.values(), strict=False)),
         "sections": [("Settings", settings), ("Attributes", trace.attrs)],
     }
 
 
-def _series(trace: Trace, var_names: Any, rows: Any) -> Iterator[Any]:
-    """The draws behind some rows of the summary."""
-    variables = list(view_of(trace).real_variables("posterior", var_names).values())
-    starts = [0, *itertools.accumulate(draws.size for draws in variables)]
-    for row in rows:
-        place = bisect.bisect_right(starts, row) - 1
-        yield variables[place].read_parameter(row - starts[place])
+def _check_sampler(
+    trace: Trace, energy: np.ndarray | None, diverging: np.ndarray | None
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Return the columns of the table of chains, and a sentence for each problem in them."""
+    from tracekit.diagnostics.sampler_stats import MIN_BFMI, estimate_bfmi
+    from tracekit.diagnostics.wording import name_chains
+
+    columns, problems = {}, []
+    transitions = f"of {trace.chains * trace.draws:,} stored transitions"
+    if diverging is not None:
+        columns["divergences"] = np.count_nonzero(diverging, axis=1)
+        if count := np.count_nonzero(diverging):
+            problems.append(
+                f"{count:,} {transitions} diverged, so the draws may be biased. "
+                "Raise target_accept, or reparameterise the model."
+            )
+    if (too_deep := _read_statistic(trace, "reached_max_tree_depth")) is not None:
+        columns["at maximum depth"] = np.count_nonzero(too_deep, axis=1)
+        if count := np.count_nonzero(too_deep):
+            problems.append(
+                f"{count:,} {transitions} reached the maximum tree depth, so chains may mix slowly."
+            )
+    if energy is not None:
+        bfmi = np.array([estimate_bfmi(chain) if len(chain) > 1 else np.nan for chain in energy])
+        columns["BFMI"] = bfmi.round(2)
+        if len(low := np.flatnonzero(bfmi < MIN_BFMI)):
+            problems.append(
+                f"The energy's BFMI is below {MIN_BFMI} in {name_chains(trace, low)}, "
+                "which may miss the posterior's tails."
+            )
+    return columns, problems
+
+
+def _read_statistic(trace: Trace, name: str) -> np.ndarray | None:
+    """Read one of the sampler's statistics as (chain, draw), if the trace has it in that shape."""
+    stats = trace.sample_stats if "sample_stats" in view_of(trace).own_groups else {}
+    return stats[name].values if name in stats and stats[name].ndim == 2 else None
+
+
+def _read_parameter(variables: Iterable[Draws], row: int) -> np.ndarray:
+    """Read the draws behind one row of the summary, as (chain, draw)."""
+    for draws in variables:
+        if row < draws.size:
+            break
+        row -= draws.size
+    return draws.read_parameter(row)

@@ -1,14 +1,13 @@
-"""`tracekit.summary`."""
+"""The summary table of a trace: means, intervals, effective sample sizes and R-hat."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracekit.analysis.passes import each_series, means_for
-from tracekit.budget import parse_budget
+from tracekit.analysis.context import analysis_context, map_parameters
+from tracekit.budget import Budget
 from tracekit.errors import InputError, warn
 from tracekit.read.opening import as_trace
 from tracekit.read.trace import Trace, view_of
@@ -18,10 +17,11 @@ from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from tracekit.diagnostics.series import Batch
+    import xarray as xr
+    from distributed import Client
 
 _DIAGNOSTICS = ("ess_bulk", "ess_tail", "r_hat", "mcse_mean", "mcse_sd")
+"""These columns are computed by the methods of `Batch` that have the same names."""
 
 
 def summary(
@@ -34,19 +34,19 @@ def summary(
     ci_kind: str = "eti",
     superchains: int | Sequence[int] | None = None,
     progress: bool = True,
-    client: Any = None,
+    client: "Client | None" = None,
 ) -> "pd.DataFrame":
-    """ArviZ's summary table, unrounded, for the draws that every chain has.
+    """Return ArviZ's summary table, unrounded, for the draws that every chain has.
 
     Chains that have not converged are named in a `TracekitWarning`.
 
     Args:
         trace: A trace or its location. It may be unfinished.
-        var_names: The variables to take; "~name" leaves one out.
-        ci_prob, ci_kind: The interval: "eti" has equal tails, and "hdi" is the shortest.
-        superchains: Adds the column `r_hat_nested`. A number of equal groups of consecutive
+        var_names: The variables to summarise. "~name" leaves one out.
+        ci_prob, ci_kind: The credible interval: "eti" has equal tails, and "hdi" is the shortest.
+        superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
             chains, or each chain's group.
-        client: A `dask.distributed.Client`, whose workers then do the work, each in the budget.
+        client: A Dask client. Its workers then do the work, each within the budget.
     """
     table, problems = summarise(
         as_trace(trace),
@@ -75,77 +75,65 @@ def summarise(
     ci_kind: str = "eti",
     superchains: int | Sequence[int] | None = None,
     progress: bool,
-    client: Any,
+    client: "Client | None",
 ) -> tuple["pd.DataFrame", list[str]]:
     """Return the table, and sentences that name the chains which disagree with the others."""
     import pandas as pd
 
-    from tracekit.diagnostics.comparison import ChainComparison
-    from tracekit.diagnostics.verdict import is_long_enough
+    from tracekit.diagnostics.agreement import Disagreement, measure_disagreement
+    from tracekit.diagnostics.comparison import ChainComparison, is_long_enough
+    from tracekit.diagnostics.series import MIN_DRAWS, Batch
 
-    budget = parse_budget(memory_budget)
+    view, budget = view_of(trace), Budget.parse(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
-    groups = _superchains(superchains, trace.chains)
-    variables = view_of(trace).real_variables(group, var_names)
-    for name in (
-        name for name in view_of(trace).variables(group, var_names) if name not in variables
-    ):
-        warn(f"{name!r} is complex, so it is left out.")
-    view_of(trace).common_draws(group)
-    interval = [f"{ci_kind}{int(100 * ci_prob)}_{end}" for end in ("lb", "ub")]
-    columns = ["mean", "sd", *interval, *_DIAGNOSTICS, *(["r_hat_nested"] if groups else [])]
+    chain_groups = _parse_superchains(superchains, trace.chains)
+    variables = view.real_variables(group, var_names)
+    for name in view.variables(group, var_names):
+        if name not in variables:
+            warn(f"{name!r} is complex, so it is left out.")
+    view.common_draws(group)  # This raises if a chain has no draws yet.
+    compare = group == "posterior" and is_long_enough(trace)
+    comparison = ChainComparison(trace, variables, budget) if compare else None
+    interval = Batch.equal_tailed_interval if ci_kind == "eti" else Batch.shortest_interval
+
+    def summarise_batch(batch: Batch) -> tuple[np.ndarray, Disagreement | None]:
+        statistics = [batch.mean, batch.sd, *interval(batch, ci_prob)]
+        if batch.draws >= MIN_DRAWS:  # Otherwise the remaining columns stay NaN.
+            statistics += [getattr(batch, name)() for name in _DIAGNOSTICS]
+            if chain_groups:
+                statistics.append(batch.r_hat_nested(chain_groups))
+        disagreement = measure_disagreement(batch) if compare else None
+        return np.where(batch.has_nan, np.nan, statistics), disagreement
+
+    ends = [f"{ci_kind}{int(100 * ci_prob)}_{end}" for end in ("lb", "ub")]
+    columns = ["mean", "sd", *ends, *_DIAGNOSTICS, *(["r_hat_nested"] if chain_groups else [])]
     sizes = [draws.size for draws in variables.values()]
-    starts = dict(zip(variables, itertools.accumulate([0, *sizes]), strict=False))
-    values = np.empty((len(columns), sum(sizes)))
-    comparison = None
-    if group == "posterior" and is_long_enough(trace):
-        comparison = ChainComparison(trace, variables, budget)
-    rows = functools.partial(_rows_and_measures, ci_prob, ci_kind, groups, comparison is not None)
-    with means_for(trace, budget, progress, client) as means:
-        for name, at, (found, measures) in each_series(variables, rows, means, "Summarising"):
-            values[:, starts[name] + at] = found
-            if comparison:
-                comparison.add(name, at, measures)
+    first_rows = dict(zip(variables, itertools.accumulate(sizes, initial=0), strict=False))
+    values = np.full((len(columns), sum(sizes)), np.nan)
+    with analysis_context(trace, budget, progress, client) as context:
+        batches = map_parameters(variables, summarise_batch, context, "Summarising")
+        for name, positions, (statistics, disagreement) in batches:
+            values[: len(statistics), first_rows[name] + positions] = statistics
+            if comparison and disagreement:
+                comparison.add(name, positions, disagreement)
     if trace.chains == 1:  # as in ArviZ
         values[columns.index("r_hat")] = np.nan
-    labels = [label for name in variables for label in _labels(trace[group][name])]
+    labels = [label for name in variables for label in _row_labels(trace[group][name])]
     table = pd.DataFrame(values.T, labels, columns, copy=False)
     return table, comparison.problems() if comparison else []
 
 
-def _rows_and_measures(
-    ci_prob: float, ci_kind: str, superchains: list[int], compare: bool, batch: "Batch"
-) -> tuple[Any, Any]:
-    from tracekit.diagnostics.comparison import measure
-
-    return _rows(ci_prob, ci_kind, superchains, batch), measure(batch) if compare else None
-
-
-def _rows(ci_prob: float, ci_kind: str, superchains: list[int], batch: "Batch") -> Any:
-    from tracekit.diagnostics.series import MIN_DRAWS
-
-    values = np.full((4 + len(_DIAGNOSTICS) + bool(superchains), len(batch.mean)), np.nan)
-    values[:2] = batch.mean, batch.sd
-    if ci_kind == "eti":
-        values[2:4] = batch.quantile((1 - ci_prob) / 2), batch.quantile(1 - (1 - ci_prob) / 2)
-    else:
-        values[2:4] = batch.shortest_interval(ci_prob)
-    if batch.draws >= MIN_DRAWS:
-        values[4:9] = [getattr(batch, name)() for name in _DIAGNOSTICS]
-        values[9:] = batch.r_hat_nested(superchains) if superchains else np.nan
-    values[:, batch.has_nan] = np.nan
-    return values
-
-
-def _labels(variable: Any) -> Iterator[str]:
+def _row_labels(variable: "xr.DataArray") -> Iterator[str]:
+    """Yield a label such as "theta[a, 2]" for each of a variable's parameters."""
     axes = [[str(label) for label in variable[dim].values] for dim in variable.dims[2:]]
     for position in itertools.product(*axes):
-        yield f"{variable.name}[{', '.join(position)}]" if position else variable.name
+        yield f"{variable.name}[{', '.join(position)}]" if position else str(variable.name)
 
 
-def _superchains(given: Any, chains: int) -> list[int]:
+def _parse_superchains(given: int | Iterable[int] | None, chains: int) -> list[int]:
+    """Return the number of each chain's superchain, or an empty list if there are none."""
     if given is None:
         return []
     if isinstance(given, Iterable):

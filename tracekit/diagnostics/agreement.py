@@ -1,6 +1,6 @@
 """Tests of whether chains agree, with limits that allow for the number of comparisons.
 
-Half-chains of a sound run differ by Monte Carlo error. The limits are quantiles of that error for
+Half-chains of a healthy run differ by Monte Carlo error. The limits are quantiles of that error for
 a sampler that mixes tolerably: one with an effective draw in every five iterations, and from which
 no more than 50 are asked for each half-chain. So a longer run is not held to a stricter limit than
 R-hat's usual 1.05 or so. All tests are on rank-normalised draws, which heavy tails do not upset.
@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from tracekit.diagnostics.series import Array, Batch, Moments
+from tracekit.diagnostics.series import Batch, Moments
 
 FALSE_ALARM_RATE = 0.002
-"""For each kind of test in one run, over all of its parameters and chains."""
+"""How often each kind of test may flag a healthy run, over all its parameters and chains."""
 _ITERATIONS_PER_EFFECTIVE_DRAW = 5
 _MAX_EFFECTIVE_DRAWS = 50
 # Once a parameter has failed, weaker evidence is enough to say which chains are the cause.
@@ -24,40 +24,48 @@ _FALSE_NAMING_RATE = 0.01
 
 
 class Disagreement(NamedTuple):
-    """Each has one value for each parameter. It is NaN for one that is constant, or has a NaN."""
+    """How much the chains disagree in a batch of parameters. Workers send it, so it is small."""
 
-    r_hat: Array
-    offset: Array
+    r_hat: np.ndarray
+    """Each parameter's R-hat. This and `offset` are NaN for one that is constant, or has a NaN."""
+    offset: np.ndarray
     """How far the furthest chain's mean is from the mean of all, in standard deviations."""
+    has_nan: bool
+    has_moved: np.ndarray
+    """For each chain, whether any parameter of the batch changes in it."""
 
 
-class Culprits(NamedTuple):
+class OddChains(NamedTuple):
     """The chains that are at fault in one parameter. There may be none in particular."""
 
     apart: list[int]
-    """Those that do not drift, but disagree with the largest group of chains that agree."""
+    """These do not drift, but disagree with the largest group of chains that agree."""
     drifting: list[int]
-    """Those whose two halves disagree."""
+    """The two halves of each of these disagree."""
     furthest: int
 
 
-def disagreement(batch: Batch) -> Disagreement:
-    offsets = [np.abs(_chain_offsets(moments)).max(axis=1) for moments in batch.half_chains]
-    unknown = batch.is_constant | batch.has_nan
-    return Disagreement(*(np.where(unknown, np.nan, x) for x in (batch.r_hat(), np.fmax(*offsets))))
+def measure_disagreement(batch: Batch) -> Disagreement:
+    """Measure how much the chains disagree on the location or the spread of each parameter."""
+    offset = np.fmax(*map(_largest_offset, batch.half_chains))
+    r_hat, offset = np.where(batch.is_constant | batch.has_nan, np.nan, [batch.r_hat(), offset])
+    return Disagreement(r_hat, offset, bool(batch.has_nan.any()), batch.has_moved.any(axis=0))
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The largest disagreement that chance explains in a healthy run of this size."""
+
     chains: int
     iterations: int
-    """In each chain, before any thinning."""
+    """The length of each chain before any thinning."""
     draws: int
-    """Those of each chain that are compared."""
+    """How many draws of each chain are compared."""
     parameters: int
 
     @property
     def r_hat(self) -> float:
+        """The limit for split R-hat, from the F distribution."""
         halves = 2 * self.chains
         within = halves * max(1 / self._error_variance - 1, 1)  # degrees of freedom
         ratio = special.fdtri(halves - 1, within, 1 - self._rate_per_parameter)
@@ -65,15 +73,16 @@ class Limits:
 
     @property
     def offset(self) -> float:
-        """With hundreds of chains, one of them can be far off and hardly move R-hat."""
+        """The limit for one chain's offset. Among hundreds, a far chain hardly moves R-hat."""
         rate = self._rate_per_parameter / self.chains
         return normal_limit(rate) * math.sqrt(self._error_variance / 2)
 
-    def culprits(self, batch: Batch) -> Culprits:
+    def find_odd_chains(self, batch: Batch) -> OddChains:
         """Find the chains at fault in the batch's only parameter."""
-        bulk, folded = batch.half_chains
-        spreads = [np.nan_to_num(_standardised(moments)[0]) for moments in (bulk, folded)]
-        halves = max(spreads, key=np.ptp).reshape(-1, 2)
+        scores = [np.nan_to_num(_standardised(moments)[0]) for moments in batch.half_chains]
+        halves = max(scores, key=np.ptp).reshape(
+            -1, 2
+        )  # location or spread: whichever differs more
         error = normal_limit(_FALSE_NAMING_RATE / self.chains) * math.sqrt(self._error_variance)
         drifting = np.abs(halves[:, 0] - halves[:, 1]) > math.sqrt(2) * error
         apart, means = np.zeros(self.chains, bool), halves.mean(axis=1)
@@ -83,7 +92,9 @@ class Limits:
             reference = steady[np.flatnonzero(agreeing == agreeing.max())[-1]]
             apart = ~drifting & (np.abs(means - reference) > error)
         furthest = int(np.abs(halves).max(axis=1).argmax())
-        return Culprits(np.flatnonzero(apart).tolist(), np.flatnonzero(drifting).tolist(), furthest)
+        return OddChains(
+            np.flatnonzero(apart).tolist(), np.flatnonzero(drifting).tolist(), furthest
+        )
 
     @property
     def _rate_per_parameter(self) -> float:
@@ -101,13 +112,14 @@ def normal_limit(rate: float) -> float:
     return -float(special.ndtri(rate / 2))
 
 
-def _standardised(moments: Moments) -> Array:
+def _standardised(moments: Moments) -> np.ndarray:
     """Return the half-chains' means about their own mean, in within-chain standard deviations."""
     spread = np.sqrt(moments.variances.mean(axis=1, keepdims=True))
     centred = moments.means - moments.means.mean(axis=1, keepdims=True)
     return np.asarray(centred / np.maximum(spread, 1e-9))  # 0 where no chain has moved
 
 
-def _chain_offsets(moments: Moments) -> Array:
+def _largest_offset(moments: Moments) -> np.ndarray:
+    """Return the largest distance of a whole chain's standardised mean from 0."""
     halves = _standardised(moments)
-    return np.asarray((halves[:, ::2] + halves[:, 1::2]) / 2)
+    return np.asarray(np.abs((halves[:, ::2] + halves[:, 1::2]) / 2).max(axis=1))

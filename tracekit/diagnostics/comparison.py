@@ -1,222 +1,179 @@
 """Comparing a trace's chains, and saying which chains and variables are at fault."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.diagnostics import sampler_stats
-from tracekit.diagnostics.agreement import Disagreement, Limits, disagreement
-from tracekit.diagnostics.batches import each_batch, plan_small_batches
-from tracekit.diagnostics.series import Array, Batch
-from tracekit.diagnostics.subsample import thinned
+from tracekit.budget import Budget
+from tracekit.diagnostics.agreement import Disagreement, Limits, measure_disagreement
+from tracekit.diagnostics.batches import each_batch, plan_thinned_batches
+from tracekit.diagnostics.sampler_stats import scalar_stats, step_size_problems
+from tracekit.diagnostics.series import Batch
+from tracekit.diagnostics.subsample import thin_draws
+from tracekit.diagnostics.wording import join_words, mean_and_sd, name_chains
 from tracekit.read.draws import Draws
 from tracekit.read.trace import Trace, view_of
 
-_MAX_LISTED = 12
-_MAX_EXAMINED = 6
+# Chains are compared only if each has this many iterations after warmup, and stored draws.
+MIN_ITERATIONS = 100
+MIN_STORED_DRAWS = 20
+# Shorter chains are enough if there are so many that together they have `_MIN_TOTAL_ITERATIONS`.
+_MIN_ITERATIONS_OF_MANY_CHAINS = 40
+_MIN_TOTAL_ITERATIONS = 1000
+
+_MAX_EXPLAINED_VARIABLES = 6
 _LOG_DENSITY = "the log density"
 
 
-class Measures(NamedTuple):
-    """What the verdict needs of one batch. Workers send it, so it is small."""
-
-    disagreement: Disagreement
-    has_nan: Array
-    has_moved: Array
-    """For each chain, whether any parameter of the batch has."""
-
-
-class _Parameter(NamedTuple):
-    value: float
-    position: int
+def is_long_enough(trace: Trace) -> bool:
+    """Return whether a trace's chains are long enough to be compared."""
+    iterations = _count_iterations(trace)
+    are_many = iterations * trace.chains >= _MIN_TOTAL_ITERATIONS
+    needed = _MIN_ITERATIONS_OF_MANY_CHAINS if are_many else MIN_ITERATIONS
+    return iterations >= needed and trace.draws >= MIN_STORED_DRAWS
 
 
-_NONE_YET = _Parameter(0, 0)
+def _count_iterations(trace: Trace) -> int:
+    """Count the iterations of each chain after warmup, whether or not thinning stored them."""
+    return trace.draws * int(view_of(trace).manifest.run.get("thin", 1))
+
+
+class _Score(NamedTuple):
+    """A measure of disagreement, and the flat position of the parameter that has it."""
+
+    value: float = 0
+    position: int = 0
 
 
 @dataclass
-class _Worst:
+class _WorstParameters:
     """The parameters of one variable in which the chains disagree most."""
 
     draws: Draws
-    r_hat: _Parameter = _NONE_YET
-    offset: _Parameter = _NONE_YET
+    r_hat: _Score = _Score()  # noqa: RUF009
+    offset: _Score = _Score()  # noqa: RUF009
     has_nan: bool = False
 
-    def severity(self, limits: Limits) -> _Parameter:
+    def severity(self, limits: Limits) -> _Score:
         """Return the worst parameter, with a value that is above 1 if it fails a test."""
         return max(
-            _Parameter((self.r_hat.value - 1) / (limits.r_hat - 1), self.r_hat.position),
-            _Parameter(self.offset.value / limits.offset, self.offset.position),
+            _Score((self.r_hat.value - 1) / (limits.r_hat - 1), self.r_hat.position),
+            _Score(self.offset.value / limits.offset, self.offset.position),
         )
 
 
-def measure(batch: Batch) -> Measures:
-    return Measures(disagreement(batch), batch.has_nan, batch.has_moved.any(axis=0))
-
-
 class ChainComparison:
-    """Gathers the measures of batches of `variables`, and keeps only the worst of each variable."""
+    """Collects the disagreement in batches of parameters, and then describes the worst of it.
 
-    def __init__(self, trace: Trace, variables: Mapping[str, Draws], budget: int) -> None:
-        self._trace, self._chains = trace, view_of(trace).stored_chains
-        self._stats = scalar_stats(trace)
-        self._worst = {repr(name): _Worst(draws) for name, draws in variables.items()}
-        self.examined = 0
-        """How many parameters have been added."""
+    It measures the log density itself. The caller measures batches of `variables` and adds them.
+    """
+
+    def __init__(self, trace: Trace, variables: Mapping[str, Draws], budget: Budget) -> None:
+        self._trace = trace
+        self._worst = {repr(name): _WorstParameters(draws) for name, draws in variables.items()}
+        """The keys are the variables' names as a message shows them."""
         self._has_moved = np.zeros(trace.chains, bool)
-        if "lp" in self._stats:
-            log_density = {"lp": thinned(self._stats["lp"])}
-            self._worst[_LOG_DENSITY] = _Worst(log_density["lp"])
-            for _, at, found in each_batch(
-                log_density, measure, plan_small_batches(log_density, budget)
-            ):
-                self._keep_worst(self._worst[_LOG_DENSITY], at, found)
+        self.parameter_count = 0
+        """How many parameters have been added."""
+        if (stored := scalar_stats(trace).get("lp")) is not None:
+            log_density = {_LOG_DENSITY: thin_draws(stored)}
+            self._worst[_LOG_DENSITY] = _WorstParameters(log_density[_LOG_DENSITY])
+            plan = plan_thinned_batches(log_density, budget)
+            for batch in each_batch(log_density, measure_disagreement, plan):
+                self._keep_worst(*batch)
 
-    def add(self, name: str, positions: Array, found: Measures) -> None:
-        self.examined += len(positions)
-        self._keep_worst(self._worst[repr(name)], positions, found)
+    def add(self, name: str, positions: np.ndarray, measured: Disagreement) -> None:
+        """Take in the disagreement at some flat positions of a variable."""
+        self.parameter_count += len(positions)
+        self._keep_worst(repr(name), positions, measured)
 
     @property
     def largest_r_hat(self) -> float:
+        """The largest R-hat so far, and at least 1."""
         return max([1.0, *(worst.r_hat.value for worst in self._worst.values())])
 
     @property
-    def with_nan(self) -> list[str]:
+    def variables_with_nan(self) -> list[str]:
         """The variables that have NaN among their draws, as a message names them."""
-        return [name for name, worst in self._worst.items() if worst.has_nan]
+        return [label for label, worst in self._worst.items() if worst.has_nan]
 
     def problems(self) -> list[str]:
-        return [*self._frozen(), *self._disagreements(), *self._step_sizes()]
+        """Return warnings about chains that never move, that disagree, or have odd step sizes."""
+        return [*self._frozen_chains(), *self._disagreements(), *step_size_problems(self._trace)]
 
-    def _keep_worst(self, worst: _Worst, positions: Array, found: Measures) -> None:
-        r_hat, offset = (np.nan_to_num(x, nan=0, posinf=math.inf) for x in found.disagreement)
-        worst.r_hat = max(worst.r_hat, _Parameter(r_hat.max(), positions[r_hat.argmax()]))
-        worst.offset = max(worst.offset, _Parameter(offset.max(), positions[offset.argmax()]))
-        worst.has_nan |= bool(found.has_nan.any())
-        self._has_moved |= found.has_moved
+    def _keep_worst(self, label: str, positions: np.ndarray, measured: Disagreement) -> None:
+        def highest(values: np.ndarray) -> _Score:
+            values = np.nan_to_num(values, nan=0, posinf=math.inf)
+            return _Score(values.max(), positions[values.argmax()])
+
+        worst = self._worst[label]
+        worst.r_hat = max(worst.r_hat, highest(measured.r_hat))
+        worst.offset = max(worst.offset, highest(measured.offset))
+        worst.has_nan |= measured.has_nan
+        self._has_moved |= measured.has_moved
 
     def _limits(self, draws: Draws) -> Limits:
-        return Limits(draws.chains, iterations_of(self._trace), draws.count, self.examined + 1)
+        parameters = self.parameter_count + 1  # with the log density
+        return Limits(draws.chains, _count_iterations(self._trace), draws.count, parameters)
 
-    def _frozen(self) -> list[str]:
+    def _frozen_chains(self) -> list[str]:
         # Without the log density, constants may be all that was looked at.
         if self._has_moved.all() or not (self._has_moved.any() or _LOG_DENSITY in self._worst):
             return []
         return [
-            f"The draws of {self._named(np.flatnonzero(~self._has_moved))} never change, so they "
-            "are not a sample of the posterior. Give initial_values inside the bulk of the "
-            "posterior, lengthen the warmup, or rescale the model."
+            f"The draws of {name_chains(self._trace, np.flatnonzero(~self._has_moved))} never "
+            "change, so they are not a sample of the posterior. Give initial_values inside the "
+            "bulk of the posterior, lengthen the warmup, or rescale the model."
         ]
 
     def _disagreements(self) -> list[str]:
         severities = {
-            name: worst.severity(self._limits(worst.draws)) for name, worst in self._worst.items()
+            label: worst.severity(self._limits(worst.draws)) for label, worst in self._worst.items()
         }
-        failed = [name for name in severities if severities[name].value > 1]
+        failed = [label for label in severities if severities[label].value > 1]
         if not failed:
             return []
-        failed.sort(key=lambda name: -severities[name].value)
+        failed.sort(key=lambda label: -severities[label].value)
         reasons: dict[frozenset[int], str] = {}
-        for name in failed[:_MAX_EXAMINED]:
-            reasons.setdefault(*self._explain(name, severities[name].position))
-        # One sentence for each set of chains. Slow mixing is the reason only if there is no other.
-        shown = [reason for culprits, reason in reasons.items() if culprits] or [*reasons.values()]
-        largest = max(self._worst[name].r_hat.value for name in failed)
+        for label in failed[:_MAX_EXPLAINED_VARIABLES]:
+            reasons.setdefault(*self._explain(label, severities[label].position))
+        # Each set of chains gets one reason. Slow mixing is given only if there is no other.
+        shown = [reason for chains, reason in reasons.items() if chains] or [*reasons.values()]
+        largest = max(self._worst[label].r_hat.value for label in failed)
         return [
             f"The chains have not converged, so do not rely on these draws: they disagree on "
-            f"{joined(failed)}, with split R-hat up to {largest:.3g}. {' '.join(shown[:2])} "
+            f"{join_words(failed)}, with split R-hat up to {largest:.3g}. {' '.join(shown[:2])} "
             "Try a longer warmup and more draws. If the chains still disagree, the posterior has "
             "several modes or is not identified: tighten the priors, constrain or reparameterise "
             "the model, or give initial_values."
         ]
 
-    def _explain(self, name: str, position: int) -> tuple[frozenset[int], str]:
+    @np.errstate(all="ignore")
+    def _explain(self, label: str, position: int) -> tuple[frozenset[int], str]:
         """Return the chains at fault in one parameter, and sentences that say how."""
-        draws = self._worst[name].draws
-        index = tuple(map(int, np.unravel_index(position, draws.shape)))
+        trace, draws = self._trace, self._worst[label].draws
+        index = [int(i) for i in np.unravel_index(position, draws.shape)]
+        subject = f"{label} at index {index}" if index else label
         values = draws.read_parameter(position)
-        subject = f"{name} at index {list(index)}" if index else name
-        with np.errstate(all="ignore"):
-            apart, drifting, furthest = self._limits(draws).culprits(Batch(values[None]))
-            sentences = []
-            if apart:
-                others = np.delete(values, apart + drifting, axis=0)
-                sentences.append(
-                    f"In {self._named(apart)}, {subject} is {_described(values[apart])}, against "
-                    f"{_described(others)} in the rest."
-                )
-            if drifting:
-                first, second = np.array_split(values[drifting[0]], 2)
-                example = f" in chain {self._chains[drifting[0]]}" if len(drifting) > 1 else ""
-                sentences.append(
-                    f"In {self._named(drifting)}, {subject} drifts: from {_described(first)} in "
-                    f"the first half to {_described(second)} in the second{example}."
-                )
-        if not sentences:
+        apart, drifting, furthest = self._limits(draws).find_odd_chains(Batch(values[None]))
+        sentences = []
+        if apart:
+            others = np.delete(values, apart + drifting, axis=0)
             sentences.append(
-                f"All chains mix slowly in {subject}; {self._named([furthest])} is furthest out."
+                f"In {name_chains(trace, apart)}, {subject} is {mean_and_sd(values[apart])}, "
+                f"against {mean_and_sd(others)} in the rest."
             )
-        return frozenset(apart + drifting), " ".join(sentences)
-
-    def _step_sizes(self) -> list[str]:
-        if "step_size" not in self._stats:
-            return []
-        sizes = sampler_stats.last_step_sizes(self._stats["step_size"])
-        if not (odd := sampler_stats.odd_step_sizes(sizes)):
-            return []
-        return [
-            f"The step size of {self._named(odd)} is far from the others' "
-            f"({joined([f'{size:.2g}' for size in sizes[odd]])}, against "
-            f"{sampler_stats.usual_step_size(sizes):.2g}), so warmup ended in another part of the "
-            "posterior there. Lengthen the warmup, give initial_values, or reparameterise "
-            "the model."
-        ]
-
-    def _named(self, chains: Iterable[int]) -> str:
-        return named_chains(self._trace, chains)
-
-
-def named_chains(trace: Trace, chains: Iterable[int]) -> str:
-    """Name chains of a view by their numbers in the stored trace."""
-    numbers = [str(view_of(trace).stored_chains[chain]) for chain in chains]
-    return f"chain{'s' if len(numbers) > 1 else ''} {joined(numbers)}"
-
-
-def scalar_stats(trace: Trace) -> dict[str, Draws]:
-    """Return the sampler's statistics that have one value for each draw."""
-    # In another library's store they may be absent, or belong to other draws than the posterior's.
-    if (
-        "sample_stats" not in view_of(trace).own_groups
-        or "sample_stats" not in view_of(trace).manifest.counts
-    ):
-        return {}
-    stats = view_of(trace).real_variables("sample_stats")
-    return {name: d for name, d in stats.items() if d.shape == () and d.count == trace.draws}
-
-
-def iterations_of(trace: Trace) -> int:
-    """Count the iterations of each chain after warmup, whether or not thinning stored them."""
-    return trace.draws * int(view_of(trace).manifest.run.get("thin", 1))
-
-
-def joined(items: Sequence[str]) -> str:
-    if len(items) > _MAX_LISTED:
-        items = [*items[:_MAX_LISTED], f"{len(items) - _MAX_LISTED:,} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
-
-
-def _described(values: Array) -> str:
-    """Give the mean to as many digits as the standard deviation makes meaningful."""
-    mean, sd = values.mean(), values.std()
-    ratio = abs(mean) / sd if sd > 0 else 1000
-    digits = 2 + int(np.clip(np.nan_to_num(np.log10(ratio)), 0, 6))
-    return f"{_rounded(mean, digits)} (sd {_rounded(sd, 2)})"
-
-
-def _rounded(value: float, digits: int) -> str:
-    """Write 1200, not 1.2e+03."""
-    return f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}"
+        if drifting:
+            first, second = np.array_split(values[drifting[0]], 2)
+            example = f" in {name_chains(trace, drifting[:1])}" if len(drifting) > 1 else ""
+            sentences.append(
+                f"In {name_chains(trace, drifting)}, {subject} drifts: from {mean_and_sd(first)} "
+                f"in the first half to {mean_and_sd(second)} in the second{example}."
+            )
+        slow = (
+            f"All chains mix slowly in {subject}; {name_chains(trace, [furthest])} is furthest out."
+        )
+        return frozenset(apart + drifting), " ".join(sentences) or slow

@@ -1,36 +1,42 @@
-"""Pareto-smoothed leave-one-out densities, from draws that pass by once.
+"""Pareto-smoothed leave-one-out densities, computed in one pass over the draws.
 
 Smoothing (Vehtari et al. 2024, "Pareto smoothed importance sampling") changes only an
 observation's largest importance ratios. Those are kept, and the others only summed.
 """
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from tracekit.budget import FLOAT64_BYTES
 
-LEAST_TAIL = 5
-_AT_ONCE = 2**15  # values; the temporaries then stay in a core's cache
+_MIN_TAIL = 5
+MIN_SAMPLES = 5 * _MIN_TAIL
+"""The tail of a short run is a fifth of its draws, so LOO needs this many."""
 
-
-class Pointwise(NamedTuple):
-    elpd: Array
-    lppd: Array
-    pareto_k: Array
+_VALUES_AT_ONCE = 2**15  # The temporaries then stay in a core's cache.
 
 
 def tail_length(draws: int, r_eff: float) -> int:
-    return int(3 * math.sqrt(draws / r_eff)) if draws * r_eff > 225 else draws // 5
+    """Return how many of the largest ratios are smoothed, by the rule that ArviZ 1 follows."""
+    length = int(3 * math.sqrt(draws / r_eff)) if draws * r_eff > 225 else draws // 5
+    return min(max(length, _MIN_TAIL), draws - 1)
 
 
-class Tails:
-    """For some observations. It holds `2 * (tail + 1)` numbers for each."""
+def bytes_per_observation(tail: int) -> int:
+    """Return the memory that `RatioTails` needs for each observation."""
+    ratios, sums, mask, results = 2 * (tail + 1), 2, 1, 3
+    return (ratios + sums + mask + results) * FLOAT64_BYTES
+
+
+class RatioTails:
+    """Keeps the largest log importance ratios of some observations, and sums of the others.
+
+    Its buffer holds twice as many as it keeps. Whenever that fills, the smaller half is dropped.
+    """
 
     def __init__(self, observations: int, tail: int) -> None:
-        self._kept = tail + 1  # the largest ratio outside the tail is where that starts
+        self._kept = tail + 1  # The largest ratio outside the tail marks where the tail starts.
         self._ratios = np.empty((observations, 2 * self._kept))
         self._filled = self._draws = 0
         self._sums = np.full((2, observations), -np.inf)
@@ -38,8 +44,8 @@ class Tails:
         self._is_masked = np.ones(observations, bool)
         """Whether the log likelihood has been exactly 0 at every draw."""
 
-    def add(self, log_likelihood: Array) -> None:
-        """Takes (draw, observation)."""
+    def add(self, log_likelihood: np.ndarray) -> None:
+        """Take in the log likelihood at some more draws, as (draw, observation)."""
         self._draws += len(log_likelihood)
         if self._is_masked.any():
             self._is_masked &= ~log_likelihood.any(axis=0)
@@ -53,17 +59,15 @@ class Tails:
             if self._filled == self._ratios.shape[1]:
                 self._drop_smallest()
 
-    def finish(self) -> Pointwise:
-        """Return the results. A masked observation has an elpd and an lppd of exactly 0."""
+    def finish(self) -> np.ndarray:
+        """Return rows of elpd, lppd and Pareto k. The first two are 0 for a masked observation."""
         self._drop_smallest()
-        with np.errstate(all="ignore"):
-            parts = [self._smooth(rows) for rows in self._row_blocks()]
-        found = Pointwise(*map(np.concatenate, zip(*parts, strict=True)))
-        found.elpd[self._is_masked] = found.lppd[self._is_masked] = 0
-        return found
+        results = np.hstack([self._smooth(rows) for rows in self._row_blocks()])
+        results[:2, self._is_masked] = 0
+        return results
 
     def _row_blocks(self) -> list[slice]:
-        step = max(_AT_ONCE // self._kept, 1)
+        step = max(_VALUES_AT_ONCE // self._kept, 1)
         return [slice(start, start + step) for start in range(0, len(self._ratios), step)]
 
     def _drop_smallest(self) -> None:
@@ -75,13 +79,15 @@ class Tails:
             dropped, ratios[:, : self._kept] = ranked[:, : -self._kept], ranked[:, -self._kept :]
             with np.errstate(all="ignore"):
                 for sums, terms in zip(self._sums[:, rows], (dropped, -dropped), strict=True):
-                    np.logaddexp(sums, _log_sum(terms), out=sums)
+                    np.logaddexp(sums, _log_sum_exp(terms), out=sums)
         self._filled = self._kept
 
-    def _smooth(self, rows: slice) -> Pointwise:
+    @np.errstate(all="ignore")
+    def _smooth(self, rows: slice) -> np.ndarray:
+        """Replace the tails by quantiles of fitted Pareto distributions, and return the results."""
         ratios = np.sort(self._ratios[rows, : self._kept], axis=1)
         largest, (dropped, likelihoods) = ratios[:, -1:], self._sums[:, rows]
-        lppd = np.logaddexp(likelihoods, _log_sum(-ratios)) - math.log(self._draws)
+        lppd = np.logaddexp(likelihoods, _log_sum_exp(-ratios)) - math.log(self._draws)
         cutoff, raw = ratios[:, :1] - largest, ratios[:, 1:] - largest
         shape, scale = _fit_pareto(np.exp(raw) - np.exp(cutoff))
         levels = -np.log1p(-(np.arange(raw.shape[1]) + 0.5) / raw.shape[1])
@@ -89,13 +95,16 @@ class Tails:
         smooth = np.where(np.isfinite(quantiles), np.minimum(np.log(quantiles), 0), raw)
         body = np.logaddexp(dropped - largest[:, 0], cutoff[:, 0])
         # Outside the tail, a weight times its likelihood is 1.
-        weighted = np.logaddexp(math.log(self._draws - raw.shape[1]), _log_sum(smooth - raw))
-        elpd = weighted - np.logaddexp(body, _log_sum(smooth)) - largest[:, 0]
-        return Pointwise(elpd, lppd, shape[:, 0])
+        weighted = np.logaddexp(math.log(self._draws - raw.shape[1]), _log_sum_exp(smooth - raw))
+        elpd = weighted - np.logaddexp(body, _log_sum_exp(smooth)) - largest[:, 0]
+        return np.array([elpd, lppd, shape[:, 0]])
 
 
-def _fit_pareto(excess: Array) -> tuple[Array, Array]:
-    """Shape and scale for sorted rows, by Zhang and Stephens (2009), with PSIS's prior on shape."""
+def _fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the shape and scale of a generalised Pareto distribution for each sorted row.
+
+    The estimate is that of Zhang and Stephens (2009), with PSIS's prior on the shape.
+    """
     size = excess.shape[1]
     points = 30 + int(math.sqrt(size))
     quartile = excess[:, [int(size / 4 + 0.5) - 1]]
@@ -103,13 +112,14 @@ def _fit_pareto(excess: Array) -> tuple[Array, Array]:
     grid = 1 / excess[:, -1:] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
     shapes = np.stack([np.log1p(-theta[:, None] * excess).mean(axis=1) for theta in grid.T], axis=1)
     profile = size * (np.log(-grid / shapes) - shapes - 1)
-    theta = (grid * np.exp(profile - _log_sum(profile)[:, None])).sum(axis=1, keepdims=True)
+    theta = (grid * np.exp(profile - _log_sum_exp(profile)[:, None])).sum(axis=1, keepdims=True)
     shape = np.log1p(-theta * excess).mean(axis=1, keepdims=True)
     shrunk = (size * shape + 10 * 0.5) / (size + 10)
     return np.where(np.isnan(shrunk) & np.isfinite(quartile), np.inf, shrunk), -shape / theta
 
 
-def _log_sum(terms: Array) -> Array:
+def _log_sum_exp(terms: np.ndarray) -> np.ndarray:
+    """Return the logarithm of the sum of each row's exponentials, without overflow."""
     largest = terms.max(axis=1)
     largest[~np.isfinite(largest)] = 0
     return np.asarray(largest + np.log(np.exp(terms - largest[:, None]).sum(axis=1)))

@@ -5,35 +5,70 @@ import math
 import numpy as np
 
 from tracekit.diagnostics.agreement import FALSE_ALARM_RATE, normal_limit
-from tracekit.diagnostics.series import Array
+from tracekit.diagnostics.wording import join_words, name_chains
 from tracekit.read.draws import Draws
+from tracekit.read.trace import Trace, view_of
 
 MIN_BFMI = 0.3
-MAX_STEP_SIZE_RATIO = 10
-_SOUND_BFMI = 0.6  # A chain is flagged only if one with this E-BFMI would seldom look so bad.
-_MAX_ENERGIES = 4000  # of one chain, from its end
-_READ_AT_ONCE = 2**15
+_HEALTHY_BFMI = 0.6  # A chain is flagged only if one with this E-BFMI would seldom look so bad.
+_MAX_STEP_SIZE_RATIO = 10
+_MAX_ENERGIES_PER_CHAIN = 4000
+_MAX_VALUES_PER_READ = 2**15
 
 
-def last_step_sizes(step_size: Draws) -> Array:
-    last = range(step_size.count - 1, step_size.count)
-    return step_size.read(range(step_size.chains), last).ravel().astype(float)
+def scalar_stats(trace: Trace) -> dict[str, Draws]:
+    """Return the sampler's statistics that have one value for each draw."""
+    view = view_of(trace)
+    # In another library's store they may be absent, or belong to other draws than the posterior's.
+    if "sample_stats" not in view.own_groups or "sample_stats" not in view.manifest.counts:
+        return {}
+    stats = view.real_variables("sample_stats")
+    return {name: d for name, d in stats.items() if d.shape == () and d.count == trace.draws}
 
 
-def usual_step_size(step_sizes: Array) -> float:
-    """Return the upper quartile. Stuck chains have small steps, and may be the majority."""
-    return float(np.quantile(np.nan_to_num(step_sizes), 0.75, method="higher"))
+def step_size_problems(trace: Trace) -> list[str]:
+    """Return a warning if the last step size of some chains is far from that of the others."""
+    if (stored := scalar_stats(trace).get("step_size")) is None:
+        return []
+    sizes = stored.read(range(stored.chains), range(stored.count)[-1:]).ravel().astype(float)
+    # This is the upper quartile, because stuck chains have small steps and may be the majority.
+    usual = float(np.quantile(np.nan_to_num(sizes), 0.75, method="higher"))
+    is_usual = (usual / _MAX_STEP_SIZE_RATIO <= sizes) & (sizes <= usual * _MAX_STEP_SIZE_RATIO)
+    if usual <= 0 or is_usual.all():
+        return []
+    return [
+        f"The step size of {name_chains(trace, np.flatnonzero(~is_usual))} is far from the others' "
+        f"({join_words([f'{size:.2g}' for size in sizes[~is_usual]])}, against {usual:.2g}), so "
+        "warmup ended in another part of the posterior there. Lengthen the warmup, give "
+        "initial_values, or reparameterise the model."
+    ]
 
 
-def odd_step_sizes(step_sizes: Array) -> list[int]:
-    usual = usual_step_size(step_sizes)
-    alike = (usual / MAX_STEP_SIZE_RATIO <= step_sizes) & (
-        step_sizes <= usual * MAX_STEP_SIZE_RATIO
-    )
-    return list(map(int, np.flatnonzero(~alike))) if usual > 0 else []
+def bfmi_problems(trace: Trace) -> list[str]:
+    """Return a warning if the recent E-BFMI is low in most chains, or clearly low in some."""
+    if (energy := scalar_stats(trace).get("energy")) is None:
+        return []
+    chains, recent = range(energy.chains), range(energy.count)[-_MAX_ENERGIES_PER_CHAIN:]
+    step = max(_MAX_VALUES_PER_READ // len(recent), 1)
+    parts = (energy.read(chains[first : first + step], recent) for first in chains[::step])
+    bfmi = np.concatenate([estimate_bfmi(part[..., 0]) for part in parts])
+    limit = MIN_BFMI
+    if np.count_nonzero(bfmi < MIN_BFMI) <= len(chains) / 2:
+        # Short chains give noisy estimates. For an AR(1) series, this is the standard error of the
+        # estimate's logarithm.
+        error = math.sqrt((4 / _HEALTHY_BFMI - 1) / len(recent))
+        by_chance = _HEALTHY_BFMI * math.exp(-normal_limit(FALSE_ALARM_RATE / len(chains)) * error)
+        limit = min(limit, by_chance)
+    if not len(low := np.flatnonzero(bfmi < limit)):
+        return []
+    return [
+        f"E-BFMI is below {MIN_BFMI} in {name_chains(trace, low)}, down to "
+        f"{bfmi[low].min():.2g}, so the sampler may miss the posterior's tails. "
+        "Reparameterise the model: a hierarchy often needs its non-centred form."
+    ]
 
 
-def estimate_bfmi(energies: Array) -> Array:
+def estimate_bfmi(energies: np.ndarray) -> np.ndarray:
     """Estimate the Bayesian fraction of missing information (Betancourt 2016) along the last axis.
 
     It is NaN where the energy never changes.
@@ -42,23 +77,3 @@ def estimate_bfmi(energies: Array) -> Array:
     with np.errstate(all="ignore"):
         jumps = np.square(np.diff(energies)).mean(axis=-1)
         return np.asarray(jumps / energies.var(axis=-1, ddof=1))
-
-
-def recent_bfmi(energy: Draws) -> Array:
-    """Estimate each chain's E-BFMI from a bounded number of its last draws."""
-    span = range(max(energy.count - _MAX_ENERGIES, 0), energy.count)
-    together, chains, found = max(_READ_AT_ONCE // len(span), 1), range(energy.chains), []
-    for first in chains[::together]:
-        found.append(estimate_bfmi(energy.read(chains[first : first + together], span)[..., 0]))
-    return np.concatenate(found)
-
-
-def low_bfmi(estimates: Array, draws: int) -> list[int]:
-    """Return the chains whose E-BFMI is low by more than chance. Short chains give noisy ones."""
-    limit = MIN_BFMI
-    if np.count_nonzero(estimates < MIN_BFMI) <= len(estimates) / 2:
-        # For an AR(1) series, this is the standard error of the estimate's logarithm.
-        error = math.sqrt((4 / _SOUND_BFMI - 1) / min(draws, _MAX_ENERGIES))
-        chance = _SOUND_BFMI * math.exp(-normal_limit(FALSE_ALARM_RATE / len(estimates)) * error)
-        limit = min(limit, chance)
-    return list(map(int, np.flatnonzero(estimates < limit)))

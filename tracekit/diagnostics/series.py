@@ -7,88 +7,104 @@ localization", and for nested R-hat of Margossian et al. (2024).
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import fft, special
 
-Array = NDArray[Any]
-
 MIN_DRAWS = 4
-COPIES = 18
-"""How many times its own size a batch needs while it is being worked on."""
+"""ESS and R-hat need this many draws in each chain, as in ArviZ."""
+BATCH_COPIES = 18
+"""How many times its own size a batch needs while it is being worked on. A test measures it."""
 
-_TAILS = (1 - 0.89, 0.89)
+_TAIL_PROBABILITIES = (1 - 0.89, 0.89)  # ArviZ 1's, for the tail ESS
 
 
 class Moments(NamedTuple):
-    """Each is (parameter, half-chain). A chain's two halves are side by side."""
+    """Means and variances as (parameter, half-chain). A chain's two halves are side by side."""
 
-    means: Array
-    variances: Array
+    means: np.ndarray
+    variances: np.ndarray
 
 
 class Batch:
-    """Each statistic has one value for each parameter. What several of them need is made once."""
+    """The draws of some parameters, with statistics that have one value for each parameter.
 
-    def __init__(self, values: Array) -> None:
+    Intermediate results that several statistics need, such as ranks, are computed once.
+    """
+
+    def __init__(self, values: np.ndarray) -> None:
         self._values, self.draws = values, values.shape[2]
         self._flat = values.reshape(len(values), -1)
-        self._halves = _split(values)
+        self._halves = _split_chains(values)
 
     @functools.cached_property
-    def mean(self) -> Array:
+    def mean(self) -> np.ndarray:
+        """The mean over all chains."""
         # The mean of a constant such as 0.1 would be a little off, and give it a spread.
         return np.where(self.is_constant, self._flat[:, 0], self._flat.mean(axis=1))
 
     @functools.cached_property
-    def sd(self) -> Array:
+    def sd(self) -> np.ndarray:
+        """The sample standard deviation over all chains."""
         variance = self._squares.sum(axis=(1, 2)) / (self._flat.shape[1] - 1)
         return np.asarray(self._unit * np.sqrt(variance))
 
     @functools.cached_property
-    def has_nan(self) -> Array:
+    def has_nan(self) -> np.ndarray:
+        """Whether any draw is NaN."""
         return np.asarray(np.isnan(self._flat).any(axis=1))
 
     @property
-    def is_constant(self) -> Array:
+    def is_constant(self) -> np.ndarray:
+        """Whether all draws are equal."""
         return np.asarray(self._range[0] == self._range[1])
 
-    def quantile(self, probability: float) -> Array:
+    def quantile(self, probability: float) -> np.ndarray:
+        """Return a quantile, with linear interpolation."""
         position = (self._sorted.shape[1] - 1) * probability
         low, high = (self._sorted[:, at] for at in (math.floor(position), math.ceil(position)))
         part = position % 1
-        # From the nearer end, as NumPy does: which side of it a tied draw falls depends on that.
+        # Interpolate from the nearer end as NumPy does, or rounding could move it past tied draws.
         gap = high - low
         return np.asarray(low + gap * part if part < 0.5 else high - gap * (1 - part))
 
-    def shortest_interval(self, probability: float) -> tuple[Array, Array]:
+    def equal_tailed_interval(self, probability: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ends of the interval that leaves out as many draws on each side."""
+        return self.quantile((1 - probability) / 2), self.quantile(1 - (1 - probability) / 2)
+
+    def shortest_interval(self, probability: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ends of the highest density interval."""
         ordered, rows = self._sorted, np.arange(len(self._sorted))
         span = min(int(probability * ordered.shape[1]), ordered.shape[1] - 1)
         start = (ordered[:, span:] - ordered[:, : ordered.shape[1] - span]).argmin(axis=1)
         return ordered[rows, start], ordered[rows, start + span]
 
-    def ess_bulk(self) -> Array:
-        return effective_size(self._scores)
+    def ess_bulk(self) -> np.ndarray:
+        """Return the effective sample size of the rank-normalised draws."""
+        return _effective_size(self._scores)
 
-    def ess_tail(self) -> Array:
+    def ess_tail(self) -> np.ndarray:
+        """Return the smaller of the effective sample sizes of two tail quantiles."""
         low, high = (
-            effective_size((self._halves <= self.quantile(tail)[:, None, None]).astype(float))
-            for tail in _TAILS
+            _effective_size((self._halves <= self.quantile(tail)[:, None, None]).astype(float))
+            for tail in _TAIL_PROBABILITIES
         )
         return np.where(high < low, high, low)
 
-    def ess_mean(self) -> Array:
-        return effective_size(self._halves / self._unit[:, None, None])
+    def ess_mean(self) -> np.ndarray:
+        """Return the effective sample size of the mean."""
+        return _effective_size(self._halves / self._unit[:, None, None])
 
-    def r_hat(self) -> Array:
-        return _larger(*(_r_hat(moments, self.draws // 2) for moments in self.half_chains))
+    def r_hat(self) -> np.ndarray:
+        """Return the rank-normalised and folded split R-hat."""
+        return _larger_r_hat(*(_r_hat(moments, self.draws // 2) for moments in self.half_chains))
 
-    def r_hat_nested(self, superchains: Sequence[int]) -> Array:
+    def r_hat_nested(self, superchains: Sequence[int]) -> np.ndarray:
+        """Return the nested R-hat, given the number of each chain's superchain."""
         members = np.argsort(np.repeat(superchains, 2), kind="stable")
         members = members.reshape(len(set(superchains)), -1)
-        return _larger(*(_nested(moments, members) for moments in self.half_chains))
+        return _larger_r_hat(*(_nested_r_hat(moments, members) for moments in self.half_chains))
 
     @functools.cached_property
     def half_chains(self) -> tuple[Moments, Moments]:
@@ -96,63 +112,65 @@ class Batch:
         return _moments(self._scores), _moments(self._folded_scores)
 
     @property
-    def has_moved(self) -> Array:
+    def has_moved(self) -> np.ndarray:
         """Whether each parameter takes more than one value, as (parameter, chain)."""
         return np.asarray((self._values != self._values[:, :, :1]).any(axis=2))
 
-    def mcse_mean(self) -> Array:
+    def mcse_mean(self) -> np.ndarray:
+        """Return the Monte Carlo standard error of the mean."""
         return np.asarray(self.sd / np.sqrt(self.ess_mean()))
 
-    def mcse_sd(self) -> Array:
+    def mcse_sd(self) -> np.ndarray:
+        """Return the Monte Carlo standard error of the standard deviation."""
         squares = self._squares
         variance, fourth = squares.mean(axis=(1, 2)), (squares * squares).mean(axis=(1, 2))
-        spread = (fourth - variance**2) / effective_size(_split(squares))
+        spread = (fourth - variance**2) / _effective_size(_split_chains(squares))
         return np.asarray(self._unit * np.sqrt(spread / variance / 4))
 
     @functools.cached_property
-    def _range(self) -> tuple[Array, Array]:
+    def _range(self) -> tuple[np.ndarray, np.ndarray]:
         return self._flat.min(axis=1), self._flat.max(axis=1)
 
     @functools.cached_property
-    def _unit(self) -> Array:
+    def _unit(self) -> np.ndarray:
         """A power of two near the largest value. In such units no square overflows or vanishes."""
         return np.asarray(np.ldexp(0.5, np.frexp(np.abs(self._range).max(axis=0))[1]))
 
     @functools.cached_property
-    def _squares(self) -> Array:
+    def _squares(self) -> np.ndarray:
         """The squared deviations from the mean, in `_unit`s."""
         deviations = self._values - self.mean[:, None, None]
         deviations /= self._unit[:, None, None]
         return np.asarray(np.square(deviations, out=deviations))
 
     @functools.cached_property
-    def _ranking(self) -> tuple[Array, Array]:
+    def _ranking(self) -> tuple[np.ndarray, np.ndarray]:
         """The half-chains' values in order, and the flat position that each came from."""
-        order = _flat_order(self._halves.reshape(len(self._halves), -1), "quicksort")
+        order = _flat_argsort(self._halves.reshape(len(self._halves), -1), "quicksort")
         return self._halves.ravel()[order], order
 
     @functools.cached_property
-    def _sorted(self) -> Array:
-        whole = self._halves.size == self._values.size  # or else each chain's middle is left out
-        return self._ranking[0] if whole else np.sort(self._flat, axis=1)
+    def _sorted(self) -> np.ndarray:
+        # Splitting a chain of odd length leaves out its middle draw.
+        return np.sort(self._flat, axis=1) if self.draws % 2 else self._ranking[0]
 
     @functools.cached_property
-    def _scores(self) -> Array:
+    def _scores(self) -> np.ndarray:
         return _normal_scores(*self._ranking).reshape(self._halves.shape)
 
     @functools.cached_property
-    def _folded_scores(self) -> Array:
+    def _folded_scores(self) -> np.ndarray:
         ordered, order = self._ranking
         middle = ordered.shape[1] // 2
         distance = np.abs(ordered - ((ordered[:, middle - 1] + ordered[:, middle]) / 2)[:, None])
-        # It falls and then rises, so a merge sort takes one pass.
-        again = _flat_order(distance, "stable")
-        scores = _normal_scores(distance.ravel()[again], order.ravel()[again])
+        # The distance falls and then rises, so a merge sort takes one pass.
+        reorder = _flat_argsort(distance, "stable")
+        scores = _normal_scores(distance.ravel()[reorder], order.ravel()[reorder])
         return scores.reshape(self._halves.shape)
 
 
-def effective_size(chains: Array) -> Array:
-    """By Geyer's initial monotone sequence."""
+def _effective_size(chains: np.ndarray) -> np.ndarray:
+    """Estimate the effective sample size by Geyer's initial monotone sequence."""
     rows, count, draws = chains.shape
     means = chains.mean(axis=2)
     length = fft.next_fast_len(2 * draws, real=True)
@@ -163,6 +181,7 @@ def effective_size(chains: Array) -> Array:
     # Only the chains' mean autocovariance is needed, so one inverse transform serves them all.
     power = np.einsum("pcf,pcf->pf", spectra, spectra)
     covariance = fft.irfft(power[:, ::2] + power[:, 1::2], length) / (count * draws)
+    # `rho` is the autocorrelation. Pairs of lags count until the first that is not positive.
     last = max((draws - 3) // 2, 0)
     within = covariance[:, :1] * draws / (draws - 1)
     total = covariance[:, :1] + means.var(axis=1, ddof=1)[:, None]
@@ -175,34 +194,38 @@ def effective_size(chains: Array) -> Array:
     final = np.where(pairs[each, end] >= 0, rho[each, 2 * end], np.maximum(rho[each, 2 * end], 0))
     time = 2 * np.minimum.accumulate(pairs, axis=1).sum(axis=1, where=counted) + final - 1
     size = count * draws
-    found = np.where(np.isnan(rho[:, 1]), np.nan, size / np.maximum(time, 1 / math.log10(size)))
+    ess = np.where(np.isnan(rho[:, 1]), np.nan, size / np.maximum(time, 1 / math.log10(size)))
     low, high = chains.min(axis=(1, 2)), chains.max(axis=(1, 2))
     is_constant = high - low <= np.finfo(float).resolution * np.maximum(abs(low), abs(high))
-    return np.where(is_constant & np.isfinite(high - low), size, found)
+    return np.where(is_constant & np.isfinite(high - low), size, ess)
 
 
-def _split(values: Array) -> Array:
-    """Each chain as two, side by side."""
+def _split_chains(values: np.ndarray) -> np.ndarray:
+    """Return each chain as two half-chains, side by side."""
     rows, chains, draws = values.shape
     if draws % 2:
         values = np.delete(values, draws // 2, axis=2)
     return np.ascontiguousarray(values).reshape(rows, 2 * chains, draws // 2)
 
 
-def _flat_order(rows: Array, kind: Any) -> Array:
+def _flat_argsort(rows: np.ndarray, kind: Literal["quicksort", "stable"]) -> np.ndarray:
+    """Return the order that sorts each row, as positions in the flattened array."""
     order = rows.argsort(axis=1, kind=kind)
     order += np.arange(len(rows))[:, None] * rows.shape[1]
     return order
 
 
 @functools.lru_cache(maxsize=1)
-def _score_table(size: int) -> Array:
-    """The normal score of each rank 1, 1.5, 2..."""
+def _score_table(size: int) -> np.ndarray:
+    """Return the normal score of each of the ranks 1, 1.5, 2, and so on up to `size`."""
     return np.asarray(special.ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4)))
 
 
-def _normal_scores(ordered: Array, order: Array) -> Array:
-    """Flat, and back in the order of the draws. Tied values share their mean rank."""
+def _normal_scores(ordered: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return sorted values' normal scores, flat and in their original order.
+
+    Tied values share their mean rank.
+    """
     size = ordered.shape[1]
     table, scores = _score_table(size), np.empty(ordered.size)
     scores[order] = table[::2]
@@ -217,23 +240,26 @@ def _normal_scores(ordered: Array, order: Array) -> Array:
     return scores
 
 
-def _moments(chains: Array) -> Moments:
+def _moments(chains: np.ndarray) -> Moments:
+    """Return the mean and the sample variance of each chain."""
     means = chains.mean(axis=2)
     deviations = chains - means[..., None]
     return Moments(means, np.einsum("pcd,pcd->pc", deviations, deviations) / (chains.shape[2] - 1))
 
 
-def _r_hat(moments: Moments, draws: int) -> Array:
+def _r_hat(moments: Moments, draws: int) -> np.ndarray:
+    """Return R-hat from the moments of chains that have this many draws."""
     ratio = moments.means.var(axis=1, ddof=1) / moments.variances.mean(axis=1)
     return np.asarray(np.sqrt(ratio + (draws - 1) / draws))
 
 
-def _nested(moments: Moments, members: Array) -> Array:
+def _nested_r_hat(moments: Moments, members: np.ndarray) -> np.ndarray:
+    """Return nested R-hat. Each row of `members` lists one superchain's half-chains."""
     means, variances = (moment[:, members] for moment in moments)
     within = (variances.mean(axis=2) + means.var(axis=2, ddof=1)).mean(axis=1)
     return np.asarray(np.sqrt(1 + means.mean(axis=2).var(axis=1, ddof=1) / within))
 
 
-def _larger(bulk: Array, folded: Array) -> Array:
-    """Folding a variable with two values can leave a constant, whose R-hat is NaN."""
+def _larger_r_hat(bulk: np.ndarray, folded: np.ndarray) -> np.ndarray:
+    """Return the larger R-hat. The folded one may be NaN, if a variable has only two values."""
     return np.where(folded > bulk, folded, bulk)

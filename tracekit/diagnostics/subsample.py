@@ -9,45 +9,44 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tracekit.diagnostics.batches import Box
+from tracekit.diagnostics.batches import VariableRegion
 from tracekit.format.arrays import Region
 from tracekit.format.chunks import Shape, tile_of
 from tracekit.read.draws import Draws, StoredRange
 
 MAX_PARAMETERS = 1000
-MAX_DRAWS = 8000
-"""Of one parameter, over all chains."""
-MIN_DRAWS_PER_CHAIN = 20
-# A box costs as much to read as the chunks that it touches, so there are only a few.
-_BOXES_PER_VARIABLE = 4
+_MAX_DRAWS = 8000  # of one parameter, over all chains
+_MIN_DRAWS_PER_CHAIN = 20
+# A region costs as much to read as the chunks that it touches, so there are only a few.
+_REGIONS_PER_VARIABLE = 4
 
 
-def thinned(draws: Draws) -> Draws:
+def thin_draws(draws: Draws) -> Draws:
     """Return evenly spaced draws from the whole length of each chain."""
-    step = math.ceil(draws.count / max(MAX_DRAWS // draws.chains, MIN_DRAWS_PER_CHAIN))
+    step = math.ceil(draws.count / max(_MAX_DRAWS // draws.chains, _MIN_DRAWS_PER_CHAIN))
     ranges = [StoredRange(each.array, each.draws[:: max(step, 1)]) for each in draws.ranges]
     return dataclasses.replace(draws, ranges=ranges)
 
 
-def choose_parameters(variables: Mapping[str, Draws]) -> list[Box]:
-    """Take the small variables whole, and share what is left among the large ones."""
+def choose_parameters(variables: Mapping[str, Draws]) -> list[VariableRegion]:
+    """Choose up to `MAX_PARAMETERS`: all of each small variable, and some of each large one."""
     sizes = {name: draws.size for name, draws in variables.items() if draws.size}
     by_size = sorted(sizes, key=sizes.__getitem__)
-    boxes: list[Box] = []
+    regions: list[VariableRegion] = []
     left = MAX_PARAMETERS
     for done, name in enumerate(by_size):
         if left == 0:
             break
         share = max(left // (len(by_size) - done), 1)
         for region in _spread_over(variables[name].shape, share):
-            boxes.append((name, region))
+            regions.append((name, region))
             left -= math.prod(axis.stop - axis.start for axis in region)
-    return boxes
+    return regions
 
 
 def _spread_over(shape: Shape, parameters: int) -> list[Region]:
-    """Return boxes with at most so many parameters in all, from a variable's start to its end."""
-    count = 1 if math.prod(shape) <= parameters else min(_BOXES_PER_VARIABLE, parameters)
+    """Return evenly spaced regions of a variable, with at most this many parameters in all."""
+    count = 1 if math.prod(shape) <= parameters else min(_REGIONS_PER_VARIABLE, parameters)
     tile = tile_of(shape, parameters // count)
     grid = [math.ceil(size / length) for size, length in zip(shape, tile, strict=True)]
     places = np.unique(np.linspace(0, math.prod(grid) - 1, count).astype(int))

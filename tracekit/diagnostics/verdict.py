@@ -3,28 +3,26 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tracekit.diagnostics import sampler_stats
-from tracekit.diagnostics.batches import each_batch, plan_small_batches
+from tracekit.budget import Budget
+from tracekit.diagnostics.agreement import measure_disagreement
+from tracekit.diagnostics.batches import each_batch, plan_thinned_batches
 from tracekit.diagnostics.comparison import (
+    MIN_ITERATIONS,
+    MIN_STORED_DRAWS,
     ChainComparison,
-    iterations_of,
-    joined,
-    measure,
-    named_chains,
-    scalar_stats,
+    is_long_enough,
 )
-from tracekit.diagnostics.subsample import choose_parameters, thinned
+from tracekit.diagnostics.sampler_stats import bfmi_problems, scalar_stats
+from tracekit.diagnostics.subsample import choose_parameters, thin_draws
+from tracekit.diagnostics.wording import join_words
 from tracekit.read.draws import Draws
 from tracekit.read.trace import Trace, view_of
-
-MIN_ITERATIONS = 100
-MIN_ITERATIONS_OF_MANY = 40
-"""For each chain, where all of them together have `MIN_TOTAL_ITERATIONS`."""
-MIN_TOTAL_ITERATIONS = 1000
-MIN_STORED_DRAWS = 20
+from tracekit.validation import plural
 
 
 class Verdict(NamedTuple):
+    """What a check of convergence looked at, and the warnings that it found cause for."""
+
     checked: str
     """A sentence on what was checked, or on why nothing was."""
     problems: list[str]
@@ -33,14 +31,9 @@ class Verdict(NamedTuple):
 CUT_SHORT = Verdict("The check of convergence was cut short.", [])
 
 
-def is_long_enough(trace: Trace) -> bool:
-    iterations = iterations_of(trace)
-    are_many = iterations * trace.chains >= MIN_TOTAL_ITERATIONS
-    needed = MIN_ITERATIONS_OF_MANY if are_many else MIN_ITERATIONS
-    return iterations >= needed and trace.draws >= MIN_STORED_DRAWS
-
-
-def judge(trace: Trace, names: Sequence[str], budget: int, give_up: Callable[[], bool]) -> Verdict:
+def judge(
+    trace: Trace, names: Sequence[str], budget: int, should_stop: Callable[[], bool]
+) -> Verdict:
     """Check the sampler's statistics, and a bounded sample of the named variables."""
     if not is_long_enough(trace):
         return Verdict(
@@ -49,45 +42,36 @@ def judge(trace: Trace, names: Sequence[str], budget: int, give_up: Callable[[],
             [],
         )
     stored = view_of(trace).real_variables("posterior")
-    variables = {name: thinned(stored[name]) for name in names if name in stored}
-    comparison = ChainComparison(trace, variables, budget)
-    if boxes := choose_parameters(variables):
-        for batch in each_batch(variables, measure, plan_small_batches(variables, budget), boxes):
+    variables = {name: thin_draws(stored[name]) for name in names if name in stored}
+    comparison = ChainComparison(trace, variables, Budget(budget))
+    if regions := choose_parameters(variables):
+        plan = plan_thinned_batches(variables, Budget(budget))
+        for batch in each_batch(variables, measure_disagreement, plan, regions):
             comparison.add(*batch)
-            if give_up():
+            if should_stop():
                 return CUT_SHORT
-    problems = comparison.problems() + _low_bfmi(trace)
-    if comparison.with_nan:
-        problems.append(f"Some draws of {joined(comparison.with_nan)} are NaN, and go unchecked.")
-    return Verdict(_checked(trace, variables, comparison), problems)
+    problems = comparison.problems() + bfmi_problems(trace)
+    if with_nan := comparison.variables_with_nan:
+        problems.append(f"Some draws of {join_words(with_nan)} are NaN, and go unchecked.")
+    return Verdict(_describe_checks(trace, variables, comparison), problems)
 
 
-def _checked(trace: Trace, variables: Mapping[str, Draws], comparison: ChainComparison) -> str:
-    stats = scalar_stats(trace)
+def _describe_checks(
+    trace: Trace, variables: Mapping[str, Draws], comparison: ChainComparison
+) -> str:
+    """Return a sentence that lists the checks that this trace allowed."""
+    stats, compared = scalar_stats(trace), comparison.parameter_count
     subjects = ["the log density"] if "lp" in stats else []
     if total := sum(draws.size for draws in variables.values()):
-        share = f"{comparison.examined:,} of " if comparison.examined < total else ""
-        subjects.append(f"{share}{total:,} parameter{'s' if total > 1 else ''}")
+        share = f"{compared:,} of " if compared < total else ""
+        subjects.append(share + plural(total, "parameter"))
     if not subjects:
         return "Nothing is stored by which to judge convergence."
-    checks = [f"split R-hat of {joined(subjects)} (largest {comparison.largest_r_hat:.3f})"]
+    checks = [f"split R-hat of {join_words(subjects)} (largest {comparison.largest_r_hat:.3f})"]
     if trace.chains > 1:
         checks.append("each chain against the others")
         if "step_size" in stats:
             checks.append("step sizes")
     if "energy" in stats:
         checks.append("E-BFMI")
-    return f"Checked {joined(checks)}."
-
-
-def _low_bfmi(trace: Trace) -> list[str]:
-    if (energy := scalar_stats(trace).get("energy")) is None:
-        return []
-    estimates = sampler_stats.recent_bfmi(energy)
-    if not (low := sampler_stats.low_bfmi(estimates, trace.draws)):
-        return []
-    return [
-        f"E-BFMI is below {sampler_stats.MIN_BFMI} in {named_chains(trace, low)}, down to "
-        f"{estimates[low].min():.2g}, so the sampler may miss the posterior's tails. "
-        "Reparameterise the model: a hierarchy often needs its non-centred form."
-    ]
+    return f"Checked {join_words(checks)}."

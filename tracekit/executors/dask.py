@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tracekit.errors import ClusterError, InputError, TracekitError, warn
+from tracekit.executors.interface import Opener, Resource
 from tracekit.executors.remote import Outcome, RemoteTask, Work, pack
 from tracekit.validation import describe
 
@@ -87,6 +88,10 @@ class DaskExecutor:
 
     def worker_count(self) -> int:
         return max(len(self.workers()), 1)
+
+    def keep_open(self, opener: Opener[Resource]) -> contextlib.nullcontext[Opener[Resource]]:
+        """Yield the opener itself, as a worker keeps nothing between tasks."""
+        return contextlib.nullcontext(opener)
 
     def idle(self) -> list[str]:
         busy = {task.worker for task in self.running.values()}

@@ -1,10 +1,12 @@
 """What sampling and the analyses need from the place in which their tasks run."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, TypeAlias, TypeVar
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
+Resource = TypeVar("Resource")
 
 
 class TaskContext(Protocol):
@@ -18,7 +20,13 @@ class TaskContext(Protocol):
 
 
 Task: TypeAlias = Callable[[TaskContext], Result]
-"""A function to run on a worker. For a cluster, it and its result must pickle."""
+"""A function to run on a worker. For a cluster, it and its result must pickle.
+
+It may be a generator. Its items then come one by one in this process, and together from a cluster.
+"""
+
+Opener: TypeAlias = Callable[[], AbstractContextManager[Resource]]
+"""A function that opens something expensive which does not pickle, such as a compiled model."""
 
 
 class Executor(Protocol):
@@ -30,6 +38,12 @@ class Executor(Protocol):
 
     def worker_count(self) -> int:
         """Return how many tasks can run at once, which is at least 1."""
+
+    def keep_open(self, opener: Opener[Resource]) -> AbstractContextManager[Opener[Resource]]:
+        """Yield an opener for tasks to use in place of this one.
+
+        In this process, all tasks get what was opened once. On a cluster, each opens its own.
+        """
 
     def run(self, task: Task[Result], is_wanted: Callable[[], bool] = ...) -> Result:
         """Run one task, and return its result.

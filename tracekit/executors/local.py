@@ -1,9 +1,10 @@
 """Running tasks in this process, one after another."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tracekit.executors.interface import Part, Result, Task
+from tracekit.executors.interface import Opener, Part, Resource, Result, Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class LocalExecutor:
     def worker_count(self) -> int:
         """Return 1."""
         return 1
+
+    @contextlib.contextmanager
+    def keep_open(self, opener: Opener[Resource]) -> Iterator[Opener[Resource]]:
+        """Open the resource now, and yield an opener that hands it out."""
+        with opener() as resource:
+            yield lambda: contextlib.nullcontext(resource)
 
     def run(self, task: Task[Result], is_wanted: Callable[[], bool] = lambda: True) -> Result:
         """Run one task, and return its result."""

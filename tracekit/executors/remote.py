@@ -3,7 +3,7 @@
 import math
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
@@ -70,7 +70,9 @@ class RemoteTask:
         held_warnings.set(said)
         core_limit.set(link.worker.state.nthreads)
         try:
-            return Outcome(unpack(self.work)(link), None, said, link.done)
+            value = unpack(self.work)(link)
+            value = list(value) if isinstance(value, Generator) else value
+            return Outcome(value, None, said, link.done)
         except Exception as error:
             return Outcome(None, _portable(error), said)
 
