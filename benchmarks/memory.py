@@ -92,12 +92,11 @@ def sample_model(options, stretches):
     import jax
 
     import workloads
-    from tracekit.run.checkpoints import Checkpoints
-    from tracekit.run.loop import BlockLoop
-    from tracekit.run.worker import Worker
+    from tracekit.run.checkpoints import CheckpointManager
+    from tracekit.run.loop import BlockLoop, ChainThread
 
     device_peaks, seconds, saving, closing = [], [], [], []
-    run_chains, pace = BlockLoop.run, Worker._pace
+    run_chains, pace = BlockLoop.advance_batches, ChainThread.resize_blocks
 
     def measured(*arguments):
         device_peaks.append(0)
@@ -108,10 +107,10 @@ def sample_model(options, stretches):
         pace(*arguments)
         device_peaks[-1] = max(device_peaks[-1], sum(a.nbytes for a in jax.live_arrays()) / MIB)
 
-    BlockLoop.run, Worker._pace = measured, looking_at_device
-    for name in ("_save", "_save_probes"):
-        setattr(Checkpoints, name, timed(getattr(Checkpoints, name), saving))
-    Checkpoints.close = timed(Checkpoints.close, closing)
+    BlockLoop.advance_batches, ChainThread.resize_blocks = measured, looking_at_device
+    BlockLoop._save_states = timed(BlockLoop._save_states, saving)
+    CheckpointManager._save_probes = timed(CheckpointManager._save_probes, saving)
+    CheckpointManager.close = timed(CheckpointManager.close, closing)
     for batch in range(options.batches):
         trace = tracekit.sample(
             getattr(workloads, options.workload),

@@ -5,6 +5,7 @@ python benchmarks/verdict.py cost
 """
 
 import argparse
+import functools
 import json
 import statistics
 import tempfile
@@ -17,7 +18,9 @@ import numpyro.distributions as dist
 
 import tracekit
 from correctness import sample
-from tracekit.run.convergence import judge_run
+from tracekit.budget import Budget
+from tracekit.executors.local import LocalExecutor
+from tracekit.run.run import judge_run
 from workloads import logistic, logistic_data, outer, plain
 
 
@@ -90,7 +93,8 @@ def cost(repeats):
             started = time.perf_counter()
             sample(outer, f"{folder}/run.zarr", {}, warmup=200, precision="float64")
             sampled = time.perf_counter()
-            judge_run(tracekit.open(f"{folder}/run.zarr"), 256 * 2**20, lambda: False)
+            trace = tracekit.open(f"{folder}/run.zarr")
+            LocalExecutor().run(functools.partial(judge_run, trace, Budget.parse("256MiB")))
             whole.append(sampled - started)
             verdict.append(time.perf_counter() - sampled)
     seconds = {"sample": statistics.median(whole), "verdict": statistics.median(verdict)}

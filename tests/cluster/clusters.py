@@ -50,15 +50,15 @@ def pids(client):
 def _pace(seconds):
     import time
 
-    from tracekit.run.worker import Worker
+    from tracekit.run.loop import ChainThread
 
-    usual = Worker.usual_pace = getattr(Worker, "usual_pace", Worker._pace)
+    usual = ChainThread.usual = getattr(ChainThread, "usual", ChainThread.resize_blocks)
 
-    def slowly(worker, warmup, *_):
-        worker._work[warmup] = 400
+    def slowly(thread, *_):
+        thread.max_work = dict.fromkeys(thread.max_work, 400)
         time.sleep(seconds)
 
-    Worker._pace = slowly if seconds else usual
+    ChainThread.resize_blocks = slowly if seconds else usual
 
 
 @contextlib.contextmanager

@@ -103,7 +103,7 @@ def test_a_slow_store_that_is_getting_on_may_finish(target):
 
 @pytest.mark.parametrize("copies", [False, True])
 def test_a_large_stopped_run_is_finalized_unless_that_copies_it(target, monkeypatch, copies):
-    monkeypatch.setattr("tracekit.run.sampling._QUICK_TO_COPY", 0)
+    monkeypatch.setattr("tracekit.run.run.MAX_QUICK_COPY_BYTES", 0)
     finalized = []
     flags = {"plain_readers_see_commits": False, "finalize_copies": copies}
     sink = dataclasses.replace(spy_sink(finalize=finalized.append), **flags)

@@ -16,6 +16,7 @@ import resumable
 
 import tracekit
 import tracekit.run.run
+import tracekit.samplers.jax_sampler
 from support import wait_until
 
 target, sink, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
@@ -57,10 +58,10 @@ def live(life, report):
             self.sink.finalize(manifest)
             die()
 
-    def action(job, group):
+    def action(context, batch):
         if (done := next(iterations)) == 8:
             started = time.monotonic()
-            wait_until(lambda: job.checkpoints.ledger._committed == job.tally.chains)
+            wait_until(lambda: context.checkpoints._committed == context.progress.chains)
             commits.append(time.monotonic() - started)
         elif done == 11:
             time.sleep(random.Random(life).random() * 1.5 * min(commits))

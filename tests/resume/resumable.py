@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 import tracekit
 from support import assert_same_bits
 from tracekit.run import memory
-from tracekit.run.worker import Worker
+from tracekit.run.loop import ChainThread
 
 Y = np.array([0.3, 1.2, -0.8])
 OPTIONS = {"draws": 60, "warmup": 55, "chains": 2, "save_warmup": True, "progress": False}
@@ -30,25 +30,26 @@ def run(target, model=model, y=Y, **options):
 
 
 def after_each_iteration(patch, action):
-    """Calls `action(job, group)`, on one thread. `patch` is setattr, or pytest's monkeypatch's."""
-    store = Worker._store
+    """Call `action(run_context, batch)`, on one thread. `patch` is a function like setattr."""
+    append_block = ChainThread.append_block
 
-    def storing(worker, engine, group, *rest):
-        spare = store(worker, engine, group, *rest)
-        action(worker.job, group)
-        return spare
+    def appending(thread, context, batch, *rest):
+        block = append_block(thread, context, batch, *rest)
+        action(context, batch)
+        return block
 
     patch(memory, "cores", lambda: 1)
-    patch(Worker, "_pace", lambda *_: None)
-    patch(Worker, "_store", storing)
+    patch(ChainThread, "resize_blocks", lambda *_: None)
+    patch(ChainThread, "append_block", appending)
 
 
 def stop_at(monkeypatch, *iterations):
-    """Stop whenever a chain has made so many, warmup included."""
+    """Stop whenever a chain has made so many iterations, warmup included."""
 
-    def action(job, group):
-        if group.moment.tallies[0].warmup + group.moment.tallies[0].draws in iterations:
-            job.stop.request("the test")
+    def action(context, batch):
+        chain = batch.snapshot.progress[0]
+        if chain.warmup + chain.draws in iterations:
+            context.stop.request("the test")
 
     after_each_iteration(monkeypatch.setattr, action)
 

@@ -102,7 +102,7 @@ def test_on_another_device_or_version_it_goes_on_with_a_warning(finished, monkey
     ):
         with pytest.raises(tracekit.ResumeError, match=message):
             run(finished, draws=70, **change)
-    with pytest.warns(tracekit.TracekitWarning, match=r"may differ: .* is now Z80, .* is now 9\.9"):
+    with pytest.warns(tracekit.TracekitWarning, match=r"libraries .* is now Z80, .* is now 9\.9"):
         assert run(finished, draws=70).draws == 70
 
 

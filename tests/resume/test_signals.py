@@ -53,7 +53,9 @@ def test_a_signal_mid_commit_stops_the_run_and_then_reaches_the_users_handler(
 
     signal.signal(number, handler)
     with monkeypatch.context() as patch:
-        after_each_iteration(patch.setattr, lambda job, _: wait_until(lambda: job.stop.reason))
+        after_each_iteration(
+            patch.setattr, lambda context, _: wait_until(lambda: context.stop.reason)
+        )
         with pytest.raises(SIGNALS[number]):
             run(target, sink=spy_sink(commit=during), commit_interval=0)
     assert heard == ["stopped"]

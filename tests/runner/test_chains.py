@@ -8,8 +8,8 @@ from numpyro.infer import BarkerMH
 import tracekit
 import workloads
 from support import assert_same_bits, environment, python
-from tracekit.run import memory, prepare, worker
-from tracekit.samplers import engines
+from tracekit.run import memory
+from tracekit.samplers import engines, jax_sampler
 
 
 def model():
@@ -96,7 +96,7 @@ def test_running_out_of_memory_in_the_smallest_block_ends_the_run_resumably(samp
     def failing(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(worker.Worker, "_store", failing)
+    monkeypatch.setattr(engines.Engine, "record", failing)
     monkeypatch.setattr(engines.Engines, "shrink", lambda *_: False)
     with pytest.raises(tracekit.ModelError, match="Out of memory"):
         sample(model)
@@ -111,7 +111,7 @@ def test_groups_are_as_large_as_the_devices_free_memory_allows(sample, monkeypat
         return needs[-1]
 
     monkeypatch.setattr(engines.Engine, "device_bytes", noting)
-    monkeypatch.setattr(prepare, "free_memory", lambda _: 1_400_000)
+    monkeypatch.setattr(jax_sampler, "free_memory", lambda _: 1_400_000)
     trace = sample(model, chains=7, chain_method="vectorized", pool_adaptation=True)
     size = trace.settings["group_size"]
     assert 1 < size < 7

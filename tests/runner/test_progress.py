@@ -16,8 +16,8 @@ import pytest
 
 import tracekit
 from support import holds_draws, spy_sink
-from tracekit.run import display as progress
-from tracekit.run.worker import Worker
+from tracekit import progress
+from tracekit.run.loop import ChainThread
 
 SCRIPT = """
 import numpyro, numpyro.distributions as dist, tracekit
@@ -39,9 +39,11 @@ ROUGH["adaptation"] = "stan"
 
 
 def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, monkeypatch):
-    monkeypatch.setattr(progress, "_FIRST_LOG_GAP", 1e-4)
-    pace = Worker._pace  # slowly, or the run would end before anyone looked
-    monkeypatch.setattr(Worker, "_pace", lambda *given: (pace(*given), time.sleep(0.15)))
+    monkeypatch.setattr(progress, "FIRST_LOG_GAP", 1e-4)
+    pace = ChainThread.resize_blocks  # slowly, or the run would end before anyone looked
+    monkeypatch.setattr(
+        ChainThread, "resize_blocks", lambda *given: (pace(*given), time.sleep(0.15))
+    )
     stats = tracekit.sample(funnel, target, **ROUGH).sample_stats
     out, err = capsys.readouterr()
     lines = err.splitlines()

@@ -18,7 +18,7 @@ from tracekit.cli.options import (
     split_names,
 )
 from tracekit.cli.scheduler import Scheduler, client_of
-from tracekit.run.stopping import STOPPED, Stop
+from tracekit.run.stopping import STOPPED, StopSignal
 
 
 def _option(text: str, metavar: str | None = None, *names: str) -> Any:
@@ -106,7 +106,7 @@ def sample(
         os.environ["JAX_ENABLE_X64"] = "1"
     del options["data"], options["scheduler"]
     try:
-        with Stop().listening():
+        with StopSignal().listening():
             values = {} if data is None else read_data(data)
             options["model"] = load_model(model)
         options["model_kwargs"] = model_kwargs(options["model"], values)

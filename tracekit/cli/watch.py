@@ -11,9 +11,10 @@ from typer import Option
 import tracekit
 from tracekit.cli.data import json_option
 from tracekit.cli.options import SinkName, Source, StorageOptions
+from tracekit.format.run_record import ChainProgress, decode_progress
+from tracekit.progress import Status, format_duration, time_left
 from tracekit.read.trace import view_of
-from tracekit.run.display import chain_rows, chain_table
-from tracekit.run.tally import ChainTally, Standing, duration, from_progress
+from tracekit.run.status import ChainTable
 from tracekit.validation import printable
 
 
@@ -26,78 +27,77 @@ def watch(
 ) -> None:
     """Follow a run from another process, until it ends or Ctrl-C."""
     options, console = json_option("--storage-options", storage_options), Console()
-    view, live = _View(), None
+    first: _Commit | None = None
+    last: _Commit | None = None
+    live = None
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         while True:
             with tracekit.open(target, sink, options) as trace:
-                changed = view.look_at(trace)
+                before = last
+                if last is None or last.manifest != view_of(trace).manifest:
+                    last = _Commit(trace)
+            first = first or last
             if console.is_interactive:
                 live = live or stack.enter_context(Live(console=console, auto_refresh=False))
-                live.update(chain_table(view.standing, *view.lines()), refresh=True)
-            elif changed:
-                for line in (*chain_rows(view.standing), *view.lines()):
-                    print(f"{time.strftime('%H:%M:%S')} {line}", flush=True)
+                live.update(last.status(since=first).as_table(), refresh=True)
+            elif last is not before:
+                print("\n".join(last.status(since=first).as_lines()), flush=True)
             if once or trace.status != "running":
                 return
             time.sleep(interval)
 
 
-class _View:
-    def __init__(self) -> None:
-        self.standing = Standing(0, 1, [])
-        self._manifest: tracekit.Manifest | None = None
-        self._first: tuple[float, float] | None = None
+class _Commit:
+    """What one commit of a run shows."""
 
-    def look_at(self, trace: tracekit.Trace) -> bool:
-        """Returns whether there was a new commit."""
-        manifest = view_of(trace).manifest
-        if manifest == self._manifest:
-            return False
-        self._manifest, self._time = manifest, manifest.progress.get("time", time.time())
-        self.standing = _standing(trace)
-        self._first = self._first or (self._time, self.standing.done())
+    def __init__(self, trace: tracekit.Trace) -> None:
+        self.manifest = view_of(trace).manifest
+        self.time = self.manifest.progress.get("time", time.time())
+        self.table = _chain_table(trace)
         reason = f" ({trace.reason})" if trace.reason not in (None, "draws") else ""
         self._title = printable(f"{view_of(trace).source.target}: {trace.status}{reason}")
-        self._mixing = _mixing(trace)
-        return True
+        self._mixing = _describe_mixing(trace)
 
-    def lines(self) -> list[str]:
-        assert self._manifest is not None
-        assert self._first is not None
-        title, done = self._title, self.standing.done()
-        if self._manifest.status == "running":
-            title += f", last commit {duration(max(time.time() - self._time, 0))} ago"
-            if (gained := done - self._first[1]) > 0:
-                title += f", {duration((self._time - self._first[0]) * (1 - done) / gained)} left"
-        return [*self._mixing, title]
+    def status(self, since: "_Commit") -> Status:
+        """Return the table of chains, with the time left at the pace since an earlier commit."""
+        title, start, now = self._title, since.table.fraction_done(), self.table.fraction_done()
+        if self.manifest.status == "running":
+            title += f", last commit {format_duration(max(time.time() - self.time, 0))} ago"
+            if now > start:
+                title += f", {time_left(self.time - since.time, start, now)}"
+        return self.table.status(*self._mixing, title)
 
 
-def _standing(trace: tracekit.Trace) -> Standing:
+def _chain_table(trace: tracekit.Trace) -> ChainTable:
+    """Return where each chain is: from the checkpoint if there is one, or else from the draws."""
     manifest = view_of(trace).manifest
     if manifest.fingerprint and manifest.checkpoint:
-        chains = from_progress(manifest.progress, trace.chains)
-        return Standing(manifest.run["warmup"], manifest.run["draws"], chains)
+        return ChainTable(manifest.run["warmup"], manifest.run["draws"], decode_progress(manifest))
     planned = {array.group: array.shape[1] for array in manifest.sampled_arrays()}
     warmups = manifest.counts.get("warmup_posterior", [0] * trace.chains)
-    stats = trace.sample_stats if "sample_stats" in view_of(trace).own_groups else {}
     chains = []
     for chain, (warmup, draws) in enumerate(zip(warmups, trace.chain_draws, strict=True)):
-        own = trace.select_chains([chain])
-        count = own.sample_stats["diverging"].values.sum() if "diverging" in stats else 0
-        chains.append(ChainTally(warmup, draws, int(count)))
-    return Standing(planned.get("warmup_posterior", 0), planned["posterior"], chains)
+        divergences = 0
+        if _has_statistic(trace, "diverging"):
+            divergences = int(trace.select_chains([chain]).sample_stats["diverging"].values.sum())
+        chains.append(ChainProgress(warmup, draws, divergences))
+    return ChainTable(planned.get("warmup_posterior", 0), planned["posterior"], chains)
 
 
-def _mixing(trace: tracekit.Trace) -> list[str]:
-    """The log density's, as one cheap sign of how the whole is doing."""
-    if (
-        trace.draws < 4
-        or "sample_stats" not in view_of(trace).own_groups
-        or "lp" not in trace.sample_stats
-    ):
+def _describe_mixing(trace: tracekit.Trace) -> list[str]:
+    """Return a line on how the log density mixes, which is one cheap sign of how the run does."""
+    from tracekit.diagnostics.series import MIN_DRAWS
+
+    if trace.draws < MIN_DRAWS or not _has_statistic(trace, "lp"):
         return []
-    with contextlib.suppress(tracekit.BudgetError):
+    try:
         table = tracekit.summary(trace, "lp", group="sample_stats", progress=False)
-        r_hat = f"R-hat {table['r_hat'].max():.3f}, " if trace.chains > 1 else ""
-        return [f"log density: {r_hat}bulk ESS {table['ess_bulk'].min():,.0f}"]
-    return []
+    except tracekit.BudgetError:
+        return []
+    r_hat = f"R-hat {table['r_hat'].max():.3f}, " if trace.chains > 1 else ""
+    return [f"log density: {r_hat}bulk ESS {table['ess_bulk'].min():,.0f}"]
+
+
+def _has_statistic(trace: tracekit.Trace, name: str) -> bool:
+    """Return whether the trace stores this sample statistic."""
+    return "sample_stats" in view_of(trace).own_groups and name in trace.sample_stats

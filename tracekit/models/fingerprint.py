@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
@@ -17,19 +16,6 @@ from tracekit.format.manifest import Manifest
 from tracekit.models.compile_cache import processor
 from tracekit.models.numpyro import Problem
 
-_SETTINGS = (
-    "chains",
-    "warmup",
-    "seed",
-    "thin",
-    "save_warmup",
-    "adaptation",
-    "precision",
-    "kernel",
-    "log_likelihood",
-    "pool_adaptation",
-    "group_size",
-)
 _AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
 _HASHED_AT_ONCE = 2**16
 
@@ -45,7 +31,6 @@ def describe_run(problem: Problem) -> dict[str, Any]:
         **vars(request.settings),
         "precision": jnp.result_type(float).name,
         "kernel": type(problem.kernel).__name__,
-        **({"until": vars(request.until)} if request.until else {}),
         "device": problem.key.device.device_kind,
         "processor": processor(),
         "versions": {name: version(name) for name in libraries},
@@ -87,68 +72,6 @@ def changed_data(stored: Manifest, problem: Problem) -> list[str]:
     """Name the arrays that the model is given now, and that the run was given other values of."""
     was = stored.fingerprint.get("data", {})
     return [n for n, now in data_digests(problem).items() if now not in (None, was.get(n, now))]
-
-
-def differences(stored: Manifest, record: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
-    if not stored.fingerprint:
-        return ["it was written through TraceWriter, not by tracekit.sample"]
-    was, now = (
-        {name: run[name] for name in _SETTINGS}
-        | {"chain_method": run["chain_method"].replace("parallel", "sequential")}
-        | marks["settings"]
-        for run, marks in ((stored.run, stored.fingerprint), (record, found))
-    )
-    # Settings and arguments that only one side has come from a library or a signature that
-    # changed. If they matter, the model's behaviour shows it.
-    changed = [
-        f"{name} differs"
-        if "#" in f"{was[name]}{now[name]}"
-        else f"{name} was {was[name]} and is now {now[name]}"
-        for name in was
-        if was[name] != now.get(name, was[name])
-    ]
-    if was["precision"] == now["precision"]:  # or else all data differ
-        data = stored.fingerprint["data"]
-        changed += [
-            f"the data in {name!r} differ"
-            for name, digest in found["data"].items()
-            if digest != data.get(name, digest)
-        ]
-    else:
-        changed = [line for line in changed if not line.endswith("differs")]
-    old, new = stored.fingerprint["sites"], found["sites"]
-    return changed + [
-        f"the site {name!r} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
-        for name in old | new
-        if old.get(name) != new.get(name)
-    ]
-
-
-def sampled_sites(stored: Manifest) -> list[str]:
-    """Name the latent sites of a run, as the user's model names them."""
-    sites, names = stored.fingerprint.get("sites", {}), []
-    for name, kind in sites.items():
-        plain = re.sub(r"_[^_]+__$", "", name)  # PyMC samples "scale" as "scale_log__"
-        if kind.startswith(("continuous", "discrete")):
-            names.append(plain if plain in sites else name)
-    return names
-
-
-def runner_version(record: Mapping[str, Any]) -> int:
-    """Return the version of the runner that last wrote a run's settings."""
-    return int(record.get("runner_version", 1))
-
-
-def environment(record: Mapping[str, Any]) -> dict[str, str]:
-    return {"device": record["device"], "processor": record["processor"], **record["versions"]}
-
-
-def moves(earlier: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:
-    """How the device and the libraries differ from those of an earlier record."""
-    was, now = environment(earlier), environment(record)
-    return [
-        f"{name} {was.get(name)} is now {now[name]}" for name in now if was.get(name) != now[name]
-    ]
 
 
 def _kernel_settings(kernel: Any) -> dict[str, Any]:

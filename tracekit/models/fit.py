@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from tracekit.format.checkpoint import load_state
+from tracekit.format.run_record import PROBES_ENTRY, sampled_sites
 from tracekit.models.arguments import Arguments
 from tracekit.models.compiling import compile_program
-from tracekit.models.fingerprint import changed_data, sampled_sites
+from tracekit.models.fingerprint import changed_data
 from tracekit.models.numpyro import Problem
 from tracekit.read.trace import Trace, view_of
-from tracekit.run.ledger import PROBES
 from tracekit.samplers.checksum import digest, is_alike_elsewhere
 from tracekit.validation import listing
 
@@ -51,7 +51,7 @@ def other_likelihoods(
         return [f"the fit did not observe {listing(new)}"]
     # A checkpoint names a position's arrays by their paths, such as "['scale']".
     paths = {name: f"[{name!r}]" for name in problem.names("continuous", "discrete")}
-    probes = load_state(manifest, PROBES, view_of(trace).source.read_region) or []
+    probes = load_state(manifest, PROBES_ENTRY, view_of(trace).source.read_region) or []
     if not probes or probes[0]["position"].keys() != set(paths.values()):
         return []  # such as after HMCECS, whose positions include a subsample
 

@@ -1,16 +1,20 @@
-"""`tracekit.sample`. It checks what it can before JAX is imported, so mistakes show at once."""
+"""`tracekit.sample`. It checks its arguments before JAX is imported, so mistakes show at once."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from tracekit.budget import parse_budget
+from tracekit.budget import Budget
+from tracekit.errors import InputError
+from tracekit.executors.choose import executor_for
 from tracekit.executors.dask import check_client
+from tracekit.progress import choose_display
 from tracekit.protocol import SinkInfo
 from tracekit.read.trace import Trace
 from tracekit.registry import choose_sink
-from tracekit.run.stopping import Stop
+from tracekit.run.prepare import RunSpec
+from tracekit.run.stopping import StopSignal
 from tracekit.run.until import Until
+from tracekit.samplers.interface import SamplerFactory
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
 from tracekit.validation import mapping, seconds
@@ -19,38 +23,41 @@ from tracekit.write.destination import Destination, check_destination
 from tracekit.write.guests import require_concurrent
 from tracekit.write.resume import ExistingTrace
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 
 @preserve_interrupts()
 def sample(
-    model: Any,
+    model: object,
     target: Location,
-    model_args: Sequence[Any] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
+    model_args: Sequence[object] = (),
+    model_kwargs: Mapping[str, object] | None = None,
     *,
     draws: int = 1000,
     warmup: int = 1000,
     chains: int = 4,
     seed: int = 0,
     sink: str | SinkInfo | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    sink_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    sink_options: Mapping[str, object] | None = None,
     memory_budget: int | str = "256MiB",
     var_names: str | Sequence[str] | None = None,
     thin: int = 1,
     save_warmup: bool = False,
     log_likelihood: bool = False,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
     dims: Mapping[str, Sequence[str | None]] | None = None,
-    attrs: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, object] | None = None,
     target_accept: float = 0.8,
     max_tree_depth: int | tuple[int, int] = 10,
     step_size: float = 1.0,
     adapt_step_size: bool = True,
     adapt_mass_matrix: bool = True,
     dense_mass: bool | list[tuple[str, ...]] = False,
-    inverse_mass_matrix: Any = None,
-    init_strategy: Callable[..., Any] | None = None,
-    initial_values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    inverse_mass_matrix: object = None,
+    init_strategy: Callable[..., object] | None = None,
+    initial_values: Mapping[str, object] | Sequence[Mapping[str, object]] | None = None,
     adaptation: str = "auto",
     pool_adaptation: bool = False,
     chain_method: str = "auto",
@@ -59,11 +66,11 @@ def sample(
     resume: bool = False,
     overwrite: bool = False,
     commit_interval: float = 30.0,
-    until: Mapping[str, Any] | None = None,
+    until: Mapping[str, object] | None = None,
     max_time: float | None = None,
-    callback: Callable[[Trace], Any] | None = None,
+    callback: Callable[[Trace], object] | None = None,
     progress: bool = True,
-    client: Any = None,
+    client: "Client | None" = None,
 ) -> Trace:
     """Sample `model` into `target` within `memory_budget`, and return the lazy trace.
 
@@ -91,7 +98,7 @@ def sample(
         chain_method: "parallel", "sequential", "vectorized", or "auto" to choose.
         group_size: How many vectorized chains advance together; by default, a device's share.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
-        resume: Go on with the run at `target`, or extend it; start afresh if there is none.
+        resume: Continue the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
         commit_interval: The most seconds between commits.
         until: Targets such as {"ess": 400, "r_hat": 1.01}: end once every parameter meets them,
@@ -103,56 +110,64 @@ def sample(
 
     Ctrl-C commits and raises `KeyboardInterrupt`; SIGTERM and SIGUSR1, `SystemExit(75)`.
     """
-    stop = Stop(None if max_time is None else seconds("max_time", max_time))
+    stop = StopSignal(None if max_time is None else seconds("max_time", max_time))
     settings = Settings(
-        draws,
-        warmup,
-        chains,
-        seed,
-        thin,
-        save_warmup,
-        adaptation,
-        chain_method,
-        precision,
-        log_likelihood,
-        pool_adaptation,
-        group_size,
+        draws=draws,
+        warmup=warmup,
+        chains=chains,
+        seed=seed,
+        thin=thin,
+        save_warmup=save_warmup,
+        adaptation=adaptation,
+        chain_method=chain_method,
+        precision=precision,
+        log_likelihood=log_likelihood,
+        pool_adaptation=pool_adaptation,
+        group_size=group_size,
     )
-    request = Request(
-        model=model,
-        args=model_args,
-        kwargs=mapping("model_kwargs", model_kwargs),
-        initial_values=initial_values,
-        settings=settings,
-        nuts=Nuts(
-            target_accept,
-            max_tree_depth,
-            step_size,
-            adapt_step_size,
-            adapt_mass_matrix,
-            dense_mass,
-            inverse_mass_matrix,
-            init_strategy,
-        ),
-        contents=Contents(
-            var_names, mapping("coords", coords), mapping("dims", dims), mapping("attrs", attrs)
-        ),
-        budget=parse_budget(memory_budget),
-        until=Until.parse(until),
-        callback=callback,
+    nuts = Nuts(
+        target_accept=target_accept,
+        max_tree_depth=max_tree_depth,
+        step_size=step_size,
+        adapt_step_size=adapt_step_size,
+        adapt_mass_matrix=adapt_mass_matrix,
+        dense_mass=dense_mass,
+        inverse_mass_matrix=inverse_mass_matrix,
+        init_strategy=init_strategy,
     )
+    contents = Contents(
+        var_names, mapping("coords", coords), mapping("dims", dims), mapping("attrs", attrs)
+    )
+    kwargs = mapping("model_kwargs", model_kwargs)
+    request = Request(model, model_args, kwargs, initial_values, settings, nuts, contents)
+    targets = None if until is None else Until.parse(until)
+    spec = RunSpec(request, Budget.parse(memory_budget), targets)
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function of the trace, not {callback!r}.")
     where = resolve_target(target, storage_options, sink_options)
     interval = seconds("commit_interval", commit_interval)
     destination = Destination(choose_sink(where, sink), where, overwrite, interval, resume)
     if client is not None:
         check_client(client)
         require_concurrent(destination.info)
-    with stop.listening(), ExistingTrace.find(destination) as stored:
-        if stored is None:
+    with stop.listening(), ExistingTrace.find(destination) as existing:
+        if existing is None:
             check_destination(destination)
         else:
-            request = dataclasses.replace(request, settings=settings.as_chosen(stored.manifest.run))
+            spec = spec.with_settings(settings.with_stored_choices(existing.manifest.run))
+        from tracekit.run.run import Runner  # which imports SciPy
 
-        from tracekit.run.run import run
+        factory = _choose_sampler(model, precision)
+        with factory.activate(), executor_for(client) as executor:
+            display = choose_display(progress)
+            runner = Runner(factory, spec, destination, executor, display, stop, callback)
+            return runner.execute(existing)
 
-        return run(request, destination, stored, stop, progress, client)
+
+def _choose_sampler(model: object, precision: str | None) -> SamplerFactory:
+    """Return the factory of the model's sampler. Nothing imports JAX before this."""
+    if isinstance(model, SamplerFactory):
+        return model
+    from tracekit.samplers.jax_sampler import JaxSamplerFactory
+
+    return JaxSamplerFactory(model, precision)

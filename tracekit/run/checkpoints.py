@@ -1,91 +1,82 @@
-"""Storing each chain's state together with exactly the draws that led to it."""
+"""Checkpoints: the state of each batch of chains, committed with the draws that led to it."""
 
-import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import time
+from collections.abc import Sequence
 
-from tracekit.format.manifest import Status
-from tracekit.run.ledger import PROBES, Ledger
-from tracekit.run.prepare import Prepared
-from tracekit.run.tally import ChainTally
-from tracekit.samplers.states import leaves_of, tree_of
-from tracekit.write.queue import WriteQueue
-
-
-class Moment(NamedTuple):
-    """A state, once every draw before it has reached the writer."""
-
-    state: Any
-    tallies: tuple[ChainTally, ...]
+from tracekit.format.manifest import Saved, Status
+from tracekit.format.run_record import (
+    FIRST_BATCH_ENTRY,
+    PROBES_ENTRY,
+    ChainProgress,
+    decode_progress,
+    encode_progress,
+)
+from tracekit.samplers.interface import Arrays, Probe
+from tracekit.samplers.settings import Settings
+from tracekit.write.run_writer import DrawCounts, RunWriter
 
 
-@dataclass
-class Group:
-    """Chains that advance together. One thread replaces `moment`, and any may read it."""
-
-    chains: range
-    entry: int
-    moment: Moment
-    """Its state is None while it is only in the store, or before the first."""
+def entry_of(batch: range, settings: Settings) -> int:
+    """Return the entry of the checkpoint that holds the state of this batch of chains."""
+    return FIRST_BATCH_ENTRY + batch.start // settings.batch_size
 
 
-class Checkpoints:
-    def __init__(self, pipeline: WriteQueue, prepared: Prepared) -> None:
-        self._pipeline, self._programs = pipeline, prepared.programs
-        self._behaviour, self._probes = prepared.behaviour, list(prepared.outline.probes)
-        self.ledger = ledger = Ledger(pipeline, settings := prepared.outline.settings)
-        self._latest: Any = None
-        self.groups = [
-            Group(chains, entry, Moment(None, tuple(ledger.saved[chains.start : chains.stop])))
-            for entry, chains in enumerate(settings.chain_groups, PROBES + 1)
-        ]
+class CheckpointManager:
+    """Saves states, and commits for each chain exactly the draws that came before its saved state.
 
-    def state_of(self, group: Group, start: Callable[[range], Any]) -> Any:
-        if group.moment.state is not None:
-            return group.moment.state
-        if group.moment.tallies[0] == ChainTally():
-            return start(group.chains)
-        leaves = self._pipeline.call(lambda store: store.load(group.entry))
-        return tree_of(leaves, self._programs.state)
+    Draws that were appended later stay uncommitted, and a resumed run makes them again.
+    """
 
-    def put_away(self, group: Group) -> None:
-        """For a group at rest: move its state from the device to the store."""
-        self._save(group)
-        group.moment = group.moment._replace(state=None)
+    def __init__(self, writer: RunWriter, settings: Settings) -> None:
+        self._writer, self._settings = writer, settings
+        self.saved = decode_progress(writer.manifest)
+        """Each chain's progress at the state that was saved last."""
+        self.new_probes: list[Probe] | None = None
+        """The probes to store with the next commit, if they have changed."""
+        self._committed = list(self.saved)
 
-    def commit(self) -> bool:
-        """Returns whether there was anything new."""
-        for group in self.groups:
-            self._save(group)
-        if self.ledger.is_committed:
-            return False
+    @property
+    def is_committed(self) -> bool:
+        """Whether every saved state is part of a commit."""
+        return self.saved == self._committed
+
+    def load(self, batch: range) -> Arrays:
+        """Return the state that was last saved for a batch."""
+        arrays: Arrays = self._writer.load_state(entry_of(batch, self._settings))
+        return arrays
+
+    def save(self, batch: range, state: Arrays, progress: Sequence[ChainProgress]) -> None:
+        """Write a batch's state. Every draw before it must have been appended."""
+        self._writer.save_state(entry_of(batch, self._settings), state)
+        self.saved[batch.start : batch.stop] = progress
+
+    def adopt(self, batch: range, state: Saved | None, progress: Sequence[ChainProgress]) -> None:
+        """Take over a state that a cluster's worker has written, as if it had been saved here."""
+        self._writer.adopt_state(entry_of(batch, self._settings), state)
+        self.saved[batch.start : batch.stop] = progress
+
+    def commit(self) -> None:
+        """Make the saved states, and the draws before them, survive a kill."""
         self._save_probes()
-        self.ledger.commit()
-        return True
+        self._writer.commit(self._draw_counts(), self._progress())
+        self._committed = list(self.saved)
 
     def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
-        for group in self.groups:
-            self.put_away(group)
+        """Make the last commit, which records why the run ended."""
         self._save_probes()
-        self.ledger.close(status, reason, finalize=finalize)
-
-    def new_probes(self) -> list[Any] | None:
-        """At the run's start, and where a chain is now. None if no state was stored since."""
-        if self._latest is None:
-            return None
-        with contextlib.suppress(Exception):  # if the model is failing, the last probe stays
-            self._probes[1:] = [self._behaviour.probe(self._latest)]
-        self._latest = None
-        return self._probes
-
-    def _save(self, group: Group) -> None:
-        (state, tallies), chains = group.moment, group.chains
-        if tallies[0] != self.ledger.saved[chains.start]:
-            self.ledger.store(group.entry, leaves_of(state))
-            self.ledger.saved[chains.start : chains.stop] = tallies
-            self._latest = self._programs.first_position(state)
+        progress = {**self._progress(), "reason": reason}
+        self._writer.close(status, self._draw_counts(), progress, finalize=finalize)
 
     def _save_probes(self) -> None:
-        if (probes := self.new_probes()) is not None:
-            self.ledger.store(PROBES, probes)
+        probes, self.new_probes = self.new_probes, None
+        if probes is not None:
+            self._writer.save_state(PROBES_ENTRY, probes)
+
+    def _progress(self) -> dict[str, object]:
+        return {**encode_progress(self.saved), "time": round(time.time(), 3)}
+
+    def _draw_counts(self) -> DrawCounts:
+        return DrawCounts(
+            warmup=[chain.warmup // self._settings.thin for chain in self.saved],
+            draws=[chain.draws // self._settings.thin for chain in self.saved],
+        )

@@ -1,210 +1,172 @@
-"""The client's side of a run on a cluster: hand out legs, and commit what the workers report."""
+"""The client's side of a run on a cluster: hand out segments, and commit what workers report."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import time
 import uuid
-from collections import deque
-from typing import Self
+from collections import defaultdict, deque
+from collections.abc import Iterator
 
-from tracekit.diagnostics.verdict import CUT_SHORT, Verdict
 from tracekit.errors import ClusterError, ResumeError, SinkError
 from tracekit.executors.dask import DaskExecutor, Task
-from tracekit.executors.remote import DaskTaskContext, pack
-from tracekit.format.manifest import Manifest, Status
-from tracekit.read.trace import Trace
-from tracekit.run.convergence import judge_run
-from tracekit.run.host import Going
-from tracekit.run.ledger import PROBES, Ledger
-from tracekit.run.legs import Leg, Report, Run
-from tracekit.run.outline import Outline
-from tracekit.run.stopping import Stop
-from tracekit.run.tally import ChainTally
-from tracekit.run.until import Until
-from tracekit.samplers.settings import Request
+from tracekit.executors.remote import pack
+from tracekit.format.manifest import Manifest
+from tracekit.run.loop import RunContext
+from tracekit.run.prepare import RunPlan, RunSpec
+from tracekit.run.segments import RemoteRun, SegmentProgress, SegmentReport, SegmentTask
+from tracekit.samplers.interface import SamplerFactory
 from tracekit.validation import plural
 from tracekit.write.destination import Destination, open_sink
-from tracekit.write.guests import admit, check_reach, revoke
+from tracekit.write.guests import check_reach
 from tracekit.write.resume import ExistingTrace
 
-_MOST_SILENCE = 10.0
+SILENCE_TIMEOUT = 10.0  # seconds for which a stop waits for a worker that says nothing
 
 
-class OnCluster:
-    def __init__(self, crew: DaskExecutor, destination: Destination, x64: bool) -> None:
-        self._crew, self._destination = crew, destination
-        self._run = Run(uuid.uuid4().hex, destination, x64)
-        self._threads: dict[str, int] = {}
-        """For each worker that knows the run, how many groups it advances at a time."""
-        self._tickets: dict[Task, str] = {}
-        self._written = 0
-        self._waited: dict[str, float] = {}
-        """For each worker, the seconds that its finished legs waited for the sink."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+@contextlib.contextmanager
+def cluster_driver(
+    executor: DaskExecutor,
+    factory: SamplerFactory,
+    spec: RunSpec,
+    destination: Destination,
+    existing: ExistingTrace | None,
+) -> Iterator["ClusterDriver | None"]:
+    """Prepare a run on one worker, and yield its driver, or None if `existing` is finished."""
+    remote, packed_spec = RemoteRun(uuid.uuid4().hex, factory, destination), pack(spec)
+    if existing:
+        _check_batches_have_own_shards(existing.manifest)
+        check_reach(executor, existing.sink, destination.info, destination.target)
+    else:
+        with contextlib.closing(open_sink(destination)) as sink:
+            check_reach(executor, sink, destination.info, destination.target)
+    try:
+        manifest, machines = existing.manifest if existing else None, executor.worker_count()
+        plan = executor.run(functools.partial(remote.prepare, packed_spec, manifest, machines))
+        yield ClusterDriver(executor, remote, packed_spec, plan) if plan else None
+    finally:
         with contextlib.suppress(Exception):  # the cluster may be what failed
-            self._crew.leave_with(self._run.forget)
+            executor.leave_with(remote.forget)
 
-    def prepare(self, request: Request, stored: ExistingTrace | None) -> Outline | None:
-        destination, manifest = self._destination, stored.manifest if stored else None
-        self._request = pack(dataclasses.replace(request, callback=None))
-        if manifest:
-            _check_groups_have_own_shards(manifest)
-        with contextlib.ExitStack() as stack:
-            sink = (
-                stored.sink
-                if stored
-                else stack.enter_context(contextlib.closing(open_sink(destination)))
-            )
-            check_reach(self._crew, sink, destination.info, destination.target)
-        machines = max(len(self._crew.workers()), 1)
-        outline: Outline | None = self._crew.run(
-            functools.partial(self._run.prepare, self._request, manifest, machines)
-        )
-        if outline is not None:
-            self._outline, self._groups = (
-                outline,
-                dict(enumerate(outline.settings.chain_groups, PROBES + 1)),
-            )
-        return outline
 
-    def place(self) -> str:
-        workers, device = len(self._crew.workers()), self._outline.record["device"]
-        if len(self._groups) >= workers:
+class ClusterDriver:
+    """Advances a run's chains on a cluster's workers, one segment at a time.
+
+    Each segment writes with a ticket of its own, which is revoked when it ends or is given up. So
+    a worker that only seemed dead cannot overwrite what another has made since.
+    """
+
+    def __init__(
+        self, executor: DaskExecutor, remote: RemoteRun, packed_spec: bytes, plan: RunPlan
+    ) -> None:
+        self._executor, self._remote, self._packed_spec = executor, remote, packed_spec
+        self.plan = plan
+        self._threads: dict[str, int] = {}
+        """For each worker that has prepared the run, how many batches it advances at a time."""
+        self._tickets: dict[Task, str] = {}
+        """Those of the segments that are running."""
+        self._bytes_written = 0
+        self._seconds_waited: defaultdict[str, float] = defaultdict(float)
+        """By worker. Like `_bytes_written`, it counts only the segments that have ended."""
+
+    def describe_place(self) -> str:
+        """Say where the chains run, such as "2 workers with cpu"."""
+        workers, batches = len(self._executor.workers()), self.plan.settings.batches
+        device = self.plan.record["device"]
+        if len(batches) >= workers:
             return f"{plural(workers, 'worker')} with {device}"
-        hint = " (a smaller group_size would use more)" * (len(self._groups[PROBES + 1]) > 1)
-        return f"{len(self._groups)} of {workers} workers with {device}{hint}"
+        hint = " (a smaller group_size would use more)" if len(batches[0]) > 1 else ""
+        return f"{len(batches)} of {workers} workers with {device}{hint}"
 
-    def begin(self, going: Going) -> None:
-        self._going, self._ledger = going, Ledger(going.pipeline, self._outline.settings)
+    def advance(self, run: RunContext, draws: int) -> None:
+        """Take every chain to `draws` iterations after warmup, unless told to stop."""
 
-    def advance(self, draws: int) -> None:
-        crew, stop = self._crew, self._going.stop
+        def is_unfinished(batch: range) -> bool:
+            return run.checkpoints.saved[batch.start].draws < draws
 
-        def is_short(entry: int) -> bool:
-            return self._ledger.saved[self._groups[entry].start].draws < draws
-
-        waiting = deque(filter(is_short, self._groups))
-        while (waiting and not stop.is_due()) or crew.running:
-            if not stop.is_due():
-                self._hand_out(waiting, draws)
-            else:
-                crew.tell_to_stop()
-                self._abandon_the_silent()
-            for task in crew.ended():
-                self._receive(task)
-                waiting.extend(filter(is_short, task.about))
-            self._show_progress()
-            self.commit()  # before those groups go on, as they will reuse the other slot
-
-    def commit(self) -> None:
-        if not self._ledger.is_committed:
-            self._ledger.commit()
-            if self._going.on_commit and not self._going.stop.reason:
-                self._going.on_commit()
-
-    def shortfall(self, until: Until, trace: Trace) -> str | None:
-        check = functools.partial(_shortfall, until, trace, self._outline.checks)
+        waiting = deque(filter(is_unfinished, self.plan.settings.batches))
         try:
-            found: str | None = self._crew.run(check, lambda: not self._going.stop.is_due())
-        except InterruptedError:
-            return "the check was cut short"
-        return found
+            while (waiting and not run.stop.is_due()) or self._tickets:
+                if run.stop.is_due():
+                    self._stop_segments(run)
+                else:
+                    self._start_segments(run, waiting, draws)
+                for task in self._executor.ended():
+                    self._receive(run, task)
+                    waiting.extend(filter(is_unfinished, task.about))
+                self._show_progress(run)
+                run.commit()  # before those batches advance again, as they reuse the other slot
+        except BaseException:
+            if not run.stop.forced:
+                with contextlib.suppress(SinkError):  # the last commit reports it
+                    for ticket in self._tickets.values():
+                        run.writer.revoke_guest(ticket)
+            raise
 
-    def verdict(self, trace: Trace, budget: int, stop: Stop) -> Verdict:
-        check = functools.partial(_verdict, trace, budget)
-        try:
-            found: Verdict = self._crew.run(check, lambda: not stop.was_signalled())
-        except InterruptedError:
-            return CUT_SHORT
-        return found
-
-    def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
-        with contextlib.suppress(SinkError):  # the last commit reports it
-            for ticket in self._tickets.values():
-                self._revoke(ticket)
-        self._ledger.close(status, reason, finalize=finalize)
-
-    def _hand_out(self, waiting: deque[int], draws: int) -> None:
-        idle, target = self._crew.idle(), self._destination.target
-        idle.sort(key=lambda worker: worker not in self._threads)  # the others must compile first
+    def _start_segments(self, run: RunContext, waiting: deque[range], draws: int) -> None:
+        """Share the waiting batches between the idle workers."""
+        # Workers that have already compiled the model come first.
+        idle = sorted(self._executor.idle(), key=lambda worker: worker not in self._threads)
         while waiting and idle:
             share, worker = math.ceil(len(waiting) / len(idle)), idle.pop(0)
-            count = min(share, self._threads.get(worker, self._outline.threads))
-            entries = tuple(sorted(waiting.popleft() for _ in range(count)))
-            ticket = self._going.pipeline.call(lambda store: admit(store.sink, target))
-            briefing = None if worker in self._threads else (self._request, self._outline)
-            manifest = self._going.pipeline.store.committed
-            leg = Leg(self._run, ticket, manifest, entries, draws, briefing)
+            count = min(share, self._threads.get(worker, len(self.plan.memory.devices)))
+            batches = sorted((waiting.popleft() for _ in range(count)), key=min)
+            ticket = run.writer.admit_guest()
+            run_spec = None if worker in self._threads else (self._packed_spec, self.plan)
+            segment = SegmentTask(
+                self._remote, ticket, run.writer.manifest, batches, draws, run_spec
+            )
             try:
-                self._tickets[self._crew.start(worker, leg, entries)] = ticket
+                self._tickets[self._executor.start(worker, segment, tuple(batches))] = ticket
             except ClusterError:
-                self._revoke(ticket)
+                run.writer.revoke_guest(ticket)
                 raise
 
-    def _receive(self, task: Task) -> None:
-        self._revoke(self._tickets.pop(task))
-        report: Report | None = task.value
-        if report is None:
+    def _stop_segments(self, run: RunContext) -> None:
+        """Tell the workers to stop, and give up those that are still compiling, or are frozen."""
+        self._executor.tell_to_stop()
+        for task in list(self._tickets):
+            if time.monotonic() > task.heard + SILENCE_TIMEOUT:
+                self._executor.give_up(task)
+                run.writer.revoke_guest(self._tickets.pop(task))
+
+    def _receive(self, run: RunContext, task: Task) -> None:
+        """Take over the states that an ended segment has saved."""
+        run.writer.revoke_guest(self._tickets.pop(task))
+        report: SegmentReport | None = task.value
+        if report is None:  # the worker was lost, or no longer has the sampler
             self._threads.pop(task.worker, None)
             return
         self._threads[task.worker] = report.threads
-        self._written += report.written
-        self._waited[task.worker] = self._waited.get(task.worker, 0) + report.waited
-        for entry, chains in ((entry, self._groups[entry]) for entry in report.tallies):
-            self._going.pipeline.call(lambda store: store.adopt(entry, report.saved[entry]))  # noqa: B023
-            self._ledger.saved[chains.start : chains.stop] = report.tallies[entry]
+        self._bytes_written += report.progress.bytes_written
+        self._seconds_waited[task.worker] += report.progress.seconds_waited
+        for batch, state in report.states.items():
+            run.checkpoints.adopt(batch, state, report.progress.chains[batch])
         if report.probes is not None:
-            self._ledger.store(PROBES, report.probes)
+            run.checkpoints.new_probes = report.probes
 
-    def _abandon_the_silent(self) -> None:
-        """A stop waits neither for a worker that is still compiling, nor for one that is frozen."""
-        for task in [t for t in self._tickets if time.monotonic() > t.heard + _MOST_SILENCE]:
-            self._crew.give_up(task)
-            self._revoke(self._tickets.pop(task))
-
-    def _revoke(self, ticket: str) -> None:
-        self._going.pipeline.call(
-            lambda store: revoke(store.sink, self._destination.target, ticket)
-        )
-
-    def _show_progress(self) -> None:
-        tally, pipeline, chains = self._going.tally, self._going.pipeline, list(self._ledger.saved)
-        messages = [task.message for task in self._tickets if task.message]
-        for entry, rows in (row for message in messages for row in message[0]):
-            tally.active = group = self._groups[entry]
-            chains[group.start : group.stop] = [ChainTally(*row) for row in rows]
-        tally.chains[:] = chains
-        pipeline.bytes_written = self._written + sum(message[1] for message in messages)
-        waited = dict(self._waited)
-        for task in (task for task in self._tickets if task.message):
-            waited[task.worker] = waited.get(task.worker, 0) + task.message[2]
-        pipeline.seconds_waited = max(waited.values(), default=0)  # workers wait side by side
-        self._going.on_progress()
+    def _show_progress(self, run: RunContext) -> None:
+        """Show what has been saved, and on top of that what the running segments have said."""
+        chains = list(run.checkpoints.saved)
+        written, waited = self._bytes_written, self._seconds_waited.copy()
+        for task in self._tickets:
+            if task.message:
+                segment = SegmentProgress.from_message(task.message)
+                for batch, progress in segment.chains.items():
+                    chains[batch.start : batch.stop], run.progress.latest = progress, batch.start
+                written += segment.bytes_written
+                waited[task.worker] += segment.seconds_waited
+        run.progress.chains[:], run.progress.bytes_written_by_workers = chains, written
+        # Workers wait side by side, so their times do not add up.
+        run.progress.seconds_waited_by_workers = max(waited.values(), default=0)
+        run.on_progress()
 
 
-def _shortfall(until: Until, trace: Trace, budget: int, link: DaskTaskContext) -> str | None:
-    with trace:
-        return until.shortfall(trace, budget, lambda: link.say(0))
-
-
-def _verdict(trace: Trace, budget: int, link: DaskTaskContext) -> Verdict:
-    return judge_run(trace, budget, lambda: link.say(0))
-
-
-def _check_groups_have_own_shards(manifest: Manifest) -> None:
+def _check_batches_have_own_shards(manifest: Manifest) -> None:
+    """Raise if two batches of chains share a shard, which two workers could not both write."""
     size = manifest.run.get("group_size", 1)
-    several = size < len(manifest.counts["posterior"])
-    if (
-        manifest.fingerprint
-        and several
-        and any(size % a.shards[0] for a in manifest.sampled_arrays())
-    ):
+    has_several = manifest.fingerprint and size < len(manifest.counts["posterior"])
+    if has_several and any(size % array.shards[0] for array in manifest.sampled_arrays()):
         raise ResumeError(
             "Converting has left this trace with shards that several groups of chains share, which "
             "workers cannot do. Resume it without a cluster."

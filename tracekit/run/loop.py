@@ -1,85 +1,318 @@
-"""The block loop: advance some chains a little, hand the kept draws to the writer, repeat.
+"""The block loop: advance a batch of chains by one block, append its draws, and repeat.
 
 The chains run on threads of their own. The caller's thread stays free to take signals, show
-progress and commit, however long one transition takes.
+progress and commit, however long one transition takes. A cluster's workers run this same loop.
 """
 
+import contextlib
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from tracekit.errors import ModelError, SinkError
+from tracekit.format.run_record import ChainProgress
 from tracekit.machine import release_free_memory
-from tracekit.models.faults import model_errors
-from tracekit.run.checkpoints import Group
-from tracekit.run.memory import MemoryPlan
-from tracekit.run.worker import SHORTEST_STRIDE, Job, Worker
+from tracekit.run.checkpoints import CheckpointManager
+from tracekit.run.prepare import PreparedRun
+from tracekit.run.status import RunProgress
+from tracekit.run.stopping import StopSignal
+from tracekit.samplers.interface import BlockLimits, BlockResult, RepeatBlock, State
+from tracekit.samplers.settings import MAX_ITERATIONS
+from tracekit.write.run_writer import RunWriter
+
+BLOCK_SECONDS = 0.2  # short enough for prompt signals and commits, long enough to cost nothing
+MIN_BLOCK_SECONDS = 0.01
+MAX_BLOCK_GROWTH = 4  # from one block to the next, in case the last was quick by chance
+MAX_BLOCK_WORK = 2**29  # a sampler may count its work in 32 bits
+POLL_SECONDS = 0.1
 
 
 @dataclass
-class BlockLoop:
-    job: Job
-    plan: MemoryPlan
+class RunContext:
+    """The writer, checkpoints, progress counters and stop signal that a running sampler shares."""
+
+    writer: RunWriter
+    checkpoints: CheckpointManager
+    progress: RunProgress
+    stop: StopSignal
+    commit_interval: float
     on_progress: Callable[[], None]
     on_commit: Callable[[], None] | None
-    """None for a loop that is not the one to commit."""
-    _last_commit: float = field(default_factory=time.monotonic)
+    """None on a cluster's worker, which leaves committing to the client."""
 
     def __post_init__(self) -> None:
-        self._workers = [Worker(self.job, d, self.plan.overlap) for d in self.plan.workers]
+        self.next_commit = time.monotonic() + self.commit_interval if self.on_commit else math.inf
 
-    def run(self, groups: list[Group], draws: int) -> None:
-        """Take these groups of chains to `draws`, in turns, so that each commit advances all.
+    def commit(self) -> None:
+        """Commit the states that were saved since the last commit, if there are any."""
+        if self.on_commit and not self.checkpoints.is_committed:
+            self.next_commit = time.monotonic() + self.commit_interval
+            self.checkpoints.commit()
+            if not self.stop.reason:
+                self.on_commit()
 
-        Nothing of them stays on a device afterwards.
-        """
-        stop = self.job.stop
-        waiting = deque(group for group in groups if group.moment.tallies[0].draws < draws)
-        if not waiting or stop.reason:
+
+class ChainSnapshot(NamedTuple):
+    """A batch's state and its chains' progress, taken at the end of a block."""
+
+    state: State | None
+    """None if the batch has not advanced since the loop took it up."""
+    progress: Sequence[ChainProgress]
+
+
+@dataclass
+class ChainBatch:
+    """Chains that advance together. One thread replaces `snapshot`, and any may read it."""
+
+    chains: range
+    snapshot: ChainSnapshot
+    """The latest for which every earlier draw has reached the writer, so that it can be saved."""
+
+    @property
+    def draws(self) -> int:
+        """The iterations after warmup that are done."""
+        return self.snapshot.progress[0].draws
+
+
+class BlockLoop:
+    """Advances chains in this process, on as many threads as the memory plan allows."""
+
+    def __init__(self, prepared: PreparedRun) -> None:
+        self.plan = prepared.plan
+        self._sampler, self._probes = prepared.sampler, prepared.plan.probes
+        self._threads = [ChainThread(prepared, device) for device in self.plan.memory.devices]
+
+    def describe_place(self) -> str:
+        """Say where the chains run, such as "2 threads of cpu"."""
+        devices, kind = self.plan.memory.devices, self.plan.record["device"]
+        if len(set(devices)) > 1:
+            return f"{len(set(devices))} devices of {kind}"
+        return f"{len(devices)} threads of {kind}" if len(devices) > 1 else str(kind)
+
+    def advance(self, run: RunContext, draws: int) -> None:
+        """Take every chain to `draws` iterations after warmup, unless told to stop."""
+        for batches in self.plan.memory.rounds:
+            self.advance_batches(run, batches, draws)
+
+    def advance_batches(self, run: RunContext, batches: Sequence[range], draws: int) -> None:
+        """Take some batches to `draws`. However that ends, their states are saved, and dropped."""
+        saved = run.checkpoints.saved
+        unfinished = [
+            ChainBatch(chains, ChainSnapshot(None, saved[chains.start : chains.stop]))
+            for chains in batches
+            if saved[chains.start].draws < draws
+        ]
+        if not unfinished or run.stop.reason:
             return
         release_free_memory()
-        turn = self.job.commit_interval * len(self._workers) / len(waiting)
+        try:
+            self._run_threads(run, unfinished, draws)
+        except BaseException:
+            if not run.stop.forced:
+                with contextlib.suppress(SinkError):  # the last commit reports it
+                    self._save_states(run, unfinished)
+            raise
+        self._save_states(run, unfinished)
+
+    def _run_threads(self, run: RunContext, batches: list[ChainBatch], draws: int) -> None:
+        threads = self._threads[: len(batches)]
+        waiting = deque(batches[len(threads) :])
+        # The batches take turns, so that each commit advances all of them.
+        turn_seconds = run.commit_interval * len(threads) / len(batches)
         errors: list[BaseException] = []
 
-        def work(worker: Worker, first: Group, ended: threading.Event) -> None:
+        def work(thread: ChainThread, first: ChainBatch, ended: threading.Event) -> None:
             try:
-                worker.take_turns(first, waiting, draws, turn)
+                thread.take_turns(run, first, waiting, draws, turn_seconds)
             except BaseException as error:
                 errors.append(error)
-                stop.request("error")
+                run.stop.request("error")
             finally:
                 ended.set()
 
-        starts = [(w, waiting.popleft(), threading.Event()) for w in self._workers[: len(waiting)]]
-        for start in starts:
-            threading.Thread(target=work, args=start, name="tracekit-chains", daemon=True).start()
+        endings = [threading.Event() for _ in threads]
+        for args in zip(threads, batches, endings, strict=False):
+            threading.Thread(target=work, args=args, name="tracekit-chains", daemon=True).start()
         try:
-            for _, _, ended in starts:
-                self._attend(ended)
+            for ended in endings:
+                self._supervise(run, batches, ended)
         except BaseException:
-            stop.request("error")
-            for _, _, ended in starts if not stop.forced else ():
-                ended.wait()
+            run.stop.request("error")
+            if not run.stop.forced:
+                for ended in endings:
+                    ended.wait()
             raise
         if errors:
-            with model_errors("Sampling"):
-                raise errors[0]
-        for group in groups:
-            self.job.checkpoints.put_away(group)
+            raise errors[0]
 
-    def commit(self) -> None:
-        started = time.monotonic()
-        if self.on_commit and self.job.checkpoints.commit():
-            self._last_commit = started
-            self.on_commit()
+    def _supervise(
+        self, run: RunContext, batches: list[ChainBatch], ended: threading.Event
+    ) -> None:
+        """Show progress, and commit whenever that is due, until a thread has ended."""
+        has_ended = False
+        while not has_ended:
+            until_commit = max(run.next_commit - time.monotonic(), MIN_BLOCK_SECONDS)
+            has_ended = ended.wait(min(until_commit, POLL_SECONDS))
+            run.on_progress()
+            if not run.stop.is_due() and time.monotonic() >= run.next_commit:
+                self._save_states(run, batches)
+                run.commit()
 
-    def _attend(self, ended: threading.Event) -> None:
-        finished = False
-        while not finished:
-            due = self._last_commit + (self.job.commit_interval if self.on_commit else math.inf)
-            finished = ended.wait(min(max(due - time.monotonic(), SHORTEST_STRIDE), 0.1))
-            self.on_progress()
-            if not self.job.stop.is_due() and time.monotonic() >= due:
-                self.commit()
+    def _save_states(self, run: RunContext, batches: list[ChainBatch]) -> None:
+        """Save the state of each batch that has advanced, and probe the model at the last one."""
+        latest = None
+        for batch in batches:
+            state, progress = batch.snapshot
+            if progress[0] != run.checkpoints.saved[batch.chains.start]:
+                run.checkpoints.save(batch.chains, self._sampler.state_to_arrays(state), progress)
+                latest = state
+        if latest is not None:
+            with contextlib.suppress(ModelError):  # if the model is failing, the last probe stays
+                self._probes = [*self._probes[:1], self._sampler.probe(latest)]
+            run.checkpoints.new_probes = self._probes
+
+
+class ChainThread:
+    """One thread's share of the loop: it advances one batch at a time, on one device."""
+
+    def __init__(self, prepared: PreparedRun, device: int) -> None:
+        self._sampler, self._settings = prepared.sampler, prepared.plan.settings
+        self._device, self._overlap = device, prepared.plan.memory.overlap
+        self.max_work = {"warmup": 1, "sampling": 1}
+        """The work that fits a block in each phase, which is learnt by timing them."""
+
+    def take_turns(
+        self,
+        run: RunContext,
+        batch: ChainBatch,
+        waiting: deque[ChainBatch],
+        draws: int,
+        turn_seconds: float,
+    ) -> None:
+        """Advance `batch`, and then the waiting ones in turn, until all have `draws` iterations."""
+        while not run.stop.reason:
+            deadline = time.monotonic() + turn_seconds
+            try:
+                self._take_turn(run, batch, draws, waiting, deadline)
+            except RepeatBlock:
+                continue
+            run.writer.release_buffers(batch.chains)
+            if batch.draws < draws:
+                waiting.append(batch)
+            try:
+                batch = waiting.popleft()
+            except IndexError:
+                return
+
+    def _take_turn(
+        self,
+        run: RunContext,
+        batch: ChainBatch,
+        draws: int,
+        waiting: deque[ChainBatch],
+        deadline: float,
+    ) -> None:
+        """Advance a batch block by block, until it is done or must make way for a waiting one."""
+        state, progress = self._state_of(run, batch), batch.snapshot.progress
+        spare: BlockResult | None = None
+        appending: Future[BlockResult] | None = None
+        with ThreadPoolExecutor(1, "tracekit-store") as background:
+            while progress[0].draws < draws and not run.stop.reason:
+                started, limits = time.perf_counter(), self._limits(progress[0], draws)
+                state, block = self._sampler.advance(state, limits, self._device, spare)
+                progress = _progress_after(progress, block, limits.warmup)
+                arguments = run, batch, block, limits.warmup, ChainSnapshot(state, progress)
+                if self._overlap:
+                    spare = appending.result() if appending else None
+                    appending = background.submit(self.append_block, *arguments)
+                else:
+                    spare = self.append_block(*arguments)
+                self.resize_blocks(run, limits, block.work, time.perf_counter() - started)
+                if waiting and time.monotonic() >= deadline:
+                    break
+            if appending:
+                appending.result()
+
+    def append_block(
+        self,
+        run: RunContext,
+        batch: ChainBatch,
+        block: BlockResult,
+        warmup: bool,
+        snapshot: ChainSnapshot,
+    ) -> BlockResult:
+        """Hand a block's draws to the writer, and only then allow its state to be saved."""
+        chains, writer = batch.chains, run.writer
+        if block.kept:
+            # A block that is repeated for want of memory may have been appended in part.
+            appended = (writer.chain_warmup if warmup else writer.chain_draws)[chains.start]
+            before_block = block.iterations // self._settings.thin - block.kept
+            for part in block.draws(skip=appended - before_block):
+                groups = {
+                    group: {name: values[: len(chains)] for name, values in arrays.items()}
+                    for group, arrays in part.items()
+                }
+                writer.append(chain=chains, warmup=warmup, timeout=None, **groups)
+                del part, groups  # the budget has room for only one part at a time
+        batch.snapshot = snapshot
+        run.progress.update(chains, snapshot.progress)
+        return block
+
+    def resize_blocks(self, run: RunContext, last: BlockLimits, work: int, seconds: float) -> None:
+        """Set the next block's work from the time that the last took, appending included."""
+        wanted = min(max(run.commit_interval / 2, MIN_BLOCK_SECONDS), BLOCK_SECONDS)
+        fitting = max(int(work * wanted / max(seconds, 1e-6)), 1)
+        phase = "warmup" if last.warmup else "sampling"
+        self.max_work[phase] = min(fitting, MAX_BLOCK_GROWTH * last.max_work, MAX_BLOCK_WORK)
+
+    def _state_of(self, run: RunContext, batch: ChainBatch) -> State:
+        state, progress = batch.snapshot
+        if state is not None:
+            return state
+        if progress[0].has_started:
+            return self._sampler.state_from_arrays(run.checkpoints.load(batch.chains))
+        return self._sampler.start(batch.chains)
+
+    def _limits(self, chain: ChainProgress, draws: int) -> BlockLimits:
+        """Return the next block's limits. This is where a run passes from warmup to sampling."""
+        settings = self._settings
+        if chain.warmup < settings.warmup:
+            return BlockLimits(
+                warmup=True,
+                first=chain.warmup,
+                stop=settings.warmup,
+                keep_every=settings.thin if settings.save_warmup else MAX_ITERATIONS + 1,
+                max_work=self.max_work["warmup"],
+            )
+        return BlockLimits(
+            warmup=False,
+            first=chain.draws,
+            stop=draws,
+            keep_every=settings.thin,
+            max_work=self.max_work["sampling"],
+        )
+
+
+def _progress_after(
+    before: Sequence[ChainProgress], block: BlockResult, warmup: bool
+) -> list[ChainProgress]:
+    """Return the progress of a batch's chains after one more block."""
+    after = []
+    for index, chain in enumerate(before):
+        step_size = float(block.step_size[index])
+        chain = chain._replace(step_size=step_size if math.isfinite(step_size) else None)
+        if warmup:
+            chain = chain._replace(warmup=block.iterations)
+        else:
+            chain = chain._replace(
+                draws=block.iterations,
+                divergences=chain.divergences + int(block.divergences[index]),
+                saturated=chain.saturated + int(block.saturated[index]),
+            )
+        after.append(chain)
+    return after

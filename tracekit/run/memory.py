@@ -1,9 +1,8 @@
 """Sharing the budget between the threads that compute, the chains' states and the writer."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from tracekit.budget import budget_too_small, format_size
+from tracekit.budget import Budget
 from tracekit.format.chunks import (
     WritePattern,
     WritePlan,
@@ -13,70 +12,100 @@ from tracekit.format.chunks import (
     smallest_budget,
 )
 from tracekit.machine import cores
-from tracekit.samplers.settings import Request
+from tracekit.samplers.interface import MemoryNeeds
+from tracekit.samplers.settings import Settings
 from tracekit.schema import Schema
+
+# The allocator keeps what each thread frees, so a further thread costs twice what it uses.
+ALLOCATOR_FACTOR = 2
+# On a CPU, the device's own threads keep as much again.
+CPU_DEVICE_FACTOR = 2
+# Saving a state from an accelerator copies it to the host, and encodes that copy.
+SAVED_STATE_COPIES = 2
+
+# Each extra may take at most this fraction of what is still free. The writer gets the rest.
+SHARE_FOR_THREADS = 1 / 2
+SHARE_FOR_CPU_DEVICE = 1 / 2
+SHARE_FOR_OVERLAP = 1 / 4
+SHARE_FOR_RESTING_STATES = 1 / 8
+SHARE_FOR_UNTIL = 1 / 4
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """None of it changes a draw, so unlike the chain method it may depend on the budget."""
+    """How a run uses its budget. None of this changes a draw."""
 
-    workers: list[Any]
-    """The device of each thread that runs chains."""
+    devices: list[int]
+    """The device of each thread that advances chains."""
     overlap: bool
-    """Whether each worker stores one stride, on a second thread, while it computes the next."""
+    """Whether each such thread has a second, which appends a block while the next is computed."""
     rounds: list[list[range]]
-    """Groups of chains. Those in one round take turns; a round ends before the next begins."""
+    """The batches of chains. Those in one round take turns, and a round ends before the next."""
     writes: WritePlan
-    checks: int
-    """The budget for testing `until`."""
+    until_bytes: int
+    """The memory for checking the targets of `until`."""
 
 
 def plan_memory(
-    request: Request,
+    budget: Budget,
+    settings: Settings,
     schema: Schema,
-    devices: list[Any],
-    computing: int,
-    state_bytes: int,
+    needs: MemoryNeeds,
+    *,
     stored_shard: int,
+    has_until: bool,
 ) -> MemoryPlan:
-    """`computing` is what one worker needs. The writer gets what the workers leave."""
-    settings = request.settings
-    groups, on_cpu = settings.chain_groups, devices[0].platform == "cpu"
-    lockstep = len(groups[0])
-    computing += 0 if on_cpu else 2 * state_bytes  # the host's copies, while one is saved
-    storing = smallest_budget(schema, WritePattern(lockstep, lockstep), stored_shard)
-    checks = 0
-    if request.until:
+    """Plan a run, or raise `BudgetError`. `stored_shard` is a resumed trace's largest shard."""
+    batches = settings.batches
+    size = len(batches[0])
+    computing = needs.thread_bytes + (0 if needs.on_cpu else SAVED_STATE_COPIES * needs.state_bytes)
+    storing = smallest_budget(schema, WritePattern(size, size), stored_shard)
+    together = f" of {size} vectorized chains" if size > 1 else ""
+    budget = budget.reserve(computing, f"computing a draw{together}").reserve(storing, "storing it")
+    checking = 0
+    if has_until:
         from tracekit.diagnostics.batches import smallest_batch_budget
 
-        checks = smallest_batch_budget(schema.chains * schema.draws)
-    spare = request.budget - computing - storing - checks
-    if spare < 0:
-        together = f" of {lockstep} vectorized chains" if lockstep > 1 else ""
-        raise budget_too_small(
-            request.budget,
-            computing + storing + checks,
-            f"computing a draw{together} takes {format_size(computing)}, "
-            f"and storing it {format_size(storing)}{about_stored_shards(stored_shard)}"
-            + (f", and checking for convergence {format_size(checks)}" if checks else ""),
-        )
-    wanted = max(len(devices), cores() * (on_cpu and not settings.vectorized))
-    wanted = 1 if settings.chain_method == "sequential" else min(wanted, len(groups))
-    # The allocator keeps what each thread frees, which doubles a further one's cost.
-    each = 2 * computing + lockstep * draw_bytes(schema)
-    count = min(wanted, 1 + spare // 2 // each)
-    left = spare - (count - 1) * each
-    left -= min(2 * computing * on_cpu, left // 2)  # and XLA's own threads keep as much again
-    overlap = (not on_cpu or 2 * count <= cores()) and count * computing <= left // 4
-    left -= overlap * count * computing
-    resting = (len(groups) - count) * state_bytes
-    if settings.chain_method != "sequential" and resting <= left // 8:
-        rounds, left = [groups], left - resting
+        checking = smallest_batch_budget(schema.chains * schema.draws)
+        budget = budget.reserve(checking, "checking for convergence")
+    budget.check(about_stored_shards(stored_shard).removeprefix(", "))
+
+    batch_draw = size * draw_bytes(schema)
+    per_thread = ALLOCATOR_FACTOR * computing + batch_draw
+    affordable = 1 + int(SHARE_FOR_THREADS * budget.free) // per_thread
+    threads = min(_useful_threads(settings, needs), affordable)
+    budget = budget.reserve((threads - 1) * per_thread)
+    if needs.on_cpu:
+        kept = min(CPU_DEVICE_FACTOR * computing, int(SHARE_FOR_CPU_DEVICE * budget.free))
+        budget = budget.reserve(kept)
+
+    has_spare_cores = not needs.on_cpu or 2 * threads <= cores()
+    overlap = has_spare_cores and threads * computing <= SHARE_FOR_OVERLAP * budget.free
+    if overlap:
+        budget = budget.reserve(threads * computing)
+
+    resting = (len(batches) - threads) * needs.state_bytes
+    if settings.chain_method != "sequential" and resting <= SHARE_FOR_RESTING_STATES * budget.free:
+        rounds, budget = [batches], budget.reserve(resting)
     else:
-        rounds = [groups[first : first + count] for first in range(0, len(groups), count)]
-    more = left // 4 if checks else 0
-    budget = storing + (count - 1) * lockstep * draw_bytes(schema) + left - more
-    writes = plan_writes(schema, budget, WritePattern(count * lockstep, lockstep), stored_shard)
-    workers = [devices[i % len(devices)] for i in range(count)]
-    return MemoryPlan(workers, overlap, rounds, writes, checks + more)
+        rounds = [batches[first : first + threads] for first in range(0, len(batches), threads)]
+
+    more_checking = int(SHARE_FOR_UNTIL * budget.free) if has_until else 0
+    writing = storing + (threads - 1) * batch_draw + budget.free - more_checking
+    return MemoryPlan(
+        devices=[thread % needs.devices for thread in range(threads)],
+        overlap=overlap,
+        rounds=rounds,
+        writes=plan_writes(schema, writing, WritePattern(threads * size, size), stored_shard),
+        until_bytes=checking + more_checking,
+    )
+
+
+def _useful_threads(settings: Settings, needs: MemoryNeeds) -> int:
+    """Return how many threads could be kept busy if memory were no limit."""
+    if settings.chain_method == "sequential":
+        return 1
+    places = needs.devices
+    if needs.on_cpu and not settings.vectorized:
+        places = max(places, cores())
+    return min(places, len(settings.batches))

@@ -1,216 +1,214 @@
 """All that comes before the first draw. The target is touched only after every check has passed."""
 
 import dataclasses
-import json
-import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import jax
-
-from tracekit.errors import ClusterError, InputError, ModelError, ResumeError, warn
+from tracekit.budget import KIB, Budget
+from tracekit.errors import ClusterError, ResumeError, warn
 from tracekit.format.chunks import WritePattern, plan_writes
 from tracekit.format.manifest import Manifest
-from tracekit.models.faults import bad_site, check_start
-from tracekit.models.fingerprint import (
-    RUNNER_VERSION,
-    describe_run,
-    differences,
-    environment,
-    fingerprint,
-    moves,
-    runner_version,
-)
-from tracekit.models.frontends import problem_for
-from tracekit.models.indexes import warn_of_bad_indexes
-from tracekit.models.narrowing import warn_of_wrapped_integers
-from tracekit.models.numpyro import Problem
-from tracekit.run.ledger import PROBES
+from tracekit.format.run_record import PROBES_ENTRY, decode_progress, runner_version
+from tracekit.format.state import encode_state
+from tracekit.run.checkpoints import entry_of
+from tracekit.run.fingerprint import Record, environment_changes, run_differences
 from tracekit.run.memory import MemoryPlan, plan_memory
-from tracekit.run.outline import Outline
-from tracekit.run.tally import ChainTally, from_progress
-from tracekit.samplers.checksum import Behaviour
-from tracekit.samplers.choices import choose, devices
-from tracekit.samplers.contents import build_schema
-from tracekit.samplers.engines import Engines, free_memory, is_out_of_memory
-from tracekit.samplers.programs import Programs, trace_programs
+from tracekit.run.until import Until
+from tracekit.samplers.interface import (
+    BatchTooLarge,
+    MemoryNeeds,
+    Probe,
+    Sampler,
+    SamplerFactory,
+)
 from tracekit.samplers.settings import Request, Settings
-from tracekit.samplers.states import tree_of
-from tracekit.samplers.values import nbytes
 from tracekit.schema import Schema
-from tracekit.validation import suggestion
 from tracekit.write.resume import ExistingTrace, largest_shard
 
-_USABLE = 0.8  # of a device's free memory; its allocator fragments the rest
-_HEADER_BYTES = 128  # for each array in a checkpoint, besides its name
+ENTRY_SLACK = KIB  # a later probe may name other hardware and library versions
 
 
 @dataclass(frozen=True)
-class Prepared:
-    outline: Outline
-    programs: Programs
-    engines: Engines
-    plan: MemoryPlan
-    behaviour: Behaviour
+class RunSpec:
+    """What the user asked for: the request that goes to the sampler, and the run's own limits."""
+
+    request: Request
+    budget: Budget
+    until: Until | None
+
+    def with_settings(self, settings: Settings) -> "RunSpec":
+        """Return the same run with other settings."""
+        request = dataclasses.replace(self.request, settings=settings)
+        return dataclasses.replace(self, request=request)
 
 
-def prepare(asked: Request, stored: ExistingTrace | None, machines: int = 1) -> Prepared | None:
-    """None if the stored run is this one, and already has all that was asked for."""
-    problem = problem_for(asked)
-    problem.settle(settings := choose(problem, machines))
-    record, marks = describe_run(problem), fingerprint(problem)
-    if stored:
-        stored.refuse(differences(stored.manifest, record, marks))
-    programs, schema, behaviour = _trace(problem, record, stored.manifest if stored else None)
-    warn_of_wrapped_integers(problem)
-    warn_of_bad_indexes(problem, programs.arguments, latents={})
-    probes: list[Any] = []
-    tallies = [ChainTally()] * settings.chains
-    if stored:
-        stored.check_schema(schema, plan_writes(schema, 2**62, WritePattern(1)))
-        probes, changes = behaviour.repeat(stored.load(PROBES) or ())
-        stored.refuse(changes)
-        tallies = from_progress(stored.manifest.progress, settings.chains)
-        if _has_converged(stored, record) or _is_enough(stored, tallies, settings.draws):
-            return None
-        _check_states(stored, settings, programs, tallies)
-        if moved := moves(stored.manifest.run, record):
-            warn(f"The run goes on, but its bits may differ: {', '.join(moved)}.")
-        if runner_version(stored.manifest.run) != RUNNER_VERSION and settings.adaptation != "stan":
+@dataclass(frozen=True)
+class RunPlan:
+    """What is known of a run once its sampler is prepared. Unlike a sampler, it can be pickled."""
+
+    settings: Settings
+    schema: Schema
+    record: Record
+    """The settings as they are stored with the trace, and as `Trace.settings` shows them."""
+    fingerprint: Record
+    probes: list[Probe]
+    """The model at the run's start and, if it is resumed, at the last checkpoint."""
+    memory: MemoryPlan
+    entry_bytes: int
+    """The room that one entry of a new trace's checkpoint needs."""
+    max_tree_depth: int | None
+
+
+class PreparedRun(NamedTuple):
+    """A sampler that is ready to advance chains in this process, and its plan."""
+
+    sampler: Sampler
+    plan: RunPlan
+
+
+def prepare_run(
+    factory: SamplerFactory, spec: RunSpec, existing: ExistingTrace | None, machines: int = 1
+) -> PreparedRun | None:
+    """Check the run and compile its sampler. Return None if `existing` needs no more draws."""
+    with factory.prepare(spec.request, machines) as sampler:
+        settings, record, fingerprint = (
+            sampler.settings,
+            _record(sampler, spec),
+            sampler.fingerprint(),
+        )
+        manifest = existing.manifest if existing else None
+        if existing:
+            existing.refuse(run_differences(existing.manifest, record, fingerprint))
+        schema = sampler.schema(manifest)
+        if spec.until:
+            spec.until.check_names(schema)
+        probes: list[Probe] = []
+        if existing:
+            existing.check_schema(schema, plan_writes(schema, 2**62, WritePattern(1)))
+            probes, changes = sampler.repeat_probes(existing.load(PROBES_ENTRY) or ())
+            existing.refuse(changes)
+            if _is_finished(existing, record, settings.draws):
+                return None
+            _check_resumable(existing, sampler, record)
+        try:
+            needs = sampler.compile(may_shrink=existing is None)
+        except BatchTooLarge as too_large:
+            smaller = dataclasses.replace(settings, group_size=too_large.size)
+        else:
+            memory = _plan_memory(spec, sampler, schema, needs, manifest)
+            probes, entry_bytes = _check_starts(sampler, manifest, probes)
+            plan = RunPlan(
+                settings=settings,
+                schema=schema,
+                record=record,
+                fingerprint=fingerprint,
+                probes=probes,
+                memory=memory,
+                entry_bytes=entry_bytes,
+                max_tree_depth=sampler.max_tree_depth(),
+            )
+            return PreparedRun(sampler, plan)
+    del sampler  # its programs would take up the device's memory
+    return prepare_run(factory, spec.with_settings(smaller), existing)
+
+
+def prepare_to_join(
+    factory: SamplerFactory, spec: RunSpec, plan: RunPlan, manifest: Manifest
+) -> PreparedRun:
+    """Prepare a cluster's worker for a run that another worker has planned."""
+    with factory.prepare(spec.with_settings(plan.settings).request, machines=1) as sampler:
+        record, schema = _record(sampler, spec), sampler.schema(manifest)
+        probes, changes = sampler.repeat_probes(plan.probes)
+        if changes := run_differences(manifest, record, sampler.fingerprint()) + changes:
+            raise ClusterError(
+                f"On one worker the model is not as on the others: {changes[0]}. "
+                "Give them all the same files and packages."
+            )
+        if changes := environment_changes(plan.record, record):
             warn(
-                "Another version of tracekit's sampler began this run. It resumes from the stored "
-                "positions, step sizes and metrics. The new draws are valid, but will differ from "
-                "those of an unbroken run."
+                f"The workers are not alike ({changes[0]}). The draws are valid, but a repeat of "
+                "this run may not match them exactly."
             )
-    engines, narrower = _compile(programs, schema)
-    if narrower and not stored:
-        settings = dataclasses.replace(settings, group_size=narrower)
-        return prepare(dataclasses.replace(asked, settings=settings), stored)
-    engines, plan = _plan(programs, engines, schema, stored.shard_bytes if stored else 0)
-    for chains in settings.chain_groups:
-        if tallies[chains.start] == ChainTally():
-            check_start(problem, state := engines.start(chains), chains)
-            probes = probes or [behaviour.probe(programs.first_position(state))]
-    probed = [programs.position, *(probe["digests"] for probe in probes[:1])]
-    outline = Outline(
-        settings=settings,
-        schema=schema,
-        record=record,
-        fingerprint=marks,
-        probes=probes,
-        writes=plan.writes,
-        checks=plan.checks,
-        state_bytes=max(_entry_bytes(programs.state), 2 * _entry_bytes(probed)),
-        depth_limits=programs.depth_limits,
-        devices=len(set(plan.workers)),
-        threads=len(plan.workers),
+        memory = _plan_memory(spec, sampler, schema, sampler.compile(may_shrink=False), manifest)
+    return PreparedRun(sampler, dataclasses.replace(plan, probes=probes, memory=memory))
+
+
+def _record(sampler: Sampler, spec: RunSpec) -> Record:
+    """Return the settings as they are stored with the trace."""
+    until = {"until": spec.until.to_record()} if spec.until else {}
+    return {**sampler.settings.to_record(), **until, **sampler.describe()}
+
+
+def _plan_memory(
+    spec: RunSpec, sampler: Sampler, schema: Schema, needs: MemoryNeeds, stored: Manifest | None
+) -> MemoryPlan:
+    """Plan the run's memory, and get the sampler ready for the devices that the plan uses."""
+    memory = plan_memory(
+        spec.budget,
+        sampler.settings,
+        schema,
+        needs,
+        stored_shard=largest_shard(stored) if stored else 0,
+        has_until=spec.until is not None,
     )
-    return Prepared(outline, programs, engines, plan, behaviour)
+    sampler.use_devices(len(set(memory.devices)))
+    return memory
 
 
-def prepare_to_join(asked: Request, outline: Outline, manifest: Manifest) -> Prepared:
-    """For a worker that takes up a run which another has prepared."""
-    problem = problem_for(dataclasses.replace(asked, settings=outline.settings))
-    record = describe_run(problem)
-    programs, schema, behaviour = _trace(problem, record, manifest)
-    probes, changes = behaviour.repeat(outline.probes)
-    if changes := differences(manifest, record, fingerprint(problem)) + changes:
-        raise ClusterError(
-            f"On one worker the model is not as on the others: {changes[0]}. "
-            "Give them all the same files and packages."
-        )
-    if moved := moves(outline.record, record):
-        warn(f"The workers are not alike, so the bits may depend on which ran a chain: {moved[0]}.")
-    engines, plan = _plan(programs, _compile(programs, schema)[0], schema, largest_shard(manifest))
-    outline = dataclasses.replace(outline, probes=probes, threads=len(plan.workers))
-    return Prepared(outline, programs, engines, plan, behaviour)
+def _check_starts(
+    sampler: Sampler, stored: Manifest | None, probes: list[Probe]
+) -> tuple[list[Probe], int]:
+    """Start each new batch once, so that a bad start fails now rather than hours into the run.
+
+    Return the run's probes, and the room that an entry of its checkpoint needs.
+    """
+    progress, entry_bytes = decode_progress(stored) if stored else None, 0
+    for batch in sampler.settings.batches:
+        if progress and progress[batch.start].has_started:
+            continue
+        state = sampler.start(batch)
+        if not probes:
+            probes = [sampler.probe(state)]
+            for entry in (sampler.state_to_arrays(state), [probes[0], probes[0]]):
+                entry_bytes = max(entry_bytes, sum(part.size for part in encode_state(entry)))
+    return probes, entry_bytes + ENTRY_SLACK
 
 
-def _trace(
-    problem: Problem, record: dict[str, Any], stored: Manifest | None
-) -> tuple[Programs, Schema, Behaviour]:
-    try:
-        programs = trace_programs(problem)
-    except (ValueError, RuntimeError) as error:
-        # NumPyro refuses an invalid constant without saying at which site.
-        if fault := bad_site(problem, chain=0):
-            raise fault from error
-        raise
-    schema, until = build_schema(problem, programs, stored), problem.request.until
-    names = _stored_names(schema)
-    for name in (until and until.var_names) or ():
-        if name not in names and name.removeprefix("~") not in names:
-            raise InputError(
-                f"until names {name!r}, which is not stored. {suggestion(name, names)}"
-            )
-    return programs, schema, Behaviour(problem, programs, names, environment(record))
-
-
-def _stored_names(schema: Schema) -> list[str]:
-    return [variable.name for variable in schema.variables if variable.group == "posterior"]
-
-
-def _entry_bytes(tree: Any) -> int:
-    leaves = jax.tree.leaves_with_path(tree)
-    return sum(_HEADER_BYTES + len(json.dumps(str(path))) + nbytes(leaf) for path, leaf in leaves)
-
-
-def _plan(
-    programs: Programs, engines: Engines | None, schema: Schema, stored_shard: int
-) -> tuple[Engines, MemoryPlan]:
-    if engines is None:
-        raise ModelError(
-            "The device has too little free memory for this run's chains. Free some, or lower "
-            "max_tree_depth."
-        )
-    sizes = engines.first.host_bytes(), programs.state_bytes, stored_shard
-    plan = plan_memory(programs.problem.request, schema, devices(), *sizes)
-    for device in dict.fromkeys(plan.workers).keys() - {engines.first.device}:
-        engines.add(device)
-    return engines, plan
-
-
-def _compile(programs: Programs, schema: Schema) -> tuple[Engines | None, int]:
-    """And, if its group of chains does not fit the device, the size of one that should."""
-    device, width, chains = devices()[0], programs.width, programs.problem.request.settings.chains
-    try:
-        engines = Engines(programs, _stored_names(schema), device)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        return None, width // 2
-    free = free_memory(device)
-    # A second buffer of positions, as one stride is stored while the next is computed.
-    spare = sum(map(nbytes, jax.tree.leaves(programs.positions(programs.capacity))))
-    needed = engines.first.device_bytes() + spare
-    if free is None or needed <= _USABLE * free or width == 1:
-        return engines, 0
-    fitting = max(int(width * _USABLE * free / needed), 1)
-    return engines, math.ceil(chains / math.ceil(chains / fitting))  # equal groups
-
-
-def _has_converged(stored: ExistingTrace, record: dict[str, Any]) -> bool:
-    manifest = stored.manifest
-    ended = manifest.status == "complete" and manifest.progress.get("reason") == "converged"
-    return ended and manifest.run.get("until") == record.get("until")
-
-
-def _is_enough(stored: ExistingTrace, tallies: list[ChainTally], draws: int) -> bool:
-    least, most = min(t.draws for t in tallies), max(t.draws for t in tallies)
-    if least < draws < most:
+def _is_finished(existing: ExistingTrace, record: Record, draws: int) -> bool:
+    """Return whether a stored run has met the same `until`, or has the draws that are asked for."""
+    manifest = existing.manifest
+    is_complete = manifest.status == "complete"
+    has_converged = is_complete and manifest.progress.get("reason") == "converged"
+    if has_converged and manifest.run.get("until") == record.get("until"):
+        return True
+    done = [chain.draws for chain in decode_progress(manifest)]
+    if min(done) < draws < max(done):
         raise ResumeError(
-            f"A chain at {stored.destination.target} already has {most:,} draws, and none is ever "
-            f"dropped. Ask for at least that many, not {draws:,}."
+            f"A chain at {existing.destination.target} already has {max(done):,} draws, and none "
+            f"is ever dropped. Ask for at least that many, not {draws:,}."
         )
-    if draws < most:
+    if draws < max(done):
         warn(f"The trace already has more than draws={draws:,}, and is returned as it is.")
-    return draws < most or (least == draws and stored.manifest.status == "complete")
+        return True
+    return is_complete and min(done) == draws
 
 
-def _check_states(
-    stored: ExistingTrace, settings: Settings, programs: Programs, tallies: list[ChainTally]
-) -> None:
-    stored.require_checkpoint()
-    for entry, chains in enumerate(settings.chain_groups, PROBES + 1):
-        if tallies[chains.start] != ChainTally():
-            tree_of(stored.load(entry), programs.state)
+def _check_resumable(existing: ExistingTrace, sampler: Sampler, record: Record) -> None:
+    """Raise unless every stored state loads, and warn if the new draws may not be repeatable."""
+    existing.require_checkpoint()
+    settings, stored = sampler.settings, existing.manifest.run
+    progress = decode_progress(existing.manifest)
+    for batch in settings.batches:
+        if progress[batch.start].has_started:
+            sampler.state_from_arrays(existing.load(entry_of(batch, settings)))
+    if changes := environment_changes(stored, record):
+        warn(
+            f"Resuming with other hardware or libraries ({', '.join(changes)}). The new draws are "
+            "valid, but may not match an uninterrupted run exactly."
+        )
+    if runner_version(stored) != runner_version(record) and settings.adaptation != "stan":
+        warn(
+            "Another version of tracekit's sampler began this run. It resumes from the stored "
+            "positions, step sizes and metrics. The new draws are valid, but will differ from "
+            "those of an unbroken run."
+        )

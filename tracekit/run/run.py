@@ -1,86 +1,253 @@
-"""A run from end to end: prepare, open the trace, sample."""
+"""A run from end to end: prepare the sampler, open the trace, sample, and give a verdict."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
-import jax
-
-from tracekit.budget import format_size
+from tracekit.budget import MIB, Budget, format_size
+from tracekit.diagnostics.verdict import CUT_SHORT, Verdict, judge
+from tracekit.errors import FormatError, StalledError, TargetError, TracekitError
 from tracekit.executors.dask import DaskExecutor
-from tracekit.models.frontends import own_precision
+from tracekit.executors.interface import Executor, TaskContext
+from tracekit.format.run_record import FIRST_BATCH_ENTRY, sampled_sites
+from tracekit.progress import Display
 from tracekit.read.source import Source
-from tracekit.read.trace import Trace
-from tracekit.run.cluster import OnCluster
-from tracekit.run.convergence import check_convergence
-from tracekit.run.display import Display, choose_display
-from tracekit.run.host import Host
-from tracekit.run.outline import Outline
-from tracekit.run.process import ThisProcess
-from tracekit.run.sampling import Sampling
-from tracekit.run.stopping import Stop
-from tracekit.samplers.settings import Request
+from tracekit.read.trace import Trace, view_of
+from tracekit.run.checkpoints import CheckpointManager
+from tracekit.run.cluster import cluster_driver
+from tracekit.run.loop import BlockLoop, RunContext
+from tracekit.run.prepare import RunPlan, RunSpec, prepare_run
+from tracekit.run.status import RunProgress
+from tracekit.run.stopping import StopSignal
+from tracekit.run.until import CHECK_CUT_SHORT, Until, check_points
+from tracekit.samplers.interface import SamplerFactory
 from tracekit.validation import plural
-from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
-from tracekit.write.queue import WriteQueue
 from tracekit.write.resume import ExistingTrace
-from tracekit.write.session import WriteSession
-from tracekit.write.view import running_trace
+from tracekit.write.run_writer import RunWriter
+from tracekit.write.writer import noted_on
+
+MAX_QUICK_COPY_BYTES = 256 * MIB
 
 
-def run(
-    request: Request,
-    destination: Destination,
-    stored: ExistingTrace | None,
-    stop: Stop,
-    progress: bool,
-    client: Any,
-) -> Trace:
-    precision = request.settings.precision or own_precision(request.model)
-    display = choose_display(progress)
-    with contextlib.ExitStack() as stack:
-        if precision:
-            stack.enter_context(jax.enable_x64(precision == "float64"))
-        host: Host = ThisProcess()
-        if client is not None:
-            crew = stack.enter_context(DaskExecutor(client))
-            host = stack.enter_context(OnCluster(crew, destination, jax.enable_x64.value))
-        with display.preparing():
-            outline = host.prepare(request, stored)
-        if outline is None:
-            assert stored is not None
-            display.say(f"{destination.target} already has these draws.")
-            trace = Trace(Source(destination.info, destination.target, stored.manifest))
-            check_convergence(host, trace, request.budget, stop, display)
-            return trace
-        stop.defer()
-        pipeline = WriteQueue(_open_store(destination, stored, outline), outline.writes)
-        stack.callback(pipeline.abandon)  # it is closed by then, unless Ctrl-C came twice
-        _announce(display, outline, host.place(), resuming=stored is not None)
-        display.say(
-            f"The trace will take {format_size(outline.schema.nbytes)} at {destination.target} "
-            f"(memory budget {format_size(request.budget)})."
+class Driver(Protocol):
+    """Advances a run's chains: `BlockLoop` in this process, or `ClusterDriver` on workers."""
+
+    plan: RunPlan
+
+    def describe_place(self) -> str:
+        """Say where the chains run, such as "2 threads of cpu"."""
+
+    def advance(self, run: RunContext, draws: int) -> None:
+        """Take every chain to `draws` iterations, committing on the way, unless told to stop.
+
+        However this ends, `run.checkpoints` then has all states that are worth committing.
+        """
+
+
+@dataclass
+class Runner:
+    """One call of `tracekit.sample`, after its arguments have been checked."""
+
+    factory: SamplerFactory
+    spec: RunSpec
+    destination: Destination
+    executor: Executor
+    display: Display
+    stop: StopSignal
+    callback: Callable[[Trace], object] | None
+    unmet_target: str | None = None
+    """What the last check of `until` found wanting."""
+
+    def execute(self, existing: ExistingTrace | None) -> Trace:
+        """Sample into a new trace, or resume an existing one, and return it."""
+        with contextlib.ExitStack() as stack:
+            with self.display.spinner("Compiling the model"):
+                driver = self._prepare(existing, stack)
+            if driver is None:
+                assert existing is not None
+                info, target = self.destination.info, self.destination.target
+                self.display.say(f"{target} already has these draws.")
+                trace = Trace(Source(info, target, existing.manifest))
+                self._check_convergence(trace)
+                return trace
+            self.stop.defer()
+            writer = self._open_writer(driver.plan, existing)
+            stack.callback(writer.abandon)  # it is closed by then, unless Ctrl-C came twice
+            self._announce(driver, resuming=existing is not None)
+            progress = RunProgress(driver.plan.settings, writer)
+            self._sample(driver, writer, progress)
+            self._give_verdict(driver.plan, writer, progress)
+            self._call_back(writer)
+        return writer.trace()
+
+    def _prepare(
+        self, existing: ExistingTrace | None, stack: contextlib.ExitStack
+    ) -> Driver | None:
+        """Return the run's driver, or None if the existing trace has all that is asked for."""
+        if isinstance(self.executor, DaskExecutor):
+            return stack.enter_context(
+                cluster_driver(self.executor, self.factory, self.spec, self.destination, existing)
+            )
+        prepared = prepare_run(self.factory, self.spec, existing)
+        return BlockLoop(prepared) if prepared else None
+
+    def _open_writer(self, plan: RunPlan, existing: ExistingTrace | None) -> RunWriter:
+        if existing:
+            return RunWriter.resume(existing, plan.schema, plan.memory.writes, run=plan.record)
+        return RunWriter.create(
+            self.destination,
+            plan.schema,
+            plan.memory.writes,
+            entries=FIRST_BATCH_ENTRY + len(plan.settings.batches),
+            entry_bytes=plan.entry_bytes,
+            run=plan.record,
+            fingerprint=plan.fingerprint,
         )
-        Sampling(request, destination, outline, pipeline, stop, display).run(host)
-    return running_trace(pipeline, destination)
+
+    def _announce(self, driver: Driver, *, resuming: bool) -> None:
+        settings, record = driver.plan.settings, driver.plan.record
+        chains = plural(settings.chains, "vectorized chain" if settings.vectorized else "chain")
+        self.display.say(
+            f"{'Resuming' if resuming else 'Sampling'} {chains} of {settings.warmup:,} warmup + "
+            f"{settings.draws:,} draws with {record['kernel']}, in {record['precision']} on "
+            f"{driver.describe_place()}."
+        )
+        self.display.say(
+            f"The trace will take {format_size(driver.plan.schema.nbytes)} at "
+            f"{self.destination.target} (memory budget {format_size(self.spec.budget.total)})."
+        )
+
+    def _sample(self, driver: Driver, writer: RunWriter, progress: RunProgress) -> None:
+        """Advance the chains, and close the trace as complete, stopped or failed."""
+        checkpoints = CheckpointManager(writer, driver.plan.settings)
+        try:
+            with self.display.follow(progress.current_status) as refresh:
+                run = RunContext(
+                    writer=writer,
+                    checkpoints=checkpoints,
+                    progress=progress,
+                    stop=self.stop,
+                    commit_interval=self.destination.commit_interval,
+                    on_progress=refresh,
+                    on_commit=lambda: self._call_back(writer),
+                )
+                self.stop.start_sampling()
+                if reason := self._advance(driver, run):
+                    checkpoints.close("complete", reason)
+                else:
+                    is_quick = _finalizes_quickly(self.destination, progress.bytes_written)
+                    checkpoints.close("stopped", str(self.stop.reason), finalize=is_quick)
+        except BaseException as error:
+            if not self.stop.forced:
+                with noted_on(error):
+                    is_failure = isinstance(error, Exception)
+                    checkpoints.close("failed" if is_failure else "stopped", "error")
+                if _can_be_resumed_after(error):
+                    self.display.say(progress.outcome())
+            raise
+
+    def _advance(self, driver: Driver, run: RunContext) -> str | None:
+        """Return the reason why the run is complete, or None if it was stopped before that."""
+        settings, until, chains = driver.plan.settings, self.spec.until, run.progress.chains
+        goals = [settings.draws]
+        if until:
+            done = max(chain.draws for chain in chains)
+            goals = check_points(done, settings.draws, settings.thin)
+        for draws in goals:
+            driver.advance(run, draws)
+            if any(chain.draws < draws for chain in chains):
+                return None
+            if until is None:
+                return "draws"
+            run.commit()
+            self.unmet_target = self._check_targets(until, run.writer.trace(), driver.plan)
+            if self.unmet_target is None:
+                return "converged"
+            if self.stop.reason:
+                return None
+        return "unconverged"
+
+    def _check_targets(self, until: Until, trace: Trace, plan: RunPlan) -> str | None:
+        task = functools.partial(until.unmet_target, trace, plan.memory.until_bytes)
+        try:
+            return self.executor.run(task, lambda: not self.stop.is_due())
+        except InterruptedError:
+            return CHECK_CUT_SHORT
+
+    def _call_back(self, writer: RunWriter) -> None:
+        if self.callback is None:
+            return
+        try:
+            answer = self.callback(writer.trace())
+        except StopIteration:
+            answer = True
+        # Not just any truthy value: a callback may return what it drew or logged.
+        is_flag = getattr(answer, "shape", None) == () and getattr(answer, "dtype", None) == "bool"
+        if answer is True or (is_flag and answer):
+            self.stop.request("callback")
+
+    def _give_verdict(self, plan: RunPlan, writer: RunWriter, progress: RunProgress) -> None:
+        """Say how the run ended, and warn of every sign that its draws cannot be trusted."""
+        self.stop.advice = outcome = progress.outcome()
+        if writer.manifest.status == "stopped":
+            self.display.warn(outcome)
+            return
+        self.display.say(outcome)
+        problems = progress.problems(plan.max_tree_depth)
+        if not problems and plan.max_tree_depth:
+            self.display.say("No divergences, and no tree reached the maximum depth.")
+        self._check_convergence(writer.trace())
+        if self.unmet_target:
+            problems.append(
+                f"The run reached its cap of draws unconverged: {self.unmet_target}. Resume it "
+                "with more draws, or look at tracekit.summary for chains that disagree."
+            )
+        elif self.spec.until:
+            self.display.say("Every parameter meets the targets for ESS and R-hat.")
+        for problem in problems:
+            self.display.warn(problem)
+
+    def _check_convergence(self, trace: Trace) -> None:
+        """Say what was checked, and warn of each problem. A failed check does not fail the run."""
+        task = functools.partial(judge_run, trace, self.spec.budget)
+        try:
+            verdict = self.executor.run(task, lambda: not self.stop.was_signalled())
+        except InterruptedError:
+            verdict = CUT_SHORT
+        except (TracekitError, OSError) as error:
+            self.display.warn(
+                f"The draws are stored, but their convergence could not be checked: {error}"
+            )
+            return
+        self.display.say(verdict.checked)
+        for problem in verdict.problems:
+            self.display.warn(problem)
 
 
-def _open_store(
-    destination: Destination, stored: ExistingTrace | None, outline: Outline
-) -> WriteSession:
-    schema, plan = outline.schema, outline.writes
-    if stored:
-        return stored.reopen(schema, plan, stored.manifest.counts, run=outline.record)
-    entries = 1 + len(outline.settings.chain_groups)
-    fields = {"run": outline.record, "fingerprint": outline.fingerprint}
-    return create_trace(destination, schema, plan, entries, outline.state_bytes, **fields)
+def judge_run(trace: Trace, budget: Budget, context: TaskContext) -> Verdict:
+    """Read some of a complete run's latents back from the sink, and judge their convergence."""
+    view = view_of(trace)
+    stored, latents = list(view.variables("posterior")), sampled_sites(view.manifest)
+    # Where some latents are not stored, the deterministics are the best sign of them.
+    names = latents if latents and set(latents) <= set(stored) else stored
+    with trace:
+        return judge(trace, names, budget.total, context.should_stop)
 
 
-def _announce(display: Display, outline: Outline, place: str, *, resuming: bool) -> None:
-    settings, record = outline.settings, outline.record
-    kind = "vectorized chain" if settings.vectorized else "chain"
-    display.say(
-        f"{'Resuming' if resuming else 'Sampling'} {plural(settings.chains, kind)} of "
-        f"{settings.warmup:,} warmup + {settings.draws:,} draws with {record['kernel']}, "
-        f"in {record['precision']} on {place}."
-    )
+def _can_be_resumed_after(error: BaseException) -> bool:
+    """Return False for a store that is stalled, damaged or taken over by another writer."""
+    is_taken_over = isinstance(error.__cause__, TargetError)
+    return not is_taken_over and not isinstance(error, StalledError | FormatError)
+
+
+def _finalizes_quickly(destination: Destination, size: int) -> bool:
+    """Return whether there is time to finalize a stopped trace of this size.
+
+    Some sinks copy a trace to cut it short, and a scheduler's stop leaves no time for that. An
+    upload is worth trying all the same.
+    """
+    copies = destination.info.finalize_copies and not destination.is_staged
+    return not copies or size <= MAX_QUICK_COPY_BYTES

@@ -14,9 +14,10 @@ from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
 from tracekit.errors import ResumeError
+from tracekit.format.run_record import runner_version
 from tracekit.machine import all_cores
 from tracekit.models.compiling import compile_program
-from tracekit.models.fingerprint import RUNNER_VERSION, runner_version
+from tracekit.models.fingerprint import RUNNER_VERSION
 from tracekit.models.numpyro import Problem
 from tracekit.models.rerun import DefaultKey
 from tracekit.samplers.programs import Programs

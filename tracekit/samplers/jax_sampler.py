@@ -10,10 +10,11 @@ import numpy as np
 
 from tracekit.errors import ModelError
 from tracekit.format.manifest import Manifest
+from tracekit.format.run_record import environment
 from tracekit.format.stat_names import with_both_names
 from tracekit.models.compiling import preparing
 from tracekit.models.faults import bad_site, check_start, model_errors
-from tracekit.models.fingerprint import describe_run, environment, fingerprint
+from tracekit.models.fingerprint import describe_run, fingerprint
 from tracekit.models.frontends import own_precision, problem_for
 from tracekit.models.indexes import warn_of_bad_indexes
 from tracekit.models.narrowing import warn_of_wrapped_integers
@@ -52,7 +53,8 @@ class JaxSamplerFactory(SamplerFactory):
 
     def activate(self) -> contextlib.AbstractContextManager[object]:
         """Return the context that sets JAX's precision in this thread."""
-        return jax.enable_x64(self._x64)
+        context: contextlib.AbstractContextManager[object] = jax.enable_x64(self._x64)
+        return context
 
     @contextlib.contextmanager
     def prepare(self, request: Request, machines: int) -> Iterator[Sampler]:
@@ -164,7 +166,7 @@ class JaxSampler:
             return tree_of(arrays, self._programs.state)
 
     def probe(self, state: State) -> Probe:
-        with jax.enable_x64(self._x64):
+        with jax.enable_x64(self._x64), model_errors("Evaluating the model"):
             return self._checksum.probe(self._programs.first_position(state))
 
     def repeat_probes(self, stored: Sequence[Probe]) -> tuple[list[Probe], list[str]]:

@@ -76,7 +76,7 @@ class Programs:
         """Whether arrays are fixed in the programs because passing them would change the model."""
         settings = problem.request.settings
         self._kernel = with_adaptation(copy_kernel(problem.kernel), settings)
-        self._vectorized, self.width = settings.vectorized, len(settings.chain_groups[0])
+        self._vectorized, self.width = settings.vectorized, len(settings.batches[0])
         self._over_chains: Any = lambda function: function
         if self._vectorized:
             self._over_chains = functools.partial(jax.vmap, axis_name=CHAINS)

@@ -1,12 +1,11 @@
 """What the user asked of a run, checked and in one form."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tracekit.errors import InputError
-from tracekit.run.until import Until
 from tracekit.schema import MAX_CHAINS
 from tracekit.validation import mapping, names_of, real_between, suggestion, whole_number
 
@@ -58,22 +57,51 @@ class Settings:
         if self.precision is not None:
             _choice("precision", self.precision, ["float32", "float64"], {})
 
-    def as_chosen(self, record: Mapping[str, Any]) -> "Settings":
-        """With what is left open as a stored run has settled it."""
-        open_ = [name for name in ("adaptation", "chain_method") if getattr(self, name) == "auto"]
-        if self.group_size is None and self.chain_method in ("auto", record.get("chain_method")):
-            open_.append("group_size")
-        return dataclasses.replace(self, **{name: record[name] for name in open_ if name in record})
+    def to_record(self) -> dict[str, object]:
+        """Return the settings as they are stored in `Manifest.run`."""
+        return {
+            "draws": self.draws,
+            "warmup": self.warmup,
+            "chains": self.chains,
+            "seed": self.seed,
+            "thin": self.thin,
+            "save_warmup": self.save_warmup,
+            "adaptation": self.adaptation,
+            "chain_method": self.chain_method,
+            "precision": self.precision,
+            "log_likelihood": self.log_likelihood,
+            "pool_adaptation": self.pool_adaptation,
+            "group_size": self.group_size,
+        }
+
+    def with_stored_choices(self, record: Mapping[str, Any]) -> "Settings":
+        """Return these settings, with each that is left open taken from a stored run's record."""
+        adaptation, method, size = self.adaptation, self.chain_method, self.group_size
+        if adaptation == "auto":
+            adaptation = record.get("adaptation", adaptation)
+        if method == "auto":
+            method = record.get("chain_method", method)
+        if size is None and method == record.get("chain_method"):
+            size = record.get("group_size")
+        return dataclasses.replace(
+            self, adaptation=adaptation, chain_method=method, group_size=size
+        )
 
     @property
     def vectorized(self) -> bool:
+        """Whether several chains advance in one compiled program."""
         return self.chain_method == "vectorized"
 
     @property
-    def chain_groups(self) -> list[range]:
-        """The chains that advance together, in order. The last group may be short."""
-        size, chains = self.group_size or 1, range(self.chains)
-        return [chains[first : first + size] for first in chains[::size]]
+    def batch_size(self) -> int:
+        """How many chains advance together."""
+        return self.group_size or 1
+
+    @property
+    def batches(self) -> list[range]:
+        """The batches of chains that advance together, in order. The last may be short."""
+        chains = range(self.chains)
+        return [chains[first : first + self.batch_size] for first in chains[:: self.batch_size]]
 
 
 @dataclass(frozen=True)
@@ -148,9 +176,6 @@ class Request:
     settings: Settings
     nuts: Nuts
     contents: Contents
-    budget: int
-    until: Until | None = None
-    callback: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.args, tuple | list):
@@ -158,8 +183,6 @@ class Request:
                 f"model_args must be a tuple, not {type(self.args).__name__}. "
                 "Write model_args=(x,) for one argument, or use model_kwargs for a dict."
             )
-        if self.callback is not None and not callable(self.callback):
-            raise InputError(f"callback must be a function of the trace, not {self.callback!r}.")
         values, chains = self.initial_values, self.settings.chains
         if values is None:
             return
@@ -178,7 +201,7 @@ class Request:
 def replay_request(model: Any, args: Any, kwargs: Any) -> Request:
     """For running a model again, without sampling it."""
     settings = Settings(1, 0, 1, 0, 1, False, "auto", "auto", None)
-    return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}), 0)
+    return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}))
 
 
 def _choice(name: str, value: Any, known: list[str], aliases: Mapping[str, str]) -> str:

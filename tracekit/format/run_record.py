@@ -1,0 +1,81 @@
+"""What `tracekit.sample` stores about a run, in the manifest and in the checkpoint.
+
+Every key is spelled out here, so that renaming a field elsewhere cannot change the format.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tracekit.format.manifest import Manifest
+
+PROBES_ENTRY = 0
+"""The entry of the checkpoint that holds the probes of the model."""
+
+FIRST_BATCH_ENTRY = 1
+"""The entry that holds the state of the first batch of chains. The other batches follow it."""
+
+
+class ChainProgress(NamedTuple):
+    """How far one chain has come. It counts iterations, whether or not thinning stores them."""
+
+    warmup: int = 0
+    draws: int = 0
+    divergences: int = 0
+    """The transitions after warmup that diverged."""
+    saturated: int = 0
+    """The transitions after warmup that reached the maximum tree depth."""
+    step_size: float | None = None
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the chain has made an iteration."""
+        return self.warmup + self.draws > 0
+
+
+def encode_progress(chains: Sequence[ChainProgress]) -> dict[str, object]:
+    """Return the chains' progress as the entries of `Manifest.progress`."""
+    return {
+        "warmup": [chain.warmup for chain in chains],
+        "draws": [chain.draws for chain in chains],
+        "divergences": [chain.divergences for chain in chains],
+        "saturated": [chain.saturated for chain in chains],
+        "step_size": [chain.step_size for chain in chains],
+    }
+
+
+def decode_progress(manifest: Manifest) -> list[ChainProgress]:
+    """Return each chain's progress at the manifest's checkpoint."""
+    stored, chains = manifest.progress, range(len(manifest.counts["posterior"]))
+    if "draws" not in stored:
+        return [ChainProgress() for _ in chains]
+    return [
+        ChainProgress(
+            warmup=stored["warmup"][chain],
+            draws=stored["draws"][chain],
+            divergences=stored["divergences"][chain],
+            saturated=stored["saturated"][chain],
+            step_size=stored["step_size"][chain],
+        )
+        for chain in chains
+    ]
+
+
+def sampled_sites(manifest: Manifest) -> list[str]:
+    """Return the names of a run's latent sites, as the user's model has them."""
+    sites, names = manifest.fingerprint.get("sites", {}), []
+    for name, kind in sites.items():
+        plain = re.sub(r"_[^_]+__$", "", name)  # PyMC samples "scale" as "scale_log__"
+        if kind.startswith(("continuous", "discrete")):
+            names.append(plain if plain in sites else name)
+    return names
+
+
+def runner_version(record: Mapping[str, Any]) -> int:
+    """Return the version of the runner that wrote a record. The first release stored none."""
+    return int(record.get("runner_version", 1))
+
+
+def environment(record: Mapping[str, Any]) -> dict[str, str]:
+    """Return the hardware and the library versions that a run's record names."""
+    return {"device": record["device"], "processor": record["processor"], **record["versions"]}
