@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro.infer.util import compute_log_probs
 
 from tracekit.errors import ModelError, TracekitError, TracekitWarning
 from tracekit.models.frontends import advice_for
 from tracekit.models.numpyro import Problem
+from tracekit.models.numpyro_private import compute_log_probs
 from tracekit.models.sites import prototype_trace
 from tracekit.samplers.kernels import energy_states
 from tracekit.validation import describe, printable

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import HMC, SA, BarkerMH
-from numpyro.infer.util import compute_log_probs, constrain_fn, initialize_model
 
 from tracekit.errors import InputError, ModelError
 from tracekit.models import rerun
 from tracekit.models.arguments import Call
+from tracekit.models.numpyro_private import compute_log_probs, constrain_fn, initialize_model
 from tracekit.models.sites import Kind, Site, find_sites
 from tracekit.samplers.kernels import init_strategy, make_kernel
 from tracekit.samplers.settings import Request, Settings

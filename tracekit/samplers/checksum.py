@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.infer.util import compute_log_probs
 
 from tracekit.errors import ResumeError
 from tracekit.format.run_record import runner_version
@@ -19,6 +18,7 @@ from tracekit.machine import all_cores
 from tracekit.models.compiling import compile_program
 from tracekit.models.fingerprint import RUNNER_VERSION
 from tracekit.models.numpyro import Problem
+from tracekit.models.numpyro_private import compute_log_probs
 from tracekit.models.rerun import DefaultKey
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.states import leaves_of, tree_of

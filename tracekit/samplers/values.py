@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
-from numpyro.infer.util import constrain_fn
 
 from tracekit.budget import MIB
 from tracekit.models.arguments import Arguments, Call
 from tracekit.models.numpyro import Problem
+from tracekit.models.numpyro_private import constrain_fn
 from tracekit.models.rerun import DefaultKey
 from tracekit.samplers.kernels import energy_states
 from tracekit.samplers.states import named_leaves

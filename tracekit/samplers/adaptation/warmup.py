@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpyro.infer.hmc_util import dual_averaging
 
+from tracekit.models.numpyro_private import dual_averaging
 from tracekit.samplers.adaptation.metric import Metric, diagonal_scale, first_metric, low_rank
 
 CHAINS = "chains"
