@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import tracekit
-from tracekit.cli.data import json_option, model_kwargs, read_data
+from tracekit.cli.data import json_option, read_data
+from tracekit.cli.models import model_kwargs
 
 TEXT = (
     '{\r\n "n": 2,\r\n "θ": [[1, 2.5], [NaN, null]],\r\n "i": [0, 1], "b": [true], "no": null\r\n}'

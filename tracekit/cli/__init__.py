@@ -2,17 +2,14 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import typer
 
 from tracekit.cli.analysis import report, summary
-from tracekit.cli.conformance import conformance
-from tracekit.cli.info import info
 from tracekit.cli.sample import sample
-from tracekit.cli.sinks import sinks
-from tracekit.cli.transfer import convert, verify
+from tracekit.cli.sinks import conformance, sinks
+from tracekit.cli.traces import convert, info, verify
 from tracekit.cli.watch import watch
 from tracekit.errors import StalledError, TracekitError, TracekitWarning
 from tracekit.run.stopping import STOPPED
@@ -30,30 +27,33 @@ for _command in (sample, info, sinks, summary, report, watch, convert, verify, c
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. A user's mistake gets one line, and 1 (2 for the command line's syntax)."""
+    """Run a command and return its exit code. A user's mistake gets one line, not a traceback."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     with warnings.catch_warnings():
-        warnings.showwarning = _plain(warnings.showwarning)
+        warnings.showwarning = _one_line_warnings(warnings.showwarning)
         try:
             return int(app(arguments or ["--help"], "tracekit", standalone_mode=False) or 0)
         except TracekitError as error:
-            _say("Error", error)
+            _print_message("Error", error)
             return STOPPED if isinstance(error, StalledError) else 1
         except typer.TyperException as error:
             message = error.format_message() if hasattr(error, "format_message") else str(error)
-            _say("Error", f"{message} (--help shows the usage.)")
+            _print_message("Error", f"{message} (--help shows the usage.)")
             return 2
 
 
-def _say(kind: str, message: object) -> None:
+def _print_message(kind: str, message: object) -> None:
+    """Print an error or a warning to stderr as one line, without credentials."""
     print(f"{kind}: {printable(without_credentials(str(message)))}", file=sys.stderr)
 
 
-def _plain(usual: Any) -> Any:
-    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+def _one_line_warnings(show_others: Callable[..., None]) -> Callable[..., None]:
+    """Return a `warnings.showwarning` that prints tracekit's warnings without file and line."""
+
+    def show(message: Warning | str, category: type[Warning], *place: object) -> None:
         if issubclass(category, TracekitWarning):
-            _say("Warning", message)
+            _print_message("Warning", message)
         else:
-            usual(message, category, *place)
+            show_others(message, category, *place)
 
     return show

@@ -6,7 +6,7 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Option
 
@@ -14,70 +14,59 @@ import tracekit
 from tracekit.analysis import findings
 from tracekit.analysis.output import is_stream, output_file
 from tracekit.analysis.summary import summarise
-from tracekit.cli.data import json_option
-from tracekit.cli.options import (
-    AsJson,
-    Budget,
-    Chains,
-    Progress,
-    SinkName,
-    Source,
-    StorageOptions,
-    VarNames,
-    chosen_chains,
-    split_names,
-)
-from tracekit.cli.scheduler import Scheduler, client_of
+from tracekit.cli import options
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, warn
 from tracekit.read.trace import view_of
 from tracekit.validation import plural, printable
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def summary(
-    target: Source,
+    target: options.TraceArgument,
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="FILE", help="Write all rows, as .csv or .json."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
     rows: Annotated[int, Option(min=0, metavar="N", help="How many of the worst to show.")] = 20,
-    var_names: VarNames = None,
-    chains: Chains = None,
+    var_names: options.VarNames = None,
+    chains: options.Chains = None,
     group: Annotated[str, Option(metavar="NAME", help="The group of draws.")] = "posterior",
     ci_prob: Annotated[float, Option(metavar="P", help="The interval's probability.")] = 0.89,
     ci_kind: Annotated[str, Option(metavar="eti|hdi", help="Equal tails, or shortest.")] = "eti",
     superchains: Annotated[
         int | None, Option(metavar="N", help="Add nested R-hat, over N groups of chains.")
     ] = None,
-    sink: SinkName = None,
-    storage_options: StorageOptions = None,
-    memory_budget: Budget = "256MiB",
-    progress: Progress = True,
-    scheduler: Scheduler = None,
+    sink: options.SinkName = None,
+    storage_options: options.StorageOptions = None,
+    memory_budget: options.MemoryBudget = "256MiB",
+    progress: options.Progress = True,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Show means, intervals, ESS and R-hat, the worst rows first."""
-    write = {".csv": _write_csv, ".json": _write_json}.get(Path(output or "").suffix.lower())
-    if output is not None and write is None and is_stream(output):
-        write = _write_csv
-    if output is not None and write is None:
+    suffix = Path(output or "").suffix.lower()
+    if output is not None and suffix not in (".csv", ".json") and not is_stream(output):
         raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
     with contextlib.ExitStack() as stack:
-        options = json_option("--storage-options", storage_options)
-        trace = chosen_chains(stack.enter_context(tracekit.open(target, sink, options)), chains)
+        trace = stack.enter_context(tracekit.open(target, sink, storage_options))
+        trace = options.chosen_chains(trace, chains)
         file = stack.enter_context(output_file(output, trace))[1] if output else None
         table, odd_chains = summarise(
             trace,
-            split_names(var_names),
+            var_names,
             memory_budget,
             group=group,
             ci_prob=ci_prob,
             ci_kind=ci_kind,
             superchains=superchains,
             progress=progress,
-            client=stack.enter_context(client_of(scheduler)),
+            client=stack.enter_context(options.dask_client(scheduler)),
         )
-        if write and file:
+        if file:
+            write = _write_json if suffix == ".json" else _write_csv
             write(table, file)
     if as_json:
         _write_json(table, sys.stdout)
@@ -87,10 +76,8 @@ def summary(
     worst = table.iloc[findings.worst_first(table)[:rows]]
     print_table(["", *table.columns], findings.formatted(worst), numbers=True)
     part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
-    draws = (
-        f"{plural(trace.chains, 'chain')} of {plural(view_of(trace).common_draws(group), 'draw')}"
-    )
-    print(f"\n{part}{len(table):,} rows, from {draws} ({trace.status}).")
+    size = plural(trace.chains, "chain"), plural(view_of(trace).common_draws(group), "draw")
+    print(f"\n{part}{len(table):,} rows, from {' of '.join(size)} ({trace.status}).")
     for line in findings.convergence_problems(table) + odd_chains:
         print(line)
     if output:
@@ -98,25 +85,27 @@ def summary(
 
 
 def report(
-    target: Source,
+    target: options.TraceArgument,
     output: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = "report.html",
-    var_names: VarNames = None,
-    chains: Chains = None,
-    sink: SinkName = None,
-    storage_options: StorageOptions = None,
-    memory_budget: Budget = "256MiB",
-    progress: Progress = True,
-    scheduler: Scheduler = None,
+    var_names: options.VarNames = None,
+    chains: options.Chains = None,
+    sink: options.SinkName = None,
+    storage_options: options.StorageOptions = None,
+    memory_budget: options.MemoryBudget = "256MiB",
+    progress: options.Progress = True,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Write one page with a verdict, and plots of the worst parameters."""
-    options, names = json_option("--storage-options", storage_options), split_names(var_names)
-    with tracekit.open(target, sink, options) as trace, client_of(scheduler) as client:
+    with (
+        tracekit.open(target, sink, storage_options) as trace,
+        options.dask_client(scheduler) as client,
+    ):
         path = tracekit.report(
-            chosen_chains(trace, chains),
+            options.chosen_chains(trace, chains),
             output,
-            names,
+            var_names,
             memory_budget=memory_budget,
             progress=progress,
             client=client,
@@ -124,17 +113,19 @@ def report(
     print(f"Wrote {printable(path)}.")
 
 
-def _write_csv(table: Any, file: TextIO) -> None:
+def _write_csv(table: "pd.DataFrame", file: TextIO) -> None:
+    """Write the rows as CSV, one at a time. NaN is an empty cell."""
     writer = csv.writer(file)
     writer.writerow(["parameter", *table.columns])
     for label, values in zip(table.index, table.to_numpy(), strict=True):
-        formula = label.lstrip().startswith(("=", "+", "-", "@")) or label.startswith(("\t", "\r"))
+        if label.lstrip().startswith(("=", "+", "-", "@")) or label.startswith(("\t", "\r")):
+            label = "'" + label  # or a spreadsheet would run it as a formula
         cells = ["" if math.isnan(value) else value for value in values.tolist()]
-        writer.writerow(["'" * formula + label, *cells])  # a spreadsheet would run a formula
+        writer.writerow([label, *cells])
 
 
-def _write_json(table: Any, file: TextIO) -> None:
-    """A list of rows, written one at a time. What is not finite is null."""
+def _write_json(table: "pd.DataFrame", file: TextIO) -> None:
+    """Write the rows as a JSON list, one at a time. A value that is not finite is null."""
     file.write("[")
     for i, (label, values) in enumerate(zip(table.index, table.to_numpy(), strict=True)):
         cells = [value if math.isfinite(value) else None for value in values.tolist()]

@@ -1,19 +1,14 @@
 """Reading data and options from JSON and NPZ, as people save them."""
 
-import functools
-import inspect
 import json
 import math
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tracekit.errors import InputError, warn
-from tracekit.models.log_density import LogDensity
-from tracekit.validation import describe, listing, near_match, printable
+from tracekit.errors import InputError
+from tracekit.validation import describe, printable
 
 _MAX_DIGITS = 308  # any more may not fit a float64
 _MAX_DEPTH = 64  # NumPy's most dimensions
@@ -24,8 +19,11 @@ _SPECIAL = {"nan": math.nan, "na": math.nan} | {
 }
 
 
-def read_data(file: str) -> dict[str, Any]:
-    """Named values: lists become arrays, and single numbers stay Python's, so can give shapes."""
+def read_data(file: str) -> dict[str, object]:
+    """Read named values from JSON or NPZ.
+
+    Lists become arrays. Single numbers stay Python numbers, so that a model can use them as shapes.
+    """
     path = Path(file).expanduser()
     shown = printable(file)
     try:
@@ -39,51 +37,25 @@ def read_data(file: str) -> dict[str, Any]:
     return {name: _convert(name, value, shown) for name, value in document.items()}
 
 
-def json_option(flag: str, text: str | None) -> Any:
-    """An option's JSON, given in place or in a file. Its text may be secret, so is never quoted."""
+def json_option(flag: str, text: str | None) -> object:
+    """Parse an option's JSON, given in place or in a file. It may be secret, so is never quoted."""
     if text is None:
         return None
     if text.lstrip().startswith(("{", "[")):
         return _parse(text, flag, "keys and text need double quotes")
     try:
-        return _parse(Path(text).expanduser().read_bytes(), f"The file of {flag}", "mend it there")
+        return _parse(
+            Path(text).expanduser().read_bytes(), f"The file of {flag}", "correct the file"
+        )
     except OSError:
         raise InputError(f"{flag} takes JSON text, or a file that exists and holds it.") from None
 
 
-def model_kwargs(model: Any, data: Mapping[str, Any]) -> dict[str, Any]:
-    """The data that the model takes. Files often hold more, such as the sizes that Stan needs."""
-    function: Any = getattr(model, "model", None) if hasattr(model, "sample_field") else model
-    if isinstance(model, LogDensity):
-        function = functools.partial(model.fn, None)
-    while hasattr(function, "process_message") and function.fn is not None:
-        function = function.fn  # an effect handler passes its arguments on
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return dict(data)
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    unfilled = [name for name in named if name not in data]
-    open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    spare = [] if open_ended else [name for name in data if name not in named]
-    for name in spare:
-        # With the usual `y=None`, a misspelt `y` would silently sample the prior.
-        if match := near_match(name, unfilled):
-            raise InputError(
-                f"The data has {name!r}, but the model takes {match!r}. Rename one of them."
-            )
-    if missing := [name for name in unfilled if named[name].default is inspect.Parameter.empty]:
-        given = f"The data has {listing(data)}." if data else "Pass a file with --data."
-        raise InputError(f"The model needs {listing(missing)}. {given}")
-    if spare:
-        message = f"The model does not take {listing(spare)}; that data is not used."
-        warn(message)
-    return {name: value for name, value in data.items() if name not in spare}
+def _parse(text: str | bytes, source: str, advice: str) -> object:
+    """Parse JSON, refusing repeated keys, huge integers and deep nesting. Errors name `source`."""
 
-
-def _parse(text: str | bytes, source: str, advice: str) -> Any:
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def distinct(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
         for name, value in pairs:
             if name in found:
                 raise InputError(f"{source} gives {name!r} twice. Keep one of them.")
@@ -113,7 +85,7 @@ def _parse(text: str | bytes, source: str, advice: str) -> Any:
     raise InputError(f"{source} is not valid JSON ({fault}); {advice}.")
 
 
-def _depth(document: Any) -> int:
+def _depth(document: object) -> int:
     """Count the levels of lists and objects."""
     depth, level = 0, [document]
     while level := [each for each in level if isinstance(each, list | dict)]:
@@ -122,7 +94,8 @@ def _depth(document: Any) -> int:
     return depth
 
 
-def _convert(name: str, value: Any, source: str) -> Any:
+def _convert(name: str, value: object, source: str) -> object:
+    """Turn a JSON value into a number, an array, None, or a dict of those."""
     if isinstance(value, dict):
         return {key: _convert(f"{name}.{key}", item, source) for key, item in value.items()}
     if not isinstance(value, list):
@@ -142,7 +115,8 @@ def _convert(name: str, value: Any, source: str) -> Any:
     return (array.astype(float) if array.dtype == object else array).reshape(shape)
 
 
-def _number(name: str, value: Any, source: str) -> int | float:
+def _number(name: str, value: object, source: str) -> int | float:
+    """Return a JSON value as a number, or raise an error that names its entry."""
     if isinstance(value, int | float):
         return value
     if value is None:  # how pandas and JavaScript write NaN
@@ -157,7 +131,8 @@ def _number(name: str, value: Any, source: str) -> int | float:
     )
 
 
-def _read_npz(path: Path, source: str) -> dict[str, Any]:
+def _read_npz(path: Path, source: str) -> dict[str, object]:
+    """Read the numeric arrays of an NPZ archive, without running any pickle."""
     data = {}
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):

@@ -1,27 +1,61 @@
-"""The options that several commands share."""
+"""The options that several commands share, and turning them into the library's arguments."""
 
-from typing import Annotated
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, CallbackParam, Option
 
-from tracekit.errors import InputError
+from tracekit.cli.data import json_option
+from tracekit.errors import ClusterError, InputError, TracekitError
 from tracekit.read.trace import Trace
+from tracekit.redaction import errors_without_secrets
+from tracekit.target import Target
+from tracekit.validation import describe, printable, without_credentials
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+JsonObject = dict[str, Any] | None
+
+
+def json_flag(help_text: str) -> object:
+    """Declare an option that takes JSON text, or the name of a file that holds it."""
+
+    def parse(param: CallbackParam, text: str | None) -> object:
+        return json_option(param.opts[0], text)
+
+    # Not as the `parser`: typer would quote the text in its error, and the text may be secret.
+    return Option(metavar="JSON", help=help_text, parser=str, callback=parse)
+
+
+def _split_names(given: list[str] | None) -> list[str] | None:
+    """Return the names in an option that may be repeated, and may have commas."""
+    return [name.strip() for text in given for name in text.split(",") if name] if given else None
+
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Budget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]
 Chains = Annotated[str | None, Option(metavar="0,1,...", help="Only these chains.")]
+MemoryBudget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a trace at TARGET.")]
 Progress = Annotated[bool, Option(help="Show progress.")]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster; or its scheduler file.")
+]
 SinkName = Annotated[str | None, Option(metavar="NAME", help="By default, from TARGET's ending.")]
-SinkOptions = Annotated[str | None, Option(metavar="JSON", help="Such as compression.")]
-StorageOptions = Annotated[str | None, Option(metavar="JSON", help="How to reach a URL.")]
-Source = Annotated[str, Argument(metavar="TARGET", help="The trace.")]
+SinkOptions = Annotated[JsonObject, json_flag("Such as compression.")]
+StorageOptions = Annotated[JsonObject, json_flag("How to reach a URL.")]
+TraceArgument = Annotated[str, Argument(metavar="TARGET", help="The trace.")]
 VarNames = Annotated[
-    list[str] | None, Option(metavar="NAMES", help="Only these; repeat it or use commas.")
+    list[str] | None,
+    Option(metavar="NAMES", help="Only these; repeat it or use commas.", callback=_split_names),
 ]
 
 
 def chosen_chains(trace: Trace, given: str | None) -> Trace:
+    """Return a view of the chains that `--chains` lists, or the whole trace without it."""
     if given is None:
         return trace
     if not all(map(str.isdecimal, numbers := given.replace(",", " ").split())):
@@ -29,5 +63,27 @@ def chosen_chains(trace: Trace, given: str | None) -> Trace:
     return trace.select_chains(map(int, numbers))
 
 
-def split_names(given: list[str] | None) -> list[str] | None:
-    return [name.strip() for text in given for name in text.split(",") if name] if given else None
+@contextlib.contextmanager
+def dask_client(scheduler: str | None) -> "Iterator[Client | None]":
+    """Yield a client of the cluster that `--scheduler` names, or None without it."""
+    if scheduler is None:
+        yield None
+        return
+    if importlib.util.find_spec("distributed") is None:
+        raise TracekitError("--scheduler needs Dask. Install this project's [dask] extra.")
+    from distributed import Client
+
+    shown, file = printable(without_credentials(scheduler)), Path(scheduler).expanduser()
+    if not file.is_file() and ":" not in scheduler:  # Dask would wait for such a file for ever
+        raise InputError(
+            f"{shown!r} is neither a scheduler file nor an address like tcp://host:8786."
+        )
+    try:
+        with errors_without_secrets(Target(scheduler)):
+            client = Client(scheduler_file=str(file)) if file.is_file() else Client(scheduler)
+    except Exception as error:
+        raise ClusterError(
+            f"Could not reach a scheduler at {shown}: {describe(error)}. Check that it is running."
+        ) from error
+    with client:
+        yield client

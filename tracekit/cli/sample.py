@@ -1,28 +1,21 @@
 """`tracekit sample`."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import tracekit
-from tracekit.cli.data import json_option, model_kwargs, read_data
-from tracekit.cli.models import load_model, send_model_whole
-from tracekit.cli.options import (
-    Budget,
-    Overwrite,
-    SinkName,
-    SinkOptions,
-    StorageOptions,
-    VarNames,
-    split_names,
-)
-from tracekit.cli.scheduler import Scheduler, client_of
+from tracekit.cli import options
+from tracekit.cli.data import read_data
+from tracekit.cli.models import load_model, model_kwargs, pickle_model_by_value
+from tracekit.cli.options import JsonObject, json_flag
 from tracekit.run.stopping import STOPPED, StopSignal
 
 
-def _option(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
+def _option(help_text: str, metavar: str | None = None) -> object:
+    """Declare an option. This is only shorter than `typer.Option`, for the long list below."""
+    return typer.Option(help=help_text, metavar=metavar)
 
 
 def sample(
@@ -39,31 +32,33 @@ def sample(
     warmup: Annotated[int, _option("Warmup iterations, for each chain.", "N")] = 1000,
     chains: Annotated[int, _option("The number of chains.", "N")] = 4,
     seed: Annotated[int, _option("The random seed.", "N")] = 0,
-    sink: SinkName = None,
-    storage_options: StorageOptions = None,
-    sink_options: SinkOptions = None,
-    memory_budget: Budget = "256MiB",
-    var_names: VarNames = None,
+    sink: options.SinkName = None,
+    storage_options: options.StorageOptions = None,
+    sink_options: options.SinkOptions = None,
+    memory_budget: options.MemoryBudget = "256MiB",
+    var_names: options.VarNames = None,
     thin: Annotated[int, _option("Store every N-th iteration.", "N")] = 1,
-    save_warmup: Annotated[bool, _option("Store warmup too.", None, "--save-warmup")] = False,
+    save_warmup: Annotated[bool, typer.Option("--save-warmup", help="Store warmup too.")] = False,
     log_likelihood: Annotated[
-        bool, _option("Store each observation's log likelihood.", None, "--log-likelihood")
+        bool, typer.Option("--log-likelihood", help="Store each observation's log likelihood.")
     ] = False,
-    coords: Annotated[str | None, _option("Labels for each dimension.", "JSON")] = None,
-    dims: Annotated[str | None, _option("Dimension names for each site.", "JSON")] = None,
-    attrs: Annotated[str | None, _option("Metadata to store.", "JSON")] = None,
+    coords: Annotated[JsonObject, json_flag("Labels for each dimension.")] = None,
+    dims: Annotated[JsonObject, json_flag("Dimension names for each site.")] = None,
+    attrs: Annotated[JsonObject, json_flag("Metadata to store.")] = None,
     target_accept: Annotated[float, _option("The acceptance rate to aim at.", "P")] = 0.8,
     max_tree_depth: Annotated[int, _option("The deepest NUTS tree.", "N")] = 10,
     step_size: Annotated[float, _option("The first step size.", "X")] = 1.0,
     adapt_step_size: Annotated[bool, _option("Tune the step size in warmup.")] = True,
     adapt_mass_matrix: Annotated[bool, _option("Tune the mass matrix in warmup.")] = True,
-    dense_mass: Annotated[bool, _option("Use a dense mass matrix.", None, "--dense-mass")] = False,
+    dense_mass: Annotated[
+        bool, typer.Option("--dense-mass", help="Use a dense mass matrix.")
+    ] = False,
     initial_values: Annotated[
-        str | None, _option("Starting values: an object, or one for each chain.", "JSON")
+        object, json_flag("Starting values: an object, or one for each chain.")
     ] = None,
     adaptation: Annotated[str, _option("auto, stan, fisher or low_rank.", "METHOD")] = "auto",
     pool_adaptation: Annotated[
-        bool, _option("One step size and metric for all chains.", None, "--pool-adaptation")
+        bool, typer.Option("--pool-adaptation", help="One step size and metric for all chains.")
     ] = False,
     chain_method: Annotated[
         str, _option("auto, parallel, sequential or vectorized.", "METHOD")
@@ -71,49 +66,39 @@ def sample(
     group_size: Annotated[int | None, _option("Vectorized chains in a group.", "N")] = None,
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
     resume: Annotated[
-        bool, _option("Go on with the run at TARGET, if there is one.", None, "--resume")
+        bool, typer.Option("--resume", help="Resume the run at TARGET, if there is one.")
     ] = False,
-    overwrite: Overwrite = False,
-    commit_interval: Annotated[float, _option("The longest between commits.", "SECONDS")] = 30.0,
+    overwrite: options.Overwrite = False,
+    commit_interval: Annotated[float, _option("The time between commits.", "SECONDS")] = 30.0,
     until: Annotated[
-        str | None, _option('End early at targets, such as {"ess": 400, "r_hat": 1.01}.', "JSON")
+        JsonObject, json_flag('End early at targets, such as {"ess": 400, "r_hat": 1.01}.')
     ] = None,
     max_time: Annotated[
         float | None, _option("Commit and stop after this long.", "SECONDS")
     ] = None,
     progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
-    scheduler: Scheduler = None,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Sample a NumPyro or PyMC model, or a LogDensity, into TARGET, in fixed memory.
 
     A JSON option takes either JSON text or the name of a file that holds it.
     The exit code is 75 if the run was stopped and can be resumed.
     """
-    options = dict(locals())
-    for name in (
-        "storage_options",
-        "sink_options",
-        "coords",
-        "dims",
-        "attrs",
-        "initial_values",
-        "until",
-    ):
-        options[name] = json_option("--" + name.replace("_", "-"), options[name])
-    options["var_names"] = split_names(var_names)
+    # The flags are the arguments of `tracekit.sample`, apart from these two.
+    arguments = dict(locals())
+    del arguments["data"], arguments["scheduler"]
     if precision == "float64":
         # Arrays that the model's file makes on import must not be rounded to float32.
         os.environ["JAX_ENABLE_X64"] = "1"
-    del options["data"], options["scheduler"]
     try:
         with StopSignal().listening():
             values = {} if data is None else read_data(data)
-            options["model"] = load_model(model)
-        options["model_kwargs"] = model_kwargs(options["model"], values)
-        with client_of(scheduler) as client:
+            arguments["model"] = load_model(model)
+        arguments["model_kwargs"] = model_kwargs(arguments["model"], values)
+        with options.dask_client(scheduler) as client:
             if client is not None:
-                send_model_whole()
-            trace = tracekit.sample(**options, client=client)
+                pickle_model_by_value()
+            trace = tracekit.sample(**arguments, client=client)
     except KeyboardInterrupt as interrupt:
         if not interrupt.args:  # the second Ctrl-C: do not wait for XLA to finish its call
             os._exit(130)

@@ -12,7 +12,7 @@ from tracekit.validation import printable
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], *, numbers: bool = False
 ) -> None:
-    """With `numbers`, every column but the first is set to the right."""
+    """Print a table. With `numbers`, every column but the first is aligned to the right."""
     table = Table(box=None, pad_edge=False, show_header=any(headings))
     for i, heading in enumerate(headings):
         table.add_column(heading, overflow="fold", justify="right" if numbers and i else "left")

@@ -9,8 +9,7 @@ from rich.live import Live
 from typer import Option
 
 import tracekit
-from tracekit.cli.data import json_option
-from tracekit.cli.options import SinkName, Source, StorageOptions
+from tracekit.cli.options import SinkName, StorageOptions, TraceArgument
 from tracekit.format.run_record import ChainProgress, decode_progress
 from tracekit.progress import Status, format_duration, time_left
 from tracekit.read.trace import view_of
@@ -19,20 +18,20 @@ from tracekit.validation import printable
 
 
 def watch(
-    target: Source,
+    target: TraceArgument,
     interval: Annotated[float, Option(min=0.05, metavar="SECONDS", help="Between looks.")] = 1.0,
     once: Annotated[bool, Option("--once", help="Show the last commit, and leave.")] = False,
     sink: SinkName = None,
     storage_options: StorageOptions = None,
 ) -> None:
     """Follow a run from another process, until it ends or Ctrl-C."""
-    options, console = json_option("--storage-options", storage_options), Console()
+    console = Console()
     first: _Commit | None = None
     last: _Commit | None = None
     live = None
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         while True:
-            with tracekit.open(target, sink, options) as trace:
+            with tracekit.open(target, sink, storage_options) as trace:
                 before = last
                 if last is None or last.manifest != view_of(trace).manifest:
                     last = _Commit(trace)
