@@ -76,7 +76,7 @@ def info(
     draws = f"{trace.draws:,} of {facts['planned_draws']:,} in every chain"
     if len(set(trace.chain_draws)) > 1:
         draws += f"; by chain: {', '.join(map(str, trace.chain_draws))}"
-    status = "running (or killed)" if trace.status == "running" else trace.status
+    status: str = "running (or killed)" if trace.status == "running" else trace.status
     if trace.reason not in (None, "draws", "error"):
         status += f", {trace.reason}" if trace.status == "complete" else f", by {trace.reason}"
     if facts["resumable"] and trace.status != "complete":
