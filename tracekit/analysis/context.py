@@ -10,7 +10,7 @@ import numpy as np
 
 from tracekit.budget import Budget
 from tracekit.errors import TargetError
-from tracekit.executors.choose import executor_for
+from tracekit.executors import executor_for
 from tracekit.executors.interface import Executor, Task, TaskContext
 from tracekit.format.arrays import Region, split_region, whole
 from tracekit.format.chunks import Shape, shards_of
@@ -19,6 +19,8 @@ from tracekit.read.draws import Draws
 from tracekit.read.trace import Trace, view_of
 
 if TYPE_CHECKING:
+    from distributed import Client
+
     from tracekit.diagnostics.batches import VariableRegion
     from tracekit.diagnostics.series import Batch
 
@@ -39,7 +41,7 @@ class AnalysisContext:
 
 @contextlib.contextmanager
 def analysis_context(
-    trace: Trace, budget: Budget, progress: bool, client: object | None
+    trace: Trace, budget: Budget, progress: bool, client: "Client | None"
 ) -> Iterator[AnalysisContext]:
     """Yield the context for one analysis, after checking that any workers can read the trace."""
 

@@ -1,10 +1,10 @@
-"""The workers of a cluster, each with at most one errand, so that each keeps within its budget.
+"""Running tasks on a Dask cluster: one on each worker at a time, so each keeps within its budget.
 
-An errand is tied to its worker. Dask would otherwise repeat it elsewhere without our knowing, while
-a worker that only seems dead went on with it.
+A task is tied to its worker. Otherwise Dask would repeat it elsewhere without telling us, while a
+worker that only seemed dead was still running it.
 """
 
-import asyncio
+import concurrent.futures
 import contextlib
 import itertools
 import math
@@ -14,23 +14,30 @@ import time
 import uuid
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tracekit.errors import ClusterError, InputError, TracekitError, warn
-from tracekit.executors.interface import Opener, Resource
-from tracekit.executors.remote import Outcome, RemoteTask, Work, pack
+from tracekit.executors import dask_private
+from tracekit.executors.interface import Opener, Part, Resource, Result
+from tracekit.executors.remote import DaskTask, DaskTaskContext, Outcome, RemoteTask, pack
 from tracekit.validation import describe
 
-_MOST_LOSSES = 3
-_ROLL_CALL = 0.5  # seconds between looks at which workers there are
-_PATIENCE = 20.0  # with no workers, before saying so
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+MAX_RETRIES = 3  # of a task whose worker is lost
+
+# These are in seconds.
+_TASK_POLL_INTERVAL = 0.1
+_WORKER_POLL_INTERVAL = 0.5  # It grows by this much again for every hundred workers.
+_NO_WORKERS_TIMEOUT = 20.0  # after which a warning says that there are none
 
 
-def check_client(client: Any) -> None:
-    module = sys.modules.get("distributed")  # whoever has a client has imported it
+def check_client(client: object) -> None:
+    """Raise unless this is a Dask client that is open and blocking."""
+    module = sys.modules.get("distributed")  # Whoever has a client has imported it.
     if module is None or not isinstance(client, module.Client):
         raise InputError(
             f"client must be a dask.distributed.Client, not {type(client).__name__}. "
@@ -41,209 +48,235 @@ def check_client(client: Any) -> None:
 
 
 @dataclass(eq=False)
-class Task:
+class TaskHandle:
+    """What the client knows of a task that it has started on a worker."""
+
+    number: int
     worker: str
-    about: Any
-    """Whatever the caller wants to know it by."""
-    future: Any
-    fetching: futures.Future[Outcome] | None = None
+    key: Any
+    """The caller's name for the work. Attempts at the same work have the same key."""
+    future: "Future"
+    fetching: concurrent.futures.Future[object] | None = None
     message: Any = None
-    """The last that it sent, at the time `heard`."""
-    heard: float = -math.inf
-    lost: bool = False
+    """The last message that the task sent, which arrived at the time `last_heard`."""
+    last_heard: float = -math.inf
+    is_lost: bool = False
     value: Any = None
 
 
 class DaskExecutor:
+    """The `Executor` whose workers are those of a Dask cluster. Use it in a `with` block.
+
+    Sampling schedules its own tasks, with `idle_workers`, `start` and `ended`.
+    """
+
     is_remote = True
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: "Client") -> None:
         check_client(client)
         self._client, self._topic = client, f"tracekit-{uuid.uuid4().hex}"
-        self.running: dict[int, Task] = {}
-        self._numbers, self._losses, self._said = itertools.count(), Counter[Any](), set[str]()
+        self._running: dict[int, TaskHandle] = {}
+        self._numbers = itertools.count()
+        self._losses = Counter[Hashable]()
+        self._warned: set[str] = set()
         self._statuses: dict[str, str] = {}
-        self._next_look, self._last_seen = -math.inf, time.monotonic()
-        self._news = threading.Event()
-        self._demand: Any = None
+        self._next_poll, self._last_had_workers = -math.inf, time.monotonic()
+        self._task_changed = threading.Event()
+        self._request_for_worker: Future | None = None
 
     def __enter__(self) -> Self:
         with _cluster_errors():
-            self._client.subscribe_topic(self._topic, self._hear)
+            self._client.subscribe_topic(self._topic, self._receive)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with contextlib.suppress(Exception):  # the cluster may be what failed
-            if self.running:
+        with contextlib.suppress(Exception):  # The cluster may be what failed.
+            if self._running:
                 self.tell_to_stop()
-            for task in list(self.running.values()):
+            for task in list(self._running.values()):
                 self.give_up(task)
             self._client.unsubscribe_topic(self._topic)
 
-    def workers(self) -> list[str]:
-        """Those that take work: one that is short of memory pauses."""
-        if time.monotonic() >= self._next_look:
-            self._call_the_roll()
-        return [worker for worker, status in self._statuses.items() if status == "running"]
-
     def worker_count(self) -> int:
+        """Return how many tasks can run at once, which is at least 1."""
         return max(len(self.workers()), 1)
 
     def keep_open(self, opener: Opener[Resource]) -> contextlib.nullcontext[Opener[Resource]]:
         """Yield the opener itself, as a worker keeps nothing between tasks."""
         return contextlib.nullcontext(opener)
 
-    def idle(self) -> list[str]:
-        busy = {task.worker for task in self.running.values()}
+    def run(
+        self,
+        task: Callable[[DaskTaskContext], Result],
+        is_wanted: Callable[[], bool] = lambda: True,
+    ) -> Result:
+        """Run a task on any worker. Raise `InterruptedError` once it is no longer wanted."""
+
+        def check_wanted(_: int) -> None:
+            if not is_wanted():
+                raise InterruptedError
+
+        return next(self.map([None], lambda _: task, check_wanted))[1]
+
+    def run_on_each(self, make_task: Callable[[], DaskTask]) -> None:
+        """Run a task on every worker, after waiting for there to be one."""
+        while not self.workers():
+            time.sleep(_WORKER_POLL_INTERVAL)
+        for worker in self.workers():
+            self.start(worker, make_task(), key=worker)
+        while self._running:
+            list(self.ended())
+
+    def map(
+        self,
+        parts: Sequence[Part],
+        make_task: Callable[[Part], Callable[[DaskTaskContext], Result]],
+        advance: Callable[[int], None] = lambda _: None,
+        on_end: Callable[[Part], None] = lambda _: None,
+    ) -> Iterator[tuple[Part, Result]]:
+        """Run a task for each part, and yield the parts with their results as they come."""
+        waiting, bytes_done, reported = deque(range(len(parts))), [0] * len(parts), 0
+        while waiting or self._running:
+            for worker in self.idle_workers()[: len(waiting)]:
+                index = waiting.popleft()
+                self.start(worker, make_task(parts[index]), key=index)
+            for task in self.ended():
+                on_end(parts[task.key])
+                if task.is_lost:
+                    waiting.append(task.key)
+                else:
+                    bytes_done[task.key] = task.message
+                    yield parts[task.key], task.value
+            for task in self._running.values():
+                bytes_done[task.key] = max(task.message or 0, bytes_done[task.key])
+            advance(sum(bytes_done) - reported)
+            reported = sum(bytes_done)
+
+    def workers(self) -> list[str]:
+        """List the addresses of the workers that take tasks. One that is short of memory pauses."""
+        if time.monotonic() >= self._next_poll:
+            self._poll_workers()
+        return [worker for worker, status in self._statuses.items() if status == "running"]
+
+    def idle_workers(self) -> list[str]:
+        """List the workers that take tasks, and have none of ours."""
+        busy = {task.worker for task in self._running.values()}
         return [worker for worker in self.workers() if worker not in busy]
 
-    def start(self, worker: str, work: Work, about: Any) -> Task:
-        errand = RemoteTask(pack(work), self._topic, number := next(self._numbers))
-        with _cluster_errors(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")  # the model's data
-            future = self._client.submit(errand, key=f"{self._topic}-{number}", workers=[worker])
-            future.add_done_callback(lambda _: self._news.set())
-        self.running[number] = Task(worker, about, future)
-        return self.running[number]
+    def start(self, worker: str, task: DaskTask, key: Hashable) -> TaskHandle:
+        """Start a task on this worker. `ended` yields its handle when it is over."""
+        number = next(self._numbers)
+        with _cluster_errors():
+            future = self._submit(task, number, worker)
+            future.add_done_callback(lambda _: self._task_changed.set())
+        self._running[number] = TaskHandle(number, worker, key, future)
+        return self._running[number]
 
-    def ended(self) -> Iterator[Task]:
-        """After a short wait: tasks that have a value, or were lost. One's error is raised."""
-        self._news.wait(0.1)
-        self._news.clear()
-        taking_work = set(self.workers())
-        for task in list(self.running.values()):
+    def broadcast(self, task: DaskTask) -> None:
+        """Have every worker run a task in its own time. Nothing waits for it."""
+        from distributed import fire_and_forget
+
+        for worker in self.workers():
+            fire_and_forget(self._submit(task, next(self._numbers), worker, may_move=True))
+
+    def ended(self) -> Iterator[TaskHandle]:
+        """Wait briefly, and yield the tasks that have a value or were lost. Raise any's error."""
+        self._task_changed.wait(_TASK_POLL_INTERVAL)
+        self._task_changed.clear()
+        taking_tasks = set(self.workers())
+        for task in list(self._running.values()):
             if task.fetching is None and task.future.done():
-                self._fetch(task)
-            present = self._statuses if task.fetching or task.heard > 0 else taking_work
-            if (task.fetching and task.fetching.done()) or task.worker not in present:
-                self._settle(task)
+                with _cluster_errors():
+                    task.fetching = dask_private.fetch_in_background(self._client, task.future)
+                task.fetching.add_done_callback(lambda _: self._task_changed.set())
+            # A paused worker finishes a task that it has begun, but does not begin one.
+            has_begun = task.fetching is not None or task.last_heard > 0
+            is_gone = task.worker not in (self._statuses if has_begun else taking_tasks)
+            if is_gone or (task.fetching and task.fetching.done()):
+                self._finish(task)
                 yield task
 
-    def give_up(self, task: Task) -> None:
-        self.running = {number: t for number, t in self.running.items() if t is not task}
+    def give_up(self, task: TaskHandle) -> None:
+        """Stop waiting for a task. Its worker may still be running it."""
+        self._running.pop(task.number, None)
         task.future.release()
 
     def tell_to_stop(self) -> None:
+        """Ask all tasks to stop, including any that start later."""
         from distributed import Event
 
         with _cluster_errors():
             Event(self._topic, self._client).set()
 
-    def leave_with(self, work: Work) -> None:
-        """Have every worker do this in its own time."""
-        from distributed import fire_and_forget
-
-        errand = RemoteTask(pack(work), self._topic, -1)
-        for worker in self.workers():
-            key = f"{self._topic}-{next(self._numbers)}"
-            fire_and_forget(
-                self._client.submit(errand, key=key, workers=[worker], allow_other_workers=True)
+    def _submit(
+        self, task: DaskTask, number: int, worker: str, *, may_move: bool = False
+    ) -> "Future":
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")  # It is the model's data.
+            return self._client.submit(
+                RemoteTask(pack(task), self._topic, number),
+                key=f"{self._topic}-{number}",
+                workers=[worker],
+                allow_other_workers=may_move,
             )
 
-    def map(
-        self,
-        parts: Sequence[Any],
-        make_task: Callable[[Any], Work],
-        advance: Callable[[int], None] = lambda _: None,
-        on_end: Callable[[Any], None] = lambda _: None,
-    ) -> Iterator[tuple[Any, Any]]:
-        """Each part with its result, as they come. `on_end` hears of every attempt's part."""
-        waiting, done, shown = deque(range(len(parts))), [0] * len(parts), 0
-        while waiting or self.running:
-            for worker in self.idle()[: len(waiting)]:
-                self.start(worker, make_task(parts[waiting[0]]), waiting.popleft())
-            for task in self.ended():
-                on_end(parts[task.about])
-                if task.lost:
-                    waiting.append(task.about)
-                else:
-                    done[task.about] = task.message
-                    yield parts[task.about], task.value
-            for task in self.running.values():
-                done[task.about] = max(task.message or 0, done[task.about])
-            advance(sum(done) - shown)
-            shown = sum(done)
-
-    def run(self, task: Work, is_wanted: Callable[[], bool] = lambda: True) -> Any:
-        """What one worker makes of it. Raises `InterruptedError` once that is no longer wanted."""
-
-        def check(_: int) -> None:
-            if not is_wanted():
-                raise InterruptedError
-
-        return next(self.map([task], lambda same: same, check))[1]
-
-    def run_on_each(self, make_task: Callable[[], Work]) -> None:
-        """Have every present worker do this, once there is one."""
-        while not self.workers():
-            time.sleep(_ROLL_CALL)
-        for worker in self.workers():
-            self.start(worker, make_task(), worker)
-        while self.running:
-            list(self.ended())
-
-    def _call_the_roll(self) -> None:
+    def _poll_workers(self) -> None:
+        """Ask the scheduler which workers there are, and request one if there are none."""
         client, now = self._client, time.monotonic()
-        if client.scheduler is None:
+        if not dask_private.is_connected(client):
             raise ClusterError("The client has lost its scheduler. What was committed is intact.")
         with _cluster_errors():
-            found = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=120)
-            self._statuses = {address: w["status"] for address, w in found["workers"].items()}
-            self._next_look = now + _ROLL_CALL * (1 + len(self._statuses) / 100)
+            self._statuses = dask_private.worker_statuses(client)
+            self._next_poll = now + _WORKER_POLL_INTERVAL * (1 + len(self._statuses) / 100)
             if "running" in self._statuses.values():
-                self._last_seen, self._demand = now, None
+                self._last_had_workers, self._request_for_worker = now, None
                 return
             # A cluster that scales itself starts a worker only for a task that any could take.
-            self._demand = self._demand or client.submit(int, pure=False)
-        if now > self._last_seen + _PATIENCE:
-            self._warn("The cluster has no workers, or all have paused. Waiting for one.")
+            self._request_for_worker = self._request_for_worker or client.submit(int, pure=False)
+        if now > self._last_had_workers + _NO_WORKERS_TIMEOUT:
+            self._warn_once("The cluster has no workers, or all have paused. Waiting for one.")
 
-    def _fetch(self, task: Task) -> None:
-        """In the background: if its worker is lost just now, that would wait for ever."""
-        with _cluster_errors():
-            gathering = self._client.gather(task.future, asynchronous=True)
-            task.fetching = asyncio.run_coroutine_threadsafe(
-                gathering, self._client.loop.asyncio_loop
-            )
-        task.fetching.add_done_callback(lambda _: self._news.set())
-
-    def _hear(self, event: tuple[float, tuple[int, Any]]) -> None:
+    def _receive(self, event: tuple[float, tuple[int, object]]) -> None:
+        """Keep a task's message. Dask calls this on a thread of its own."""
         number, message = event[1]
-        if (task := self.running.get(number)) is not None:
-            task.message, task.heard = message, time.monotonic()
+        if (task := self._running.get(number)) is not None:
+            task.message, task.last_heard = message, time.monotonic()
 
-    def _settle(self, task: Task) -> None:
+    def _finish(self, task: TaskHandle) -> None:
+        """Give a task's handle its value, or mark it as lost, or raise its error."""
         from distributed import KilledWorker
 
         outcome = None
         if task.fetching and task.fetching.done():
-            with _cluster_errors(), contextlib.suppress(KilledWorker, futures.CancelledError):
-                outcome = task.fetching.result()
+            losses = KilledWorker, concurrent.futures.CancelledError
+            with _cluster_errors(), contextlib.suppress(*losses):
+                outcome = cast(Outcome, task.fetching.result())
         self.give_up(task)
         if outcome is None:
-            task.lost, self._next_look = True, -math.inf
-            self._losses[task.about] += 1
-            if self._losses[task.about] > _MOST_LOSSES:
+            task.is_lost, self._next_poll = True, -math.inf
+            self._losses[task.key] += 1
+            if self._losses[task.key] > MAX_RETRIES:
                 raise ClusterError(
-                    f"The same work was lost with {_MOST_LOSSES + 1} workers in a row. Look in "
+                    f"The same work was lost with {MAX_RETRIES + 1} workers in a row. Look in "
                     "their logs: their memory limit must hold the model and memory_budget."
                 )
             return
-        self._losses.pop(task.about, None)
+        self._losses.pop(task.key, None)
         for line in outcome.warnings:
-            self._warn(line)
+            self._warn_once(line)
         if outcome.error is not None:
             raise outcome.error
-        task.value, task.message = outcome.value, outcome.done
+        task.value, task.message = outcome.value, outcome.bytes_done
 
-    def _warn(self, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
+    def _warn_once(self, line: str) -> None:
+        if line not in self._warned:
+            self._warned.add(line)
             warn(line)
 
 
 @contextlib.contextmanager
 def _cluster_errors() -> Iterator[None]:
+    """Turn an exception of Dask's into a `ClusterError`."""
     try:
         yield
     except TracekitError:

@@ -1,87 +1,100 @@
-"""One piece of work, as a worker runs it."""
+"""A task as a Dask worker runs it, and the pickling that takes it there and back."""
 
+import contextvars
 import math
 import pickle
 import time
 from collections.abc import Callable, Generator
-from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from tracekit.errors import ClusterError, TracekitError, held_warnings
+from tracekit.executors import dask_private
 from tracekit.machine import core_limit
 from tracekit.validation import describe
 
-_PAUSE = 0.25  # between words with the scheduler
+_MIN_MESSAGE_INTERVAL = 0.25  # seconds
 
 
 class DaskTaskContext:
-    """A worker's line to the client, through the scheduler. Only small messages take it."""
+    """The `TaskContext` on a worker. It reaches the client through the scheduler."""
 
     def __init__(self, topic: str, number: int) -> None:
         from distributed import Event, get_worker
 
-        self.worker, self._stop = get_worker(), Event(topic)
-        self._topic, self._number = topic, number
-        self._spoken, self.told_to_stop = -math.inf, False
-        self.done = 0
+        self.worker = get_worker()
+        self.told_to_stop = False
+        self.bytes_done = 0
+        self._topic, self._number, self._stop = topic, number, Event(topic)
+        self._last_sent = -math.inf
 
-    def say(self, message: Any) -> bool:
-        """Messages that come too often are dropped. Returns whether the client says to stop."""
-        if time.monotonic() >= self._spoken + _PAUSE:
+    def send(self, message: object) -> bool:
+        """Send the client a small message, and return whether the client has said to stop.
+
+        A message that comes too soon after the last one is dropped.
+        """
+        if time.monotonic() >= self._last_sent + _MIN_MESSAGE_INTERVAL:
             self.worker.log_event(self._topic, (self._number, message))
-            self.told_to_stop, self._spoken = self._stop.is_set(), time.monotonic()
+            self.told_to_stop, self._last_sent = self._stop.is_set(), time.monotonic()
         return self.told_to_stop
 
     def should_stop(self) -> bool:
-        return self.say(self.done)
+        """Return whether the client no longer wants the result."""
+        return self.send(self.bytes_done)
 
     def advance(self, size: int) -> None:
-        """For work that is measured in bytes, and is worthless once the client has left."""
-        self.done += size
-        if self.say(self.done):
+        """Report that `size` more bytes are done. This raises if the client has stopped waiting."""
+        self.bytes_done += size
+        if self.should_stop():
             raise ClusterError("The client has stopped waiting for this work.")
 
 
-Work = Callable[[DaskTaskContext], Any]
+DaskTask: TypeAlias = Callable[[DaskTaskContext], object]
+"""A `Task` that may use all of `DaskTaskContext`."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    value: Any
+class Outcome(NamedTuple):
+    """What a worker returns for a task: its value or its error, and the warnings that it issued."""
+
+    value: object
     error: Exception | None
     warnings: list[str]
-    done: int = 0
+    bytes_done: int = 0
 
 
 @dataclass(frozen=True, repr=False)
 class RemoteTask:
-    """It raises nothing and has no repr, as Dask would log a failed task with its credentials."""
+    """A packed task, as it is submitted to Dask.
 
-    work: bytes
+    It raises nothing and has no repr, because Dask would log a failed task with its credentials.
+    """
+
+    packed: bytes
     topic: str
+    """The name under which its executor listens for messages, and signals a stop."""
     number: int
 
     def __call__(self) -> Outcome:
-        return copy_context().run(self._run)
+        return contextvars.copy_context().run(self._run)
 
     def _run(self) -> Outcome:
-        link, said = DaskTaskContext(self.topic, self.number), list[str]()
-        held_warnings.set(said)
-        core_limit.set(link.worker.state.nthreads)
+        context, warnings = DaskTaskContext(self.topic, self.number), list[str]()
+        held_warnings.set(warnings)
+        core_limit.set(dask_private.thread_count(context.worker))
         try:
-            value = unpack(self.work)(link)
+            value = unpack(self.packed)(context)
             value = list(value) if isinstance(value, Generator) else value
-            return Outcome(value, None, said, link.done)
+            return Outcome(value, None, warnings, context.bytes_done)
         except Exception as error:
-            return Outcome(None, _portable(error), said)
+            return Outcome(None, _picklable(error), warnings)
 
 
-def pack(thing: Any) -> bytes:
+def pack(value: object) -> bytes:
+    """Pickle a value for the workers, or raise a `ClusterError` that says why it cannot be."""
     import cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps(thing))
+        return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise ClusterError(
             f"The model or its data cannot be sent to the workers ({describe(error)}). Keep open "
@@ -90,6 +103,7 @@ def pack(thing: Any) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
+    """Undo `pack` on a worker, or raise a `ClusterError` that says what the worker lacks."""
     try:
         return pickle.loads(packed)
     except Exception as error:
@@ -99,17 +113,14 @@ def unpack(packed: bytes) -> Any:
         ) from error
 
 
-def _portable(error: Exception) -> Exception:
-    """With its cause and its traceback, unless one of them cannot be pickled."""
+def _picklable(error: Exception) -> Exception:
+    """Return the error with its cause and traceback or, if those do not pickle, its message."""
     from tblib import pickling_support
 
     pickling_support.install(error)
     try:
         unpack(pack(error))
     except ClusterError:
-        return (
-            type(error)(str(error))
-            if isinstance(error, TracekitError)
-            else ClusterError(describe(error))
-        )
+        is_ours = isinstance(error, TracekitError)
+        return type(error)(str(error)) if is_ours else ClusterError(describe(error))
     return error

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tracekit.budget import Budget
 from tracekit.errors import InputError
-from tracekit.executors.choose import executor_for
+from tracekit.executors import executor_for
 from tracekit.executors.dask import check_client
 from tracekit.progress import choose_display
 from tracekit.protocol import SinkInfo

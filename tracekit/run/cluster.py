@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from tracekit.errors import ClusterError, ResumeError, SinkError
-from tracekit.executors.dask import DaskExecutor, Task
+from tracekit.executors.dask import DaskExecutor, TaskHandle
 from tracekit.executors.remote import pack
 from tracekit.format.manifest import Manifest
 from tracekit.run.loop import RunContext
@@ -46,7 +46,7 @@ def cluster_driver(
         yield ClusterDriver(executor, remote, packed_spec, plan) if plan else None
     finally:
         with contextlib.suppress(Exception):  # the cluster may be what failed
-            executor.leave_with(remote.forget)
+            executor.broadcast(remote.forget)
 
 
 class ClusterDriver:
@@ -63,7 +63,7 @@ class ClusterDriver:
         self.plan = plan
         self._threads: dict[str, int] = {}
         """For each worker that has prepared the run, how many batches it advances at a time."""
-        self._tickets: dict[Task, str] = {}
+        self._tickets: dict[TaskHandle, str] = {}
         """Those of the segments that are running."""
         self._bytes_written = 0
         self._seconds_waited: defaultdict[str, float] = defaultdict(float)
@@ -93,7 +93,7 @@ class ClusterDriver:
                     self._start_segments(run, waiting, draws)
                 for task in self._executor.ended():
                     self._receive(run, task)
-                    waiting.extend(filter(is_unfinished, task.about))
+                    waiting.extend(filter(is_unfinished, task.key))
                 self._show_progress(run)
                 run.commit()  # before those batches advance again, as they reuse the other slot
         except BaseException:
@@ -106,7 +106,7 @@ class ClusterDriver:
     def _start_segments(self, run: RunContext, waiting: deque[range], draws: int) -> None:
         """Share the waiting batches between the idle workers."""
         # Workers that have already compiled the model come first.
-        idle = sorted(self._executor.idle(), key=lambda worker: worker not in self._threads)
+        idle = sorted(self._executor.idle_workers(), key=lambda worker: worker not in self._threads)
         while waiting and idle:
             share, worker = math.ceil(len(waiting) / len(idle)), idle.pop(0)
             count = min(share, self._threads.get(worker, len(self.plan.memory.devices)))
@@ -126,11 +126,11 @@ class ClusterDriver:
         """Tell the workers to stop, and give up those that are still compiling, or are frozen."""
         self._executor.tell_to_stop()
         for task in list(self._tickets):
-            if time.monotonic() > task.heard + SILENCE_TIMEOUT:
+            if time.monotonic() > task.last_heard + SILENCE_TIMEOUT:
                 self._executor.give_up(task)
                 run.writer.revoke_guest(self._tickets.pop(task))
 
-    def _receive(self, run: RunContext, task: Task) -> None:
+    def _receive(self, run: RunContext, task: TaskHandle) -> None:
         """Take over the states that an ended segment has saved."""
         run.writer.revoke_guest(self._tickets.pop(task))
         report: SegmentReport | None = task.value

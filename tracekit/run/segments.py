@@ -158,7 +158,7 @@ class SegmentTask:
             return SegmentProgress(chains, writer.bytes_written, writer.seconds_waited)
 
         def tell_client() -> None:
-            if context.say(so_far().to_message()):
+            if context.send(so_far().to_message()):
                 stop.request("the client")
             # However long it took to load the states, a segment advances each of its batches.
             have_moved = all(progress.chains[b.start] != before[b.start] for b in batches)
