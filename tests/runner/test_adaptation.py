@@ -10,7 +10,7 @@ from numpyro.infer import NUTS
 import tracekit
 from efficiency import funnel
 from tracekit.models.numpyro import Problem
-from tracekit.samplers.adaptation.metric import first_metric, low_rank
+from tracekit.samplers.adaptation.metric import estimate_low_rank, initial_metric
 from tracekit.samplers.adaptation.warmup import swaps
 from tracekit.samplers.choices import choose
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
@@ -41,8 +41,8 @@ def test_in_float32_a_few_draws_of_a_normal_whiten_it(seed):
     _, root = covariance(12, seed)
     white = np.random.default_rng(seed).normal(size=(60, 12))
     samples = jnp.asarray(np.stack([white @ root.T, white @ np.linalg.inv(root)], 1), "float32")
-    metric = low_rank(samples, jnp.ones(60, bool), first_metric(samples[0, 1], 12))
-    moves = np.stack([metric.move(column) for column in jnp.eye(12)], axis=1)
+    metric = estimate_low_rank(samples, jnp.ones(60, bool), initial_metric(samples[0, 1], 12))
+    moves = np.stack([metric.displacement(column) for column in jnp.eye(12)], axis=1)
     assert np.linalg.cond(np.linalg.solve(root, moves)) < 2
     gradient = samples[0, 1]
     back = metric.restore_gradient(metric.whiten_gradient(gradient))
@@ -50,10 +50,12 @@ def test_in_float32_a_few_draws_of_a_normal_whiten_it(seed):
 
 
 def test_draws_that_never_moved_leave_the_metric_as_it_was():
-    before = first_metric(jnp.arange(4.0), 4)
+    before = initial_metric(jnp.arange(4.0), 4)
     for counted in (True, False):
-        after = low_rank(jnp.ones((20, 2, 4)), jnp.full(20, counted), before)
-        np.testing.assert_array_equal(after.move(jnp.ones(4)), before.move(jnp.ones(4)))
+        after = estimate_low_rank(jnp.ones((20, 2, 4)), jnp.full(20, counted), before)
+        np.testing.assert_array_equal(
+            after.displacement(jnp.ones(4)), before.displacement(jnp.ones(4))
+        )
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def chosen(size=3, model=None, nuts=None, **options):
     given = {"draws": 9, "warmup": 1000, "chains": 4, "seed": 0, "thin": 1, "save_warmup": False}
     given |= {"adaptation": "auto", "chain_method": "auto", "precision": None, **options}
     model, contents = model(normal) if model else normal, Contents(None, {}, {}, {})
-    request = Request(model, (), {}, None, Settings(**given), Nuts(**nuts or {}), contents, 1)
+    request = Request(model, (), {}, None, Settings(**given), Nuts(**nuts or {}), contents)
     return choose(Problem(request)).adaptation
 
 

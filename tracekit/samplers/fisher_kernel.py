@@ -9,23 +9,36 @@ from jax.flatten_util import ravel_pytree
 from numpyro.infer import NUTS
 
 from tracekit.samplers.adaptation.descent import Point, descend
-from tracekit.samplers.adaptation.warmup import CHAINS, Learnt, Outcome, Warmup
+from tracekit.samplers.adaptation.warmup import CHAINS, AdaptationState, Outcome, Warmup
 from tracekit.samplers.nuts import transition
+from tracekit.samplers.states import PyTree, stored_as
 
 
+@stored_as(
+    i="i",
+    z="z",
+    z_grad="z_grad",
+    potential_energy="potential_energy",
+    energy="energy",
+    num_steps="num_steps",
+    accept_prob="accept_prob",
+    diverging="diverging",
+    adapt_state="adapt_state",
+    rng_key="rng_key",
+)
 class State(NamedTuple):
-    """The fields that NumPyro's `HMCState` has under these names."""
+    """One chain's state. Each field means what it does in NumPyro's `HMCState`."""
 
-    i: Any
-    z: Any
-    z_grad: Any
-    potential_energy: Any
-    energy: Any
-    num_steps: Any
-    accept_prob: Any
-    diverging: Any
-    adapt_state: Learnt
-    rng_key: Any
+    i: jax.Array
+    z: PyTree
+    z_grad: PyTree
+    potential_energy: jax.Array
+    energy: jax.Array
+    num_steps: jax.Array
+    accept_prob: jax.Array
+    diverging: jax.Array
+    adapt_state: AdaptationState
+    rng_key: jax.Array
 
 
 class FisherNUTS(NUTS):  # type: ignore[misc]
@@ -46,8 +59,9 @@ class FisherNUTS(NUTS):  # type: ignore[misc]
                 potential_energy=lower.potential,
             )
         self._warmup = Warmup(num_warmup, self._target_accept_prob, self.low_rank, self.pooled)
-        learnt = self._warmup.start(ravel_pytree(first.z_grad)[0], self._step_size)
-        return State(*(getattr(first, name) for name in State._fields))._replace(adapt_state=learnt)
+        adaptation = self._warmup.start(ravel_pytree(first.z_grad)[0], self._step_size)
+        state = State(*(getattr(first, name) for name in State._fields))
+        return state._replace(adapt_state=adaptation)
 
     def sample(self, state: State, model_args: Any, model_kwargs: Any) -> State:
         # The chains' counts are equal. Saying so keeps `cond` from running both branches.
@@ -60,14 +74,14 @@ class FisherNUTS(NUTS):  # type: ignore[misc]
         early, late = depths if isinstance(depths, tuple) else (depths, depths)
         draw = transition(
             transition_key,
-            lambda whitened: potential(unravel(start + metric.move(whitened))),
+            lambda whitened: potential(unravel(start + metric.displacement(whitened))),
             Point(0 * start, state.potential_energy, metric.whiten_gradient(gradient)),
             state.adapt_state.step_size,
             depth_limit=jnp.where(done <= self._warmup.length, early, late),
             max_depth=max(early, late),
         )
         moved = (draw.point.position != 0).any()
-        position = jnp.where(moved, start + metric.move(draw.point.position), start)
+        position = jnp.where(moved, start + metric.displacement(draw.point.position), start)
         gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
         accepted = draw.acceptance_sum / draw.steps
         outcome = Outcome(jnp.stack([position, gradient]), moved, accepted, draw.diverged)
@@ -80,22 +94,6 @@ class FisherNUTS(NUTS):  # type: ignore[misc]
             num_steps=draw.steps,
             accept_prob=accepted,
             diverging=draw.diverged,
-            adapt_state=self._adapt(state, done, outcome),
+            adapt_state=self._warmup.update(state.adapt_state, done, outcome),
             rng_key=key,
         )
-
-    def _adapt(self, state: State, done: Any, outcome: Outcome) -> Any:
-        warmup = self._warmup
-        if not warmup.length:
-            return state.adapt_state
-        learnt = warmup.remember(state.adapt_state, done, outcome)
-
-        def changing(learnt: Learnt) -> Learnt:
-            return learnt._replace(memory=None) if self.low_rank else learnt
-
-        after = lax.cond(
-            done <= warmup.length,
-            lambda: changing(warmup.learn(learnt, done, outcome)),
-            lambda: changing(learnt),
-        )
-        return after._replace(memory=learnt.memory) if self.low_rank else after

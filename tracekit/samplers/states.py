@@ -1,61 +1,92 @@
-"""A kernel's state as plain arrays, by their paths in it, and back."""
+"""Converting a kernel's state to the named arrays that a checkpoint stores, and back.
+
+An array's name is its path in the state, such as ".adapt_state.step_size".
+"""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import GetAttrKey, keystr
 
 from tracekit.errors import ModelError, ResumeError
 from tracekit.format.arrays import NUMERIC_DTYPES
 
+PyTree: TypeAlias = Any
+StateClass = TypeVar("StateClass", bound=type)
 
-def leaves_of(tree: Any) -> dict[str, Any]:
+
+def stored_as(**keys: str) -> Callable[[StateClass], StateClass]:
+    """Give each field of a state class the key that it has in a checkpoint.
+
+    The keys are part of the stored format, so they stay the same when a field is renamed.
+    """
+
+    def register(state_class: StateClass) -> StateClass:
+        jax.tree_util.register_pytree_with_keys(
+            state_class,
+            lambda state: ([(GetAttrKey(keys[f]), getattr(state, f)) for f in keys], None),
+            lambda _, values: state_class(**dict(zip(keys, values, strict=True))),
+        )
+        return state_class
+
+    return register
+
+
+def leaves_of(tree: PyTree) -> dict[str, np.ndarray]:
+    """Return a tree's arrays by their paths. Dtypes that a sink lacks become raw integers."""
     leaves = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        plain = array.dtype.name in NUMERIC_DTYPES
-        leaves[jax.tree_util.keystr(path)] = array if plain else array.view(f"u{array.itemsize}")
+        array = np.asarray(jax.random.key_data(leaf) if _is_random_key(leaf) else leaf)
+        is_storable = array.dtype.name in NUMERIC_DTYPES
+        leaves[keystr(path)] = array if is_storable else array.view(f"u{array.itemsize}")
     return leaves
 
 
-def named_leaves(tree: Any, bare: str = "x") -> dict[str, Any]:
-    """Under names such as "prior.scale", for storing as variables."""
+def named_leaves(tree: PyTree, bare: str = "x") -> dict[str, Any]:
+    """Return a tree's arrays under names for variables, such as "prior.scale".
+
+    A tree that is only one array gets the name `bare`.
+    """
     return {
-        jax.tree_util.keystr(path, simple=True, separator=".") or bare: leaf
+        keystr(path, simple=True, separator=".") or bare: leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
-def tree_of(leaves: Mapping[str, Any], like: Any) -> Any:
-    """On the device, with the structure, shapes and dtypes of `like`."""
+def tree_of(leaves: Mapping[str, np.ndarray], like: PyTree) -> PyTree:
+    """Undo `leaves_of`: return a tree on the device, with the shapes and dtypes of `like`."""
 
-    def restore(path: Any, wanted: Any) -> Any:
-        leaf = leaves.get(jax.tree_util.keystr(path))
-        if leaf is not None and _is_key(wanted):
-            leaf = jax.random.wrap_key_data(leaf, impl=wanted.dtype._impl)
-        elif leaf is not None and wanted.dtype.name not in NUMERIC_DTYPES:
-            leaf = leaf.view(wanted.dtype)
+    def restore(path: tuple[object, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        stored = leaves.get(keystr(path))
+        leaf: np.ndarray | jax.Array | None = stored
+        if stored is not None and _is_random_key(wanted):
+            leaf = jax.random.wrap_key_data(jax.numpy.asarray(stored), dtype=wanted.dtype)
+        elif stored is not None and wanted.dtype.name not in NUMERIC_DTYPES:
+            leaf = stored.view(wanted.dtype)
         if leaf is None or (leaf.shape, leaf.dtype) != (wanted.shape, wanted.dtype):
             raise ResumeError(
-                f"The stored state does not fit this kernel at {jax.tree_util.keystr(path)}. "
+                f"The stored state does not fit this kernel at {keystr(path)}. "
                 "Resume with the kernel and the library versions that `tracekit info` shows."
             )
-        return jax.device_put(leaf)
+        restored: jax.Array = jax.device_put(leaf)
+        return restored
 
     return jax.tree.map_with_path(restore, like)
 
 
-def check_is_arrays(kernel: Any, state: Any) -> None:
+def check_is_arrays(kernel: object, state: PyTree) -> None:
+    """Refuse a kernel whose state holds anything but arrays and numbers."""
     for path, leaf in jax.tree.leaves_with_path(state):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
             raise ModelError(
                 f"The state of {type(kernel).__name__} holds a {type(leaf).__name__} at "
-                f"state{jax.tree_util.keystr(path)}, so it can be neither compiled nor resumed. "
+                f"state{keystr(path)}, so it can be neither compiled nor resumed. "
                 "Keep only arrays in it, or store the draws through tracekit.TraceWriter."
             )
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_random_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))

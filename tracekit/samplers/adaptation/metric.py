@@ -1,72 +1,92 @@
-"""A linear map under which the posterior is nearest to a standard normal in Fisher divergence.
+"""Estimating the metric: a linear map under which the posterior is close to a standard normal.
 
-For normal draws x with gradients g, the covariance S solves S cov(g) S = cov(x) exactly, however
-few the draws. So it needs far shorter windows than cov(x) alone.
+The map minimises the Fisher divergence between the two. For normal draws x with gradients g, the
+covariance S solves S cov(g) S = cov(x) exactly, however few the draws are. So this needs far
+shorter windows than an estimate from cov(x) alone.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+
+from tracekit.samplers.states import stored_as
+
+MIN_DRAWS = 3
+"""A metric is not estimated from fewer draws."""
 
 _RIDGE = {"float32": 1e-3, "float64": 1e-5}
-_SCALES = (1e-10, 1e10)
+_SCALE_LIMITS = (1e-10, 1e10)
 
 
+@stored_as(scale="scale", directions="directions", stretches="stretches")
 class Metric(NamedTuple):
-    """x = scale * (y + directions @ ((stretches - 1) * (directions.T @ y)))."""
+    """The map from a whitened vector y to a displacement x in the model's coordinates.
 
-    scale: Any
-    directions: Any
-    """Orthonormal columns; there are none in a diagonal metric."""
-    stretches: Any
+    x = scale * (y + directions @ ((stretches - 1) * (directions.T @ y)))
+    """
 
-    def move(self, whitened: Any) -> Any:
+    scale: Array
+    directions: Array
+    """Orthonormal columns. A diagonal metric has none."""
+    stretches: Array
+
+    def displacement(self, whitened: Array) -> Array:
+        """Map a whitened displacement to the model's coordinates."""
         return self.scale * self._stretch(whitened, self.stretches)
 
-    def whiten_gradient(self, gradient: Any) -> Any:
+    def whiten_gradient(self, gradient: Array) -> Array:
+        """Map a gradient from the model's coordinates to the whitened ones."""
         return self._stretch(self.scale * gradient, self.stretches)
 
-    def restore_gradient(self, whitened: Any) -> Any:
+    def restore_gradient(self, whitened: Array) -> Array:
+        """Undo `whiten_gradient`."""
         return self._stretch(whitened, 1 / self.stretches) / self.scale
 
-    def _stretch(self, vector: Any, factors: Any) -> Any:
+    def _stretch(self, vector: Array, factors: Array) -> Array:
         if not self.stretches.size:
             return vector
         along = _product(vector, self.directions)
         return vector + _product(self.directions, (factors - 1) * along)
 
 
-def first_metric(gradient: Any, rank: int) -> Metric:
+def initial_metric(gradient: Array, rank: int) -> Metric:
+    """Guess a diagonal metric from one gradient, with room for `rank` directions."""
     scale = jnp.where(gradient == 0, 1, lax.rsqrt(jnp.abs(gradient)))
     directions = jnp.zeros((gradient.size, rank), gradient.dtype)
-    return Metric(jnp.clip(scale, *_SCALES), directions, jnp.ones(rank, gradient.dtype))
+    return Metric(jnp.clip(scale, *_SCALE_LIMITS), directions, jnp.ones(rank, gradient.dtype))
 
 
-def diagonal_scale(squares: Any, previous: Any) -> Any:
-    """From the summed squared deviations of the draws and of the gradients, as (2, size)."""
+def estimate_scale(squares: Array, previous: Array) -> Array:
+    """Estimate the diagonal, and keep the `previous` value wherever the estimate is not usable.
+
+    `squares` has two rows: the summed squared deviations of the draws, and of the gradients.
+    """
     scale = jnp.sqrt(jnp.sqrt(squares[0]) / jnp.sqrt(squares[1]))
-    return jnp.where(jnp.isfinite(scale) & (scale > 0), jnp.clip(scale, *_SCALES), previous)
+    return jnp.where(jnp.isfinite(scale) & (scale > 0), jnp.clip(scale, *_SCALE_LIMITS), previous)
 
 
-def low_rank(samples: Any, counted: Any, previous: Metric) -> Metric:
-    """From (draw, 2, size) positions and gradients, of which those that are `counted` count."""
+def estimate_low_rank(samples: Array, counted: Array, previous: Metric) -> Metric:
+    """Estimate a low-rank metric, or return the `previous` one if that fails.
+
+    `samples` holds positions and gradients, as (draw, 2, size). Only `counted` draws are used.
+    """
     kept = counted[:, None, None]
     mean = jnp.where(kept, samples, 0).sum(axis=0) / counted.sum()
     centred = jnp.where(kept, samples - mean, 0)
-    scale = diagonal_scale((centred**2).sum(axis=0), previous.scale)
+    scale = estimate_scale((centred**2).sum(axis=0), previous.scale)
     draws, gradients = centred[:, 0] / scale, centred[:, 1] * scale
     basis = None
-    if 2 * len(samples) < scale.size:  # outside their span there is nothing to correct
+    if 2 * len(samples) < scale.size:  # Outside the samples' span there is nothing to correct.
         basis = jnp.linalg.qr(jnp.concatenate([draws, gradients]).T)[0]
         draws, gradients = _product(draws, basis), _product(gradients, basis)
-    # Only square roots of covariances are formed, whose condition float32 can bear.
+    # Covariances are too ill-conditioned for float32, so only their square roots are formed.
     ridge = _RIDGE[scale.dtype.name] ** 0.5 * jnp.eye(draws.shape[1], dtype=scale.dtype)
-    root, other = (
+    draw_root, gradient_root = (
         jnp.linalg.qr(jnp.concatenate([rows, ridge]), "r") for rows in (draws, gradients)
     )
-    _, values, right = jnp.linalg.svd(_product(other, root.T))
-    directions, stretches, _ = jnp.linalg.svd(_product(right, root).T / jnp.sqrt(values))
+    _, values, right = jnp.linalg.svd(_product(gradient_root, draw_root.T))
+    directions, stretches, _ = jnp.linalg.svd(_product(right, draw_root).T / jnp.sqrt(values))
     rank = previous.stretches.size
     strongest = jnp.argsort(-jnp.abs(jnp.log(stretches)))[:rank]
     directions, stretches = directions[:, strongest], stretches[strongest]
@@ -77,11 +97,11 @@ def low_rank(samples: Any, counted: Any, previous: Metric) -> Metric:
     missing = rank - len(strongest)
     directions = jnp.pad(directions, ((0, 0), (0, missing)))
     found = Metric(scale, directions, jnp.pad(stretches, (0, missing), constant_values=1))
-    sound = (counted.sum() >= 3) & jnp.isfinite(directions).all()
-    sound &= jnp.isfinite(jnp.log(stretches)).all()
-    return Metric(*(jnp.where(sound, new, old) for new, old in zip(found, previous, strict=True)))
+    usable = (counted.sum() >= MIN_DRAWS) & jnp.isfinite(directions).all()
+    usable &= jnp.isfinite(jnp.log(stretches)).all()
+    return Metric(*(jnp.where(usable, new, old) for new, old in zip(found, previous, strict=True)))
 
 
-def _product(left: Any, right: Any) -> Any:
-    """A GPU would otherwise multiply float32 with ten bits, and the map would not invert."""
+def _product(left: Array, right: Array) -> Array:
+    """Multiply at full precision. With a GPU's ten bits, the map would not invert."""
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
