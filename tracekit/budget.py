@@ -54,7 +54,7 @@ class Budget:
 
 
 def parse_budget(size: int | float | str) -> int:
-    """Bytes from a number or text. "GB" is 10**9; "GiB" and a bare "G" are 2**30."""
+    """Return the bytes in a number or a text. "GB" is 10**9, and "GiB" or a bare "G" is 2**30."""
     value = math.nan
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size.strip().replace("_", "")):
@@ -72,6 +72,7 @@ def parse_budget(size: int | float | str) -> int:
 
 
 def format_size(size: float) -> str:
+    """Return a number of bytes as text, such as "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024 or unit == "TiB":
             break
@@ -80,6 +81,7 @@ def format_size(size: float) -> str:
 
 
 def budget_too_small(budget: int, needed: int, why: str) -> BudgetError:
+    """Return the error that says why a budget is too small, and which one would work."""
     mebibytes = math.ceil(needed / MIB)
     return BudgetError(
         f"A memory budget of {format_size(budget)} is too small: {why}. "

@@ -16,7 +16,7 @@ from tracekit.waiting import preserve_interrupts
 
 @dataclass(frozen=True)
 class InstalledSink:
-    """A sink's name, who provides it, and either its descriptor or why it cannot be used."""
+    """A sink's name, who provides it, and either its `SinkInfo` or why it cannot be used."""
 
     name: str
     provider: str

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import math
 import numbers
 import operator
@@ -9,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, TracekitError
 
 
 def whole_number(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
@@ -62,6 +63,12 @@ def names_of(name: str, value: object) -> list[str] | None:
     if not names or not all(isinstance(each, str) for each in names):
         raise InputError(f"{name} must name at least one site, not {value!r}.")
     return [str(each) for each in names]
+
+
+def require_package(module: str, need: str, *, extra: str) -> None:
+    """Raise unless an optional package is installed. `need` is like "chunks needs Dask"."""
+    if importlib.util.find_spec(module) is None:
+        raise TracekitError(f"{need}. Install that, or this project's [{extra}] extra.")
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:

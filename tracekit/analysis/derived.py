@@ -78,7 +78,9 @@ def posterior_predictive(
     progress: bool = True,
     client: "Client | None" = None,
 ) -> Trace:
-    """Store a prediction at every draw, in the way that `log_likelihood` stores its group.
+    """Store a prediction at every draw, and return the trace.
+
+    The group appears whole or not at all, and replaces an earlier one only once it is whole.
 
     Args:
         model_args, model_kwargs: The data, old or new. Sites with `obs=` are drawn afresh too.

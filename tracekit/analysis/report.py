@@ -1,6 +1,5 @@
 """The HTML report on a trace. Its layout is in report.html, and its plots are in figures.py."""
 
-import importlib.util
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -11,12 +10,11 @@ import numpy as np
 from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summarise
-from tracekit.errors import TracekitError
 from tracekit.read.draws import Draws
 from tracekit.read.opening import as_trace
 from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
-from tracekit.validation import plural
+from tracekit.validation import plural, require_package
 from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
@@ -38,11 +36,11 @@ def report(
     progress: bool = True,
     client: "Client | None" = None,
 ) -> Path:
-    """Write one self-contained page that says whether the draws can be trusted, and why."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise TracekitError(
-            "The report needs matplotlib. Install that, or this project's [plot] extra."
-        )
+    """Write one self-contained page that says whether the draws can be trusted, and why.
+
+    It returns the page's path, and needs matplotlib. The other arguments are those of `summary`.
+    """
+    require_package("matplotlib", "The report needs matplotlib", extra="plot")
     import jinja2
 
     trace = as_trace(trace)
@@ -69,10 +67,8 @@ def _page_contents(
     energy, diverging = _read_statistic(trace, "energy"), _read_statistic(trace, "diverging")
     by_chain, sampler_problems = _check_sampler(trace, energy, diverging)
     order = findings.worst_first(table)[:_MAX_LISTED_PARAMETERS]
-    rows, variables = (
-        findings.formatted(table.iloc[order]),
-        view.real_variables("posterior", var_names),
-    )
+    rows = findings.formatted(table.iloc[order])
+    variables = view.real_variables("posterior", var_names)
     worst = []
     for (label, *cells), position in zip(rows, order[:_MAX_PLOTTED_PARAMETERS], strict=False):
         image = figures.trace_and_ranks(_read_parameter(variables.values(), position), diverging)

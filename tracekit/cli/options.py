@@ -1,7 +1,6 @@
 """The options that several commands share, and turning them into the library's arguments."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, CallbackParam, Option
 
 from tracekit.cli.data import json_option
-from tracekit.errors import ClusterError, InputError, TracekitError
+from tracekit.errors import ClusterError, InputError
 from tracekit.read.trace import Trace
 from tracekit.redaction import errors_without_secrets
 from tracekit.target import Target
-from tracekit.validation import describe, printable, without_credentials
+from tracekit.validation import describe, printable, require_package, without_credentials
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -69,8 +68,7 @@ def dask_client(scheduler: str | None) -> "Iterator[Client | None]":
     if scheduler is None:
         yield None
         return
-    if importlib.util.find_spec("distributed") is None:
-        raise TracekitError("--scheduler needs Dask. Install this project's [dask] extra.")
+    require_package("distributed", "--scheduler needs Dask's distributed package", extra="dask")
     from distributed import Client
 
     shown, file = printable(without_credentials(scheduler)), Path(scheduler).expanduser()

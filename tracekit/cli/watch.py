@@ -19,8 +19,8 @@ from tracekit.validation import printable
 
 def watch(
     target: TraceArgument,
-    interval: Annotated[float, Option(min=0.05, metavar="SECONDS", help="Between looks.")] = 1.0,
-    once: Annotated[bool, Option("--once", help="Show the last commit, and leave.")] = False,
+    interval: Annotated[float, Option(min=0.05, metavar="SECONDS", help="Between checks.")] = 1.0,
+    once: Annotated[bool, Option("--once", help="Show the last commit, and exit.")] = False,
     sink: SinkName = None,
     storage_options: StorageOptions = None,
 ) -> None:

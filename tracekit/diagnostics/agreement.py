@@ -80,9 +80,8 @@ class Limits:
     def find_odd_chains(self, batch: Batch) -> OddChains:
         """Find the chains at fault in the batch's only parameter."""
         scores = [np.nan_to_num(_standardised(moments)[0]) for moments in batch.half_chains]
-        halves = max(scores, key=np.ptp).reshape(
-            -1, 2
-        )  # location or spread: whichever differs more
+        # Use the location or the spread, whichever differs more.
+        halves = max(scores, key=np.ptp).reshape(-1, 2)
         error = normal_limit(_FALSE_NAMING_RATE / self.chains) * math.sqrt(self._error_variance)
         drifting = np.abs(halves[:, 0] - halves[:, 1]) > math.sqrt(2) * error
         apart, means = np.zeros(self.chains, bool), halves.mean(axis=1)

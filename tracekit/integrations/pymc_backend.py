@@ -1,16 +1,16 @@
-"""`tracekit.pymc_backend`."""
+"""`tracekit.pymc_backend`, which checks its arguments before it imports PyMC."""
 
-import importlib.util
+import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracekit.budget import parse_budget
-from tracekit.errors import TracekitError
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.target import Location, resolve_target
-from tracekit.validation import mapping, seconds
+from tracekit.validation import mapping, require_package, seconds
 from tracekit.write.destination import Destination, check_destination
+from tracekit.write.writer import TraceWriter
 
 if TYPE_CHECKING:
     from tracekit.integrations.pymc_trace import Backend
@@ -22,27 +22,35 @@ def pymc_backend(
     memory_budget: int | str = "64MiB",
     *,
     save_warmup: bool = True,
-    attrs: Mapping[str, Any] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    sink_options: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, object] | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    sink_options: Mapping[str, object] | None = None,
     overwrite: bool = False,
     commit_interval: float = 30.0,
 ) -> "Backend":
-    """What `pm.sample(trace=...)` takes, to store one run at `target` in fixed memory.
+    """Return a backend for `pm.sample(trace=...)`, which stores one run in fixed memory.
 
-    PyMC's convergence checks load every free variable. `backend.sample(...)` is `pm.sample`
-    without them, and returns the lazy `Trace`.
+    Afterwards, `backend.trace` is the stored `Trace`. PyMC's convergence checks load every free
+    variable, so prefer `backend.sample(...)`: it calls `pm.sample` without them, and returns the
+    trace.
     """
-    if importlib.util.find_spec("pymc") is None:
-        raise TracekitError(
-            "pymc_backend needs PyMC. Install that, or this project's [pymc] extra."
-        )
+    require_package("pymc", "pymc_backend needs PyMC", extra="pymc")
     where = resolve_target(target, storage_options, sink_options)
     interval, budget = seconds("commit_interval", commit_interval), parse_budget(memory_budget)
-    destination = Destination(choose_sink(where, sink), where, overwrite, interval)
-    check_destination(destination)
+    info = choose_sink(where, sink)
+    check_destination(Destination(info, where, overwrite, interval))
 
-    from tracekit.integrations.pymc_recording import Order
+    from tracekit.integrations.pymc_recording import RecordingOptions
     from tracekit.integrations.pymc_trace import Backend
 
-    return Backend(Order(destination, budget, bool(save_warmup), mapping("attrs", attrs)))
+    open_writer = functools.partial(
+        TraceWriter,
+        where.location,
+        sink=info,
+        memory_budget=budget,
+        storage_options=where.storage_options,
+        sink_options=where.sink_options,
+        overwrite=overwrite,
+        commit_interval=interval,
+    )
+    return Backend(RecordingOptions(where, open_writer, bool(save_warmup), mapping("attrs", attrs)))

@@ -1,13 +1,12 @@
 """Lazy Datasets as Dask arrays, cut where their stored shards are."""
 
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 import xarray as xr
 
-from tracekit.errors import InputError, TracekitError
-from tracekit.validation import describe, suggestion
+from tracekit.errors import InputError
+from tracekit.validation import describe, require_package, suggestion
 
 
 def as_dask(
@@ -17,8 +16,7 @@ def as_dask(
 
     `identity` tells these values from any others, so that Dask can name them without reading any.
     """
-    if importlib.util.find_spec("dask") is None:
-        raise TracekitError("chunks needs Dask. Install that, or this project's [dask] extra.")
+    require_package("dask", "chunks needs Dask", extra="dask")
     dims = {str(dim) for dataset in groups.values() for dim in dataset.dims}
     if isinstance(chunks, Mapping) and (unknown := chunks.keys() - dims):
         dim = unknown.pop()

@@ -157,18 +157,6 @@ class Trace:
             f"draws={self.draws}; {', '.join(self.groups)}>"
         )
 
-    # Former names, until every caller uses `view_of`.
-    _source = property(lambda self: self._view.source)
-    _manifest = property(lambda self: self._view.manifest)
-    _chains = property(lambda self: self._view.stored_chains)
-    _split = property(lambda self: self._view.warmup_split)
-    _own_groups = property(lambda self: self._view.own_groups)
-    _variables = property(lambda self: self._view.variables)
-    _real_variables = property(lambda self: self._view.real_variables)
-    _common_draws = property(lambda self: self._view.common_draws)
-    _coords = property(lambda self: self._view.coords)
-    _refresh = property(lambda self: lambda manifest: move_to_commit(self, manifest))
-
 
 # These two are functions so that `Trace` has no attributes beyond its public ones and its groups.
 

@@ -36,10 +36,8 @@ def open_tree(target: Target, fs: fsspec.AbstractFileSystem, path: str) -> Itera
         return
     with contextlib.ExitStack() as stack:
         if is_zip:
-            fs, path = (
-                stack.enter_context(contextlib.closing(fsspec.filesystem("zip", fo=path))),
-                "",
-            )
+            fs = stack.enter_context(contextlib.closing(fsspec.filesystem("zip", fo=path)))
+            path = ""
         reader = stack.enter_context(contextlib.closing(_Reader(target, fs, path.rstrip("/"))))
         attrs = reader.group_attrs("")
         if attrs is None or MANIFEST_KEY in attrs or reader.group_attrs("posterior") is None:
