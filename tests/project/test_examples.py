@@ -14,11 +14,12 @@ import pytest
 import tracekit
 from support import ROOT, blocks_of, environment
 
-# The first two have tests of their own below, and test_install.py runs the last one's commands.
+# api.md has only signatures. test_install.py runs the commands of adapters.md, and the other two
+# pages have tests of their own below.
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in ("clusters.md", "sinks.md", "adapters.md")
+    if page.name not in ("api.md", "clusters.md", "sinks.md", "adapters.md")
 ]
 
 

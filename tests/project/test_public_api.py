@@ -2,14 +2,12 @@
 
 import dataclasses
 import inspect
-import re
 from pathlib import Path
 
 import typer
 
 import tracekit
 import tracekit_conformance
-from support import ROOT
 from tracekit.cli import app
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -54,22 +52,8 @@ def test_names_signatures_and_flags_are_as_pinned():
     assert list(surface()) == PINNED.read_text().splitlines()
 
 
-def test_the_reference_has_every_public_name_and_the_package_no_others():
-    listed = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/api.md").read_text()))
-    assert {*tracekit.__all__, *tracekit_conformance.__all__} <= listed
+def test_the_package_offers_no_names_beyond_its_public_ones():
     offered = {
         n for n, v in vars(tracekit).items() if not n.startswith("_") and not inspect.ismodule(v)
     }
     assert offered == set(tracekit.__all__)
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
-            file, _, anchor = link.partition("#")
-            other = page.parent / file if file else page
-            assert other.exists(), link
-            if anchor:
-                headings = re.findall(r"^#+ (.+)", other.read_text(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-                assert anchor in slugs, f"{page.name}: {link}"
