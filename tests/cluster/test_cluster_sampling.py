@@ -5,9 +5,11 @@ import threading
 import time
 
 import pytest
-from clusters import OPTIONS, Y, assert_same_run, model, pids, run, slowed, two_modes
+from clusters import OPTIONS, SLOW, Y, model, pids, run, run_model
 
 import tracekit
+from fake_sampler import Fake
+from interruptions import assert_same_run
 from support import committed, kill_once, snapshot, spy_sink, wait_until, write
 from tracekit.cli import main
 from tracekit.read.trace import view_of
@@ -29,13 +31,14 @@ def place(request, target):
     return {"target": f"{s3.prefix}/run.zarr", "sink": sink, "storage_options": s3.options}
 
 
-def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, alone, target, capsys):
+def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, tmp_path, capsys):
+    alone, target = run_model(tmp_path / "alone.zarr"), tmp_path / "run.zarr"
     roles = set()
     sink = spy_sink(
         append=lambda block: roles.update(piece.array.role for piece in block),
         read=lambda array, region: roles.add(array.role),
     )
-    run(target, sink=sink, client=client, progress=True)
+    run_model(target, sink=sink, client=client, progress=True)
     assert_same_run(tracekit.open(target), alone)
     assert "draws" not in roles
     printed = capsys.readouterr().err
@@ -47,25 +50,23 @@ def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, alon
 
 
 def test_the_verdict_names_a_chain_in_another_mode(client, target):
-    starts = [{"level": level} for level in (10.0, -10.0, 10.0)]
-    with pytest.warns(tracekit.TracekitWarning, match="In chain 1, 'level' is -"):
-        tracekit.sample(two_modes, target, initial_values=starts, client=client, **OPTIONS)
+    with pytest.warns(tracekit.TracekitWarning, match=r"In chain 1, 'x' at index .* is -"):
+        run(target, Fake(means=(10, -10)), client=client)
 
 
 @pytest.mark.parametrize("place", ["zarr", "tensorstore on S3"], indirect=True)
-def test_it_stops_and_goes_on_with_and_without_the_cluster(client, alone, place):
+def test_it_stops_and_resumes_with_and_without_the_cluster(client, alone, place):
     options = {**place, "resume": True, "commit_interval": 0.3}
-    with slowed(client):
-        trace = run(**options, client=client, callback=lambda trace: trace.draws > 0)
+    trace = run(**options, fake=SLOW, draws=400, client=client, callback=lambda t: t.draws > 0)
     assert (trace.status, trace.reason) == ("stopped", "callback")
-    assert 0 < trace.draws <= max(trace.chain_draws) < 450
+    assert 0 < trace.draws < 400
     assert run(**options, draws=450).draws == 450
     assert_same_run(run(**options, client=client), alone)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["tensorstore", "zarr on S3"], indirect=True)
-def test_the_chains_of_a_killed_worker_go_on_elsewhere(client, alone, place):
+def test_the_chains_of_a_killed_worker_continue_elsewhere(client, alone, place):
     victims = list(pids(client).values())[:1]
 
     def kill(trace):
@@ -73,8 +74,7 @@ def test_the_chains_of_a_killed_worker_go_on_elsewhere(client, alone, place):
             time.sleep(0.2)
             os.kill(victims.pop(), signal.SIGKILL)
 
-    with slowed(client):
-        trace = run(**place, client=client, commit_interval=0.5, callback=kill)
+    trace = run(**place, fake=SLOW, client=client, commit_interval=0.5, callback=kill)
     assert not victims
     assert_same_run(trace, alone)
 
@@ -92,12 +92,11 @@ def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(client, alone, ta
             frozen.append(client.run_on_scheduler(give_up))
 
     try:
-        with slowed(client):
-            run(target, client=client, commit_interval=0.5, callback=freeze)
-            before = snapshot(target)
-            os.kill(pid, signal.SIGCONT)
-            wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
-            client.cluster.scale(len(client.cluster.workers) + 1)
+        run(target, SLOW, client=client, commit_interval=0.5, callback=freeze)
+        before = snapshot(target)
+        os.kill(pid, signal.SIGCONT)
+        wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
+        client.cluster.scale(len(client.cluster.workers) + 1)
     finally:
         if os.path.exists(f"/proc/{pid}"):
             os.kill(pid, signal.SIGCONT)
@@ -110,19 +109,19 @@ def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(client, alone, ta
 def test_after_the_client_is_killed_its_run_resumes_while_its_workers_still_write(
     client, alone, target, tmp_path
 ):
-    (tmp_path / "neighbour.py").write_text("import numpy\nY = numpy.linspace(-1, 1, 40)")
+    (tmp_path / "neighbour.py").write_text("import time\ndef pause(*_): time.sleep(0.005)")
     (file := tmp_path / "model.py").write_text(
-        "import clusters, neighbour\nmodel = lambda: clusters.model(neighbour.Y)"
+        "import fake_sampler, neighbour\n"
+        "model = fake_sampler.Fake(before_iteration=neighbour.pause)"
     )
     flags = ["--warmup=100", "--draws=600", "--chains=3", "--save-warmup", "--precision=float64"]
     command = ["sample", str(file), str(target), *flags, "--resume", "--no-progress"]
     on_cluster = ["--scheduler", client.scheduler.address, "--commit-interval=1"]
-    with slowed(client):
-        kill_once(
-            lambda: any(committed(target)), sys.executable, "-m", "tracekit", *command, *on_cluster
-        )
-        assert tracekit.open(target).status == "running"
-        assert main(command) == 0
+    kill_once(
+        lambda: any(committed(target)), sys.executable, "-m", "tracekit", *command, *on_cluster
+    )
+    assert tracekit.open(target).status == "running"
+    assert main(command) == 0
     assert_same_run(tracekit.verify(target, progress=False), alone)
     assert not (target / "tracekit_guests").exists()
 
@@ -130,12 +129,12 @@ def test_after_the_client_is_killed_its_run_resumes_while_its_workers_still_writ
 @pytest.mark.slow
 def test_vectorized_groups_and_until_end_as_on_one_machine(client, tmp_path):
     options = {"chains": 5, "group_size": 3, "until": {"ess": 900, "r_hat": 1.05}, "draws": 2000}
-    alone = run(tmp_path / "alone.zarr", **options)
+    alone = run_model(tmp_path / "alone.zarr", **options)
     assert (alone.reason, alone.settings["chain_method"]) == ("converged", "vectorized")
-    assert_same_run(run(tmp_path / "run.zarr", client=client, **options), alone)
+    assert_same_run(run_model(tmp_path / "run.zarr", client=client, **options), alone)
 
 
-def test_a_paused_worker_is_passed_over_and_a_slow_sink_still_lets_legs_advance(
+def test_a_paused_worker_is_passed_over_and_a_slow_sink_still_lets_segments_advance(
     client, alone, target
 ):
     def set_status(name, dask_worker):
@@ -164,7 +163,7 @@ def test_what_cannot_work_is_refused_before_sampling(client, target, tmp_path):
     with pytest.raises(tracekit.TargetError, match="A worker cannot see the trace"):
         tracekit.summary(before, client=client)
     with pytest.raises(tracekit.InputError, match="Did you mean 'z'"):
-        run(target, client=client, var_names="zz")
+        run_model(target, client=client, var_names="zz")
     with pytest.raises(tracekit.ModelError, match="ZeroDivisionError") as refusal:
         tracekit.sample(lambda: 1 / 0, target, client=client)
     assert isinstance(refusal.value.__cause__, ZeroDivisionError)

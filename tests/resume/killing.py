@@ -17,6 +17,7 @@ import resumable
 import tracekit
 import tracekit.run.run
 import tracekit.samplers.jax_sampler
+from interruptions import after_each_iteration
 from support import wait_until
 
 target, sink, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
@@ -67,7 +68,7 @@ def live(life, report):
             time.sleep(random.Random(life).random() * 1.5 * min(commits))
             die()
 
-    resumable.after_each_iteration(setattr, action)
+    after_each_iteration(setattr, action)
     mortal = dataclasses.replace(info, open=Mortal)
     resumable.run(target, sink=mortal, storage_options=options, commit_interval=0)
 

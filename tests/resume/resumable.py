@@ -1,4 +1,4 @@
-"""One small run that every test of resuming shares, so that it is compiled once."""
+"""One small run of the real sampler, which the tests of resuming share to compile it once."""
 
 import warnings
 
@@ -7,9 +7,6 @@ import numpyro
 import numpyro.distributions as dist
 
 import tracekit
-from support import assert_same_bits
-from tracekit.run import memory
-from tracekit.run.loop import ChainThread
 
 Y = np.array([0.3, 1.2, -0.8])
 OPTIONS = {"draws": 60, "warmup": 55, "chains": 2, "save_warmup": True, "progress": False}
@@ -27,42 +24,3 @@ def run(target, model=model, y=Y, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* transitions after warmup|Stopped by")
         return tracekit.sample(model, target, (y,), **{"resume": True, **OPTIONS, **options})
-
-
-def after_each_iteration(patch, action):
-    """Call `action(run_context, batch)`, on one thread. `patch` is a function like setattr."""
-    append_block = ChainThread.append_block
-
-    def appending(thread, context, batch, *rest):
-        block = append_block(thread, context, batch, *rest)
-        action(context, batch)
-        return block
-
-    patch(memory, "cores", lambda: 1)
-    patch(ChainThread, "resize_blocks", lambda *_: None)
-    patch(ChainThread, "append_block", appending)
-
-
-def stop_at(monkeypatch, *iterations):
-    """Stop whenever a chain has made so many iterations, warmup included."""
-
-    def action(context, batch):
-        chain = batch.snapshot.progress[0]
-        if chain.warmup + chain.draws in iterations:
-            context.stop.request("the test")
-
-    after_each_iteration(monkeypatch.setattr, action)
-
-
-def run_to_the_end(target, **options):
-    """Returns the trace, and the number of stops on the way."""
-    for stops in range(100):
-        if (trace := run(target, **options)).status == "complete":
-            return trace, stops
-    raise AssertionError("the run gets nowhere")
-
-
-def assert_same_run(trace, unbroken):
-    assert (trace.status, trace.groups) == ("complete", unbroken.groups)
-    for group in unbroken.groups:
-        assert_same_bits(unbroken[group], trace[group])

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 import resumable
 from numpyro.infer import init_to_median
-from resumable import Y, assert_same_run, model, run
+from resumable import Y, model, run
 
 import tracekit
+from interruptions import assert_same_run
 from support import python, schema, snapshot, write
 from tracekit.models.fingerprint import _digest
 from tracekit.read.trace import view_of

@@ -7,9 +7,10 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import HMC, NUTS, SA, BarkerMH, DiscreteHMCGibbs, HMCGibbs, MixedHMC
 from numpyro.infer.mcmc import MCMCKernel
-from resumable import assert_same_run, model, run, run_to_the_end, stop_at
+from resumable import model, run
 
 import tracekit
+from interruptions import assert_same_run, run_to_the_end, stop_at
 
 State = namedtuple("State", ["x", "key", "extra"])
 
@@ -55,13 +56,13 @@ slow = pytest.mark.slow
         pytest.param({"chain_method": "vectorized", "dense_mass": True}, id="vectorized"),
     ],
 )
-def test_a_kernel_resumes_bit_for_bit(tmp_path, monkeypatch, options):
+def test_a_kernel_resumes_with_identical_draws(tmp_path, monkeypatch, options):
     options = {"chains": 2 if "chain_method" in options else 1, **options}
     whole = run(tmp_path / "whole.zarr", **options)
     stop_at(monkeypatch, 30)
     assert run(tmp_path / "broken.zarr", **options).status == "stopped"
     options.pop("chain_method", None)  # "auto" keeps what was chosen
-    assert_same_run(run_to_the_end(tmp_path / "broken.zarr", **options)[0], whole)
+    assert_same_run(run_to_the_end(run, tmp_path / "broken.zarr", **options)[0], whole)
 
 
 def test_a_kernel_whose_state_is_not_arrays_is_refused_before_it_starts(target):
@@ -70,7 +71,7 @@ def test_a_kernel_whose_state_is_not_arrays_is_refused_before_it_starts(target):
     assert not target.exists()
 
 
-def test_an_exception_in_the_model_keeps_the_state_and_the_mended_run_goes_on(tmp_path):
+def test_an_exception_in_the_model_keeps_the_state_and_the_fixed_run_resumes(tmp_path):
     calls = []
 
     def fragile(x):

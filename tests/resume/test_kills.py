@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from resumable import OPTIONS, assert_same_run
+from resumable import OPTIONS
 
 import tracekit
+from interruptions import assert_same_run
 from support import SINKS, environment, last_json
 
 

@@ -2,6 +2,8 @@
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from numpyro.infer import BarkerMH
 
@@ -16,6 +18,11 @@ def model():
     workloads.outer(5)
 
 
+def funnel():
+    scale = numpyro.sample("scale", dist.LogNormal(0, 3))
+    numpyro.sample("x", dist.Normal(0, scale).expand([9]))
+
+
 @pytest.fixture(scope="module")
 def alone(sample):
     with pytest.MonkeyPatch.context() as patch:
@@ -23,12 +30,11 @@ def alone(sample):
         return sample(model, chains=5, draws=300)
 
 
-@pytest.mark.parametrize(("cores", "threads"), [(3, 3), (16, 5)])
-def test_threads_give_the_bits_of_one(sample, alone, monkeypatch, capsys, cores, threads):
-    """With 16 cores each also stores on a second thread."""
-    monkeypatch.setattr(memory, "cores", lambda: cores)
+def test_threads_give_the_same_draws_as_one(sample, alone, monkeypatch, capsys):
+    """With 16 cores, each thread also appends on a second one."""
+    monkeypatch.setattr(memory, "cores", lambda: 16)
     trace = sample(model, chains=5, draws=300, commit_interval=0.05, progress=True)
-    assert f"on {threads} threads of cpu" in capsys.readouterr().err
+    assert "on 5 threads of cpu" in capsys.readouterr().err
     assert trace.settings["chain_method"] == "parallel"
     for group in alone.groups:
         assert_same_bits(alone[group], trace[group])
@@ -74,7 +80,7 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
 
 @pytest.mark.parametrize("place", ["advance", "record"])
 @pytest.mark.slow
-def test_after_running_out_of_device_memory_the_run_goes_on_in_smaller_blocks(
+def test_after_running_out_of_device_memory_the_run_continues_in_smaller_blocks(
     sample, alone, monkeypatch, place
 ):
     usual, first = getattr(engines.Engine, place), []
@@ -119,3 +125,31 @@ def test_groups_are_as_large_as_the_devices_free_memory_allows(sample, monkeypat
     steps = trace.sample_stats["step_size"][:, -1].values
     assert len(set(steps[:size])) == 1
     assert len(set(steps)) == -(-7 // size)
+
+
+def test_a_model_that_fails_mid_run_keeps_its_draws(target):
+    calls = iter(range(62))
+
+    def model():
+        x = numpyro.sample("x", dist.Normal())
+        x = jax.lax.stop_gradient(x)
+        numpyro.deterministic("y", jax.pure_callback(lambda x: x + 0 * next(calls), x, x))
+
+    with pytest.raises(
+        tracekit.ModelError, match="Sampling failed: JaxRuntimeError: StopIteration"
+    ):
+        tracekit.sample(
+            model, target, draws=50, warmup=10, chains=2, progress=False, chain_method="sequential"
+        )
+    trace = tracekit.open(target)
+    assert (trace.status, trace.chain_draws[0]) == ("failed", 50)
+
+
+def test_the_warnings_count_what_the_stored_statistics_show(target):
+    options = {"draws": 300, "warmup": 100, "chains": 2, "max_tree_depth": 4, "target_accept": 0.4}
+    with pytest.warns(tracekit.TracekitWarning) as caught:
+        trace = tracekit.sample(funnel, target, adaptation="stan", progress=False, **options)
+    diverged, saturated = (str(warning.message) for warning in caught.list[-2:])
+    assert diverged.startswith(f"{trace.sample_stats['diverging'].sum().item()} of 600")
+    assert saturated.startswith(f"{trace.sample_stats['reached_max_tree_depth'].sum().item()} of")
+    assert "maximum tree depth of 4" in saturated

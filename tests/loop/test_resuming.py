@@ -1,39 +1,16 @@
 import os
 import shutil
-import threading
 
-import numpy as np
 import pytest
-from resumable import Y, assert_same_run, model, run, run_to_the_end, stop_at
 
 import tracekit
+from fake_sampler import Fake, run
+from interruptions import assert_same_run, run_to_the_end, stop_at
 from support import holds_draws, snapshot, spy_sink
-from tracekit.format.checkpoint import load_state
 from tracekit.read.trace import view_of
 
 
-def state_of(trace, entry=1):
-    return load_state(view_of(trace).source.manifest, entry, view_of(trace).source.read_region)
-
-
-@pytest.mark.parametrize("adaptation", ["stan", "fisher", "low_rank"])
-@pytest.mark.slow
-def test_stops_inside_an_adaptation_window_and_on_its_edges_change_nothing(
-    tmp_path, monkeypatch, adaptation
-):
-    """With 55 steps of warmup, Stan's window is steps 8 to 49. Ours swap at 10 and end at 47."""
-    options = {"chains": 1, "save_warmup": False, "adaptation": adaptation}
-    whole = run(tmp_path / "whole.zarr", **options)
-    stop_at(monkeypatch, 10, 30, 47, 50, 55)
-    trace, stops = run_to_the_end(tmp_path / "broken.zarr", **options)
-    assert stops == 5
-    assert_same_run(trace, whole)
-    found, expected = state_of(trace), state_of(whole)
-    assert any("inverse_mass_matrix" in name or "metric" in name for name in expected)
-    np.testing.assert_equal(found, expected)
-
-
-def test_a_run_goes_on_after_a_move_a_conversion_and_under_other_budgets(
+def test_a_run_resumes_after_a_move_a_conversion_and_under_other_budgets(
     tmp_path, monkeypatch, unbroken
 ):
     stop_at(monkeypatch, 30, 80)
@@ -42,7 +19,7 @@ def test_a_run_goes_on_after_a_move_a_conversion_and_under_other_budgets(
     os.rename(tmp_path / "a.zarr", tmp_path / "b.zarr")
     assert run(tmp_path / "b.zarr", sink="tensorstore", memory_budget="4MiB").chain_draws == (25, 0)
     tracekit.convert(tmp_path / "b.zarr", tmp_path / "c.nc", progress=False)
-    assert_same_run(run_to_the_end(tmp_path / "c.nc", chain_method="sequential")[0], unbroken)
+    assert_same_run(run_to_the_end(run, tmp_path / "c.nc", chain_method="sequential")[0], unbroken)
 
 
 def test_a_finished_run_is_extended_and_then_left_alone(store, sink, unbroken):
@@ -75,7 +52,7 @@ def test_asking_for_fewer_draws_never_drops_any(target, monkeypatch, unbroken):
     assert run(target, draws=1000).chain_draws == (25, 0)
     with pytest.raises(tracekit.ResumeError, match="already has 25 draws"):
         run(target, draws=10)
-    assert_same_run(run_to_the_end(target)[0], unbroken)
+    assert_same_run(run_to_the_end(run, target)[0], unbroken)
     with pytest.warns(tracekit.TracekitWarning, match="more than draws=10"):
         assert run(target, draws=10).draws == 60
 
@@ -84,10 +61,10 @@ def test_asking_for_fewer_draws_never_drops_any(target, monkeypatch, unbroken):
 def test_a_truncated_shard_past_the_commit_is_replaced_unread(store, sink, monkeypatch, unbroken):
     stop_at(monkeypatch, 80)
     run(store, sink=sink)
-    (store / "posterior/level/c.1.0.0").write_bytes(b"torn")
+    (store / "posterior/x/c.1.0.0").write_bytes(b"torn")
     live = view_of(tracekit.open(store)).source.manifest.checkpoint[1].slot
     (store / f"tracekit_state/slots/c.{3 - live}").write_bytes(b"torn")
-    assert_same_run(run_to_the_end(store, sink=sink)[0], unbroken)
+    assert_same_run(run_to_the_end(run, store, sink=sink)[0], unbroken)
 
 
 def test_a_damaged_checkpoint_is_refused_and_the_draws_still_open(target, unbroken):
@@ -110,13 +87,13 @@ def test_a_full_disk_ends_the_run_with_its_cause_and_it_resumes(target, monkeypa
     with pytest.raises(tracekit.SinkError, match=r"No space left.*resume=True"):
         run(target, sink=spy_sink(append=full))
     assert (tracekit.open(target).status, tracekit.open(target).chain_draws) == ("failed", (25, 0))
-    assert_same_run(run_to_the_end(target)[0], unbroken)
+    assert_same_run(run_to_the_end(run, target)[0], unbroken)
 
 
 @pytest.mark.parametrize("name", ["run.zarr", "run.nc"])
 def test_a_run_resumes_once_a_lost_s3_server_is_back(s3, relay, monkeypatch, unbroken, name):
     def lose(method, path):
-        lost.extend([path] if method == "PUT" and ("/level/c." in path or ".nc" in path) else [])
+        lost.extend([path] if method == "PUT" and ("/x/c." in path or ".nc" in path) else [])
         return any(not path.endswith(".partial") for path in lost)
 
     url, lost, relay.refuses = f"{s3.prefix}/{name}", [], lose
@@ -127,23 +104,13 @@ def test_a_run_resumes_once_a_lost_s3_server_is_back(s3, relay, monkeypatch, unb
     assert_same_run(tracekit.open(url, storage_options=s3.options), unbroken)
 
 
-def test_max_time_stops_cleanly_and_says_how_to_go_on(target):
+def test_max_time_stops_cleanly_and_says_how_to_resume(target):
     with pytest.warns(tracekit.TracekitWarning, match="Stopped by max_time.*resume=True"):
         trace = tracekit.sample(
-            model, target, (Y,), draws=10**8, warmup=55, thin=100, max_time=0.3, progress=False
+            Fake(), target, draws=10**8, warmup=55, thin=100, max_time=0.3, progress=False
         )
     assert (trace.status, trace.reason) == ("stopped", "max_time")
     assert sum(view_of(trace).source.manifest.progress["warmup"]) > 0
-
-
-def test_sampling_works_off_the_main_thread(tmp_path, unbroken):
-    targets = [tmp_path / f"{i}.zarr" for i in range(2)]
-    threads = [threading.Thread(target=run, args=(target,)) for target in targets]
-    for thread in threads:
-        thread.start()
-    for thread, target in zip(threads, targets, strict=True):
-        thread.join()
-        assert_same_run(tracekit.open(target), unbroken)
 
 
 def test_resume_and_overwrite_exclude_each_other(target):

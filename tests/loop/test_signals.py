@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 import pytest
-from resumable import after_each_iteration, assert_same_run, run
 
 import tracekit
+from fake_sampler import run
+from interruptions import after_each_iteration, assert_same_run
 from support import ROOT, committed, environment, spy_sink, wait_until
 
 pytestmark = pytest.mark.both
@@ -64,6 +65,18 @@ def test_a_signal_mid_commit_stops_the_run_and_then_reaches_the_users_handler(
 
 
 SLOW_MODEL = """
+import sys, time, tracekit, fake_sampler
+
+def pause(*_):
+    print("transition", flush=True)
+    time.sleep(float(sys.argv[2]))
+
+fake = fake_sampler.Fake(before_iteration=pause)
+tracekit.sample(fake, sys.argv[1], warmup=0, chains=1, resume=True)
+print("carried on")
+"""
+
+SLOW_JAX_MODEL = """
 import sys, time, jax, numpyro, numpyro.distributions as dist, tracekit
 
 def pause(x):
@@ -80,9 +93,18 @@ tracekit.sample(kernel, sys.argv[1], warmup=0, chains=1, resume=True)
 print("carried on")
 """
 
+with_each_sampler = pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(SLOW_MODEL, id="fake"),
+        pytest.param(SLOW_JAX_MODEL, id="JAX", marks=pytest.mark.slow),
+    ],
+)
 
-def test_sigterm_in_a_slow_transition_commits_it_and_ends_the_script(target):
-    with started("-c", SLOW_MODEL, target, "0.5") as process:
+
+@with_each_sampler
+def test_sigterm_in_a_slow_transition_commits_it_and_ends_the_script(target, script):
+    with started("-c", script, target, "0.5") as process:
         for _ in range(2):
             assert process.stdout.readline() == "transition\n"
         process.terminate()
@@ -96,8 +118,9 @@ def test_sigterm_in_a_slow_transition_commits_it_and_ends_the_script(target):
     assert (trace.status, trace.draws) == ("stopped", 2 + out.count("transition"))
 
 
-def test_a_second_ctrl_c_does_not_wait_for_the_transition(target):
-    with started("-c", SLOW_MODEL, target, "600") as process:
+@with_each_sampler
+def test_a_second_ctrl_c_does_not_wait_for_the_transition(target, script):
+    with started("-c", script, target, "600") as process:
         assert process.stdout.readline() == "transition\n"
 
         def interrupt():

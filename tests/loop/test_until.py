@@ -1,16 +1,17 @@
 import itertools
 
-import jax.numpy as jnp
-import numpyro
-import numpyro.distributions as dist
 import pytest
-from regression import run
 
 import tracekit
+from fake_sampler import Fake
 from support import assert_same_bits
 from tracekit.read.trace import view_of
 
 UNTIL = {"until": {"ess": 350, "r_hat": 1.02}, "draws": 5000}
+
+
+def run(target, fake=None, **options):
+    return tracekit.sample(fake or Fake(), target, warmup=20, chains=2, progress=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +43,10 @@ def test_the_end_depends_on_neither_the_budget_nor_interruptions(converged, tmp_
     assert_same_bits(run(tmp_path / "run.nc", **options).posterior, converged.posterior)
 
 
+@pytest.mark.filterwarnings("ignore:The chains have not converged")
 def test_chains_in_two_modes_reach_the_cap_and_are_marked(target):
-    def two_modes():
-        x = numpyro.sample("x", dist.Normal(0, 100))
-        numpyro.factor("modes", -((jnp.abs(x) - 30) ** 2))
-
-    starts = [{"x": -30.0}, {"x": 30.0}]
-    options = {"chains": 2, "warmup": 100, "draws": 250, "initial_values": starts}
     with pytest.warns(tracekit.TracekitWarning, match="unconverged: 'x' has R-hat 1.8"):
-        trace = tracekit.sample(two_modes, target, until={"ess": 100}, progress=False, **options)
+        trace = run(target, Fake(means=(-30, 30)), until={"ess": 100}, draws=250)
     assert (trace.status, trace.reason, trace.draws) == ("complete", "unconverged", 250)
 
 
@@ -58,7 +54,7 @@ def test_a_callback_sees_each_commit_also_of_a_staged_file(s3):
     seen = []
 
     def callback(trace):
-        seen.append((trace.status, trace.draws, trace.posterior["sigma"].values.size))
+        seen.append((trace.status, trace.draws, trace.posterior["x"].values[..., 0].size))
         return trace.posterior  # truthy, but not True
 
     trace = run(f"{s3.prefix}/run.nc", storage_options=s3.options, callback=callback, **UNTIL)
@@ -79,7 +75,7 @@ def test_an_error_in_a_callback_is_raised_as_it_is_and_costs_no_draw(target):
         ({"until": 400}, "must be a dict"),
         ({"until": {"ESS": 400}}, "Did you mean 'ess'"),
         ({"until": {"r_hat": 0.01}}, "above 1"),
-        ({"until": {"var_names": "sigm"}}, "Did you mean 'sigma'"),
+        ({"until": {"var_names": "xx"}}, "Did you mean 'x'"),
         ({"until": {}, "draws": 10**7}, "checking for convergence"),
         ({"callback": 3}, "must be a function"),
     ],
