@@ -47,6 +47,8 @@ class Draw(NamedTuple):
 
 
 class _Tree(NamedTuple):
+    """The whole trajectory so far."""
+
     draw: Draw
     left: Leaf
     right: Leaf
@@ -54,7 +56,7 @@ class _Tree(NamedTuple):
     depth: jax.Array
 
 
-class _Checkpoint(NamedTuple):
+class _SpanStart(NamedTuple):
     """What the U-turn checks need to remember of the first leaf of a span."""
 
     momentum: jax.Array
@@ -63,10 +65,12 @@ class _Checkpoint(NamedTuple):
 
 
 class _Subtree(NamedTuple):
+    """The leaves that one doubling has added so far."""
+
     draw: Draw
     tip: Leaf
     momentum_sum: jax.Array
-    checkpoints: _Checkpoint
+    span_starts: _SpanStart
     """A row for each span that is still open, the longest first."""
 
 
@@ -98,7 +102,7 @@ def transition(
         step = jnp.where(rightwards, step_size, -step_size)
         new = _build_subtree(subtree_key, potential, near, step, energy, tree.depth, max_depth)
         old_span = Span(far.momentum, near.momentum, tree.momentum_sum)
-        new_span = Span(new.checkpoints.momentum[0], new.tip.momentum, new.momentum_sum)
+        new_span = Span(new.span_starts.momentum[0], new.tip.momentum, new.momentum_sum)
         momentum_sum = old_span.total + new_span.total
         turned = _turns(Span(far.momentum, new.tip.momentum, momentum_sum))
         turned |= _turns_at_seam(old_span, new_span)
@@ -129,46 +133,44 @@ def _build_subtree(
 
     def add_leaf(subtree: _Subtree) -> _Subtree:
         so_far, leaf = subtree.draw, _leapfrog(potential, subtree.tip, step)
-        checkpoint = _Checkpoint(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
-        checkpoints = _remember(subtree.checkpoints, checkpoint, so_far.steps)
+        span_start = _SpanStart(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
+        span_starts = _remember(subtree.span_starts, span_start, so_far.steps)
         momentum_sum = subtree.momentum_sum + leaf.momentum
-        turned = _completed_span_turns(checkpoints, so_far.steps, leaf.momentum, momentum_sum)
+        turned = _completed_span_turns(span_starts, so_far.steps, leaf.momentum, momentum_sum)
         energy = _energy(leaf)
         error = jnp.where(jnp.isnan(energy - first_energy), jnp.inf, energy - first_energy)
         acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
         new = Draw(leaf.point, energy, -error, acceptance, one, error > MAX_ENERGY_ERROR, turned)
         chance = jax.random.uniform(jax.random.fold_in(key, so_far.steps), dtype=step.dtype)
         is_chosen = chance < jax.nn.sigmoid(new.log_weight - so_far.log_weight)
-        return _Subtree(_merge(so_far, new, is_chosen), leaf, momentum_sum, checkpoints)
+        return _Subtree(_merge(so_far, new, is_chosen), leaf, momentum_sum, span_starts)
 
     zero, no = jnp.zeros_like(step), jnp.array(False)
     empty = Draw(near.point, first_energy, zero - jnp.inf, zero, jnp.zeros((), int), no, no)
     rows = jnp.zeros((max(max_depth - 1, 1), near.momentum.size), step.dtype)
-    seed = _Subtree(empty, near, jnp.zeros_like(near.momentum), _Checkpoint(rows, rows, rows))
+    seed = _Subtree(empty, near, jnp.zeros_like(near.momentum), _SpanStart(rows, rows, rows))
     return lax.while_loop(grows, add_leaf, seed)
 
 
-def _remember(checkpoints: _Checkpoint, checkpoint: _Checkpoint, number: jax.Array) -> _Checkpoint:
+def _remember(span_starts: _SpanStart, span_start: _SpanStart, number: jax.Array) -> _SpanStart:
     """Keep leaf `number`, counted from 0, if it is even: only those begin a span."""
 
-    def keep(checkpoints: _Checkpoint) -> _Checkpoint:
+    def keep(span_starts: _SpanStart) -> _SpanStart:
         row = lax.population_count(number >> 1)
-        return _Checkpoint(
-            *(a.at[row].set(b) for a, b in zip(checkpoints, checkpoint, strict=True))
-        )
+        return _SpanStart(*(a.at[row].set(b) for a, b in zip(span_starts, span_start, strict=True)))
 
-    kept: _Checkpoint = lax.cond(number % 2 == 0, keep, lambda same: same, checkpoints)
+    kept: _SpanStart = lax.cond(number % 2 == 0, keep, lambda same: same, span_starts)
     return kept
 
 
 def _completed_span_turns(
-    checkpoints: _Checkpoint, number: jax.Array, momentum: jax.Array, momentum_sum: jax.Array
+    span_starts: _SpanStart, number: jax.Array, momentum: jax.Array, momentum_sum: jax.Array
 ) -> jax.Array:
     """Test the spans that end at leaf `number`: one for each trailing 1 of its binary digits."""
     shortest = lax.population_count(number >> 1)
 
-    def ending_here(level: jax.Array) -> tuple[Span, _Checkpoint]:
-        start = _Checkpoint(*(rows[shortest - level] for rows in checkpoints))
+    def ending_here(level: jax.Array) -> tuple[Span, _SpanStart]:
+        start = _SpanStart(*(rows[shortest - level] for rows in span_starts))
         return Span(start.momentum, momentum, momentum_sum - start.sum_before), start
 
     def seam_turns(level: jax.Array) -> jax.Array:
@@ -197,11 +199,13 @@ def _turns_at_seam(earlier: Span, later: Span) -> jax.Array:
 
 
 def _turns(span: Span) -> jax.Array:
+    """Return whether a span makes a U-turn, by Betancourt's generalised criterion."""
     displacement = span.total - (span.first + span.last) / 2
     return (_dot(displacement, span.first) <= 0) | (_dot(displacement, span.last) <= 0)
 
 
 def _leapfrog(potential: Potential, leaf: Leaf, step: jax.Array) -> Leaf:
+    """Take one leapfrog step."""
     momentum = leaf.momentum - step / 2 * leaf.point.gradient
     position = leaf.point.position + step * momentum
     point = Point(position, *jax.value_and_grad(potential)(position))
@@ -222,14 +226,16 @@ def _merge(old: Draw, new: Draw, is_chosen: jax.Array) -> Draw:
 
 
 def _energy(leaf: Leaf) -> jax.Array:
+    """Return the potential plus the kinetic energy."""
     return leaf.point.potential + _dot(leaf.momentum, leaf.momentum) / 2
 
 
 def _where(condition: jax.Array, if_true: T, if_false: T) -> T:
+    """Choose between two trees of arrays."""
     chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
     return chosen
 
 
 def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    """A GPU would otherwise round float32 to ten bits when chains are vectorized."""
+    """Multiply at full precision. A GPU would round to ten bits when chains are vectorized."""
     return jnp.dot(left, right, precision=lax.Precision.HIGHEST)

@@ -1,4 +1,4 @@
-"""What the user asked of a run, checked and in one form."""
+"""The arguments of `tracekit.sample` that go to the sampler, checked and in one form."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,14 @@ from tracekit.schema import MAX_CHAINS
 from tracekit.validation import mapping, names_of, real_between, suggestion, whole_number
 
 MAX_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
-_DEEPEST_TREE = 30
+MAX_TREE_DEPTH = 30
+ADAPTATIONS = ("auto", "stan", "fisher", "low_rank")
+CHAIN_METHODS = ("auto", "parallel", "sequential", "vectorized")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How long to sample, and how. `choices` replaces "auto" once the model is known."""
+    """How long to sample, and how. The sampler replaces "auto" once it knows the model."""
 
     draws: int
     warmup: int
@@ -32,6 +34,7 @@ class Settings:
     """How many chains advance together."""
 
     def __post_init__(self) -> None:
+        method = "vectorized" if self.chain_method == "vectorised" else self.chain_method
         draws = whole_number("draws", self.draws, 1, MAX_ITERATIONS)
         vars(self).update(
             draws=draws,
@@ -42,20 +45,13 @@ class Settings:
             save_warmup=bool(self.save_warmup),
             log_likelihood=bool(self.log_likelihood),
             pool_adaptation=bool(self.pool_adaptation),
-            adaptation=_choice(
-                "adaptation", self.adaptation, ["auto", "stan", "fisher", "low_rank"], {}
-            ),
-            chain_method=_choice(
-                "chain_method",
-                self.chain_method,
-                ["auto", "parallel", "sequential", "vectorized"],
-                {"vectorised": "vectorized"},
-            ),
+            adaptation=_choice("adaptation", self.adaptation, ADAPTATIONS),
+            chain_method=_choice("chain_method", method, CHAIN_METHODS),
         )
         if self.group_size is not None:
             vars(self)["group_size"] = whole_number("group_size", self.group_size, 1)
         if self.precision is not None:
-            _choice("precision", self.precision, ["float32", "float64"], {})
+            _choice("precision", self.precision, ("float32", "float64"))
 
     def to_record(self) -> dict[str, object]:
         """Return the settings as they are stored in `Manifest.run`."""
@@ -106,7 +102,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Nuts:
-    """The settings that go to NumPyro's NUTS."""
+    """The settings of NUTS, which mean what they do in NumPyro."""
 
     target_accept: float = 0.8
     max_tree_depth: int | tuple[int, int] = 10
@@ -121,7 +117,7 @@ class Nuts:
         depth = self.max_tree_depth
         pair = isinstance(depth, tuple | list) and len(depth) == 2
         given: Any = depth if pair else [depth]
-        depths = tuple(whole_number("max_tree_depth", d, 1, _DEEPEST_TREE) for d in given)
+        depths = tuple(whole_number("max_tree_depth", d, 1, MAX_TREE_DEPTH) for d in given)
         vars(self).update(
             target_accept=real_between("target_accept", self.target_accept, 0, 1),
             max_tree_depth=depths if pair else depths[0],
@@ -144,7 +140,7 @@ class Nuts:
             )
 
     def changed(self) -> list[str]:
-        """The names of the settings that are not at their defaults."""
+        """Return the names of the settings that are not at their defaults."""
         values = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]
         return [
             name
@@ -158,9 +154,9 @@ class Contents:
     """What to store, and how to label it."""
 
     var_names: Sequence[str] | None
-    coords: Mapping[str, Any]
-    dims: Mapping[str, Any]
-    attrs: Mapping[str, Any]
+    coords: Mapping[str, object]
+    dims: Mapping[str, object]
+    attrs: Mapping[str, object]
 
     def __post_init__(self) -> None:
         vars(self)["var_names"] = names_of("var_names", self.var_names)
@@ -168,11 +164,13 @@ class Contents:
 
 @dataclass(frozen=True)
 class Request:
+    """A model with its arguments, and all that the user asked of its sampler."""
+
     model: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     initial_values: Any
-    """None, or after checking a list with one dict for each chain."""
+    """Once it is checked, this is None or a list with one dict for each chain."""
     settings: Settings
     nuts: Nuts
     contents: Contents
@@ -204,7 +202,8 @@ def replay_request(model: Any, args: Any, kwargs: Any) -> Request:
     return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}))
 
 
-def _choice(name: str, value: Any, known: list[str], aliases: Mapping[str, str]) -> str:
-    if not isinstance(value, str) or value not in (*known, *aliases):
-        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, [*known, *aliases])}")
-    return aliases.get(value, value)
+def _choice(name: str, value: object, known: Sequence[str]) -> str:
+    """Return a setting's value, or refuse it with the nearest of those that are known."""
+    if not isinstance(value, str) or value not in known:
+        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, known)}")
+    return value
