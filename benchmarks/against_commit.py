@@ -1,4 +1,4 @@
-"""This tree beside an earlier commit, in turns: each sink's speed, and outer's time and memory.
+"""This tree beside an earlier commit, in turns: the sinks' speed, and whole runs' time and memory.
 
 python benchmarks/against_commit.py 9618ee1
 """
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -29,10 +30,10 @@ def sink_speeds(scratch):
     return {f"{sink}, MiB/s": row["MiB/s"] for sink, row in speeds.items() if sink != "plain"}
 
 
-def outer(scratch):
+def whole_run(workload, scratch):
     with tempfile.TemporaryDirectory(dir=scratch) as empty_cache:
-        row = compare.run_once("tracekit-cold", "outer", compare.CASES["outer"][0], empty_cache)
-    return {"outer, s": row["seconds"], "outer, peak MiB": row["peak_mib"]}
+        row = compare.run_once("tracekit-cold", workload, compare.CASES[workload][0], empty_cache)
+    return {f"{workload}, s": row["seconds"], f"{workload}, peak MiB": row["peak_mib"]}
 
 
 def main():
@@ -47,7 +48,7 @@ def main():
         for tree in trees.values():
             packages = [f"{tree}/tracekit", f"{tree}/plugins"]
             subprocess.run([sys.executable, "-m", "compileall", "-q", *packages], check=True)
-        for measure in (sink_speeds, outer):
+        for measure in (sink_speeds, partial(whole_run, "outer"), partial(whole_run, "logistic")):
             rows = {name: [] for name in trees}
             for repeat in range(options.repeats):
                 for name in sorted(trees, reverse=repeat % 2):  # neither always goes first
