@@ -65,6 +65,7 @@ SECTIONS = [
         "TraceSink ConcurrentSink SwappingSink EditableSink SinkInfo hookimpl note_progress "
         "Target Layout ArraySpec Manifest Block Piece Region split_region",
     ),
+    ("Helpers for adapters", "See [Writing an adapter](adapters.md).", "tracekit.sinkkit", ""),
     ("Testing an adapter", "See [Conformance](conformance.md).", "tracekit_conformance", ""),
 ]
 

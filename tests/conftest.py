@@ -88,10 +88,10 @@ def s3(s3_port, tmp_path, monkeypatch):
 @pytest.fixture
 def relay(s3_port, monkeypatch):
     """With the pauses between retries cut short."""
-    monkeypatch.setattr("tracekit_zarr.remote._PAUSES", (0.01,) * 3)
+    monkeypatch.setattr("tracekit.sinkkit.remote.RETRY_PAUSES", (0.01,) * 3)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     quick = {"max_retries": 6, "initial_delay": "1ms", "max_delay": "2ms"}
-    monkeypatch.setattr("tracekit_tensorstore.kvstore._RETRIES", quick)
+    monkeypatch.setattr("tracekit_tensorstore.kvstore.RETRIES", quick)
     with s3_server.relay(s3_port) as server:
         yield server

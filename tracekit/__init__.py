@@ -1,5 +1,8 @@
 """Run and store large MCMC in fixed memory. The names listed here are the whole public API."""
 
+import importlib
+import typing
+
 from tracekit.analysis.derived import log_likelihood, posterior_predictive
 from tracekit.analysis.loo import loo
 from tracekit.analysis.report import report
@@ -84,3 +87,14 @@ __all__ = [
     "summary",
     "verify",
 ]
+
+
+if typing.TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
+    from tracekit import sinkkit as sinkkit
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import `tracekit.sinkkit` on first use, as only adapters need it."""
+        if name == "sinkkit":
+            return importlib.import_module("tracekit.sinkkit")
+        raise AttributeError(f"module 'tracekit' has no attribute {name!r}")

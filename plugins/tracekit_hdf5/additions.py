@@ -3,67 +3,95 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 
-from tracekit import Layout, TracekitWarning, note_progress
+from tracekit import Layout, Region, TracekitWarning, note_progress, sinkkit
 from tracekit_hdf5 import structure
-from tracekit_zarr.metadata import json_value
-from tracekit_zarr.user_data import (
-    coordinates_attribute,
-    copy_variables,
-    open_lazily,
-    outgrown_dimension,
-)
+from tracekit_hdf5.tracefile import TraceFile
 
 if TYPE_CHECKING:
     import xarray as xr
 
 # These refer to other objects of one file, or number its dimensions.
 _LINK_ATTRS = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
-_STRUCTURE_ATTRS = {*_LINK_ATTRS, "CLASS", "NAME", "_NCProperties", "_tracekit_first_checksum"}
-_XARRAYS_ATTRS = {"coordinates", "_FillValue"}
+_STRUCTURE_ATTRS = {*_LINK_ATTRS, "CLASS", "NAME", "_NCProperties", structure.FIRST_CHECKSUM}
+_XARRAY_ATTRS = {"coordinates", "_FillValue"}
 
 
-def added_groups(file: h5py.File, layout: Layout) -> list[str]:
-    """List the added groups, each after its parent."""
-    objects = (each for top in added_objects(file, layout) for each in with_descendants(top))
-    return [each.name.lstrip("/") for each in objects if isinstance(each, h5py.Group)]
+class AdditionsReader(ABC):
+    """The three methods of `tracekit.EditableSink` that only read, for a local or a remote file."""
+
+    @abstractmethod
+    def current_file(self) -> TraceFile | None:
+        """Return the file that holds the trace, if there is one."""
+
+    def added_groups(self) -> list[str]:
+        """List the added groups, each after its parent."""
+        if (trace := self.current_file()) is None:
+            return []
+        with trace.open_h5() as file:
+            nodes = with_descendants(added_nodes(file, trace.layout))
+            return [node.name.lstrip("/") for node in nodes if isinstance(node, h5py.Group)]
+
+    def added_attrs(self, group: str) -> dict[str, dict[str, object]]:
+        """Read the attributes that a group (under "") and its arrays have beyond the layout's."""
+        found: dict[str, dict[str, object]] = {}
+        if (trace := self.current_file()) is not None:
+            with trace.open_h5() as file:
+                for name, (node, keys) in _added_keys(file, trace.layout, group).items():
+                    found[name] = {
+                        k: _decoded(node.attrs[k]) for k in keys if k not in _XARRAY_ATTRS
+                    }
+        return {name: attrs for name, attrs in found.items() if attrs}
+
+    def added_variables(self, group: str) -> "xr.Dataset | None":
+        """Open the added variables of a group lazily, in a file object of their own."""
+        if (trace := self.current_file()) is None:
+            return None
+        with trace.open_h5() as file:
+            added = added_children(file, trace.layout, group)
+            if not any(isinstance(node, h5py.Dataset) for node in added):
+                return None
+        own = [array.name for array in trace.layout.arrays if array.group == group]
+        options = {"group": group or None, "drop_variables": own, "phony_dims": "sort"}
+        return sinkkit.open_added_variables(trace.reopen(), engine="h5netcdf", **options)
 
 
-def added_objects(file: h5py.File, layout: Layout) -> Iterator[Any]:
-    """Yield what was added directly to the root or to one of the trace's own groups."""
-    for group in ("", *layout.groups):
-        yield from _added_children(file, layout, group)
+def added_nodes(file: h5py.File, layout: Layout) -> list[h5py.HLObject]:
+    """List what was added directly to the root or to one of the trace's own groups."""
+    return [node for group in ("", *layout.groups) for node in added_children(file, layout, group)]
 
 
-def added_attrs(file: h5py.File, layout: Layout, group: str) -> dict[str, dict[str, Any]]:
-    """Read the attributes that a group, under "", and its arrays have beyond the layout's."""
-    found = {}
-    for name, (node, keys) in _added_keys(file, layout, group).items():
-        attrs = {key: _decoded(node.attrs[key]) for key in keys if key not in _XARRAYS_ATTRS}
-        if attrs:
-            found[name] = attrs
-    return found
+def added_children(file: h5py.File, layout: Layout, group: str) -> list[h5py.HLObject]:
+    """List what was added directly to one group."""
+    own = {array.name for array in layout.arrays if array.group == group}
+    if not group:
+        own = {*structure.own_names(file), *layout.groups}
+    node = file.get(group or "/", {})
+    return [node[name] for name in node if name not in own and _is_hard_link(node, name)]
 
 
-def added_variables(
-    file: h5py.File, layout: Layout, group: str, reopen: Callable[[], IO[bytes]]
-) -> "xr.Dataset | None":
-    """Open the added variables of a group lazily, in a file object of their own."""
-    if not any(isinstance(each, h5py.Dataset) for each in _added_children(file, layout, group)):
-        return None
-    own = [array.name for array in layout.arrays if array.group == group]
-    options = {"group": group or None, "drop_variables": own, "phony_dims": "sort"}
-    return open_lazily(reopen(), engine="h5netcdf", **options)
+def with_descendants(tops: Iterable[h5py.HLObject]) -> list[h5py.HLObject]:
+    """List these nodes and all below them, under each of their names, but never round a cycle."""
+    nodes = []
+    for top in tops:
+        found, entered = [top], set()
+        for node in found:
+            if isinstance(node, h5py.Group) and node.id not in entered:
+                entered.add(node.id)
+                found += [node[name] for name in node if _is_hard_link(node, name)]
+        nodes += found
+    return nodes
 
 
 def copy_attrs_and_links(old: h5py.File, layout: Layout, new: h5py.File) -> None:
-    """Copy what else was added to the trace's own nodes, to those that `new` has too."""
+    """Copy the attributes and links added to the trace's own nodes, where `new` has them too."""
     for group in ("", *layout.groups):
         for node, keys in _added_keys(old, layout, group).values():
             if node.name in new:
@@ -71,13 +99,13 @@ def copy_attrs_and_links(old: h5py.File, layout: Layout, new: h5py.File) -> None
                 _copy_links(node, new)
 
 
-def copy_objects(objects: Iterable[Any], new: h5py.File) -> None:
+def copy_nodes(tops: Iterable[h5py.HLObject], new: h5py.File) -> None:
     """Copy groups and datasets to the same paths in `new`, with their netCDF dimensions.
 
     HDF5's own copy would leave references and the fill value of text pointing into the old file.
     """
-    nodes = [each for top in objects if top.parent.name in new for each in with_descendants(top)]
-    copies: dict[Any, str] = {}
+    nodes = with_descendants(top for top in tops if top.parent.name in new)
+    copies: dict[object, str] = {}
     for node in nodes:
         if node.id in copies:  # a second hard link to it
             new[node.name] = new[copies[node.id]]
@@ -100,82 +128,74 @@ def copy_objects(objects: Iterable[Any], new: h5py.File) -> None:
                 new[dataset.name].dims[axis].attach_scale(_same_dimension(scale, new))
 
 
-def store_additions(
+def store(
     path: Path,
     group: str,
-    attrs: Mapping[str, Mapping[str, Any]],
+    attrs: Mapping[str, Mapping[str, object]],
     variables: "xr.Dataset | None",
     block_bytes: int,
 ) -> None:
     """Add to a file in place. That is not safe against a crash, so it is for a new copy only."""
-    attrs = {**attrs, "": {**attrs.get("", {}), **coordinates_attribute(variables)}}
-    with h5py.File(path, "r+", locking=False) as file:
-        if group and group not in file:
-            file.create_group(group, track_order=True)
-        for name, added in attrs.items():
-            if (node := file.get(f"/{group}/{name}")) is not None:
-                node.attrs.update({key: _netcdf_value(value) for key, value in added.items()})
-    if variables is not None:
-        _write_variables(path, group, variables, block_bytes)
-
-
-def _write_variables(path: Path, group: str, variables: "xr.Dataset", block_bytes: int) -> None:
     import h5netcdf
 
-    def write_whole(dataset: "xr.Dataset") -> None:
+    def write_attrs(name: str, added: dict[str, object]) -> None:
+        with structure.edit(path) as file:
+            if group and group not in file:
+                file.create_group(group, track_order=True)
+            if (node := file.get(f"/{group}/{name}")) is not None:
+                node.attrs.update(added)
+
+    def write_dataset(dataset: "xr.Dataset") -> None:
         wider = {name: {"dtype": "f4"} for name, v in dataset.items() if v.dtype == "f2"}
-        with path.open("r+b") as handle:  # by its path, HDF5 would want a lock
+        with path.open("r+b") as handle:  # given a path, HDF5 would want a lock
             dataset.to_netcdf(handle, "a", group=group or None, engine="h5netcdf", encoding=wider)
 
-    class Array:
-        def __init__(self, name: str, variable: Any, chunks: tuple[int, ...]) -> None:
-            self._path = f"/{group}/{name}"
-            with h5netcdf.File(path, "a", locking=False) as file:
-                node = file[group] if group else file
-                node.dimensions.update(
-                    {
-                        dim: size
-                        for dim, size in variable.sizes.items()
-                        if dim not in node.dimensions
-                    }
-                )
-                dtype = structure.netcdf_dtype(variable.dtype)
-                created = node.create_variable(name, variable.dims, dtype, chunks=chunks)
-                created.attrs.update(variable.attrs)
-                if variable.dtype == bool:
-                    created.attrs["dtype"] = "bool"
+    def create_array(
+        name: str, variable: "xr.Variable[Any, Any]", chunks: tuple[int, ...]
+    ) -> Callable[[Region, np.ndarray], None]:
+        dtype = structure.netcdf_dtype(variable.dtype)
+        with h5netcdf.File(path, "a", locking=False) as file:
+            node = file[group] if group else file
+            new_dims = {dim: n for dim, n in variable.sizes.items() if dim not in node.dimensions}
+            node.dimensions.update(new_dims)
+            created = node.create_variable(name, variable.dims, dtype, chunks=chunks)
+            created.attrs.update(variable.attrs)
+            if variable.dtype == bool:
+                created.attrs["dtype"] = "bool"
 
-        def __setitem__(self, region: Any, values: Any) -> None:
-            with h5py.File(path, "r+", locking=False) as file:
-                file[self._path][region] = values.astype(file[self._path].dtype, copy=False)
+        def write(region: Region, values: np.ndarray) -> None:
+            with structure.edit(path) as file:
+                file[f"/{group}/{name}"][region] = values.astype(dtype, copy=False)
 
-    copy_variables(variables, block_bytes, _netcdf_value, write_whole, Array)
+        return write
 
-
-def _added_children(file: h5py.File, layout: Layout, group: str) -> Iterator[Any]:
-    own = {array.name for array in layout.arrays if array.group == group}
-    if not group:
-        own = {*structure.own_names(file), *layout.groups}
-    node = file.get(group or "/", {})
-    for name in (name for name in node if name not in own):
-        if _is_hard_link(node, name):
-            yield node[name]
+    sinkkit.copy_additions(
+        attrs,
+        variables,
+        block_bytes,
+        write_attrs=write_attrs,
+        write_dataset=write_dataset,
+        create_array=create_array,
+        encode_attr=_netcdf_value,
+    )
 
 
-def _added_keys(file: h5py.File, layout: Layout, group: str) -> dict[str, tuple[Any, list[str]]]:
-    """For a group, under "", and for the layout's arrays in it: the node and its added keys."""
-    own: dict[str, Mapping[str, Any]] = {"": layout.attrs if group in ("", *layout.groups) else {}}
+def _added_keys(
+    file: h5py.File, layout: Layout, group: str
+) -> dict[str, tuple[h5py.HLObject, list[str]]]:
+    """Return a group (under "") and the layout's arrays in it, each with its added attributes."""
+    own = {"": layout.attrs if group in ("", *layout.groups) else {}}
     own |= {a.name: {**a.attrs, "dtype": "bool"} for a in layout.arrays if a.group == group}
     found = {}
     for name, ours in own.items():
         if (node := file.get(f"/{group}/{name}")) is not None:
-            keys = (key for key in node.attrs if key not in _STRUCTURE_ATTRS)
-            changed = [k for k in keys if not np.array_equal(node.attrs[k], ours.get(k))]  # type: ignore[arg-type]
-            found[name] = node, changed
+            unchanged = {k for k, value in ours.items() if np.array_equal(node.attrs.get(k), value)}
+            found[name] = node, [k for k in node.attrs if k not in _STRUCTURE_ATTRS | unchanged]
     return found
 
 
-def _copy_attrs(node: Any, keys: Iterable[str], new: h5py.File) -> None:
+def _copy_attrs(node: h5py.HLObject, keys: Iterable[str], new: h5py.File) -> None:
+    """Copy these attributes to the node at the same path in `new`."""
     for key in keys:
         old = node.attrs.get_id(key)
         _warn_of_references(f"the attribute {key!r} of {node.name}", old.dtype)
@@ -191,41 +211,35 @@ def _copy_attrs(node: Any, keys: Iterable[str], new: h5py.File) -> None:
         copy.write(content, stored_type)
 
 
-def _copy_links(node: Any, new: h5py.File) -> None:
-    for name in node if isinstance(node, h5py.Group) else ():
-        if not isinstance(link := node.get(name, getlink=True), h5py.HardLink):
-            new[node.name][name] = link
+def _copy_links(node: h5py.HLObject, new: h5py.File) -> None:
+    """Copy a group's soft and external links to the group at the same path in `new`."""
+    if isinstance(node, h5py.Group):
+        for name in node:
+            if not _is_hard_link(node, name):
+                new[node.name][name] = node.get(name, getlink=True)
 
 
-def _warn_of_references(what: str, dtype: np.dtype[Any]) -> None:
+def _warn_of_references(what: str, dtype: np.dtype) -> None:
+    """Warn if this dtype is HDF5's object reference, which points into the old file."""
     if h5py.check_ref_dtype(dtype):
         message = f"The HDF5 references in {what!r} no longer hold, as the file was rebuilt."
         warnings.warn(message, TracekitWarning, stacklevel=1)
 
 
-def with_descendants(top: Any) -> list[Any]:
-    """List a node and all below it, under each of their names. Each group is entered once."""
-    found, entered = [top], set()
-    for node in found:
-        if isinstance(node, h5py.Group) and node.id not in entered:
-            entered.add(node.id)
-            found += [node[name] for name in node if _is_hard_link(node, name)]
-    return found
-
-
 def _is_hard_link(group: h5py.Group, name: str) -> bool:
+    """Return whether a name is a real member of a group, rather than a soft or external link."""
     return isinstance(group.get(name, getlink=True), h5py.HardLink)
 
 
-def _same_dimension(scale: Any, new: h5py.File) -> Any:
-    """Find a dimension in `new`. If the trace has changed its length, make one of the old."""
+def _same_dimension(scale: h5py.Dataset, new: h5py.File) -> h5py.Dataset:
+    """Find a dimension in `new`. If its length has changed, make one such as `draw_100`."""
     path = scale.name
     if path not in new or new[path].shape != scale.shape:
-        path = outgrown_dimension(path, len(scale))
+        path = f"{path}_{len(scale)}"
     return new[path] if path in new else structure.bare_dimension(new, path, len(scale))
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(value: object) -> object:
     """Return an attribute as netCDF's readers do, to whom a number is an array of one."""
     if isinstance(value, h5py.Empty):
         return ""
@@ -236,11 +250,10 @@ def _decoded(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _netcdf_value(value: Any) -> Any:
+def _netcdf_value(value: object) -> object:
     """Keep numbers, text and flat lists of either. netCDF holds all else only as JSON text."""
-    plain = json_value(value)
-    items = plain if isinstance(plain, list) else [plain]
+    items = value if isinstance(value, list) else [value]
     kinds = {type(item) for item in items}
     if kinds == {str} or (kinds and kinds <= {int, float} and np.array(items).dtype != object):
-        return plain
-    return json.dumps(plain, ensure_ascii=False)
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -8,36 +8,29 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import fsspec
-from numpy.typing import NDArray
+import numpy as np
 
-from tracekit import (
-    ArraySpec,
-    Block,
-    InputError,
-    Layout,
-    Manifest,
-    Region,
-    SinkError,
-    Target,
-    TargetError,
-    note_progress,
-)
-from tracekit_hdf5.reading import OpenTrace, ReadsAdditions
+import tracekit
+from tracekit import ArraySpec, Block, Layout, Manifest, Region, Target, note_progress
+from tracekit.sinkkit import retry, s3_checksum_options
+from tracekit_hdf5.additions import AdditionsReader
 from tracekit_hdf5.sink import HDF5Sink
 from tracekit_hdf5.tracefile import TraceFile
-from tracekit_zarr.remote import body_checksum, retry
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_PART_BYTES = 8 * 2**20
+_MIN_PART_BYTES = 8 * 2**20
+_MAX_PARTS = 9000  # S3 takes at most 10,000 parts in one upload
 
 
 class _RemoteFile:
-    def __init__(self, fs: Any, path: str) -> None:
+    """A remote file as read-only `Storage`."""
+
+    def __init__(self, fs: fsspec.AbstractFileSystem, path: str) -> None:
         self._fs, self._path = fs, path
         self.handle = fs.open(path, "rb", block_size=2**16)
 
@@ -48,91 +41,84 @@ class _RemoteFile:
         raise OSError("a remote file is written only by uploading it whole")
 
     def sync(self) -> None:
-        """Nothing is ever written."""
+        """Do nothing, as nothing is ever written."""
 
 
-class _Progress(fsspec.Callback):  # type: ignore[misc]
-    """fsspec may call this on a thread of its own."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._context = contextvars.copy_context()
-
-    def call(self, *_: Any, **__: Any) -> None:
-        self._context.copy().run(note_progress)
-
-
-class StagedSink(ReadsAdditions):
-    """Commits are durable on the local disk only, until `finalize` uploads the file."""
+class StagedSink(AdditionsReader):
+    """A trace at a URL. Commits are durable on the local disk only, until `finalize` uploads it."""
 
     def __init__(self, target: Target, writable: bool) -> None:
         if target.sink_options.keys() - {"staging_dir"}:
-            raise InputError(
+            raise tracekit.InputError(
                 "For a URL, the hdf5 sink's only entry in sink_options is staging_dir."
             )
-        self._target = target
-        self._fs, self._remote_path = fsspec.core.url_to_fs(
-            target.location, **target.storage_options
-        )
-        self._remote: tuple[Any, TraceFile] | None = None
+        self._target, options = target, target.storage_options
+        self._fs, self._remote_path = fsspec.core.url_to_fs(target.location, **options)
+        self._remote: TraceFile | None = None
+        self._remote_version: object = None
         # Not the temporary folder, which may be memory, and may not outlast a reboot.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tracekit")
-        options = {**target.storage_options, **target.storage_options.get("client_kwargs", {})}
-        endpoint = options.get("endpoint_url")
+        endpoint = {**options, **options.get("client_kwargs", {})}.get("endpoint_url")
         name = hashlib.sha256(f"{target.location} {endpoint}".encode()).hexdigest()[:16] + ".nc"
         self._staged = Path(target.sink_options.get("staging_dir", cache), name)
         self._local = HDF5Sink(target, True, self._staged) if writable else None
-        self._replacing = False
-        self._replaces: Any = None
-        """The version of the remote file that an upload may replace."""
-        self._as_downloaded = False
+        self._is_writing = False
+        self._replaced_version: object = None  # the only version that the upload may replace
+        self._is_unchanged_download = False
 
     def manifest(self) -> Manifest | None:
-        if self._local is None or not (self._replacing or self._staged_is_latest(self._local)):
+        """Read the manifest of the staged file if that is the latest, or else of the remote one."""
+        if (local := self._local_if_latest()) is None:
             return self._remote_manifest()
-        staged = self._local.manifest()
+        staged = local.manifest()
         if staged and staged.status == "complete":  # its upload failed, or was killed
             return dataclasses.replace(staged, status="stopped")
         return staged
 
     def declare(self, layout: Layout) -> None:
+        """Declare the arrays in the staged file."""
         self._writer().declare(layout)
 
     def append(self, block: Block) -> None:
+        """Append to the staged file."""
         self._writer().append(block)
 
     def commit(self, manifest: Manifest) -> None:
+        """Commit in the staged file."""
         self._writer().commit(manifest)
-        self._as_downloaded = False
+        self._is_unchanged_download = False
 
     def finalize(self, manifest: Manifest) -> None:
+        """Finalize the staged file, upload it, and remove it."""
         self._writer().finalize(manifest)
-        self._as_downloaded = False
+        self._is_unchanged_download = False
         try:
-            if not (overtaken := self._version() != self._replaces):
+            if is_ours := self._version() == self._replaced_version:
                 retry(self._upload)
         except Exception as error:
-            raise SinkError(
+            raise tracekit.SinkError(
                 f"The upload failed ({type(error).__name__}). The trace is kept at {self._staged}"
             ) from error
-        if overtaken:
-            raise TargetError(
+        if not is_ours:
+            raise tracekit.TargetError(
                 f"Another writer has replaced it. This trace is kept at {self._staged}"
             )
         self._writer().discard()
-        self._replacing = False
+        self._is_writing = False
 
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
-        if self._local and (self._replacing or self._staged_is_latest(self._local)):
-            return self._local.read(array, region)
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Return one region of whichever file is the latest."""
+        if local := self._local_if_latest():
+            return local.read(array, region)
         if self._remote is None:
             self._remote_manifest()
         if self._remote is None:
-            raise TargetError(f"There is no trace at {self._target}. Check the path.")
-        return self._remote[1].read(array, region)
+            raise tracekit.TargetError(f"There is no trace at {self._target}. Check the path.")
+        return self._remote.read(array, region)
 
     def clear(self) -> None:
-        self._replaces, self._replacing = None, True
+        """Remove both the staged file and the remote one."""
+        self._replaced_version, self._is_writing = None, True
         self._writer().discard()
         # Find out now, not after the run, whether the upload will be allowed.
         probe = self._remote_path + ".partial"
@@ -142,57 +128,66 @@ class StagedSink(ReadsAdditions):
                 retry(self._fs.rm_file, path)
 
     def close(self) -> None:
+        """Close the staged file, and remove it if it is only a copy of the remote one."""
         if self._local is not None:
-            if self._as_downloaded:
+            if self._is_unchanged_download:
                 self._local.discard()
-                self._as_downloaded = False
+                self._is_unchanged_download = False
             self._local.close()
 
     def store_additions(
         self,
         group: str,
-        attrs: Mapping[str, Mapping[str, Any]],
+        attrs: Mapping[str, Mapping[str, object]],
         variables: "xr.Dataset | None",
         block_bytes: int,
     ) -> None:
+        """Add attributes and variables to the staged file."""
         self._writer().store_additions(group, attrs, variables, block_bytes)
 
-    def open_trace(self) -> OpenTrace | None:
-        if self._local and (self._replacing or self._staged_is_latest(self._local)):
-            return self._local.open_trace()
-        manifest = self._remote_manifest()
-        if manifest is None or self._remote is None:
-            return None
-        reopen = functools.partial(self._fs.open, self._remote_path)
-        return OpenTrace(self._remote[1], manifest.layout, reopen)
+    def current_file(self) -> TraceFile | None:
+        """Return whichever file is the latest."""
+        if local := self._local_if_latest():
+            return local.current_file()
+        return self._remote if self._remote_manifest() else None
 
     def _writer(self) -> HDF5Sink:
+        """Return the staged file's sink. The first call downloads a newer remote file."""
         assert self._local is not None, "the sink was opened for reading"
-        if not self._replacing:
-            if not self._staged_is_latest(self._local) and self._remote_manifest() is not None:
+        if not self._is_writing:
+            if not self._local_if_latest() and self._remote_manifest() is not None:
                 partial = self._staged.with_suffix(".download")
-                retry(self._fs.get_file, self._remote_path, str(partial), callback=_Progress())
+                context = contextvars.copy_context()  # fsspec may call back on another thread
+                progress = fsspec.Callback(hooks={"": lambda *_: context.copy().run(note_progress)})
+                retry(self._fs.get_file, self._remote_path, str(partial), callback=progress)
                 os.replace(partial, self._staged)
                 self._local.manifest()  # lets go of any stale file that it had open
-                self._as_downloaded = True
-            self._replaces, self._replacing = self._version(), True
+                self._is_unchanged_download = True
+            self._replaced_version, self._is_writing = self._version(), True
         return self._local
 
-    def _staged_is_latest(self, local: HDF5Sink) -> bool:
-        """A file may be left from a killed run that has since gone on elsewhere."""
-        if (staged := local.manifest()) is None:
-            return False
+    def _local_if_latest(self) -> HDF5Sink | None:
+        """Return the staged file's sink, unless the remote file is the one that counts.
+
+        A staged file may be left from a killed run that has since been resumed elsewhere.
+        """
+        if self._local is None or self._is_writing:
+            return self._local
+        if (staged := self._local.manifest()) is None:
+            return None
         if (remote := self._remote_manifest()) is None:
-            return True
+            return self._local
         if remote.id != staged.id:
-            raise TargetError(
+            raise tracekit.TargetError(
                 f"{self._target} holds one run, and another for it is staged at {self._staged}. "
                 "Move or remove the staged file."
             )
         ours, theirs = (sum(map(sum, each.counts.values())) for each in (staged, remote))
-        return ours > theirs or (ours == theirs and remote.status != "complete")
+        is_latest = ours > theirs or (ours == theirs and remote.status != "complete")
+        return self._local if is_latest else None
 
-    def _version(self) -> Any:
+    def _version(self) -> object:
+        """Return a token that changes when the remote file does, or None if it is missing."""
         self._fs.invalidate_cache()
         try:
             return retry(self._fs.ukey, self._remote_path)
@@ -203,19 +198,22 @@ class StagedSink(ReadsAdditions):
         if (version := self._version()) is None:
             self._remote = None
             return None
-        if self._remote is None or self._remote[0] != version:
-            file = _RemoteFile(self._fs, self._remote_path)
-            self._remote = version, TraceFile(file, self._target)
-        return self._remote[1].manifest()
+        if self._remote is None or self._remote_version != version:
+            reopen = functools.partial(self._fs.open, self._remote_path)
+            self._remote = TraceFile(_RemoteFile(self._fs, self._remote_path), self._target, reopen)
+            self._remote_version = version
+        return self._remote.manifest()
 
     def _upload(self) -> None:
-        if self._staged.stat().st_size <= _PART_BYTES:
+        """Send the staged file in a way that leaves the old object as it is if it fails."""
+        size = self._staged.stat().st_size
+        if size <= _MIN_PART_BYTES:
             data = self._staged.read_bytes()
-            if checksum := body_checksum(self._fs, data):
+            if checksum := s3_checksum_options(self._fs, data):
                 self._fs.pipe_file(self._remote_path, data, **checksum)
                 return
-        # S3 takes at most 10,000 parts. With autocommit off, a failed upload leaves no object.
-        part = max(_PART_BYTES, self._staged.stat().st_size // 9000)
+        # With autocommit off, a failed upload leaves no object.
+        part = max(_MIN_PART_BYTES, size // _MAX_PARTS)
         remote = self._fs.open(self._remote_path, "wb", block_size=part, autocommit=False)
         try:
             with self._staged.open("rb") as local:
@@ -225,7 +223,7 @@ class StagedSink(ReadsAdditions):
             remote.close()
             remote.commit()
         except BaseException:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # the upload's own error is the one to report
                 remote.discard()
             if isinstance(remote, fsspec.spec.AbstractBufferedFile):
                 remote.closed = True  # Azure ignores autocommit, and closing would publish a part

@@ -1,4 +1,8 @@
-"""The sink. Draws go into the file in place; a change of structure is a copy and a rename."""
+"""The sink for a local file. Draws are written in place.
+
+A change of structure cannot be made safely in place. It builds a new file, the *draft*, which the
+next commit renames over the old one.
+"""
 
 import contextlib
 import functools
@@ -6,323 +10,309 @@ import os
 import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import fsspec
 import h5py
-from numpy.typing import NDArray
+import numpy as np
 
-from tracekit import (
-    ArraySpec,
-    Block,
-    FormatError,
-    InputError,
-    Layout,
-    Manifest,
-    Piece,
-    Region,
-    Target,
-    TargetError,
-    TracekitWarning,
-)
+import tracekit
+from tracekit import ArraySpec, Block, Layout, Manifest, Piece, Region, Target, sinkkit
 from tracekit_hdf5 import additions, structure
-from tracekit_hdf5.disk import LocalFile, Ownership
-from tracekit_hdf5.reading import OpenTrace, ReadsAdditions
-from tracekit_hdf5.tracefile import SLOT_OVERHEAD, TraceFile
-from tracekit_zarr.folder import sync_path
-from tracekit_zarr.locks import taken_over
-from tracekit_zarr.user_data import goes_with_trace, name_taken
+from tracekit_hdf5.disk import FileOwnership, LocalFile
+from tracekit_hdf5.tracefile import SLOT_HEADER, TraceFile
 
 if TYPE_CHECKING:
     import xarray as xr
 
+_UNREAD = object()
 
-class HDF5Sink(ReadsAdditions):
+# A generous first size for a manifest's slot. One that outgrows it costs a copy of the file.
+_SLOT_BASE_BYTES = 2**16  # for the run's settings and progress
+_SLOT_BYTES_PER_CHAIN = 20  # for its count of draws in one group
+_SLOT_LAYOUT_FACTOR = 2  # on the layout's repr: attributes are stored again in their exact form
+
+
+class HDF5Sink(additions.AdditionsReader):
+    """A trace in one local netCDF-4 file. For a remote target, `path` is where it is staged."""
+
     def __init__(self, target: Target, writable: bool, path: Path | None = None) -> None:
-        """`path` is where a remote target is staged."""
         if path is None and (target.sink_options or target.storage_options):
-            raise InputError(
+            raise tracekit.InputError(
                 "For a local file the hdf5 sink takes no sink_options or storage_options. It "
                 "cannot compress: a kill or a full disk would corrupt the file. Zarr can."
             )
         self._target = target
         self._path = Path(os.path.realpath(path or target.location))
         if self._path.is_dir():
-            raise TargetError(f"{target} is a folder, not a trace in HDF5. Check the path.")
-        self._ownership = Ownership(self._path, target) if writable else None
+            raise tracekit.TargetError(
+                f"{target} is a folder, not a trace in HDF5. Check the path."
+            )
+        self._owner = FileOwnership(self._path, target) if writable else None
         self._file: TraceFile | None = None
-        self._disk: LocalFile | None = None
-        self._layout = Layout(())
-        self._drafting = False  # whether the open file is a new one that no commit has published
-        self._last_seen: list[Manifest | None] = []
-        """What `manifest` last returned, as a list that is empty until it has returned."""
+        self._is_draft = False  # whether `_file` is a draft that no commit has published
+        self._last_manifest = _UNREAD  # what `manifest` last returned
 
     def manifest(self) -> Manifest | None:
-        if self._drafting:
+        """Read the last committed manifest, reopening the file if it has been replaced."""
+        if self._is_draft:
             with contextlib.closing(HDF5Sink(self._target, False, self._path)) as reader:
                 return reader.manifest()
-        self._last_seen = []
-        if self._disk is None or not self._disk.is_at(self._path):
-            self._forget()
+        self._last_manifest = _UNREAD
+        if not (
+            self._file and sinkkit.is_same_file(self._path, self._file.storage.handle.fileno())
+        ):
+            self._close_file()
             if self._path.exists() and self._path.stat().st_size:
-                check = self._ownership.check_ticket if self._ownership else None
-                self._disk = LocalFile(self._path, check)
-        manifest = None
-        if self._disk is not None:
-            self._file = self._file or TraceFile(self._disk, self._target)
-            manifest = self._file.manifest()
-        self._layout, self._last_seen = manifest.layout if manifest else Layout(()), [manifest]
+                self._file = self._open(self._path)
+        self._last_manifest = manifest = self._file.manifest() if self._file else None
         return manifest
 
     def declare(self, layout: Layout) -> None:
+        """Start a draft, unless the file already has exactly this layout."""
         self._take_over()
-        if self._file is None:
-            self.manifest()
-        file, arrays = self._file, [array for array in layout.arrays if array.dtype != "str"]
+        file = self.current_file()
         if (
             not file
-            or layout != self._layout
+            or layout != file.layout
             or file.built_groups not in (None, list(layout.groups))
-            or any(file.length(array) != array.shape for array in arrays)
+            or any(file.shape(a) != a.shape for a in layout.arrays if a.dtype != "str")
         ):
-            self._rebuild(layout)
+            self._start_draft(layout)
 
     def append(self, block: Block) -> None:
-        ownership = self._take_over()
+        """Write each piece in place. Text goes on HDF5's heap, which needs a draft."""
+        owner = self._take_over()
         for piece in block:
-            if piece.array.dtype != "str":
-                self._open_file().write(piece)
-                continue
-            if not self._drafting:  # text goes on HDF5's heap, which is metadata
-                self._rebuild(self._layout)
-            _write_text(ownership.draft, piece)
+            if piece.array.dtype == "str" and not self._is_draft:
+                self._start_draft(self._require_file().layout)
+            _write_piece(self._require_file(), owner.draft, piece)
 
     def commit(self, manifest: Manifest) -> None:
-        ownership = self._take_over()
-        needed = len(manifest.to_json()) + SLOT_OVERHEAD
-        if needed > self._open_file().slot_bytes:
-            self._rebuild(manifest.layout, slot_bytes=2 * needed)
-        self._open_file().commit(manifest)
-        if self._drafting:
-            ownership.publish(ownership.draft)
-            self._drafting = False
-        ownership.check()
+        """Store the manifest in the file, and publish the file if it is a draft."""
+        owner = self._take_over()
+        needed = len(manifest.to_json()) + SLOT_HEADER.size
+        if needed > self._require_file().slot_bytes:
+            self._start_draft(manifest.layout, min_slot_bytes=2 * needed)
+        self._require_file().commit(manifest)
+        if self._is_draft:
+            owner.publish(owner.draft)
+            self._is_draft = False
+        owner.check()
 
     def finalize(self, manifest: Manifest) -> None:
+        """Commit. If the run ended short, then replace the file by a copy of the right length."""
         self.commit(manifest)
-        file = self._open_file()
-        drawn = [array for array in manifest.layout.arrays if array.role == "draws"]
-        if all(file.length(array) == manifest.shape_of(array) for array in drawn):
+        file = self._require_file()
+        sampled = [array for array in manifest.layout.arrays if array.role == "draws"]
+        if all(file.shape(array) == manifest.shape_of(array) for array in sampled):
             return
         try:
-            self._rebuild(manifest.layout, counts=manifest.counts)
+            self._start_draft(manifest.layout, counts=manifest.counts)
             self.commit(manifest)
         except OSError as error:
             warnings.warn(
                 f"{self._target} could not be cut to its committed draws ({error.strerror}). "
                 "tracekit reads it correctly; other readers see zeros after those draws. "
                 "`tracekit convert` makes an exact copy.",
-                TracekitWarning,
+                tracekit.TracekitWarning,
                 stacklevel=2,
             )
 
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
-        return self._open_file().read(array, region)
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Return one region, and raise if a chunk is missing or fails its checksum."""
+        return self._require_file().read(array, region)
 
     def clear(self) -> None:
-        ownership = self._take_over()
-        if self._drafting:
-            self._forget()
+        """Remove the file, or replace it by one that holds only the user's own data."""
+        owner = self._take_over()
+        if self._is_draft:
+            self._close_file()
         try:
             with self._users_data() as kept:
                 if not kept:
-                    ownership.remove()
+                    owner.remove()
                     return
-                ownership.start_draft()
-                structure.build(ownership.draft, Layout(()), SLOT_OVERHEAD)
-                self._copy_into(ownership.draft, kept)
-            ownership.publish(ownership.draft)
+                owner.start_draft()
+                structure.build(owner.draft, Layout(()), SLOT_HEADER.size)
+                self._copy_into(owner.draft, kept)
+            owner.publish(owner.draft)
         finally:
-            ownership.draft.unlink(missing_ok=True)
-            self._forget()
+            owner.draft.unlink(missing_ok=True)
+            self._close_file()
 
     def discard(self) -> None:
         """Remove the whole file, which was staged for an upload."""
-        ownership = self._take_over()
-        self._forget()
-        ownership.remove()
-        ownership.give_up_ticket()
-        self._last_seen = []
+        owner = self._take_over()
+        self._close_file()
+        owner.remove()
+        owner.give_up_ticket()
+        self._last_manifest = _UNREAD
 
     def close(self) -> None:
+        """Drop any draft, and release the ticket and the lock."""
         try:
-            self._forget()
+            self._close_file()
         finally:
-            if self._ownership is not None:
-                self._ownership.release()
+            if self._owner is not None:
+                self._owner.release()
 
     def replace_with(self, staged: Target) -> None:
-        ownership = self._take_over()
+        """Copy the user's own data into the file `staged`, and rename that over this one."""
+        owner = self._take_over()
         with self._users_data() as kept:
             if kept:
                 self._copy_into(Path(staged.location), kept)
-        ownership.publish(Path(staged.location))
-        self._forget()
+        owner.publish(Path(staged.location))
+        self._close_file()
 
     def store_additions(
         self,
         group: str,
-        attrs: Mapping[str, Mapping[str, Any]],
+        attrs: Mapping[str, Mapping[str, object]],
         variables: "xr.Dataset | None",
         block_bytes: int,
     ) -> None:
-        ownership = self._take_over()
-        path = ownership.draft if self._drafting else self._path
+        """Add attributes and variables to a group, replacing an older copy of the variables."""
+        owner = self._take_over()
+        path = owner.draft if self._is_draft else self._path
         if variables is not None and group in self.added_groups():
-            with h5py.File(path, "r+", locking=False) as file:
+            with structure.edit(path) as file:
                 names = {f"/{group}/{name}" for name in (*variables.variables, *variables.dims)}
-                older = [each for each in file[group].values() if isinstance(each, h5py.Dataset)]
-                for each in older:
-                    self._require_older_copy(each, names)
-                for each in older:
-                    del file[each.name]
-        additions.store_additions(path, group, attrs, variables, block_bytes)
+                older = [node for node in file[group].values() if isinstance(node, h5py.Dataset)]
+                self._require_nothing_lost(older, names)
+                for node in older:
+                    del file[node.name]
+        additions.store(path, group, attrs, variables, block_bytes)
 
-    def open_trace(self) -> OpenTrace | None:
+    def current_file(self) -> TraceFile | None:
+        """Return the draft or the file that is open, or else open the one at the path, if any."""
         if self._file is None:
             self.manifest()
-        if self._file is None:
-            return None
-        return OpenTrace(self._file, self._layout, functools.partial(_open_picklable, self._path))
+        return self._file
 
-    def _take_over(self) -> Ownership:
-        """Before the first change, take the file from any other writer, unless it has moved on.
+    def _require_file(self) -> TraceFile:
+        if (file := self.current_file()) is None:
+            raise tracekit.TargetError(f"There is no trace at {self._target}. Check the path.")
+        return file
 
-        What the caller decided rests on the manifest that it read, so that must still be there.
-        """
-        ownership, seen = self._ownership, self._last_seen
-        assert ownership is not None, "the sink was opened for reading"
-        if not ownership.is_taken:
-            self._require_manifest(seen)  # a writer that is getting on is not disturbed
-            ownership.take()
-            self._require_manifest(seen)
-        ownership.check()
-        return ownership
+    def _open(self, path: Path) -> TraceFile:
+        disk = LocalFile(path, self._owner.check_ticket if self._owner else None)
+        reopen = functools.partial(fsspec.filesystem("file").open, self._path)  # it can be pickled
+        return TraceFile(disk, self._target, reopen)
 
-    def _require_manifest(self, seen: list[Manifest | None]) -> None:
-        if seen and [self.manifest()] != seen:
-            raise taken_over(self._target)
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        if self._is_draft and self._owner is not None:
+            self._owner.draft.unlink(missing_ok=True)
+        self._file, self._is_draft = None, False
+
+    def _take_over(self) -> FileOwnership:
+        """Take the file from any other writer before the first change, and check it before each."""
+        owner, seen = self._owner, self._last_manifest
+        assert owner is not None, "the sink was opened for reading"
+        if not owner.has_ticket:
+            sinkkit.take_over(
+                self._target, owner.take_ticket, lambda: seen is _UNREAD or self.manifest() == seen
+            )
+        owner.check()
+        return owner
 
     @contextlib.contextmanager
-    def _users_data(self) -> Iterator[list[Any]]:
+    def _users_data(self) -> Iterator[list[h5py.HLObject]]:
         """Open the added groups and variables that outlive this trace."""
-        with contextlib.suppress(FormatError):  # a damaged trace may be replaced too
+        with contextlib.suppress(tracekit.FormatError):  # a damaged trace may be replaced too
             self.manifest()
         if self._file is None:
             yield []
             return
         with self._file.open_h5() as file:
-            added = additions.added_objects(file, self._layout)
-            yield [a for a in added if a.parent.name == "/" and not goes_with_trace(a.name[1:])]
+            added = additions.added_children(file, self._file.layout, "")
+            yield [node for node in added if not sinkkit.belongs_to_run(node.name[1:])]
 
-    def _copy_into(self, path: Path, added: list[Any]) -> None:
-        with h5py.File(path, "r+", locking=False) as file:
+    def _copy_into(self, path: Path, added: list[h5py.HLObject]) -> None:
+        """Copy to the file at `path` those of the user's nodes that it has no newer copy of."""
+        with structure.edit(path) as file:
             self._require_free(structure.built_groups(file) or (), added)
-            for each in (each for each in added if each.name in file):
-                self._require_older_copy(each, file)
-            additions.copy_objects([each for each in added if each.name not in file], file)
-        sync_path(path)
+            self._require_nothing_lost([node for node in added if node.name in file], file)
+            additions.copy_nodes([node for node in added if node.name not in file], file)
+        sinkkit.fsync_path(path)
 
-    def _require_older_copy(self, node: Any, replacement: Container[str]) -> None:
-        """Refuse to replace a user's group that holds anything which its replacement lacks."""
-        for each in additions.with_descendants(node):
-            if each.name not in replacement:
-                raise name_taken(self._target, each.name[1:])
+    def _require_nothing_lost(self, nodes: list[h5py.HLObject], kept: Container[str]) -> None:
+        """Raise unless the paths of these nodes, and of all below them, are among those kept."""
+        for node in additions.with_descendants(nodes):
+            if node.name not in kept:
+                raise sinkkit.name_taken_error(self._target, node.name[1:])
 
-    def _require_free(self, groups: Iterable[str], added: Iterable[Any]) -> None:
-        if clashes := set(groups) & {each.name[1:] for each in added}:
-            raise name_taken(self._target, min(clashes))
+    def _require_free(self, groups: Iterable[str], added: list[h5py.HLObject]) -> None:
+        """Raise if any of these names is taken by something that the user added."""
+        if clashes := set(groups) & {node.name[1:] for node in added}:
+            raise sinkkit.name_taken_error(self._target, min(clashes))
 
-    def _open_file(self) -> TraceFile:
-        if self._file is None:
-            self.manifest()
-        if self._file is None:
-            raise TargetError(f"There is no trace at {self._target}. Check the path.")
-        return self._file
-
-    def _forget(self) -> None:
-        if self._disk is not None:
-            self._disk.handle.close()
-        if self._drafting and self._ownership is not None:
-            self._ownership.draft.unlink(missing_ok=True)
-        self._file, self._disk, self._layout, self._drafting = None, None, Layout(()), False
-
-    def _rebuild(
+    def _start_draft(
         self,
         layout: Layout,
         counts: Mapping[str, tuple[int, ...]] | None = None,
-        slot_bytes: int = 0,
+        min_slot_bytes: int = 0,
     ) -> None:
-        """Start a draft with the values that carry over. The next commit publishes it."""
-        old, old_disk, kept = self._file, self._disk, {a.path: a for a in self._layout.arrays}
-        # Room for a manifest's layout, its counts, and the attributes in their longer, exact form.
+        """Build a draft with all that carries over from the open file, and switch to it."""
+        old = self._file
         chains = sum(array.shape[0] for array in layout.arrays if array.name == "chain")
-        estimate = 2**16 + 2 * len(ascii(layout)) + 20 * chains
-        ownership, disk = self._take_over(), None
-        ownership.start_draft()
-        try:
-            slot_bytes = max(slot_bytes, estimate, old.slot_bytes if old else 0)
-            structure.build(ownership.draft, layout, slot_bytes, counts)
+        estimate = _SLOT_BASE_BYTES + _SLOT_BYTES_PER_CHAIN * chains
+        estimate += _SLOT_LAYOUT_FACTOR * len(ascii(layout))
+        slot_bytes = max(min_slot_bytes, estimate, old.slot_bytes if old else 0)
+        owner = self._take_over()
+        owner.start_draft()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(owner.draft.unlink, missing_ok=True)
+            structure.build(owner.draft, layout, slot_bytes, counts)
             if old is not None:
-                with old.open_h5() as source, h5py.File(ownership.draft, "r+", locking=False) as to:
-                    added = list(additions.added_objects(source, self._layout))
+                with old.open_h5() as source, structure.edit(owner.draft) as draft:
+                    added = additions.added_nodes(source, old.layout)
                     self._require_free(layout.groups, added)
-                    additions.copy_attrs_and_links(source, self._layout, to)
-                    additions.copy_objects(added, to)
-            disk = LocalFile(ownership.draft, ownership.check_ticket)
-            new = TraceFile(disk, self._target)
-            for array in layout.arrays:
-                if old and array.path in kept:
-                    for piece in self._kept_pieces(old, kept[array.path], array):
-                        if array.dtype == "str":
-                            _write_text(ownership.draft, piece)
-                        else:
-                            new.write(piece)
-        except BaseException:
-            if disk is not None:
-                disk.handle.close()
-            ownership.draft.unlink(missing_ok=True)
-            raise
-        if old_disk is not None:
-            old_disk.handle.close()
-        self._file, self._disk, self._layout, self._drafting = new, disk, layout, True
+                    additions.copy_attrs_and_links(source, old.layout, draft)
+                    additions.copy_nodes(added, draft)
+            new = self._open(owner.draft)
+            on_failure.callback(new.close)
+            if old is not None:
+                for piece in self._kept_pieces(old, layout):
+                    _write_piece(new, owner.draft, piece)
+                old.close()
+            on_failure.pop_all()
+        new.layout = layout
+        self._file, self._is_draft = new, True
 
-    def _kept_pieces(self, old: TraceFile, was: ArraySpec, array: ArraySpec) -> Iterator[Piece]:
-        """Read and check what an array holds, so that no damage gets a new checksum."""
-        if array.dtype == "str":
-            both = (slice(0, min(was.shape[0], array.shape[0])),)
-            yield Piece(array, both, old.read(was, both))
-            return
-        counts = old.committed_counts(array.group)
-        for region in old.written(was):
-            try:
-                yield Piece(array, region, old.read(was, region))
-            except OSError as error:
-                # A kill may tear a spare slot, or draws past the commit. They are left out, and
-                # should any of them matter after all, they then read as missing.
-                if array.role == "state":
-                    continue
-                if array.role == "draws" and region[1].start >= max(counts[region[0]], default=0):
-                    continue
-                raise FormatError(f"{array.path} in {self._target} is damaged: {error}.") from error
+    def _kept_pieces(self, old: TraceFile, layout: Layout) -> Iterator[Piece]:
+        """Read and check the values that `layout` keeps, so that no damage gets a new checksum."""
+        old_arrays = {array.path: array for array in old.layout.arrays}
+        for array in layout.arrays:
+            if (was := old_arrays.get(array.path)) is None:
+                continue
+            if array.dtype == "str":
+                both = (slice(0, min(was.shape[0], array.shape[0])),)
+                yield Piece(array, both, old.read(was, both))
+                continue
+            counts = old.committed_counts(array.group)
+            for region in old.written_regions(was):
+                try:
+                    yield Piece(array, region, old.read(was, region))
+                except OSError as error:
+                    # A kill may tear a spare checkpoint, or draws past the commit. They are left
+                    # out, and should any of them matter after all, they then read as missing.
+                    if array.role == "state" or (
+                        array.role == "draws"
+                        and region[1].start >= max(counts[region[0]], default=0)
+                    ):
+                        continue
+                    message = f"{array.path} in {self._target} is damaged: {error}."
+                    raise tracekit.FormatError(message) from error
 
 
-def _open_picklable(path: Path) -> IO[bytes]:
-    import fsspec
-
-    file: IO[bytes] = fsspec.filesystem("file").open(path)
-    return file
-
-
-def _write_text(path: Path, piece: Piece) -> None:
-    with h5py.File(path, "r+", locking=False) as file:
-        file[piece.array.path][piece.region] = piece.values
+def _write_piece(file: TraceFile, draft: Path, piece: Piece) -> None:
+    """Write numbers to `file` in place, and text through h5py to the same file at `draft`."""
+    if piece.array.dtype == "str":
+        with structure.edit(draft) as h5:
+            h5[piece.array.path][piece.region] = piece.values
+    else:
+        file.write(piece)

@@ -1,155 +1,168 @@
-"""One built file: its manifest and its arrays. h5py only says where things are."""
+"""The manifest and the arrays of one open file. h5py only says where in the file things are."""
 
+import contextlib
 import struct
 import zlib
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from types import EllipsisType
+from typing import IO
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
-from tracekit import ArraySpec, FormatError, Manifest, Piece, Region, Target, TargetError
-from tracekit_hdf5.chunks import Bytes, Chunks
+from tracekit import ArraySpec, FormatError, Layout, Manifest, Piece, Region, Target, TargetError
+from tracekit_hdf5.chunks import ChunkedDataset, Storage
 from tracekit_hdf5.structure import CHECKSUMS, MANIFEST, ahead_path, built_groups, netcdf_dtype
 
-_SLOT = struct.Struct("<IQI")  # a checksum of the rest, a serial number, the text's length
-SLOT_OVERHEAD = _SLOT.size
-_NAMES_SHOWN = 5
+SLOT_HEADER = struct.Struct("<IQI")
+"""What precedes a manifest: a CRC-32 of the rest, a serial number, and the text's length."""
 
-
-class Storage(Bytes, Protocol):
-    handle: Any
-    """A file object for h5py. With one, HDF5 takes no lock and shares no state."""
+_CRC_BYTES = 4
+_MAX_NAMES_SHOWN = 5
 
 
 class TraceFile:
-    """The manifest has two slots. A commit overwrites the older, so a torn one does no harm."""
+    """A trace in an open file, which this object closes. `reopen` opens it anew, for xarray.
 
-    def __init__(self, storage: Storage, target: Target) -> None:
-        self.storage, self._target = storage, target
-        self._parts: dict[str, list[Chunks]] = {}
-        self._manifest: tuple[int, Manifest] | None = None
+    The manifest has two slots. A commit overwrites the older, so a torn write does no harm.
+    """
+
+    def __init__(self, storage: Storage, target: Target, reopen: Callable[[], IO[bytes]]) -> None:
+        self.storage, self.reopen, self._target = storage, reopen, target
+        self.layout = Layout(())
+        """The layout of the manifest that was read last, or the one that a draft was built for."""
+        self._datasets: dict[str, list[tuple[int, ChunkedDataset]]] = {}
+        self._manifest: Manifest | None = None
+        self._serial = 0
         try:
             with self.open_h5() as file:
-                self._slots = int(file[MANIFEST].id.get_offset())
+                self._slots_offset = int(file[MANIFEST].id.get_offset())
                 self.slot_bytes = int(file[MANIFEST].size) // 2
-                self._checksums = int(file[CHECKSUMS].id.get_offset())
+                self._checksums_offset = int(file[CHECKSUMS].id.get_offset())
                 self.built_groups = built_groups(file)
         except (OSError, LookupError, TypeError, AttributeError, ValueError) as error:
-            if "truncated file" in str(error):
-                raise FormatError(f"{target} is cut short. Restore it from a copy.") from error
-            raise TargetError(
-                f"{target} is {self._describe()}. It is not a tracekit trace, and is left as it is."
-            ) from error
+            with contextlib.closing(self):
+                if "truncated file" in str(error):
+                    raise FormatError(f"{target} is cut short. Restore it from a copy.") from error
+                raise TargetError(
+                    f"{target} is {self._describe()}. "
+                    "It is not a tracekit trace, and is left as it is."
+                ) from error
+
+    def open_h5(self) -> h5py.File:
+        """Open the file with h5py, for reading."""
+        return h5py.File(self.storage.handle, "r")
+
+    def close(self) -> None:
+        """Close the file."""
+        self.storage.handle.close()
 
     def manifest(self) -> Manifest | None:
-        """The newest intact one. None for a file that holds only what a removed trace left."""
+        """Return the newest intact manifest, or None if the file holds only the user's data."""
         if self.built_groups == []:
             return None
-        offsets = [self._slots, self._slots + self.slot_bytes]
+        offsets = [self._slots_offset, self._slots_offset + self.slot_bytes]
+        read, header_bytes = self.storage.read_at, SLOT_HEADER.size
         for _ in range(3):  # a writer may replace both slots while they are being read
-            headers = [(*_SLOT.unpack(self.storage.read_at(at, _SLOT.size)), at) for at in offsets]
-            for checksum, serial, size, at in sorted(headers, key=lambda header: -header[1]):
-                if self._manifest and self._manifest[0] == serial:
-                    return self._manifest[1]
-                slot = self.storage.read_at(at, min(_SLOT.size + size, self.slot_bytes))
-                if size and zlib.crc32(slot[4:]) == checksum:
-                    self._manifest = serial, Manifest.from_json(slot[_SLOT.size :])
-                    return self._manifest[1]
+            slots = [(*SLOT_HEADER.unpack(read(at, header_bytes)), at) for at in offsets]
+            for checksum, serial, size, at in sorted(slots, key=lambda slot: -slot[1]):
+                if self._manifest is None or serial != self._serial:
+                    slot = read(at, min(header_bytes + size, self.slot_bytes))
+                    if not size or zlib.crc32(slot[_CRC_BYTES:]) != checksum:
+                        continue
+                    self._manifest, self._serial = Manifest.from_json(slot[header_bytes:]), serial
+                self.layout = self._manifest.layout
+                return self._manifest
         raise FormatError(f"The manifest of {self._target} is damaged. Restore it from a copy.")
 
     def committed_counts(self, group: str) -> tuple[int, ...]:
-        """Each chain's draws in the manifest that was read or written last, if that has them."""
-        return self._manifest[1].counts.get(group, ()) if self._manifest else ()
+        """Return each chain's draws in the manifest that was last read or written, if any."""
+        return self._manifest.counts.get(group, ()) if self._manifest else ()
 
     def commit(self, manifest: Manifest) -> None:
         """Make the chunks durable, then their checksums, and then the manifest."""
         self.storage.sync()
-        deferred = [c.write_deferred_checksums() for part in self._parts.values() for c in part]
-        if any(deferred):
+        datasets = [dataset for parts in self._datasets.values() for _, dataset in parts]
+        had_deferred = [dataset.write_deferred_checksums() for dataset in datasets]
+        if any(had_deferred):
             self.storage.sync()
-        self._write_manifest(manifest)
+        serial, text = self._serial + 1, manifest.to_json().encode()
+        body = SLOT_HEADER.pack(0, serial, len(text))[_CRC_BYTES:] + text
+        slot = zlib.crc32(body).to_bytes(_CRC_BYTES, "little") + body
+        self.storage.write_at(self._slots_offset + serial % 2 * self.slot_bytes, slot)
+        self._manifest, self._serial = manifest, serial
         self.storage.sync()
 
-    def _write_manifest(self, manifest: Manifest) -> None:
-        serial = self._manifest[0] + 1 if self._manifest else 1
-        text = manifest.to_json().encode()
-        body = _SLOT.pack(0, serial, len(text))[4:] + text
-        slot = zlib.crc32(body).to_bytes(4, "little") + body
-        self.storage.write_at(self._slots + serial % 2 * self.slot_bytes, slot)
-        self._manifest = serial, manifest
-
-    def length(self, array: ArraySpec) -> tuple[int, ...]:
-        """The shape that other readers see."""
-        return tuple(self._chunks(array)[0].shape)
+    def shape(self, array: ArraySpec) -> tuple[int, ...]:
+        """Return the shape that other readers see."""
+        _, dataset = self._datasets_of(array)[0]
+        return tuple(dataset.shape)
 
     def write(self, piece: Piece) -> None:
         """Store as much of the piece as the file has room for."""
-        array, region, values = piece
-        counts = self.committed_counts(array.group)
-        for chunks, stored, within, first in self._places(array, region):
-            chunks.write(stored, values[within], [count - first for count in counts])
+        for dataset, in_dataset, in_region, counts in self._split(piece.array, piece.region):
+            dataset.write(in_dataset, piece.values[in_region], counts)
 
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Return one region, and raise if any of it is missing or fails its checksum."""
         if array.dtype == "str":
             with self.open_h5() as file:
                 return np.asarray(file[array.path].asstr()[region], object)
         out = np.empty([axis.stop - axis.start for axis in region], netcdf_dtype(array.numpy_dtype))
-        counts = self.committed_counts(array.group)
         found = 0
-        for chunks, stored, within, first in self._places(array, region):
-            chunks.read(stored, out[within], [count - first for count in counts])
-            found += out[within].size
+        for dataset, in_dataset, in_region, counts in self._split(array, region):
+            dataset.read(in_dataset, out[in_region], counts)
+            found += out[in_region].size
         if found < out.size:
             raise OSError("the file holds fewer values than its manifest says")
         return out.astype(array.numpy_dtype, copy=False)
 
-    def written(self, array: ArraySpec) -> Iterator[Region]:
-        first = 0
-        for chunks in self._chunks(array):
-            for region in chunks.written():
+    def written_regions(self, array: ArraySpec) -> Iterator[Region]:
+        """Yield what has been written of an array, a chunk at a time."""
+        for first, dataset in self._datasets_of(array):
+            for region in dataset.written_regions():
                 if first:
                     draws = slice(region[1].start + first, region[1].stop + first)
                     region = (region[0], draws, *region[2:])
                 yield region
-            first = chunks.shape[1] if array.role == "draws" else 0
 
     def _describe(self) -> str:
         """Say what a file is that is not a trace."""
         try:
             with self.open_h5() as file:
-                names = ", ".join(map(repr, list(file)[:_NAMES_SHOWN])) or "nothing"
+                names = ", ".join(map(repr, list(file)[:_MAX_NAMES_SHOWN])) or "nothing"
         except OSError:
             return "a file that HDF5 cannot open"
         return f"an HDF5 file of another program's, which holds {names}"
 
-    def _places(
+    def _split(
         self, array: ArraySpec, region: Region
-    ) -> Iterator[tuple[Chunks, Region, Any, int]]:
-        """Each dataset that holds some of `region`: where, which part, and its first draw."""
-        first = 0
-        for chunks in self._chunks(array):
-            stored, within = [], []
-            for i, (axis, size) in enumerate(zip(region, chunks.shape, strict=True)):
+    ) -> Iterator[tuple[ChunkedDataset, Region, Region | EllipsisType, list[int]]]:
+        """Yield each dataset of an array, its share of `region`, and its committed draws.
+
+        The share is given twice: as a region of the dataset, and as an index into `region`.
+        """
+        for first, dataset in self._datasets_of(array):
+            in_dataset, in_region = [], []
+            for i, (axis, size) in enumerate(zip(region, dataset.shape, strict=True)):
                 shift = first if i == 1 else 0
                 start = max(axis.start, shift)
                 stop = max(min(axis.stop, shift + size), start)
-                stored.append(slice(start - shift, stop - shift))
-                within.append(slice(start - axis.start, stop - axis.start))
-            yield chunks, tuple(stored), tuple(within) or ..., first
-            first = chunks.shape[1] if array.role == "draws" else 0
+                in_dataset.append(slice(start - shift, stop - shift))
+                in_region.append(slice(start - axis.start, stop - axis.start))
+            counts = [count - first for count in self.committed_counts(array.group)]
+            yield dataset, tuple(in_dataset), tuple(in_region) or ..., counts
 
-    def _chunks(self, array: ArraySpec) -> list[Chunks]:
-        if array.path not in self._parts:
+    def _datasets_of(self, array: ArraySpec) -> list[tuple[int, ChunkedDataset]]:
+        """Return an array's dataset and any at its `ahead_path`, each after its first draw."""
+        if array.path not in self._datasets:
+            offset, has_draws = self._checksums_offset, array.role == "draws"
             with self.open_h5() as file:
-                self._parts[array.path] = [
-                    Chunks(self.storage, file[path], self._checksums, draws=array.role == "draws")
-                    for path in (array.path, ahead_path(array))
-                    if path == array.path or path in file
+                found = [(0, main := file[array.path])]
+                if has_draws and ahead_path(array) in file:
+                    found.append((main.shape[1], file[ahead_path(array)]))
+                self._datasets[array.path] = [
+                    (first, ChunkedDataset(self.storage, dataset, offset, has_draws=has_draws))
+                    for first, dataset in found
                 ]
-        return self._parts[array.path]
-
-    def open_h5(self) -> Any:
-        """Open the file with h5py, for reading."""
-        return h5py.File(self.storage.handle, "r")
+        return self._datasets[array.path]

@@ -1,10 +1,13 @@
 """The TensorStore sink: the Zarr sink's layout, written and read without zarr-python."""
 
 from tracekit import SinkInfo, Target, TraceSink, hookimpl
-from tracekit_zarr import open_with_xarray
+from tracekit.sinkkit import ZarrLayoutSink
+
+open_with_xarray = ZarrLayoutSink.open_with_xarray
 
 
 def _open(target: Target, writable: bool) -> TraceSink:
+    """Import the sink, which listing it must not do, and open it."""
     from tracekit_tensorstore.sink import TensorStoreSink
 
     return TensorStoreSink(target, writable)
@@ -12,6 +15,7 @@ def _open(target: Target, writable: bool) -> TraceSink:
 
 @hookimpl
 def tracekit_sinks() -> list[SinkInfo]:
+    """Describe the sink to tracekit."""
     return [
         SinkInfo(
             name="tensorstore",

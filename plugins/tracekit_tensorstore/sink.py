@@ -1,48 +1,41 @@
 """Shards through TensorStore, in a local folder, on S3 or on Google Cloud Storage."""
 
-from typing import Any
+import struct
 
+import google_crc32c
 import numpy as np
 import tensorstore
-from numpy.typing import NDArray
 
 from tracekit import ArraySpec, Piece, Region, Target, split_region
-from tracekit_tensorstore import text
-from tracekit_tensorstore.kvstore import KvFiles
-from tracekit_zarr.files import Files
-from tracekit_zarr.folder import Folder
-from tracekit_zarr.layout_sink import LayoutSink
+from tracekit.sinkkit import Files, LocalFolder, ZarrLayoutSink
+from tracekit_tensorstore.kvstore import KvStoreFiles
+
+_UINT32 = struct.Struct("<I")
 
 
-class TensorStoreSink(LayoutSink):
+class TensorStoreSink(ZarrLayoutSink):
+    """The Zarr layout with shards encoded by TensorStore. It has no text dtype, so text is ours."""
+
     def __init__(self, target: Target, writable: bool) -> None:
         super().__init__(target, writable)
-        self._kv = self.files if isinstance(self.files, KvFiles) else KvFiles(target)
+        self._driver = self.files if isinstance(self.files, KvStoreFiles) else KvStoreFiles(target)
 
     @staticmethod
     def open_files(target: Target, writable: bool) -> Files:
+        """Return the files at a URL or in a local folder."""
         # TensorStore's own file driver has no lock, and cannot tell that a ticket is gone.
-        return KvFiles(target) if target.scheme else Folder(target, writable)
+        return KvStoreFiles(target) if target.scheme else LocalFolder(target, writable)
 
-    def write(self, piece: Piece) -> None:
-        (self._write_text if piece.array.dtype == "str" else self._write_shard)(piece)
-
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
-        if array.dtype != "str":
-            return np.asarray(self._open(array)[region].read().result())
-        labels = []
-        for overlap in split_region(region, array.chunks):
-            chunk = self.files.get(f"{array.path}/c.{overlap.tile[0]}")
-            labels += text.decode(chunk or b"")[overlap.in_tile[0]]
-        return np.array(labels, object)
-
-    def _write_shard(self, piece: Piece) -> None:
+    def write_piece(self, piece: Piece) -> None:
         """Build the shard in memory, and store it through `files`, which checks the ticket.
 
         TensorStore would make a partial write conditional, and repeat it for ever on a server
         that answers such requests differently from AWS.
         """
         array, region, values = piece
+        if array.dtype == "str":
+            self._write_text(piece)
+            return
         (shard,) = split_region(region, array.shards)
         name = ".".join(map(str, ("c", *shard.tile)))
         scratch = tensorstore.KvStore.open("memory://").result()
@@ -54,25 +47,52 @@ class TensorStoreSink(LayoutSink):
         del scratch[name]
         self.files.put(f"{array.path}/{name}", encoded)
 
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Return one region, and raise if a shard is missing or fails its checksum."""
+        if array.dtype != "str":
+            stored = self._open(array, self._driver.kvstore + f"{array.path}/")
+            return np.asarray(stored[region].read().result())
+        labels = []
+        for overlap in split_region(region, array.chunks):
+            chunk = self.files.get(f"{array.path}/c.{overlap.tile[0]}")
+            labels += _decode_text(chunk or b"")[overlap.in_tile[0]]
+        return np.array(labels, object)
+
     def _write_text(self, piece: Piece) -> None:
         for overlap in split_region(piece.region, piece.array.chunks):
             key = f"{piece.array.path}/c.{overlap.tile[0]}"
             stored = self.files.get(key)
-            labels = text.decode(stored) if stored else [""] * piece.array.chunks[0]
+            labels = _decode_text(stored) if stored else [""] * piece.array.chunks[0]
             labels[overlap.in_tile[0]] = piece.values[overlap.in_region]
-            self.files.put(key, text.encode(labels))
+            self.files.put(key, _encode_text(labels))
 
-    def _open(self, array: ArraySpec, kvstore: Any = None) -> Any:
+    def _open(self, array: ArraySpec, kvstore: tensorstore.KvStore) -> tensorstore.TensorStore:
         spec = {
             "driver": "zarr3",
-            "metadata": self.document(array),
+            "metadata": self.array_metadata(array),
             "store_data_equal_to_fill_value": True,
             "fill_missing_data_reads": False,
         }
         return tensorstore.open(
-            spec,
-            kvstore=self._kv.kv + f"{array.path}/" if kvstore is None else kvstore,
-            context=self._kv.context,
-            open=True,
-            assume_metadata=True,
+            spec, kvstore=kvstore, context=self._driver.context, open=True, assume_metadata=True
         ).result()
+
+
+def _encode_text(labels: list[str]) -> bytes:
+    """Encode labels as a chunk of Zarr's `vlen-utf8` codec, followed by its CRC-32C."""
+    items = [label.encode() for label in labels]
+    body = _UINT32.pack(len(items)) + b"".join(_UINT32.pack(len(item)) + item for item in items)
+    return body + _UINT32.pack(google_crc32c.value(body))
+
+
+def _decode_text(chunk: bytes) -> list[str]:
+    """Check and decode what `_encode_text` made."""
+    body = chunk[: -_UINT32.size]
+    if not body or chunk[-_UINT32.size :] != _UINT32.pack(google_crc32c.value(body)):
+        raise OSError("a chunk of text is missing or fails its checksum")
+    labels, at = [], _UINT32.size
+    for _ in range(_UINT32.unpack_from(body)[0]):
+        start = at + _UINT32.size
+        at = start + _UINT32.unpack_from(body, at)[0]
+        labels.append(body[start:at].decode())
+    return labels

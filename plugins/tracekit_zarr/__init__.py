@@ -1,28 +1,21 @@
-"""The Zarr v3 sink.
-
-Only `store` imports zarr-python; the TensorStore sink shares the other modules.
-"""
-
-from typing import Any
+"""The Zarr v3 sink, for a local folder or any fsspec URL. `tracekit.sinkkit` has the layout."""
 
 from tracekit import SinkInfo, Target, TraceSink, hookimpl
+from tracekit.sinkkit import ZarrLayoutSink
+
+open_with_xarray = ZarrLayoutSink.open_with_xarray
 
 
 def _open(target: Target, writable: bool) -> TraceSink:
+    """Import the sink, which listing it must not do, and open it."""
     from tracekit_zarr.sink import ZarrSink
 
     return ZarrSink(target, writable)
 
 
-def open_with_xarray(target: Target) -> Any:
-    import xarray
-
-    options = dict(target.storage_options) or None
-    return xarray.open_datatree(target.location, engine="zarr", storage_options=options)
-
-
 @hookimpl
 def tracekit_sinks() -> list[SinkInfo]:
+    """Describe the sink to tracekit."""
     return [
         SinkInfo(
             name="zarr",

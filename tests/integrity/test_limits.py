@@ -218,7 +218,7 @@ def refusing_server():
 def test_no_message_or_chained_error_holds_a_secret(
     url, ending, refusing_server, target, monkeypatch, capsys
 ):
-    monkeypatch.setattr("tracekit_zarr.remote._PAUSES", ())
+    monkeypatch.setattr("tracekit.sinkkit.remote.RETRY_PAUSES", ())
     monkeypatch.setenv("XDG_CACHE_HOME", str(target.parent))
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{refusing_server}")
     url, source = url.format(server=refusing_server, ending=ending), write(target)

@@ -86,7 +86,7 @@ def test_a_trace_on_azure_can_be_read(imitate, ending):
 
 
 def test_a_failed_upload_to_azure_publishes_nothing(imitate, monkeypatch):
-    monkeypatch.setattr("tracekit_zarr.remote._PAUSES", ())
+    monkeypatch.setattr("tracekit.sinkkit.remote.RETRY_PAUSES", ())
     imitate("az", Azure)
     write(url := "az://container/run.nc", 5, 20_000)
     monkeypatch.setattr(Azure, "fails", True)
@@ -96,7 +96,7 @@ def test_a_failed_upload_to_azure_publishes_nothing(imitate, monkeypatch):
 
 
 def test_googles_folder_markers_and_its_limit_on_rewrites_do_no_harm(imitate, monkeypatch):
-    monkeypatch.setattr("tracekit_zarr.fencing._GCS_REWRITE_INTERVAL", 0.1)
+    monkeypatch.setattr("tracekit.sinkkit.remote.GCS_REWRITE_INTERVAL", 0.1)
     imitate("gs", Google)
     with TraceWriter("gs://bucket/run.zarr", schema(1, 3)) as writer:
         for draw in range(3):
@@ -116,7 +116,7 @@ def test_tensorstore_takes_the_endpoint_that_is_set_for_s3_alone(s3, relay, monk
 
 @pytest.mark.parametrize("habit", ["drops", "refuses"])
 def test_s3_without_conditional_writes_works_with_a_warning(s3, monkeypatch, habit):
-    monkeypatch.setattr("tracekit_zarr.remote._PAUSES", ())
+    monkeypatch.setattr("tracekit.sinkkit.remote.RETRY_PAUSES", ())
     call = s3fs.S3FileSystem._call_s3
 
     async def without_conditions(self, method, *arguments, **options):

@@ -99,7 +99,7 @@ def test_a_kill_at_any_step_leaves_the_old_copy_or_the_new(store, sink, source):
 
 
 def test_a_file_system_that_cannot_exchange_folders_renames_them(target, source, monkeypatch):
-    monkeypatch.setattr("tracekit_zarr.swap._renameat2", lambda *_: -1)
+    monkeypatch.setattr("tracekit.sinkkit.disk.renameat2", lambda *_: -1)
     write(target, 4)
     assert (
         convert(source, target, overwrite=True, progress=False).posterior.load().sizes["draw"] == 9

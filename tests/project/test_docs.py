@@ -20,7 +20,9 @@ def test_the_api_reference_matches_the_code():
     assert is_current, "docs/api.md is out of date. Run `python docs/generate_api.py`."
 
 
-@pytest.mark.parametrize("package", [tracekit, tracekit_conformance], ids=lambda p: p.__name__)
+@pytest.mark.parametrize(
+    "package", [tracekit, tracekit.sinkkit, tracekit_conformance], ids=lambda p: p.__name__
+)
 def test_the_api_reference_has_every_public_name(package):
     pattern = rf"(?m)^### `{re.escape(package.__name__)}\.(\w+)`"
     listed = re.findall(pattern, REFERENCE.read_text("utf-8"))

@@ -20,6 +20,8 @@ def signature(function):
 
 
 def describe(name, thing):
+    if isinstance(thing, staticmethod):
+        thing = thing.__func__
     if inspect.isfunction(thing):
         yield name + signature(thing)
     elif not inspect.isclass(thing) or not thing.__module__.startswith("tracekit"):
@@ -40,7 +42,7 @@ def describe(name, thing):
 
 
 def surface():
-    for package in (tracekit, tracekit_conformance):
+    for package in (tracekit, tracekit.sinkkit, tracekit_conformance):
         for name in package.__all__:
             yield from describe(f"{package.__name__}.{name}", getattr(package, name))
     for name, command in typer.main.get_command(app).commands.items():

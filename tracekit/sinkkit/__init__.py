@@ -1,0 +1,38 @@
+"""Public helpers for storage adapters. docs/adapters.md shows how to use them.
+
+Only the names listed here are public; the modules behind them are not. An adapter needs none of
+them. Importing this package loads no storage library.
+"""
+
+from tracekit.sinkkit.additions import (
+    belongs_to_run,
+    copy_additions,
+    is_reserved_name,
+    name_taken_error,
+    open_added_variables,
+)
+from tracekit.sinkkit.disk import copy_permissions, fsync_path, is_same_file
+from tracekit.sinkkit.files import Files, LocalFolder
+from tracekit.sinkkit.locks import WriterLock, take_over, taken_over_error
+from tracekit.sinkkit.remote import ObjectStore, retry, s3_checksum_options
+from tracekit.sinkkit.zarr_sink import ZarrLayoutSink
+
+__all__ = [
+    "Files",
+    "LocalFolder",
+    "ObjectStore",
+    "WriterLock",
+    "ZarrLayoutSink",
+    "belongs_to_run",
+    "copy_additions",
+    "copy_permissions",
+    "fsync_path",
+    "is_reserved_name",
+    "is_same_file",
+    "name_taken_error",
+    "open_added_variables",
+    "retry",
+    "s3_checksum_options",
+    "take_over",
+    "taken_over_error",
+]
