@@ -27,7 +27,7 @@ SINKS = {"zarr": ".zarr", "tensorstore": ".zarr", "hdf5": ".nc"}
 
 
 def environment(**variables):
-    """For a child that imports what the tests do."""
+    """Return the environment for a child process that can import whatever the tests can."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **variables}
 
 
@@ -39,35 +39,28 @@ def python(code, *arguments, under=(), **options):
 
 
 def python_on_small_disk(folder, options, code, *arguments):
-    """As `python`, in a process that sees a tmpfs with these mount options at `folder`."""
+    """Call `python` in a process that sees a tmpfs with these mount options at `folder`."""
     script = 'mount -t tmpfs -o "$1" tmpfs "$2" && shift 2 && exec "$@"'
-    under = [
-        "unshare",
-        "--user",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        "sh",
-        options,
-        folder,
-    ]
+    unshare = ["unshare", "--user", "--map-root-user", "--mount"]
+    under = [*unshare, "sh", "-c", script, "sh", options, folder]
     if not shutil.which("unshare") or subprocess.run([*under, "true"]).returncode:
         raise unittest.SkipTest("this system does not let a test mount a file system")
     return python(code, *arguments, under=under)
 
 
 def blocks_of(page, language):
+    """Return a Markdown page's blocks of code in one language."""
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def last_json(done):
+    """Assert that a process succeeded, and return the JSON on its last line of output."""
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def wait_until(condition, seconds=120):
+    """Return the value of `condition()` as soon as it is true."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -76,7 +69,7 @@ def wait_until(condition, seconds=120):
 
 
 def kill_once(condition, *command, number=signal.SIGKILL, **options):
-    """Signal a command and its children once `condition()` holds. Returns what it printed."""
+    """Signal a command and its children once `condition()` holds, and return what it printed."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     options = {"env": environment(), "stdout": subprocess.PIPE, "text": True, **options}
     with subprocess.Popen(command, start_new_session=True, **options) as process:
@@ -91,7 +84,7 @@ def kill_once(condition, *command, number=signal.SIGKILL, **options):
 
 
 def committed(target, **options):
-    """The draws in each chain of a trace that may not exist yet."""
+    """Return the number of draws in each chain of a trace that may not exist yet."""
     try:
         return tracekit.open(target, **options).chain_draws
     except tracekit.TargetError:
@@ -99,7 +92,7 @@ def committed(target, **options):
 
 
 def spy_sink(**hooks):
-    """The Zarr sink, with `hooks[method](*arguments)` called before each such method."""
+    """Return a Zarr sink that calls `hooks[method](*arguments)` before each such method."""
     info = tracekit.sinks()["zarr"].info
 
     class Spy:
@@ -117,10 +110,12 @@ def spy_sink(**hooks):
 
 
 def holds_draws(block):
+    """Return whether a block has any draws, and not only coordinates, data or state."""
     return any(piece.array.role == "draws" for piece in block)
 
 
 def schema(chains=2, draws=20, width=3, **options):
+    """Return the schema that `draws` makes values for."""
     variables = [
         tracekit.Variable("x", (width,), dims=("k",)),
         tracekit.Variable("lp", group="sample_stats"),
@@ -129,13 +124,14 @@ def schema(chains=2, draws=20, width=3, **options):
 
 
 def draws(chain, start, stop, width=3):
-    """Arguments for `append`, in which each value says where it belongs."""
+    """Return arguments for `append`, in which each value encodes its chain and its draw."""
     lp = chain * 1e6 + np.arange(start, stop)
     x = lp[:, None] + np.arange(width) / width
     return {"posterior": {"x": x}, "sample_stats": {"lp": lp}, "chain": chain}
 
 
 def assert_holds_its_draws(trace, width=3):
+    """Assert that every committed draw has the values that `draws` gives it."""
     for chain, count in enumerate(trace.chain_draws):
         view, expected = trace.select_chains([chain]), draws(chain, 0, count, width)
         np.testing.assert_array_equal(view.posterior["x"][0], expected["posterior"]["x"])
@@ -143,6 +139,7 @@ def assert_holds_its_draws(trace, width=3):
 
 
 def write(target, count=20, width=3, chains=2, warmup=0, **options):
+    """Write a finished trace of the values that `draws` makes, and return it."""
     plan = schema(chains, count, width, warmup=warmup)
     with tracekit.TraceWriter(target, plan, **options) as writer:
         for chain in range(chains):
@@ -153,7 +150,7 @@ def write(target, count=20, width=3, chains=2, warmup=0, **options):
 
 
 def assert_same_bits(one, another):
-    """Every variable of the Dataset `one` is in `another`, with the same bytes."""
+    """Assert that every variable of the Dataset `one` is bitwise identical in `another`."""
     assert one.data_vars
     for name, variable in one.data_vars.items():
         assert variable.dtype == another[name].dtype, name
@@ -162,11 +159,12 @@ def assert_same_bits(one, another):
 
 
 def snapshot(folder):
+    """Return the bytes of every file under a folder, by path."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def store_arrays(target, posterior, coords=None, dims=None, attrs=None, **options):
-    """A finished trace of arrays that lead with (chain, draw). Other groups go in `groups`."""
+    """Store arrays that lead with (chain, draw) as a trace. Other groups go in `groups`."""
     groups = {"posterior": posterior, **options.pop("groups", {})}
     variables = [
         tracekit.Variable(name, v.shape[2:], v.dtype, (dims or {}).get(name), group)
@@ -201,10 +199,8 @@ def damage(store, value, *, delete=False):
     for path in filter(Path.is_file, [store, *store.rglob("*")]):
         if (at := path.read_bytes().find(pattern)) < 0:
             continue
-        found, (start, size) = (
-            True,
-            _chunk_around(path, at) if delete and path == store else (at, 0),
-        )
+        found = True
+        start, size = _chunk_around(path, at) if delete and path == store else (at, 0)
         if delete and path != store:
             path.unlink()
             continue
@@ -215,7 +211,7 @@ def damage(store, value, *, delete=False):
 
 
 def _chunk_around(path, offset):
-    """The start and the size of the chunk of an HDF5 file that holds this byte."""
+    """Return the start and the size of the chunk of an HDF5 file that holds this byte."""
     import h5py
 
     chunks = []

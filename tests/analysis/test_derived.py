@@ -1,3 +1,5 @@
+"""`log_likelihood` and `posterior_predictive`, which add a group to a stored trace."""
+
 import contextlib
 import dataclasses
 import itertools
@@ -19,31 +21,36 @@ from tracekit.read.trace import view_of
 pytestmark = pytest.mark.both
 
 
-def numpyros(trace):
+@pytest.fixture(params=["zarr", "hdf5", pytest.param("tensorstore", marks=pytest.mark.slow)])
+def sink(request):
+    """Every sink. The quick tests take one for each file format."""
+    return request.param
+
+
+def numpyro_log_likelihood(trace):
     with jax.enable_x64():
         latents = {name: trace.posterior[name].values for name in ("line", "sigma")}
         return numpyro.infer.log_likelihood(model, latents, X, Y, batch_ndims=2)["y"]
 
 
 def test_the_log_likelihood_is_numpyros_on_every_sink(original, tmp_path, sink):
-    trace = tracekit.convert(original, tmp_path / f"a{SINKS[sink]}", sink, progress=False)
+    copy = tmp_path / f"a{SINKS[sink]}"
+    trace = tracekit.convert(original, copy, sink, progress=False)
     assert tracekit.log_likelihood(trace, model, (X, Y)) is trace
     assert list(trace.log_likelihood) == ["y"]
-    np.testing.assert_allclose(trace.log_likelihood["y"], numpyros(trace), rtol=1e-12)
+    np.testing.assert_allclose(trace.log_likelihood["y"], numpyro_log_likelihood(trace), rtol=1e-12)
     assert trace.log_likelihood["y"].sel(row="r3").shape == (2, 150)
     assert_same_bits(original.posterior, trace.posterior)
     with view_of(trace).source.info.plain_reader(view_of(trace).source.target) as plain:
         xr.testing.assert_equal(plain["log_likelihood"].to_dataset(), trace.log_likelihood)
-    assert (
-        tracekit.verify(view_of(trace).source.target.location, progress=False).status == "complete"
-    )
+    assert tracekit.verify(copy, progress=False).status == "complete"
 
 
-def test_in_the_same_pass_it_changes_no_draw_and_is_extended_with_the_run(original, target):
+def test_a_log_likelihood_stored_by_sample_changes_no_draw_and_grows_on_resume(original, target):
     run(target, draws=60, log_likelihood=True)
     trace = run(target, log_likelihood=True, resume=True)
     assert_same_bits(original.posterior, trace.posterior)
-    np.testing.assert_allclose(trace.log_likelihood["y"], numpyros(trace), rtol=1e-12)
+    np.testing.assert_allclose(trace.log_likelihood["y"], numpyro_log_likelihood(trace), rtol=1e-12)
     assert trace.log_likelihood["y"].dims == ("chain", "draw", "row")
     refused = pytest.raises(tracekit.InputError, match="The run itself stores")
     with refused, pytest.warns(tracekit.TracekitWarning, match="the data in 'y' differ"):
@@ -155,13 +162,13 @@ def test_an_error_in_the_model_leaves_the_store_as_it_was(store, sink):
     assert snapshot(store.parent) == before
 
 
-@pytest.mark.parametrize("name", ["run.zarr", "run.nc"])
+@pytest.mark.parametrize("name", ["run.zarr", pytest.param("run.nc", marks=pytest.mark.slow)])
 def test_a_group_is_added_on_s3(original, s3, name):
     url = f"{s3.prefix}/{name}"
     trace = tracekit.convert(original, url, storage_options=s3.options, progress=False)
     tracekit.log_likelihood(trace, model, (X, Y))
     trace = tracekit.open(url, storage_options=s3.options)
-    np.testing.assert_allclose(trace.log_likelihood["y"], numpyros(trace), rtol=1e-12)
+    np.testing.assert_allclose(trace.log_likelihood["y"], numpyro_log_likelihood(trace), rtol=1e-12)
 
 
 def test_mistakes_are_named_and_change_nothing(fitted, target):

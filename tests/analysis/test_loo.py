@@ -1,3 +1,5 @@
+"""`tracekit.loo`."""
+
 import pickle
 import sys
 import warnings
@@ -25,7 +27,7 @@ def arviz_loo(trace, **options):
     return found if ARVIZ_1 else found.rename({"elpd_loo": "elpd", "p_loo": "p"})
 
 
-def test_from_the_model_and_from_the_group_it_equals_arviz_and_compares(fitted):
+def test_loo_from_the_model_or_the_group_equals_arviz_and_can_be_compared(fitted):
     direct = tracekit.loo(fitted, model, (X, Y))
     assert "log_likelihood" not in tracekit.open(view_of(fitted).source.target.location)
     stored = tracekit.loo(tracekit.log_likelihood(fitted, model, (X, Y)))
@@ -75,7 +77,7 @@ def test_a_masked_observation_counts_nothing_and_arviz_is_optional(target, monke
     assert found.elpd_i.values == pytest.approx([0, 0], abs=0.02)
 
 
-def test_without_a_group_or_a_model_it_says_what_to_do(original):
+def test_loo_without_a_group_or_a_model_says_what_to_do(original):
     with pytest.raises(tracekit.InputError, match="Pass the model"):
         tracekit.loo(original)
 
@@ -103,7 +105,7 @@ def test_masked_observations_do_not_count(tmp_path):
     assert (masked.elpd, masked.se, masked.p) == pytest.approx((plain.elpd, plain.se, plain.p))
 
 
-def test_a_series_that_is_one_observation_is_called_that(target):
+def test_a_series_that_counts_as_one_observation_gets_a_warning(target):
     series = np.random.default_rng(0).normal(-100, 5, (2, 500))
     with pytest.warns(tracekit.TracekitWarning, match="'y' counts as one observation") as caught:
         tracekit.loo(with_log_likelihood(target, series))

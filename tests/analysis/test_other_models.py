@@ -10,6 +10,7 @@ from regression import OPTIONS, X, Y, model
 from scipy import stats
 
 import tracekit
+from support import store_arrays
 
 pytestmark = pytest.mark.filterwarnings("error:This is not the model")
 
@@ -28,7 +29,9 @@ def with_data_inside(x, y):
     model(x, y + 1)
 
 
-@pytest.mark.parametrize("analysis", [tracekit.loo, tracekit.log_likelihood])
+@pytest.mark.parametrize(
+    "analysis", [tracekit.log_likelihood, pytest.param(tracekit.loo, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("other", "data", "difference"),
     [
@@ -45,6 +48,11 @@ def test_what_differs_from_the_fit_is_named(fitted, analysis, other, data, diffe
         analysis(fitted, other, data)
 
 
+def test_loo_also_names_what_differs_from_the_fit(fitted):
+    with pytest.raises(tracekit.TracekitWarning, match="the data in 'y' differ"):
+        tracekit.loo(fitted, model, (X, Y[::-1]))
+
+
 def test_the_fitted_likelihood_is_quiet_however_it_is_written(fitted):
     same = tracekit.loo(fitted, model, (X, Y))
     rewritten = tracekit.loo(fitted, variant(dist.Normal), model_kwargs={"y": Y, "x": X})
@@ -59,15 +67,22 @@ def test_held_out_data_in_a_named_group_are_quiet(fitted):
         tracekit.log_likelihood(fitted, lacking, (X[:5], Y[:5]), group="held_out")
 
 
-@pytest.mark.filterwarnings("ignore:The chains have not converged")
+def subsampled(y):
+    level = numpyro.sample("level", dist.Normal())
+    with numpyro.plate("row", len(y), subsample_size=10):
+        numpyro.sample("y", dist.Normal(level), obs=numpyro.subsample(jnp.asarray(y), 0))
+
+
 def test_a_subsampled_plate_gives_every_row(target):
+    y, level = np.linspace(-1, 1, 60), np.linspace(-1, 1, 8).reshape(2, 4)
+    trace = tracekit.log_likelihood(store_arrays(target, {"level": level}), subsampled, (y,))
+    np.testing.assert_allclose(trace.log_likelihood["y"], stats.norm.logpdf(y, level[..., None]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The chains have not converged")
+def test_every_analysis_of_a_run_with_subsampling_has_every_row(target):
     y = np.linspace(-1, 1, 60)
-
-    def subsampled(y):
-        level = numpyro.sample("level", dist.Normal())
-        with numpyro.plate("row", len(y), subsample_size=10):
-            numpyro.sample("y", dist.Normal(level), obs=numpyro.subsample(jnp.asarray(y), 0))
-
     kernel = HMCECS(NUTS(subsampled), num_blocks=2)
     trace = tracekit.sample(kernel, target, (y,), log_likelihood=True, **OPTIONS)
     expected = stats.norm.logpdf(y, trace.posterior["level"].values[..., None])

@@ -1,3 +1,5 @@
+"""`tracekit.report`, and the commands `report` and `watch`."""
+
 import base64
 import contextlib
 import os
@@ -32,7 +34,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_page_of_a_sound_run_is_self_contained(original, tmp_path):
+def test_the_report_on_a_healthy_run_is_self_contained(original, tmp_path):
     rng = np.random.default_rng(0)
     stats = {"energy": rng.normal(size=(4, 1000)), "diverging": np.zeros((4, 1000), bool)}
     posterior = {"x": rng.normal(size=(4, 1000, 2))}
@@ -46,7 +48,7 @@ def test_the_page_of_a_sound_run_is_self_contained(original, tmp_path):
     assert re.search(r"target_accept\s*0.8", text)
 
 
-def test_each_problem_is_named_and_text_stays_text(target, capsys):
+def test_the_report_names_each_problem_and_escapes_the_users_text(target, capsys):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(4, 200, 3))
     noise[0, :, 2] += 5
@@ -69,7 +71,7 @@ def test_each_problem_is_named_and_text_stays_text(target, capsys):
     assert page.text.index(f"{HOSTILE}[<b>] R-hat 1.") < page.text.index(f"{HOSTILE}[a]")
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 50), (40, 5)])
+@pytest.mark.parametrize("shape", [(1, 1), (40, 5), pytest.param((1, 50), marks=pytest.mark.slow)])
 def test_a_bare_trace_of_any_size_gets_a_page(target, shape):
     trace = store_arrays(target, {"x": np.random.default_rng(0).normal(size=shape)})
     assert "Do not rely" in Page(tracekit.report(trace, target.with_suffix(".html"))).text
@@ -106,7 +108,7 @@ def test_watch_follows_a_run_in_a_terminal_until_it_ends(tmp_path):
     assert r"[red]\x1b[2J.zarr: complete" in text
 
 
-def test_watch_gives_a_log_plain_lines(original, capsys):
+def test_watch_prints_plain_lines_outside_a_terminal(original, capsys):
     assert main(["watch", view_of(original).source.target.location]) == 0
     assert re.search(
         r"chain 1: done, 150/150 draws, \d+ divergent, step size", capsys.readouterr().out

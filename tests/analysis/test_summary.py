@@ -1,3 +1,5 @@
+"""`tracekit.summary` and its command."""
+
 import csv
 import json
 import math
@@ -58,7 +60,7 @@ def awkward(chains, count, seed=0):
 
 @needs_arviz_1
 @pytest.mark.parametrize("shape", [(4, 1000), (3, 333), (1, 200), (1, 101), (2, 4), (2, 7), (2, 3)])
-def test_it_agrees_with_arviz(target, shape):
+def test_the_summary_agrees_with_arviz(target, shape):
     coords = {"town": ["a b", "é"], "day": pd.date_range("2024-02-28", periods=3)}
     trace = store_arrays(target, awkward(*shape), coords, {"matrix": ["town", "day"]})
     assert_agrees(tracekit.summary(trace), arviz_summary(trace.posterior))
@@ -78,7 +80,7 @@ def test_the_diagnostics_agree_with_either_generation_of_arviz(target):
 
 @needs_arviz_1
 @given(st.integers(1, 3), st.integers(4, 40), st.integers(2, 30), st.integers(0, 99))
-def test_short_chains_full_of_ties_agree_too(chains, count, levels, seed):
+def test_the_ess_of_short_chains_full_of_ties_agrees_with_arviz(chains, count, levels, seed):
     from arviz_stats.base import array_stats as theirs
 
     values = np.random.default_rng(seed).integers(levels, size=(5, chains, count)).astype(float)
@@ -129,11 +131,8 @@ def test_the_budget_the_sink_and_the_scratch_space_change_nothing(store, sink, m
 
 def test_a_long_run_reads_each_value_once(target):
     x = np.random.default_rng(0).normal(size=(1, 4000, 200))
-    chunks = (
-        view_of(store_arrays(target, {"x": x}, memory_budget="2MiB"))
-        .variables("posterior")["x"]
-        .chunks
-    )
+    stored = store_arrays(target, {"x": x}, memory_budget="2MiB")
+    chunks = view_of(stored).variables("posterior")["x"].chunks
     regions = []
     trace = tracekit.open(target, spy_sink(read=lambda array, region: regions.append(region)))
     tracekit.summary(trace, memory_budget="10MiB")
@@ -180,7 +179,7 @@ def test_a_mistake_is_named(target, options, message):
         tracekit.summary(**{"trace": store_arrays(target, awkward(4, 5)), **options})
 
 
-def test_it_imports_neither_jax_nor_arviz(target):
+def test_the_summary_imports_neither_jax_nor_arviz(target):
     store_arrays(target, awkward(2, 9))
     code = """
         import json, sys, tracekit

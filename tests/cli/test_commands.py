@@ -1,3 +1,5 @@
+"""The commands `sample`, `info` and `sinks`, and how every command reports a mistake."""
+
 import inspect
 import json
 import signal
@@ -112,7 +114,7 @@ def test_a_mistake_gets_one_line(folder, capsys, arguments, code, message):
     assert not list(folder.glob("a.*"))
 
 
-def test_info_describes_an_unfinished_trace_and_text_stays_text(target, capsys):
+def test_info_describes_an_unfinished_trace_and_escapes_the_users_text(target, capsys):
     attrs = {"note": "[red]\x1b[2J", "nan": float("nan")}
     with tracekit.TraceWriter(target, schema(attrs=attrs)) as writer:
         writer.append(**draws(0, 0, 9))
@@ -136,7 +138,11 @@ def test_sinks_lists_zarr(capsys):
 
 
 @pytest.mark.parametrize(
-    ("sent", "code", "status"), [(signal.SIGINT, 75, "stopped"), (signal.SIGKILL, -9, "running")]
+    ("sent", "code", "status"),
+    [
+        (signal.SIGINT, 75, "stopped"),
+        pytest.param(signal.SIGKILL, -9, "running", marks=pytest.mark.slow),
+    ],
 )
 def test_an_interrupted_run_keeps_its_commits(target, sent, code, status):
     # A shell's background job would pass an ignored SIGINT on to the child.

@@ -1,3 +1,5 @@
+"""Reading `--data` and JSON options, and matching the data to the model's arguments."""
+
 import json
 
 import numpy as np

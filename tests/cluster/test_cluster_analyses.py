@@ -1,3 +1,5 @@
+"""The analyses give the same results on a cluster, whose client never reads the draws."""
+
 import json
 import pickle
 
@@ -24,7 +26,7 @@ def draws_of_x(target, **options):
 
 @pytest.fixture(params=["disk", "S3"])
 def trace(request, target):
-    """Its `roles` are those of the arrays that this process has read or written since."""
+    """A trace whose `roles` lists the kinds of array that this process reads or writes."""
     s3 = request.getfixturevalue("s3") if request.param == "S3" else None
     target, options = (f"{s3.prefix}/run.zarr", s3.options) if s3 else (target, None)
     draws_of_x(target, storage_options=options)
@@ -38,15 +40,17 @@ def trace(request, target):
     return trace
 
 
-def test_the_summary_is_a_single_machines(client, trace):
+def test_the_summary_is_the_same_as_on_one_machine(client, trace):
     view = trace.select_chains([2, 0]).split_warmup(7)
     found = tracekit.summary(view, client=client, superchains=2)
     assert "draws" not in trace.roles
     pd.testing.assert_frame_equal(found, tracekit.summary(view, superchains=2), check_exact=True)
 
 
-@pytest.mark.parametrize("trace", ["S3"], indirect=True)
-def test_added_groups_and_loo_are_a_single_machines(client, trace, tmp_path):
+@pytest.mark.parametrize(
+    "trace", ["disk", pytest.param("S3", marks=pytest.mark.slow)], indirect=True
+)
+def test_added_groups_and_loo_are_the_same_as_on_one_machine(client, trace, tmp_path):
     alone = draws_of_x(tmp_path / "alone.zarr")
     with jax.enable_x64():
         wide = jax.numpy.asarray(Y)
@@ -97,7 +101,7 @@ def test_chunks_give_dask_arrays_along_the_stored_shards(target):
         trace.to_datatree({"draws": 10})
 
 
-def test_a_cluster_computes_those_arrays(client, target):
+def test_a_cluster_computes_with_a_traces_dask_arrays(client, target):
     trace = draws_of_x(target)
     mean = trace.to_datatree({})["posterior"]["wide"].mean(["chain", "draw"])
     np.testing.assert_allclose(

@@ -98,6 +98,9 @@ def test_warmup_keeps_no_record_of_its_steps(measure):
     assert long["sampling"] <= 1.05 * short["sampling"]
 
 
+@pytest.mark.parametrize(
+    "sink", ["zarr", *(pytest.param(s, marks=pytest.mark.slow) for s in ("tensorstore", "hdf5"))]
+)
 def test_convert_and_verify_stay_within_the_budget(store, sink):
     """From Zarr with the largest shards to `sink`, after a tiny trace has set the floor."""
     sources = [store.with_name(f"{count}.zarr") for count in (1, 400)]

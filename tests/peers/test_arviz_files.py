@@ -57,7 +57,7 @@ def file(request, data, tmp_path):
     )
 
 
-def test_it_opens_and_converts_with_every_group_and_label(data, file, tmp_path):
+def test_a_file_opens_and_converts_with_every_group_and_label(data, file, tmp_path):
     before = snapshot(tmp_path / "theirs")
     trace = tracekit.open(file)
     assert (trace.status, trace.chains, trace.draws) == ("complete", 2, 30)
@@ -81,7 +81,7 @@ def test_it_opens_and_converts_with_every_group_and_label(data, file, tmp_path):
     assert snapshot(tmp_path / "theirs") == before
 
 
-def test_the_commands_take_it_and_nothing_changes_it(data, tmp_path, capsys):
+def test_the_commands_read_a_file_and_nothing_writes_to_it(data, tmp_path, capsys):
     data.to_netcdf(file := str(tmp_path / "arviz.nc"))
     assert main(["info", file, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["groups"]["prior"]["x"]["shape"] == [1, 7, 3, 2]
@@ -96,7 +96,7 @@ def test_the_commands_take_it_and_nothing_changes_it(data, tmp_path, capsys):
     assert snapshot(tmp_path) == before
 
 
-def test_on_s3(data, s3, tmp_path):
+def test_files_open_on_s3(data, s3, tmp_path):
     import s3fs
 
     data.to_netcdf(str(tmp_path / "arviz.nc"))

@@ -71,6 +71,7 @@ def test_a_finished_nutpie_store(target, tmp_path, recwarn):
     assert tracekit.open(target).status == "complete"
 
 
+@pytest.mark.slow
 def test_a_killed_nutpie_store_shows_only_its_real_draws(target, tmp_path):
     pytest.importorskip("nutpie")
     far_enough = [target / f"posterior/z/c/{chain}/12" for chain in (0, 1)]
@@ -103,7 +104,10 @@ def test_a_finished_zarrtrace(finished, tmp_path):
     assert_converts(trace, tmp_path / "copy.zarr")
 
 
-@pytest.mark.parametrize(("moment", "draws"), [("sampling", (50, 15)), ("splitting", (50, 50))])
+@pytest.mark.parametrize(
+    ("moment", "draws"),
+    [("sampling", (50, 15)), pytest.param("splitting", (50, 50), marks=pytest.mark.slow)],
+)
 def test_a_killed_zarrtrace_has_its_warmup_split_off(finished, target, tmp_path, moment, draws):
     done = subprocess.run(command("zarrtrace", target, 50, 3, moment), capture_output=True)
     assert done.returncode == -signal.SIGKILL, done.stderr
@@ -122,7 +126,7 @@ def test_a_killed_zarrtrace_has_its_warmup_split_off(finished, target, tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["nutpie", "zarrtrace", "netcdf"])
 def test_convert_and_summary_stay_within_the_budget(finished, tmp_path, library):
-    """Of 134 MiB, after a tiny trace has set the floor."""
+    """The store holds 134 MiB. A tiny one is read first, to set the floor."""
     store = str(tmp_path / "large")
     if library == "netcdf":
         x = np.random.default_rng(0).normal(size=(2, 390, 150, 150))

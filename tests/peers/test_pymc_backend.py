@@ -1,5 +1,6 @@
 """PyMC's own samplers, writing through tracekit."""
 
+import inspect
 import json
 import signal
 import subprocess
@@ -33,7 +34,7 @@ def dataset(group):
     return group.to_dataset() if isinstance(group, xr.DataTree) else group
 
 
-def test_it_stores_what_pymc_keeps_in_memory(mixed, in_memory, tmp_path):
+def test_the_backend_stores_what_pymc_keeps_in_memory(mixed, in_memory, tmp_path):
     trace = tracekit.pymc_backend(tmp_path / "run.nc").sample(**mixed.options())
     assert (trace.status, trace.draws) == ("complete", 20)
     for group in ("posterior", "warmup_posterior", "observed_data"):
@@ -88,12 +89,32 @@ def test_an_error_keeps_the_draws_and_frees_the_target(mixed, in_memory, target)
     tracekit.pymc_backend(target, overwrite=True)
 
 
+def test_an_interrupt_keeps_the_draws_and_returns_the_longest_chains(mixed, in_memory, target):
+    def interrupt(trace, draw):
+        if (draw.chain, draw.draw_idx) == (1, 19):
+            raise KeyboardInterrupt
+
+    with pytest.warns(tracekit.TracekitWarning, match=r"its chains have \(20, 5\) draws"):
+        trace = tracekit.pymc_backend(target).sample(**mixed.options(callback=interrupt))
+    assert (trace.status, trace.chain_draws) == ("stopped", (20,))
+    np.testing.assert_array_equal(trace.posterior["x"][0], in_memory.posterior["x"][0])
+
+
+@pytest.mark.parametrize(
+    "member", ["init_trace", "straces", "split_warmup_groups", "_sampling_state", "tuning_steps"]
+)
+def test_pymc_still_drives_a_zarrtrace_through_the_members_that_the_backend_has(mixed, member):
+    source = inspect.getsource(mixed.pm.sampling.mcmc) + inspect.getsource(mixed.pm.backends)
+    assert f".{member}" in source, "Update tracekit/integrations/pymc_trace.py."
+
+
 def test_several_processes_give_the_same_draws(mixed, in_memory, target):
     command = [sys.executable, mixed.__file__, target, "{}"]
     assert last_json(subprocess.run(command, capture_output=True, text=True))["draw"] == 20
     assert_same_bits(dataset(in_memory.posterior), tracekit.open(target).posterior)
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_every_variable_with_the_same_draws(mixed, target):
     command = sys.executable, mixed.__file__, target, json.dumps({"draws": 10**5, "chains": 3})
     printed = kill_once(lambda: min(committed(target)[:2]) > 100, *command, number=signal.SIGINT)

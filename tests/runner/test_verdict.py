@@ -1,4 +1,8 @@
-"""The verdict at the end of a run warns of chains that have not converged, and of no others."""
+"""The verdict at the end of a run warns of chains that have not converged, and of no others.
+
+The quick tests sample only one model, so that it is compiled once. Each kind of warning also has
+a quick case in tests/analysis/test_odd_chains.py, on draws that need no sampler.
+"""
 
 import re
 import warnings
@@ -15,17 +19,18 @@ from support import python, spy_sink
 from tracekit.cli import main
 
 IN_TWO_MODES = [{"level": level} for level in (10.0, 10.0, -10.0, 10.0)]
+IN_ONE_MODE = [{"level": 10.0}] * 4
 
 
 def two_modes():
-    """They are mirror images, so the log density cannot tell them apart."""
+    """The modes are mirror images, so the log density cannot tell them apart."""
     numpyro.sample("other", dist.Normal().expand([3]))
     level = numpyro.sample("level", dist.ImproperUniform(constraints.real, (), ()))
     numpyro.factor("modes", -2 * (abs(level) - 10) ** 2)
     numpyro.deterministic("twice", 2 * level)
 
 
-def normals(size=3):
+def normals(size):
     numpyro.sample("x", dist.Normal().expand([size]))
 
 
@@ -44,11 +49,11 @@ def split_run(tmp_path_factory):
 
 
 def test_chains_in_separate_modes(split_run):
-    said = split_run[1]
-    assert "have not converged" in said
-    assert re.search(r"disagree on 'level', with split R-hat up to 1\.\d", said)
-    assert re.search(r"In chain 2, 'level' is -(10|9\.9).* against (10|9\.9)", said)
-    assert "Try a longer warmup" in said
+    messages = split_run[1]
+    assert "have not converged" in messages
+    assert re.search(r"disagree on 'level', with split R-hat up to 1\.\d", messages)
+    assert re.search(r"In chain 2, 'level' is -(10|9\.9).* against (10|9\.9)", messages)
+    assert "Try a longer warmup" in messages
 
 
 def test_summary_and_report_name_the_odd_chain(split_run, capsys, tmp_path):
@@ -68,12 +73,13 @@ def test_a_view_keeps_the_stored_numbers_of_its_chains(split_run):
         tracekit.summary(trace.select_chains([2, 0, 3]), progress=False)
 
 
-def test_the_budget_and_the_sink_do_not_change_it(split_run, tmp_path):
+@pytest.mark.slow
+def test_the_budget_and_the_sink_do_not_change_the_verdict(split_run, tmp_path):
     options = {"initial_values": IN_TWO_MODES, "memory_budget": "2MiB"}
     assert warnings_of(two_modes, tmp_path / "run.nc", **options) == split_run[1]
 
 
-def test_a_resume_judges_the_draws_of_every_sitting(split_run, target):
+def test_a_resumed_run_is_judged_on_all_its_draws(split_run, target):
     options = {"initial_values": IN_TWO_MODES, "resume": True}
     assert warnings_of(two_modes, target, draws=50, **options) == ""
     warnings_of(two_modes, target, draws=295, **options)
@@ -82,10 +88,13 @@ def test_a_resume_judges_the_draws_of_every_sitting(split_run, target):
 
 
 def test_deterministics_stand_in_for_latents_that_are_not_stored(target):
-    said = warnings_of(two_modes, target, initial_values=IN_TWO_MODES, var_names=["twice"], thin=5)
-    assert "In chain 2, 'twice'" in said
+    messages = warnings_of(
+        two_modes, target, initial_values=IN_TWO_MODES, var_names=["twice"], thin=5
+    )
+    assert "In chain 2, 'twice'" in messages
 
 
+@pytest.mark.slow
 def test_one_chain_stuck_in_a_narrow_well(target):
     def well():
         wide_and_narrow = dist.Normal(jnp.array([0.0, 30.0]), jnp.array([1.0, 1e-3]))
@@ -93,25 +102,27 @@ def test_one_chain_stuck_in_a_narrow_well(target):
         numpyro.sample("x", dist.MixtureSameFamily(mixing, wide_and_narrow))
 
     starts = [{"x": x} for x in (0.0, 30.0, 0.0, 0.0)]
-    said = warnings_of(
+    messages = warnings_of(
         well, target, initial_values=starts, adaptation="stan", adapt_mass_matrix=False
     )
-    assert "the log density" in said
-    assert "In chain 1, " in said
-    assert "The step size of chain 1 is far from the others'" in said
+    assert "the log density" in messages
+    assert "In chain 1, " in messages
+    assert "The step size of chain 1 is far from the others'" in messages
 
 
+@pytest.mark.slow
 def test_one_chain_that_never_moves(target):
     def steep():
         x = numpyro.sample("x", dist.Normal())
         numpyro.factor("wall", -jnp.exp(x))
 
     starts = [{"x": x} for x in (0.0, 0.0, 0.0, 30.0)]
-    said = warnings_of(steep, target, initial_values=starts, warmup=0, step_size=0.5)
-    assert "The draws of chain 3 never change" in said
+    messages = warnings_of(steep, target, initial_values=starts, warmup=0, step_size=0.5)
+    assert "The draws of chain 3 never change" in messages
 
 
 @pytest.mark.parametrize("starts", [[0, 25, 0, 0], [25]], ids=["among four", "alone"])
+@pytest.mark.slow
 def test_a_drifting_chain(target, starts):
     def slow_descent():
         x = numpyro.sample("x", dist.ImproperUniform(constraints.real, (), ()))
@@ -119,19 +130,20 @@ def test_a_drifting_chain(target, starts):
 
     options = {"warmup": 0, "step_size": 0.2, "max_tree_depth": 1, "draws": 2000}
     given = [{"x": float(x)} for x in starts]
-    said = warnings_of(slow_descent, target, initial_values=given, chains=len(given), **options)
-    assert re.search(rf"In chain {starts.index(25)}, .* drifts", said)
+    messages = warnings_of(slow_descent, target, initial_values=given, chains=len(given), **options)
+    assert re.search(rf"In chain {starts.index(25)}, .* drifts", messages)
 
 
-@pytest.mark.parametrize("precision", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "float64"])
 def test_a_sum_that_is_not_identified(target, precision):
     def only_the_sum(y):
         a, b = (numpyro.sample(n, dist.ImproperUniform(constraints.real, (), ())) for n in "ab")
         numpyro.sample("y", dist.Normal(a + b), obs=y)
 
-    said = warnings_of(only_the_sum, target, np.ones(20), precision=precision)
-    assert re.search("disagree on .*'a'.*not identified", said)
-    assert "'b'" in said
+    messages = warnings_of(only_the_sum, target, np.ones(20), precision=precision)
+    assert re.search("disagree on .*'a'.*not identified", messages)
+    assert "'b'" in messages
 
 
 @pytest.mark.slow
@@ -149,31 +161,31 @@ def test_one_odd_chain_among_256_short_ones(target):
     starts = [{"level": 10.0}] * 256
     assert warnings_of(two_modes, target, initial_values=starts, **options) == ""
     starts[200] = {"level": -10.0}
-    said = warnings_of(two_modes, target, initial_values=starts, overwrite=True, **options)
-    assert "In chain 200, 'level'" in said
+    messages = warnings_of(two_modes, target, initial_values=starts, overwrite=True, **options)
+    assert "In chain 200, 'level'" in messages
 
 
 def test_a_healthy_run_says_what_was_checked(target, capsys):
-    tracekit.sample(normals, target, draws=300, warmup=200)
-    said = capsys.readouterr().err
-    assert re.search(r"Checked split R-hat of the log density and 3 parameters \(largest 1.0", said)
-    assert "each chain against the others, step sizes and E-BFMI." in said
-    assert "Warning" not in said
+    tracekit.sample(two_modes, target, draws=300, warmup=200, initial_values=IN_ONE_MODE)
+    messages = capsys.readouterr().err
+    assert "Checked split R-hat of the log density and 4 parameters (largest 1.0" in messages
+    assert "each chain against the others, step sizes and E-BFMI." in messages
+    assert "Warning" not in messages
 
 
 @pytest.mark.slow
 def test_a_healthy_run_of_100_000_parameters_is_quiet(target, capsys):
     tracekit.sample(normals, target, (100_000,), draws=100, warmup=150)
-    said = capsys.readouterr().err
-    assert "1,000 of 100,000 parameters" in said
-    assert "Warning" not in said
+    messages = capsys.readouterr().err
+    assert "1,000 of 100,000 parameters" in messages
+    assert "Warning" not in messages
 
 
 def test_a_short_run_says_so_and_does_not_warn(target, capsys):
     tracekit.sample(two_modes, target, draws=50, warmup=200, initial_values=IN_TWO_MODES)
-    said = capsys.readouterr().err
-    assert "too short to judge" in said
-    assert "Warning" not in said
+    messages = capsys.readouterr().err
+    assert "too short to judge" in messages
+    assert "Warning" not in messages
 
 
 def test_draws_that_cannot_be_read_back_are_kept_and_reported(target):
@@ -181,16 +193,17 @@ def test_draws_that_cannot_be_read_back_are_kept_and_reported(target):
         if array.role == "draws":
             raise OSError("the disk is asleep")
 
-    said = warnings_of(normals, target, sink=spy_sink(read=fail))
-    assert re.search("convergence could not be checked: .*the disk is asleep", said)
+    messages = warnings_of(two_modes, target, initial_values=IN_ONE_MODE, sink=spy_sink(read=fail))
+    assert re.search("convergence could not be checked: .*the disk is asleep", messages)
     assert tracekit.open(target).status == "complete"
 
 
 def test_a_run_and_its_verdict_load_neither_pandas_nor_xarray(target):
-    """They would add some 50 MiB to every run."""
+    """Importing them would add some 50 MiB to every run."""
     code = """
-        import json, sys, tracekit, workloads
-        tracekit.sample(workloads.plain, sys.argv[1], (3,), draws=100, warmup=50, chains=1)
+        import json, sys
+        from test_verdict import IN_TWO_MODES, two_modes, warnings_of
+        assert "In chain 2" in warnings_of(two_modes, sys.argv[1], initial_values=IN_TWO_MODES)
         print(json.dumps(list(sys.modules)))
     """
     assert not {"pandas", "xarray"} & set(python(code, target))
