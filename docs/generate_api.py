@@ -115,7 +115,8 @@ class Module:
         last = node.body[0].lineno - 1 if hasattr(node, "body") else node.end_lineno
         text = textwrap.dedent("\n".join(self.lines[node.lineno - 1 : last]))
         text = re.sub(r"\s+# .*", "", text).rstrip().removesuffix(":")
-        text = re.sub(r'(?<=[:>]) "([^"]*)"', r" \1", text)  # the quotes around an annotation
+        for annotation in quoted_annotations(node):
+            text = text.replace(f'"{annotation}"', annotation)
         decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
         shown = [f"@{each}" for each in decorators if each != "preserve_interrupts()"]
         return "\n".join([*shown, text])
@@ -134,6 +135,16 @@ def name_of(node: ast.stmt) -> str:
 def is_function(node: ast.stmt) -> bool:
     """Return whether a statement defines a function, a method or a property."""
     return isinstance(node, ast.FunctionDef)
+
+
+def quoted_annotations(node: ast.stmt) -> Iterator[str]:
+    """Yield the types that a function's signature or a field has in quotes."""
+    holders = [node, *ast.walk(node.args)] if is_function(node) else [node]
+    for holder in holders:
+        annotation = getattr(holder, "annotation", None) or getattr(holder, "returns", None)
+        if annotation and "Literal" not in ast.unparse(annotation):
+            constants = [n.value for n in ast.walk(annotation) if isinstance(n, ast.Constant)]
+            yield from (value for value in constants if isinstance(value, str))
 
 
 def with_summaries(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str]]:
