@@ -12,7 +12,7 @@ from tracekit.budget import Budget
 from tracekit.errors import TargetError
 from tracekit.executors import executor_for
 from tracekit.executors.interface import Executor, Task, TaskContext
-from tracekit.format.arrays import Region, split_region, whole
+from tracekit.format.arrays import Region, region_size, split_region, whole
 from tracekit.format.chunks import Shape, shards_of
 from tracekit.progress import byte_progress
 from tracekit.read.draws import Draws
@@ -119,5 +119,5 @@ def _split_into_tasks(variables: Mapping[str, Draws], workers: int) -> list[list
                 tasks.append([])
                 size = 0
             tasks[-1].append((name, region))
-            size += math.prod(axis.stop - axis.start for axis in region)
+            size += region_size(region)
     return tasks

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from tracekit.errors import InputError
 from tracekit.read.trace import Trace, view_of
+from tracekit.sinkkit.disk import copy_permissions
 from tracekit.target import Location
 from tracekit.validation import describe, printable
 
@@ -46,9 +46,7 @@ def _replacing(path: Path) -> Iterator[TextIO]:
     try:
         with _open_text(partial) as file:
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                old = path.stat()
-                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-                os.fchown(file.fileno(), -1, old.st_gid)
+                copy_permissions(path.stat(), partial)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -13,7 +13,7 @@ from tracekit.analysis.context import split_along_chunks
 from tracekit.budget import FLOAT64_BYTES, MIB, Budget
 from tracekit.diagnostics.psis import RatioTails, bytes_per_observation
 from tracekit.errors import InputError
-from tracekit.format.arrays import Region
+from tracekit.format.arrays import Region, region_shape, region_size
 from tracekit.format.chunks import Shape
 from tracekit.machine import cores
 from tracekit.models.call import ModelCall
@@ -67,8 +67,7 @@ class LogLikelihood:
         shape, chunk = self.observations.shape, self.observations.chunk
         with ThreadPoolExecutor(threads, "tracekit-loo") as pool:
             for region in split_along_chunks(within, shape, chunk, max_size):
-                lengths = [axis.stop - axis.start for axis in region]
-                size = math.prod(lengths)
+                size = region_size(region)
                 step = max(math.ceil(size / threads), _MIN_OBSERVATIONS_PER_THREAD)
                 shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
                 tails = [RatioTails(share.stop - share.start, tail) for share in shares]
@@ -77,7 +76,7 @@ class LogLikelihood:
                     advance(strip.size * FLOAT64_BYTES)
                 results = np.hstack(list(pool.map(RatioTails.finish, tails)))
                 del tails  # before the next part's are allocated
-                yield region, results.reshape(-1, *lengths)
+                yield region, results.reshape(-1, *region_shape(region))
 
     def _plan(self, tail: int) -> tuple[int, int]:
         """Return how many threads to use, and how many observations to take in one pass."""
@@ -119,7 +118,7 @@ def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikeli
     strip_bytes = min(_MAX_STRIP_BYTES, budget.total // _STRIP_SHARE)
 
     def strips(region: Region) -> Iterator[np.ndarray]:
-        draw_bytes = math.prod(axis.stop - axis.start for axis in region) * draws.dtype.itemsize
+        draw_bytes = region_size(region) * draws.dtype.itemsize
         for chain, span in draws.strips(strip_bytes // draw_bytes):
             yield draws.read(range(chain, chain + 1), span, region)[0]
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.format.arrays import Region, split_region
+from tracekit.format.arrays import Region, region_size, split_region
 from tracekit.format.chunks import shards_of
 from tracekit.read.draws import Draws
 
@@ -71,7 +71,7 @@ def _transpose_into(
     scratch: io.BufferedRandom, draws: Draws, region: Region, *, width: int, slab_bytes: int
 ) -> None:
     """Write a region's values to the file as one slab after another, each of `width` parameters."""
-    size, itemsize = math.prod(axis.stop - axis.start for axis in region), draws.dtype.itemsize
+    size, itemsize = region_size(region), draws.dtype.itemsize
     height = max(slab_bytes // _STRIP_SHARE // (size * itemsize), draws.chunks[1])
     for chain, span in draws.strips(height):
         (strip,) = draws.read(range(chain, chain + 1), span, region)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tracekit.diagnostics.batches import VariableRegion
-from tracekit.format.arrays import Region
+from tracekit.format.arrays import Region, region_size
 from tracekit.format.chunks import Shape, tile_of
 from tracekit.read.draws import Draws, StoredRange
 
@@ -40,7 +40,7 @@ def choose_parameters(variables: Mapping[str, Draws]) -> list[VariableRegion]:
         share = max(left // (len(by_size) - done), 1)
         for region in _spread_over(variables[name].shape, share):
             regions.append((name, region))
-            left -= math.prod(axis.stop - axis.start for axis in region)
+            left -= region_size(region)
     return regions
 
 

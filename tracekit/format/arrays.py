@@ -140,3 +140,13 @@ def draw_nbytes(array: ArraySpec) -> int:
 def whole(shape: tuple[int, ...]) -> Region:
     """Return the region that covers an array of this shape."""
     return tuple(slice(0, size) for size in shape)
+
+
+def region_shape(region: Region) -> tuple[int, ...]:
+    """Return the shape of the values in a region."""
+    return tuple(axis.stop - axis.start for axis in region)
+
+
+def region_size(region: Region) -> int:
+    """Return the number of values in a region."""
+    return math.prod(region_shape(region))

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from tracekit.budget import KIB, MIB
-from tracekit.format.arrays import Region, split_region, whole
+from tracekit.format.arrays import Region, region_shape, split_region, whole
 from tracekit.format.chunks import grown, tile_of
 from tracekit.read.importers.interface import Array
 from tracekit.schema import SAMPLE_DIMS
@@ -45,7 +45,7 @@ class DecodedArray:
         if self._first_draw:
             draws = slice(region[1].start + self._first_draw, region[1].stop + self._first_draw)
             region = (region[0], draws, *region[2:])
-        out = np.empty([axis.stop - axis.start for axis in region], self._array.dtype)
+        out = np.empty(region_shape(region), self._array.dtype)
         stored_order = np.argsort(self._axes)
         for part in split_region(region, self.unit):
             into = out[part.in_region or ...].transpose(stored_order)
