@@ -52,7 +52,7 @@ def main(target):
             tracekit.Variable("diverging", dtype=bool, group="sample_stats"),
         ],
     )
-    with tracekit.TraceWriter(target, schema, resume=True) as writer:
+    with tracekit.TraceWriter(target, schema, resume=True, lockstep=True) as writer:
         sampler = writer.state
         if sampler is None:
             sampler = warm_up(jax.random.split(jax.random.key(0), CHAINS))

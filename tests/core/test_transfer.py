@@ -133,7 +133,7 @@ def test_the_commands_show_progress_and_fail_on_damage(target, capsys):
         f"Copied 40 draws (complete) to {copy}.",
         "No damage found in 40 draws (complete).",
     ]
-    assert [line.split(":")[0] for line in err.splitlines()] == ["Converting", "Verifying"]
+    assert [line.split()[1] for line in err.splitlines()] == ["Converting:", "Verifying:"]
     damage(copy, "hdf5")
     assert main(["verify", str(copy), "--no-progress"]) == 1
     assert "fails its checksum" in capsys.readouterr().err

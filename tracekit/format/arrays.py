@@ -132,6 +132,12 @@ def shard_pieces(piece: Piece) -> Iterator[Piece]:
         yield Piece(piece.array, overlap.in_array, piece.values[overlap.in_region or ...])
 
 
+def shard_count(array: ArraySpec) -> int:
+    """Return how many shards the whole array has."""
+    sizes = zip(array.shape, array.shards, strict=True)
+    return math.prod(math.ceil(size / shard) for size, shard in sizes)
+
+
 def draw_nbytes(array: ArraySpec) -> int:
     """Return the size of one draw of one chain, in an array that leads with (chain, draw)."""
     return math.prod(array.shape[2:]) * array.numpy_dtype.itemsize

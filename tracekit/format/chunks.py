@@ -186,6 +186,19 @@ def grown(shape: Shape, tile: Shape, max_items: int, *, drawn: bool) -> Shape:
     return tile[0], height, *rest
 
 
+def grown_across_chains(array: ArraySpec, max_bytes: int) -> Shape:
+    """Return a tile of as many of an array's shards as fit in `max_bytes`, and at least one.
+
+    As with `lockstep=True`, it takes in all the chains before it takes in more draws.
+    """
+
+    def swapped(shape: Shape) -> Shape:
+        return shape[1], shape[0], *shape[2:]
+
+    itemsize = array.numpy_dtype.itemsize
+    return swapped(shards_of(swapped(array.shape), swapped(array.shards), itemsize, max_bytes))
+
+
 def tile_within(array: ArraySpec, shard_bytes: int) -> Tiles:
     """Return tiles of tracekit's own kind that never cross the edges of `array`'s present shards.
 

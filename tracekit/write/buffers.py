@@ -166,7 +166,7 @@ def _heights(phases: Iterable[list[ArraySpec]], plan: WritePlan) -> dict[str, in
     for arrays in phases:
         row = sum(_nbytes(array, lane, array.shards[1]) for array in arrays)
         room = (plan.queue_bytes - sum(_nbytes(array, lane, 1) for array in arrays)) // 2
-        share = min(room / max(row, 1), 1)
+        share = 1 if row <= plan.row_bytes else min(room / row, 1)
         heights |= {array.path: max(int(share * array.shards[1]), 1) for array in arrays}
     return heights
 

@@ -28,7 +28,7 @@ from tracekit.write.excerpts import Excerpt, chosen_chains, sound_part
 from tracekit.write.replacing import swapping_into, why_no_swap
 from tracekit.write.session import WriteSession
 from tracekit.write.verify import require_sound
-from tracekit.write.walk import Walk, checkpoint_pieces, plan_walk
+from tracekit.write.walk import Walk, checkpoint_pieces, merge_small_shards, plan_walk
 
 
 @preserve_interrupts()
@@ -102,6 +102,9 @@ def _copy_safely(
     if salvage:
         excerpt = sound_part(excerpt, budget, progress)
     walk = plan_walk(excerpt.source, excerpt.manifest.layout, budget)
+    # `sample` could not resume on a cluster if its batches of chains came to share shards.
+    if not (excerpt.manifest.fingerprint and any(excerpt.manifest.checkpoint)):
+        walk = merge_small_shards(walk)
     if replacing:
         if (obstacle := why_no_swap(destination, walk.copy)) is None:
             with swapping_into(destination, excerpt.source.target) as beside:
@@ -135,7 +138,7 @@ def _copy(excerpt: Excerpt, walk: Walk, destination: Destination, progress: bool
     ) as advance:
         block_bytes = max(array.shard_bytes for array in walk.copy.arrays)
         fixed = _pieces(excerpt, walk, advance, draws=False)
-        store = start_trace(destination, empty, fixed, block_bytes)
+        store = start_trace(destination, empty, fixed, block_bytes, "copy fewer chains at a time")
         with contextlib.closing(store.sink), contextlib.ExitStack() as undo:
             undo.callback(discard, store.sink, empty)
             with sink_errors(f"write {destination.target}", "The source is unchanged."):

@@ -19,6 +19,7 @@ from tracekit.write.destination import (
     check_room,
     holds_trace,
     open_sink,
+    warn_of_many_files,
 )
 from tracekit.write.session import WriteSession
 
@@ -27,6 +28,7 @@ def create_trace(
     destination: Destination,
     schema: Schema,
     plan: WritePlan,
+    remedy: str,
     entries: int = 1,
     state_bytes: int = 0,
     **fields: Any,
@@ -42,16 +44,21 @@ def create_trace(
     counts = {a.group: (0,) * schema.chains for a in layout.arrays if a.role == "draws"}
     fields |= {"attrs": tagged_attrs(schema), "checkpoint": (None,) * entries}
     manifest = Manifest(uuid.uuid4().hex, "running", layout, counts, **fields)
-    return start_trace(destination, manifest, blueprint.fixed_pieces(), plan.shard_bytes)
+    return start_trace(destination, manifest, blueprint.fixed_pieces(), plan.shard_bytes, remedy)
 
 
 def start_trace(
-    destination: Destination, manifest: Manifest, fixed: Iterable[Piece], block_bytes: int
+    destination: Destination,
+    manifest: Manifest,
+    fixed: Iterable[Piece],
+    block_bytes: int,
+    remedy: str,
 ) -> WriteSession:
     """An open store whose first commit holds the `fixed` pieces: coordinates and constants."""
     with contextlib.ExitStack() as undo:
         sink = undo.enter_context(contextlib.closing(open_sink(destination)))
         replacing = holds_trace(sink, destination)
+        warn_of_many_files(destination, manifest.layout, remedy)
         with sink_errors(f"create {destination.target}", UNWRITABLE_ADVICE):
             check_room(destination, ((a, 1) for a in manifest.layout.arrays), replacing=replacing)
             sink.clear()  # also what a run left that was killed before its first commit

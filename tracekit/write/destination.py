@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracekit.budget import format_size
-from tracekit.errors import FormatError, InputError, TargetError
-from tracekit.format.arrays import ArraySpec
+from tracekit.errors import FormatError, InputError, TargetError, warn
+from tracekit.format.arrays import ArraySpec, Layout, shard_count
 from tracekit.protocol import SinkInfo, TraceSink
 from tracekit.registry import sink_errors
 from tracekit.supervision import open_supervised
 from tracekit.target import Target
 
 UNWRITABLE_ADVICE = "Check that the location can be written to, or choose another."
+
+MANY_FILES = 100_000
 
 _FILES_BESIDE_SHARDS = 2  # for each array: its folder and its metadata
 
@@ -86,7 +88,7 @@ def check_room(
     for array, share in parts:
         needed_bytes += int(share * array.nbytes)
         if destination.info.file_per_shard:
-            needed_files += int(share * (_shard_count(array) + _FILES_BESIDE_SHARDS))
+            needed_files += int(share * (shard_count(array) + _FILES_BESIDE_SHARDS))
     path = Path(target.location)
     existing = next(p for p in (path, *path.parents) if p.exists())
     free_bytes, disk = shutil.disk_usage(existing).free, os.statvfs(existing)
@@ -108,6 +110,13 @@ def check_room(
         )
 
 
-def _shard_count(array: ArraySpec) -> int:
-    sizes = zip(array.shape, array.shards, strict=True)
-    return math.prod(math.ceil(size / shard) for size, shard in sizes)
+def warn_of_many_files(destination: Destination, layout: Layout, remedy: str) -> None:
+    """Warn if a layout has too many files. `remedy` says how this caller can get fewer."""
+    files = sum(map(shard_count, layout.arrays))
+    if destination.info.file_per_shard and files > MANY_FILES:
+        average = format_size(sum(array.nbytes for array in layout.arrays) / files)
+        warn(
+            f"The trace at {destination.target} will have {files:,} files of about {average} "
+            f"each, which are slow to write, read and delete. For fewer, {remedy}, or use a .nc "
+            "target, which is one file."
+        )

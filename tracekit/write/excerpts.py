@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.errors import warn
-from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Region
+from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Region, split_region
 from tracekit.format.manifest import Manifest
 from tracekit.read.source import Source
 from tracekit.schema import WARMUP_PREFIX
@@ -34,13 +34,23 @@ class Excerpt:
     def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
         """Read a region of one of the excerpt's arrays."""
         if self.has_all_chains or not _follows_chains(self.manifest, array):
-            return self.source.read_region(array, region)
+            return self._read_stored(array, region)
         stored = next(a for a in self.source.manifest.layout.arrays if a.path == array.path)
         chains = self.chains[region[0]]
         if stored.role == "range":
             return np.array(chains, "int64")
-        rows = [self.source.read_region(stored, (slice(c, c + 1), *region[1:])) for c in chains]
+        rows = [self._read_stored(stored, (slice(c, c + 1), *region[1:])) for c in chains]
         return np.concatenate(rows)
+
+    def _read_stored(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Read a region of the source, whose own sinks read only within one shard."""
+        overlaps = [] if self.source.is_foreign else list(split_region(region, array.shards))
+        if len(overlaps) <= 1:
+            return self.source.read_region(array, region)
+        values = np.empty([axis.stop - axis.start for axis in region], array.numpy_dtype)
+        for overlap in overlaps:
+            values[overlap.in_region] = self.source.read_region(array, overlap.in_array)
+        return values
 
     def of_added(self, group: str, variables: "xr.Dataset") -> "xr.Dataset":
         """Select the excerpt's part of variables that another program added to a group."""

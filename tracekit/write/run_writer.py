@@ -52,7 +52,8 @@ class RunWriter(TraceWriter):
     ) -> Self:
         """Create a trace whose checkpoint has `entries` states, each of at most `entry_bytes`."""
         fields = {"run": run, "fingerprint": fingerprint}
-        session = create_trace(destination, schema, plan, entries, entry_bytes, **fields)
+        remedy = "store less with var_names or thin"
+        session = create_trace(destination, schema, plan, remedy, entries, entry_bytes, **fields)
         return cls(session, schema, plan)
 
     @classmethod

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracekit.budget import MIB, budget_too_small, format_size
-from tracekit.format.arrays import ArraySpec, Layout, Piece
+from tracekit.format.arrays import ArraySpec, Layout, Piece, shard_count
 from tracekit.format.checkpoint import saved_pieces
-from tracekit.format.chunks import grown, shards_of, tile_within
+from tracekit.format.chunks import grown, grown_across_chains, shards_of, tile_within
 from tracekit.read.source import Source
 
 _COPIES = 8  # a unit, three copies in each of two sinks, and one for the allocator
 _BOOKKEEPING = 1 * MIB
 _LEAST_UNIT, _LARGEST_UNIT = MIB // 2, 16 * MIB
+_FEW_SHARDS = 1000
+_MERGED_SHARD_BYTES = 1 * MIB  # a full shard under `TraceWriter`'s default budget
 
 
 class Walk(NamedTuple):
@@ -37,6 +39,20 @@ def plan_walk(source: Source, layout: Layout, budget: int) -> Walk:
     units = tuple((_larger if reading else _smaller)(array, room) for array in layout.arrays)
     copies = tuple(_retiled(array, room) for array in units) if reading else units
     return Walk(units, Layout(copies, layout.attrs), min(room, _LARGEST_UNIT))
+
+
+def merge_small_shards(walk: Walk) -> Walk:
+    """If a copy would have many shards, merge the small ones so that chains share them."""
+    if sum(map(shard_count, walk.copy.arrays)) <= _FEW_SHARDS:
+        return walk
+    goal = min(walk.unit_bytes, _MERGED_SHARD_BYTES)
+    units, copies = list(walk.units), list(walk.copy.arrays)
+    for i, unit in enumerate(walk.units):
+        if unit.role == "draws" and unit.shard_bytes < goal / 3:
+            units[i] = dataclasses.replace(unit, shards=grown_across_chains(unit, goal))
+            chunks, shards = tile_within(units[i], goal)
+            copies[i] = dataclasses.replace(unit, chunks=chunks, shards=shards)
+    return Walk(units, Layout(tuple(copies), walk.copy.attrs), walk.unit_bytes)
 
 
 def _smaller(array: ArraySpec, room: int) -> ArraySpec:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from tracekit.budget import parse_budget
 from tracekit.errors import InputError, SinkError, warn
 from tracekit.format.arrays import ArraySpec
-from tracekit.format.chunks import WritePattern, WritePlan, plan_writes
+from tracekit.format.chunks import WritePattern, WritePlan, plan_lockstep_writes, plan_writes
 from tracekit.format.manifest import Status
 from tracekit.format.state import encode_state
 from tracekit.protocol import SinkInfo
@@ -58,20 +58,28 @@ class TraceWriter:
         overwrite: bool = False,
         resume: bool = False,
         commit_interval: float = 30.0,
+        lockstep: bool = False,
     ) -> None:
         if not isinstance(schema, Schema):
             raise InputError(f"schema must be a tracekit.Schema, not {type(schema).__name__}.")
-        budget, arrival = parse_budget(memory_budget), WritePattern(active=schema.chains)
+        budget = parse_budget(memory_budget)
         where = resolve_target(target, storage_options, sink_options)
         interval = seconds("commit_interval", commit_interval)
         destination = Destination(choose_sink(where, sink), where, overwrite, interval, resume)
         self._set_up(destination, schema)
         with ExistingTrace.find(self._destination) as stored:
-            plan = plan_writes(schema, budget, arrival, stored.shard_bytes if stored else 0)
+            stored_shard = stored.shard_bytes if stored else 0
+            if lockstep:
+                plan = plan_lockstep_writes(schema, budget, stored_shard)
+                remedy = "raise memory_budget"
+            else:
+                plan = plan_writes(schema, budget, WritePattern(schema.chains), stored_shard)
+                remedy = "pass lockstep=True if all chains advance together"
             if stored is None:
-                store = create_trace(self._destination, schema, plan)
+                store = create_trace(self._destination, schema, plan, remedy)
             else:
                 store = self._resume(stored, plan)
+        self._lockstep = lockstep
         self._is_read_only = stored is not None and stored.unwritable is not None
         self._pipeline = WriteQueue(store, plan, interval)
         release = weakref.finalize(self, _release, self._pipeline, schema.draws, self._process)
@@ -81,6 +89,7 @@ class TraceWriter:
         self._destination, self._schema = destination, schema
         self._appending = threading.Lock()
         self._process = os.getpid()
+        self._lockstep = False
         self._warned_of: set[str] = set()
         self.state: Any = None
         """The state that this writer resumed from, if any."""
@@ -119,6 +128,11 @@ class TraceWriter:
         elif chain is not None:
             chain = whole_number("chain", chain, 0, len(chains) - 1)
             chains = range(chain, chain + 1)
+        if self._lockstep and len(chains) < self._schema.chains:
+            raise InputError(
+                "With lockstep=True, each append needs all the chains. Leave out chain=, and pass "
+                "arrays that lead with (chain, draw), or create the writer without lockstep."
+            )
         if warmup and not self._schema.warmup:
             raise InputError("The schema has no room for warmup. Create it with warmup=<draws>.")
         lane = Lane(bool(warmup), chains)
