@@ -1,4 +1,4 @@
-"""Concurrent writers: guests that append from other processes, and guests that are given up."""
+"""Rules for concurrent writers: guests that append from other processes, and revoked guests."""
 
 import contextlib
 import dataclasses
@@ -6,107 +6,99 @@ import random
 import signal
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
-from tracekit_conformance import samples
-from tracekit_conformance.probes import STEP, WIDTH
-from tracekit_conformance.rules import Broken, NotApplicable, require, rule
-from tracekit_conformance.subject import Subject
+from tracekit import ConcurrentSink
+from tracekit_conformance import samples, tasks
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.rules import RuleFailed, require, rule
+from tracekit_conformance.samples import STEP
 
+_FLAG = "concurrent_writers"
 _DRAWS = 5 * STEP
 
 
 @contextlib.contextmanager
-def _hosting(subject: Subject) -> Iterator[tuple[Any, str]]:
-    """The writer's sink, at a trace of three chains with no draws yet, and its location."""
-    if not subject.info.concurrent_writers:
-        raise NotApplicable("the sink does not claim concurrent_writers")
-    location = subject.new_location()
-    subject.writer(location, samples.schema(3, _DRAWS, WIDTH)).finalize()
-    with contextlib.closing(subject.info.open(subject.target(location), True)) as sink:
-        manifest = sink.manifest()
-        assert manifest is not None
-        sink.declare(manifest.layout)
-        yield sink, location
+def _writer_sink(harness: Harness) -> Iterator[ConcurrentSink]:
+    """Open the writer's sink, at a trace of three chains that has no draws yet."""
+    harness.writer(samples.schema(3, _DRAWS)).finalize()
+    with harness.open_sink(writable=True) as sink:
+        sink.declare(samples.manifest_of(sink).layout)
+        yield cast(ConcurrentSink, sink)
 
 
-def _require_committed(subject: Subject, sink: Any, location: str, *counts: int) -> None:
-    manifest = sink.manifest()
+def _commit_and_check(harness: Harness, sink: ConcurrentSink, *counts: int) -> None:
+    """Commit this many draws of each chain, and fail unless they read back."""
+    manifest = samples.manifest_of(sink)
     sink.commit(dataclasses.replace(manifest, counts=dict.fromkeys(manifest.counts, counts)))
-    with subject.open(location) as trace:
-        samples.require_draws(trace, WIDTH)
+    samples.require_trace(harness, manifest.status, *counts)
 
 
-def _require_refused(guest: Any, what: str) -> None:
+def _require_refused(guest: ConcurrentSink, what: str) -> None:
+    """Fail if a guest can still append."""
     try:
-        samples.append(guest, 0, 0, STEP, WIDTH)
+        samples.append(guest, 0, 0, STEP)
         guest.sync()
-    except Exception:
+    except Exception:  # a sink may refuse with any exception
         return
-    raise Broken(f"a guest could still append after {what}")
+    raise RuleFailed(f"a guest could still append after {what}")
 
 
-@rule("concurrency.guests", "Let guests append without the lock, and make it durable in `sync`.")
-def guests(subject: Subject) -> None:
-    with _hosting(subject) as (sink, location), contextlib.ExitStack() as stack:
-        probes = []
+@rule("concurrency.guests", "Let guests append without the lock, and fsync in `sync`.", needs=_FLAG)
+def guests(harness: Harness) -> None:
+    """Commit what two guests have appended and synced, after they are killed."""
+    with _writer_sink(harness) as sink, contextlib.ExitStack() as stack:
+        children = []
         for chain in (0, 1):
             sink.admit(ticket := f"guest{chain}")
-            task = subject.probe(
-                "append_as_guest", location, ticket=ticket, chain=chain, count=_DRAWS
-            )
-            probes.append(stack.enter_context(task))
-        samples.append(sink, 2, 0, STEP, WIDTH)
-        _require_committed(subject, sink, location, 0, 0, STEP)
-        for probe in probes:
-            probe.next()
-            probe.process.kill()
-        _require_committed(subject, sink, location, _DRAWS, _DRAWS, STEP)
+            child = harness.start_child(tasks.append_as_guest, ticket, chain, _DRAWS)
+            children.append(stack.enter_context(child))
+        samples.append(sink, 2, 0, STEP)
+        _commit_and_check(harness, sink, 0, 0, STEP)
+        for guest in children:
+            guest.receive()
+            guest.process.kill()
+        _commit_and_check(harness, sink, _DRAWS, _DRAWS, STEP)
 
 
-@rule("concurrency.tickets", "In `join` and before each write, check that the ticket is there.")
-def tickets(subject: Subject) -> None:
-    with _hosting(subject) as (sink, location), contextlib.ExitStack() as stack:
-
-        def joined(ticket: str) -> Any:
-            guest: Any = subject.info.open(subject.target(location), False)
-            stack.callback(guest.close)
-            guest.join(ticket)
-            return guest
-
+@rule("concurrency.tickets", "Check the ticket in `join`, and before each write.", needs=_FLAG)
+def tickets(harness: Harness) -> None:
+    """Try an unknown ticket, a revoked one, and one from before another writer took over."""
+    with _writer_sink(harness) as sink, contextlib.ExitStack() as stack:
         stranger = None
-        with contextlib.suppress(Exception):
-            stranger = joined("unknown")
+        with contextlib.suppress(Exception):  # a sink may refuse with any exception
+            stranger = stack.enter_context(harness.join_as_guest("unknown"))
         require(stranger is None, "a guest joined with a ticket that was never admitted")
-        for ticket in ("revoked", "outlived"):
-            sink.admit(ticket)
-        revoked, outlived = joined("revoked"), joined("outlived")
+        sink.admit("revoked")
+        sink.admit("outlived")
+        revoked = stack.enter_context(harness.join_as_guest("revoked"))
+        outlived = stack.enter_context(harness.join_as_guest("outlived"))
         sink.revoke("revoked")
         _require_refused(revoked, "its ticket was revoked")
-        samples.append(outlived, 0, 0, STEP, WIDTH)
-        layout = sink.manifest().layout
+        samples.append(outlived, 0, 0, STEP)
+        layout = samples.manifest_of(sink).layout
         sink.close()
-        with contextlib.closing(subject.info.open(subject.target(location), True)) as successor:
+        with harness.open_sink(writable=True) as successor:
             successor.declare(layout)
             _require_refused(outlived, "another writer had taken over")
 
 
-@rule("concurrency.fencing", "Make the check of the ticket and the write one atomic step.")
-def fencing(subject: Subject) -> None:
-    """A guest that writes wrong values without pause is frozen, replaced, and woken again."""
+@rule("concurrency.fencing", "Check the ticket and write in one atomic step.", needs=_FLAG)
+def fencing(harness: Harness) -> None:
+    """Freeze a guest that is writing wrong values, revoke it, write the right ones, and wake it."""
     moments = random.Random(0)
-    with _hosting(subject) as (sink, location), subject.probe("haunt", location) as probe:
-        for attempt in range(3 * subject.kills):
+    with _writer_sink(harness) as sink, harness.start_child(tasks.append_until_revoked) as guest:
+        for attempt in range(3 * harness.kills):
             # A store that tells versions by their content must not see the right ones twice.
-            samples.append(sink, 0, 0, _DRAWS, WIDTH, error=-1)
-            sink.admit(ticket := f"ghost{attempt}")
-            probe.tell(ticket)
-            probe.next()
+            samples.append(sink, 0, 0, _DRAWS, error=-1)
+            sink.admit(ticket := f"frozen{attempt}")
+            guest.send(ticket)
+            guest.receive()
             time.sleep(moments.random() / 50)
-            probe.process.send_signal(signal.SIGSTOP)
+            guest.process.send_signal(signal.SIGSTOP)
             time.sleep(0.02)
             sink.revoke(ticket)
-            samples.append(sink, 0, 0, _DRAWS, WIDTH)
-            probe.process.send_signal(signal.SIGCONT)
-            require(probe.next() == "refused", "a guest went on appending with a revoked ticket")
-            _require_committed(subject, sink, location, _DRAWS, 0, 0)
+            samples.append(sink, 0, 0, _DRAWS)
+            guest.process.send_signal(signal.SIGCONT)
+            require(guest.receive() == "refused", "a guest kept appending with a revoked ticket")
+            _commit_and_check(harness, sink, _DRAWS, 0, 0)

@@ -1,94 +1,160 @@
-"""Durability: kills, writes that the system refuses, and other processes."""
+"""Rules for durability: kills, refused writes, other processes, damage and takeovers."""
 
+import contextlib
 import random
 import time
+from pathlib import Path
+
+import fsspec
+import numpy as np
 
 import tracekit
-from tracekit_conformance import samples
-from tracekit_conformance.probes import STEP, WIDTH
-from tracekit_conformance.rules import Broken, NotApplicable, require, require_same, rule
-from tracekit_conformance.subject import Subject
+from tracekit_conformance import samples, tasks
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.rules import NotApplicable, RuleFailed, require, require_same, rule
+from tracekit_conformance.samples import STEP, WIDTH
 
-_PATIENCE = 120
+_COMMIT_TIMEOUT = 120  # seconds
+_PATTERN_BYTES = 32  # enough to find one draw among a sink's files
 
 
 @rule("durability.kills", "In `commit`, make all appends durable first, then swap the manifest.")
-def kills(subject: Subject) -> None:
+def kills(harness: Harness) -> None:
+    """Kill writers at random. Each overwrites the last one's trace, so needs its lock freed."""
     moments = random.Random(0)
-    location = subject.new_location()  # each run overwrites the last, whose lock must not block it
-    for attempt in range(subject.kills):
-        with subject.probe("write_until_killed", location) as probe:
-            promised = probe.next()
+    for attempt in range(harness.kills):
+        with harness.start_child(tasks.write_until_killed) as child:
+            promised = child.receive()
             time.sleep(moments.random() / 4)
-            if attempt % 2:  # just as a commit appears: the worst moment, if it came too early
-                _await_commit(subject, location)
-            probe.process.kill()
-            promised = max([promised, *probe.reports()])
-        with subject.open(location) as trace:
+            if attempt % 2:  # the worst moment is just as a commit appears, if it came too early
+                _await_commit(harness)
+            child.process.kill()
+            promised = max([promised, *child.reports()])
+        with harness.open() as trace:
             require(trace.draws >= promised, f"{promised} draws were committed; {trace.draws} open")
             require(trace.status == "running", f"a killed run has the status {trace.status!r}")
-            samples.require_draws(trace, WIDTH)
+            samples.require_draws(trace)
 
 
 @rule("durability.failed-writes", "Let write errors escape, and never harm what is committed.")
-def failed_writes(subject: Subject) -> None:
-    if subject.remote:
+def failed_writes(harness: Harness) -> None:
+    """Have the system refuse the writes of some of the sink's methods."""
+    if harness.is_remote:
         raise NotApplicable("the system cannot be made to refuse writes to a remote target")
     for during in (["append"], ["commit"], ["append", "commit", "finalize"]):
-        location = subject.new_location()
-        with subject.probe("write_while_refused", location, during=during) as probe:
-            heard = probe.next()
-        require(heard or len(during) == 1, "every write was refused, but no error was raised")
-        with subject.open(location) as trace:
-            least = STEP if heard else 3 * STEP
-            require(trace.draws >= least, f"after refusals in {during}, it opened as {trace!r}")
-            samples.require_draws(trace, WIDTH)
+        harness.use_new_location()
+        with harness.start_child(tasks.write_while_refused, during) as child:
+            raised = child.receive()
+        require(raised or len(during) == 1, "every write was refused, but no error was raised")
+        with harness.open() as trace:
+            committed = STEP if raised else 3 * STEP
+            require(trace.draws >= committed, f"after refusals in {during}, it opened as {trace!r}")
+            samples.require_draws(trace)
 
 
 @rule("durability.live-readers", "Let readers in without a lock, and show them only whole commits.")
-def live_readers(subject: Subject) -> None:
-    location, reader = subject.new_location(), subject.info.plain_reader
-    with subject.probe("write_until_killed", location) as probe:
-        probe.next()
-        with subject.open(location) as held:
+def live_readers(harness: Harness) -> None:
+    """Open a trace again and again while it is being written, and hold it open too."""
+    with harness.start_child(tasks.write_until_killed) as child:
+        child.receive()
+        with harness.open() as held:
             seen = held.draws
             for _ in range(10):
-                _await_commit(subject, location)
-                with subject.open(location) as trace:
+                _await_commit(harness)
+                with harness.open() as trace:
                     require(trace.draws > seen, f"a reader went from {seen} to {trace.draws} draws")
-                    samples.require_draws(trace, WIDTH, last=2 * STEP)
+                    samples.require_draws(trace, last=2 * STEP)
                     seen = trace.draws
-            samples.require_draws(held, WIDTH)
-        if reader and subject.info.plain_readers_see_commits:
-            with reader(subject.target(location)) as tree:
+            samples.require_draws(held)
+        if harness.info.plain_reader and harness.info.plain_readers_see_commits:
+            with harness.info.plain_reader(harness.target) as tree:
                 lp = tree["sample_stats"]["lp"][1].values
-            expected = samples.draws(1, 0, len(lp), WIDTH)["sample_stats"]["lp"]
+            expected = samples.draws(1, 0, len(lp))["sample_stats"]["lp"]
             require_same(lp, expected, "to the plain reader, 'lp'")
-        require(probe.process.poll() is None, "the writer died while it was being read")
+        require(child.process.poll() is None, "the writer died while it was being read")
 
 
 @rule("durability.one-writer", "Take a lock that dies with its process, or else raise TargetError.")
-def one_writer(subject: Subject) -> None:
-    if subject.remote:
+def one_writer(harness: Harness) -> None:
+    """Start a second writer while the first is at work."""
+    if harness.is_remote:
         raise NotApplicable("object stores have no locks")
-    location = subject.new_location()
-    with subject.probe("write_until_killed", location) as probe:
-        probe.next()
+    with harness.start_child(tasks.write_until_killed) as child:
+        child.receive()
         try:
-            subject.writer(location, samples.schema(1, 1, 1), overwrite=True).finalize()
+            harness.writer(samples.schema(1, 1, 1), overwrite=True).finalize()
         except tracekit.TargetError:
-            _await_commit(subject, location)
+            _await_commit(harness)
         except tracekit.SinkError as error:
-            raise Broken(f"a second writer was not refused with TargetError: {error}") from error
+            raise RuleFailed(f"a second writer did not get a TargetError, but: {error}") from error
         else:
-            raise Broken("a second writer replaced a trace that was being written")
+            raise RuleFailed("a second writer replaced a trace that was being written")
 
 
-def _await_commit(subject: Subject, location: str) -> None:
-    reader = subject.info.open(subject.target(location), False)
-    try:
-        first, deadline = reader.manifest(), time.monotonic() + _PATIENCE
+@rule("durability.damage", "In `read`, raise for a bad or missing chunk.", needs="detects_damage")
+def damage(harness: Harness) -> None:
+    """Damage a committed draw, and then append beside it, and resume."""
+    # Even a compressor stores random bits as they are, so that they can be found.
+    values = np.random.default_rng(0).integers(0, 2**63, (3 * STEP, WIDTH)) * 2
+    variables = [tracekit.Variable("x", (WIDTH,), values.dtype)]
+    schema = tracekit.Schema(chains=1, draws=len(values), variables=variables)
+
+    def require_error_or_exact(after: str) -> None:
+        with harness.open() as trace, contextlib.suppress(tracekit.FormatError):
+            require(trace.draws >= STEP, f"after damage and {after}, it opened as {trace!r}")
+            found = trace.posterior["x"].values[0]
+            require_same(found, values[: trace.draws], f"after damage and {after}, 'x'")
+
+    for delete in (False, True) if harness.info.file_per_shard else (False,):
+        harness.use_new_location()
+        with contextlib.suppress(tracekit.FormatError), harness.writer(schema) as writer:
+            writer.append(posterior={"x": values[:STEP]}, chain=0)
+            writer.flush()
+            _damage(harness, values[1].tobytes()[:_PATTERN_BYTES], delete=delete)
+            writer.append(posterior={"x": values[STEP : 2 * STEP]}, chain=0)
+        require_error_or_exact("an append")
+        with contextlib.suppress(tracekit.FormatError), harness.writer(schema, resume=True) as new:
+            new.append(posterior={"x": values[new.chain_draws[0] :]}, chain=0)
+        require_error_or_exact("a resume")
+
+
+@rule("durability.takeover", "Check for a new writer before each write.", needs="detects_takeover")
+def takeover(harness: Harness) -> None:
+    """Move a trace away while it is being written, and have another writer take its place."""
+    path, schema = Path(harness.location), samples.schema(1, 2 * STEP)
+    with contextlib.suppress(tracekit.SinkError):
+        with harness.writer(schema) as first:
+            first.append(**samples.draws(0, 100, 100 + STEP))
+            first.flush()
+            if not harness.is_remote:
+                for each in path.parent.glob(f"{path.name}*"):  # a lock may lie beside it
+                    each.rename(each.with_name(f"moved-{each.name}"))
+            with harness.writer(schema, overwrite=True) as second:
+                second.append(**samples.draws(0, 0, 2 * STEP))
+            first.append(**samples.draws(0, 200, 200 + STEP))
+        raise RuleFailed("a writer reported success after another had taken its target over")
+    samples.require_trace(harness, "complete", 2 * STEP)
+
+
+def _await_commit(harness: Harness) -> None:
+    """Wait until one open reader sees a new commit."""
+    with harness.open_sink(writable=False) as reader:
+        first, deadline = reader.manifest(), time.monotonic() + _COMMIT_TIMEOUT
         while reader.manifest() == first:
-            require(time.monotonic() < deadline, f"a reader saw no new commit for {_PATIENCE} s")
-    finally:
-        reader.close()
+            require(time.monotonic() < deadline, f"a reader saw no commit for {_COMMIT_TIMEOUT} s")
+
+
+def _damage(harness: Harness, pattern: bytes, *, delete: bool) -> None:
+    """Change a bit of each stored copy of `pattern`, or delete the files that hold one."""
+    fs, root = fsspec.core.url_to_fs(harness.location, **harness.storage_options)
+    fs.invalidate_cache()
+    # A sink may keep files beside the target, under names that begin with the target's.
+    paths = [path for path in fs.find(root.rpartition("/")[0]) if path.startswith(root)]
+    holding = {path: data for path in paths if pattern in (data := fs.cat_file(path))}
+    if not holding:
+        raise NotApplicable("the sink encodes its draws, so the suite cannot find one to damage")
+    for path, data in holding.items():
+        if delete:
+            fs.rm_file(path)
+        else:
+            fs.pipe_file(path, data.replace(pattern, bytes([pattern[0] ^ 1]) + pattern[1:]))

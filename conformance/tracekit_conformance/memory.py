@@ -1,39 +1,42 @@
-"""Memory and backpressure. Sizes are in MiB, and peaks are those of a process of their own."""
+"""Rules for memory and backpressure. Sizes are in MiB, and peaks are those of a child process."""
 
 import gc
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import tracekit
-from tracekit_conformance import samples
-from tracekit_conformance.probes import BUDGET, MEASURED_WIDTH
-from tracekit_conformance.rules import Broken, require, rule
-from tracekit_conformance.subject import Subject
+from tracekit_conformance import samples, tasks
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.rules import RuleFailed, require, rule
+from tracekit_conformance.tasks import BUDGET_MIB, MEASURED_WIDTH
 
-_FEW, _SOME, _MANY = 2, 160, 1600
-_TRACE = _MANY * MEASURED_WIDTH * 8 / 2**20
+_FEW, _SOME, _MANY = 2, 160, 1600  # draws
+_TRACE_MIB = _MANY * MEASURED_WIDTH * 8 / 2**20
 
 
-def _measured(subject: Subject, draws: int) -> dict[str, float]:
-    if draws not in subject.measurements:
-        with subject.probe("measure", subject.new_location(), count=draws) as probe:
-            subject.measurements[draws] = probe.next()
-    return subject.measurements[draws]
+def _measured(harness: Harness, draws: int) -> dict[str, float]:
+    """Return what `tasks.measure` reports for this many draws. It is run only once for each."""
+    if draws not in harness.measurements:
+        harness.use_new_location()
+        with harness.start_child(tasks.measure, draws) as child:
+            harness.measurements[draws] = child.receive()
+    return harness.measurements[draws]
 
 
 @rule("memory.flat", "Keep nothing for each block or chunk: no cache, no list of pending writes.")
-def flat(subject: Subject) -> None:
-    some, many = (_measured(subject, draws)["written"] for draws in (_SOME, _MANY))
-    require(
-        many <= 1.05 * some, f"ten times the draws took the peak from {some:.0f} to {many:.0f} MiB"
-    )
+def flat(harness: Harness) -> None:
+    """Compare the peaks of a short run and a long one."""
+    some, many = (_measured(harness, draws)["written"] for draws in (_SOME, _MANY))
+    problem = f"ten times the draws took the peak from {some:.0f} to {many:.0f} MiB"
+    require(many <= 1.05 * some, problem)
 
 
 @rule("memory.no-reference", "Finish writing, or copy, before `append` returns.")
-def no_reference(subject: Subject) -> None:
-    kept: list[str] = []
+def no_reference(harness: Harness) -> None:
+    """Hand the sink copies of each block, and see whether they are freed."""
+    kept: set[str] = set()
 
-    def around(name: str, method: Any, *arguments: Any) -> Any:
+    def around(name: str, method: Callable[..., object], *arguments: tracekit.Block) -> object:
         if name != "append":
             return method(*arguments)
         block = tuple(piece._replace(values=piece.values.copy()) for piece in arguments[0])
@@ -42,66 +45,65 @@ def no_reference(subject: Subject) -> None:
         del block
         if any(reference() is not None for _, reference in references):
             gc.collect()
-        kept.extend(path for path, reference in references if reference() is not None)
+        kept.update(path for path, reference in references if reference() is not None)
         return None
 
-    sink = samples.intercepted(subject.info, around)
-    with subject.writer(subject.new_location(), samples.schema(1, 6, 100), sink=sink) as writer:
+    sink = samples.intercept(harness.info, around)
+    with harness.writer(samples.schema(1, 6), sink=sink) as writer:
         for start in (0, 3):
-            writer.append(**samples.draws(0, start, start + 3, 100))
+            writer.append(**samples.draws(0, start, start + 3))
             writer.flush()
-    require(not kept, f"after `append` it still held the values of {sorted(set(kept))}")
+    require(not kept, f"after `append` it still held the values of {sorted(kept)}")
 
 
 @rule("memory.lazy", "In `finalize` and `manifest`, touch only metadata.")
-def lazy(subject: Subject) -> None:
-    run = _measured(subject, _MANY)
+def lazy(harness: Harness) -> None:
+    """Measure what finalizing, opening and splitting off warmup read and keep."""
+    run = _measured(harness, _MANY)
     grown, read = run["opened"] - run["written"], run["read_by_opening"]
     require(
-        grown <= BUDGET and read <= _TRACE / 10,
-        f"finalizing, opening and splitting {_TRACE:.0f} MiB read {read:.0f} MiB, "
+        grown <= BUDGET_MIB and read <= _TRACE_MIB / 10,
+        f"finalizing, opening and splitting {_TRACE_MIB:.0f} MiB read {read:.0f} MiB, "
         f"and raised the peak by {grown:.0f} MiB",
     )
 
 
 @rule("memory.series", "In `read`, load only the chunks that the region touches.")
-def series(subject: Subject) -> None:
-    run = _measured(subject, _MANY)
+def series(harness: Harness) -> None:
+    """Measure the reading of one scalar's draws."""
+    run = _measured(harness, _MANY)
     grown = run["series"] - run["opened"]
-    require(grown <= BUDGET, f"one scalar's series raised the peak by {grown:.0f} MiB")
+    require(grown <= BUDGET_MIB, f"one scalar's series raised the peak by {grown:.0f} MiB")
 
 
 @rule("backpressure.budget", "Do not queue: `append` must return only when the block is stored.")
-def budget(subject: Subject) -> None:
-    floor, peak = (_measured(subject, draws)["written"] for draws in (_FEW, _MANY))
-    require(
-        peak <= floor + BUDGET,
-        f"a fast producer with a budget of {BUDGET} MiB took {peak - floor:.0f} MiB over the floor",
-    )
+def budget(harness: Harness) -> None:
+    """Compare the peak of a producer at full speed with the floor."""
+    over = _measured(harness, _MANY)["written"] - _measured(harness, _FEW)["written"]
+    problem = f"a run with a budget of {BUDGET_MIB} MiB took {over:.0f} MiB over the floor"
+    require(over <= BUDGET_MIB, problem)
 
 
 @rule("backpressure.errors", "After a failed `append`, `finalize` must still take the last commit.")
-def errors(subject: Subject) -> None:
-    location, cause, broken = subject.new_location(), OSError("a fault, made by the suite"), False
+def errors(harness: Harness) -> None:
+    """Make `append` raise after it has stored its block."""
+    cause, is_broken = OSError("a fault, made by the suite"), False
 
-    def around(name: str, method: Any, *arguments: Any) -> Any:
+    def around(name: str, method: Callable[..., object], *arguments: object) -> object:
         result = method(*arguments)
-        if broken and name == "append":
+        if is_broken and name == "append":
             raise cause
         return result
 
-    sink = samples.intercepted(subject.info, around)
+    schema, sink = samples.schema(1, 200, MEASURED_WIDTH), samples.intercept(harness.info, around)
     try:
-        schema = samples.schema(1, 200, MEASURED_WIDTH)
-        with subject.writer(location, schema, sink=sink, memory_budget="4MiB") as writer:
+        with harness.writer(schema, sink=sink, memory_budget="4MiB") as writer:
             writer.append(**samples.draws(0, 0, 5, MEASURED_WIDTH))
             writer.flush()
-            broken = True
+            is_broken = True
             writer.append(**samples.draws(0, 5, 200, MEASURED_WIDTH))
     except tracekit.SinkError as error:
         require(error.__cause__ is cause, f"the producer got another error: {error}")
     else:
-        raise Broken("the producer never heard of the error")
-    with subject.open(location) as trace:
-        require((trace.status, trace.draws) == ("failed", 5), f"afterwards it opened as {trace!r}")
-        samples.require_draws(trace, MEASURED_WIDTH)
+        raise RuleFailed("the error never reached the producer")
+    samples.require_trace(harness, "failed", 5, width=MEASURED_WIDTH)

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tracekit_conformance.subject import Subject
+from tracekit_conformance.harness import Harness
 
-Check = Callable[[Subject], None]
+Check = Callable[[Harness], None]
 
 
-class Broken(AssertionError):
+class RuleFailed(AssertionError):
     """The sink did not do what the rule says."""
 
 
@@ -21,35 +21,49 @@ class NotApplicable(Exception):
 
 @dataclass(frozen=True)
 class Rule:
-    id: str
-    advice: str
+    """A check, with advice on what to change when it fails."""
+
     check: Check
+    advice: str
+    needs: str | None
+    """The field of `SinkInfo` that a sink must set for the rule to apply."""
+
+    def apply(self, harness: Harness) -> None:
+        """Run the check at a new location. Raise `RuleFailed` or `NotApplicable`, or pass."""
+        if self.needs and not getattr(harness.info, self.needs):
+            raise NotApplicable(f"the sink does not set {self.needs}")
+        harness.use_new_location()
+        try:
+            self.check(harness)
+        except NotApplicable:
+            raise
+        except Exception as error:
+            kind = "" if isinstance(error, RuleFailed) else f"{type(error).__name__}: "
+            steps = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+            message = f"{kind}{str(error).rstrip('.')}.{steps} To fix it: {self.advice}"
+            raise RuleFailed(message) from error
+        finally:
+            harness.remove_trace()
 
 
 RULES: dict[str, Rule] = {}
+"""Every rule by its id, in the order in which they run."""
 
 
-def rule(id: str, advice: str) -> Callable[[Check], Check]:
-    """Register a check. `advice` says what to change when it fails."""
-
-    def register(check: Check) -> Check:
-        RULES[id] = Rule(id, advice, check)
-        return check
-
-    return register
+def rule(id: str, advice: str, *, needs: str | None = None) -> Callable[[Check], None]:
+    """Return a decorator that adds a check to `RULES`."""
+    return lambda check: RULES.update({id: Rule(check, advice, needs)})
 
 
 def require(condition: object, problem: str) -> None:
+    """Fail the rule unless the condition holds."""
     if not condition:
-        raise Broken(problem)
+        raise RuleFailed(problem)
 
 
-def require_same(found: Any, expected: Any, what: str) -> None:
-    found, expected = np.asarray(found), np.asarray(expected)
-    require(
-        found.shape == expected.shape, f"{what} has the shape {found.shape}, not {expected.shape}"
-    )
-    require(
-        found.dtype == expected.dtype, f"{what} has the dtype {found.dtype}, not {expected.dtype}"
-    )
-    require(found.tobytes() == expected.tobytes(), f"{what} came back with other values")
+def require_same(found: ArrayLike, expected: ArrayLike, what: str) -> None:
+    """Fail the rule unless two arrays have the same shape, dtype and bytes."""
+    got, wanted = np.asarray(found), np.asarray(expected)
+    require(got.shape == wanted.shape, f"{what} has the shape {got.shape}, not {wanted.shape}")
+    require(got.dtype == wanted.dtype, f"{what} has the dtype {got.dtype}, not {wanted.dtype}")
+    require(got.tobytes() == wanted.tobytes(), f"{what} came back with other values")

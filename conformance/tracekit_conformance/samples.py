@@ -1,39 +1,57 @@
-"""A simple trace in which every value says where it belongs."""
+"""A simple trace in which every value says where it belongs, and helpers to write and check it."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 import tracekit
-from tracekit_conformance.rules import require_same
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.rules import require, require_same
+
+WIDTH = 500
+"""The size of `x`, unless a rule needs another."""
+STEP = 7
+"""The number of draws in a typical append. It is odd, so that commits fall inside shards."""
 
 
-def schema(chains: int, count: int, width: int, warmup: int = 0) -> tracekit.Schema:
+def schema(chains: int, count: int, width: int = WIDTH, warmup: int = 0) -> tracekit.Schema:
+    """Return a schema with a vector `x` and a statistic `lp`."""
     variables = [tracekit.Variable("x", (width,)), tracekit.Variable("lp", group="sample_stats")]
     return tracekit.Schema(chains=chains, draws=count, warmup=warmup, variables=variables)
 
 
-def draws(chain: int, start: int, stop: int, width: int) -> dict[str, Any]:
-    """Arguments for `TraceWriter.append`."""
+def draws(chain: int, start: int, stop: int, width: int = WIDTH) -> dict[str, Any]:
+    """Return the arguments of `TraceWriter.append` for some draws of one chain."""
     lp = 1 + chain * 1e6 + np.arange(start, stop)
     x = lp[:, None] + np.arange(width) / width
     return {"posterior": {"x": x}, "sample_stats": {"lp": lp}, "chain": chain}
 
 
-def append(sink: Any, chain: int, start: int, stop: int, width: int, error: float = 0) -> None:
-    """Those draws, with `error` added, straight into a sink whose trace has `schema`'s arrays."""
-    given = draws(chain, start, stop, width)
-    for array in sink.manifest().sampled_arrays():
+def append(sink: tracekit.TraceSink, chain: int, start: int, stop: int, error: float = 0) -> None:
+    """Append those draws, with `error` added to them, straight to a sink."""
+    given = draws(chain, start, stop)
+    for array in manifest_of(sink).sampled_arrays():
         values = given[array.group][array.label][None] + error
-        region = slice(chain, chain + 1), slice(start, stop), *map(slice, [0], array.shape[2:])
-        for part in tracekit.split_region(region, array.shards):
+        for part in tracekit.split_region(region(array, chain, start, stop), array.shards):
             sink.append((tracekit.Piece(array, part.in_array, values[part.in_region]),))
 
 
-def require_draws(trace: tracekit.Trace, width: int, last: int | None = None) -> None:
-    """Each chain holds what `draws` gave for it; with `last`, look only at so many."""
+def region(array: tracekit.ArraySpec, chain: int, start: int, stop: int) -> tracekit.Region:
+    """Return the region of an array that holds some draws of one chain."""
+    return slice(chain, chain + 1), slice(start, stop), *(slice(0, n) for n in array.shape[2:])
+
+
+def manifest_of(sink: tracekit.TraceSink) -> tracekit.Manifest:
+    """Return the manifest of a sink that must have one."""
+    manifest = sink.manifest()
+    assert manifest is not None, "the committed manifest is gone"
+    return manifest
+
+
+def require_draws(trace: tracekit.Trace, width: int = WIDTH, last: int | None = None) -> None:
+    """Fail unless each chain holds what `draws` gave for it. `last` limits how many are read."""
     for chain, count in enumerate(trace.chain_draws):
         start = 0 if last is None else max(count - last, 0)
         view, expected = trace.select_chains([chain]), draws(chain, start, count, width)
@@ -42,15 +60,22 @@ def require_draws(trace: tracekit.Trace, width: int, last: int | None = None) ->
             require_same(found, expected[group][name], f"{name!r} of chain {chain}")
 
 
-def intercepted(info: tracekit.SinkInfo, around: Callable[..., Any]) -> tracekit.SinkInfo:
-    """The sink, with each call made through `around(name, method, *arguments)`."""
+def require_trace(harness: Harness, status: str, *chain_draws: int, width: int = WIDTH) -> None:
+    """Fail unless the trace opens with this status and these lengths, and has the right draws."""
+    with harness.open() as trace:
+        found, expected = (trace.status, trace.chain_draws), (status, chain_draws)
+        require(found == expected, f"the trace's status and draws are {found}, not {expected}")
+        require_draws(trace, width)
 
-    class Intercepted:
+
+def intercept(info: tracekit.SinkInfo, around: Callable[..., object]) -> tracekit.SinkInfo:
+    """Return the sink with each of its calls made through `around(name, method, *arguments)`."""
+
+    class Wrapper:
         def __init__(self, target: tracekit.Target, writable: bool) -> None:
             self._sink = info.open(target, writable)
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> Callable[..., object]:
             return lambda *arguments: around(name, getattr(self._sink, name), *arguments)
 
-    opener: Any = Intercepted
-    return dataclasses.replace(info, open=opener)
+    return dataclasses.replace(info, open=cast(type[tracekit.TraceSink], Wrapper))

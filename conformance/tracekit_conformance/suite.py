@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import tracekit
-from tracekit_conformance.rules import RULES, Broken, NotApplicable, Rule
-from tracekit_conformance.subject import Setup, Subject
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.rules import RULES, NotApplicable, RuleFailed
 
-for _family in ("values", "structure", "memory", "durability", "integrity", "concurrency"):
+for _family in ("correctness", "memory", "durability", "concurrency"):
     importlib.import_module(f"tracekit_conformance.{_family}")  # each registers its rules
+
+Options = Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one rule."""
+
     id: str
     outcome: Literal["passed", "failed", "skipped"]
     message: str
@@ -29,89 +33,81 @@ def run(
     sink: str,
     *,
     prefix: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    sink_options: Mapping[str, Any] | None = None,
+    storage_options: Options = None,
+    sink_options: Options = None,
     rules: Sequence[str] | None = None,
     kills: int = 6,
 ) -> Iterator[Result]:
-    """Each rule's result as it comes. `sink` is a name, or "module:name" of a `SinkInfo`.
+    """Test a sink, and yield each rule's result as soon as it is known.
 
-    `rules` are ids, or families such as "memory". Traces are made under `prefix`, and removed.
+    `sink` is a name, or "module:name" of a `SinkInfo`. `rules` are ids, or families such as
+    "memory". Traces are made under `prefix`, by default in a temporary folder, and are removed.
     """
-    chosen = [r for r in RULES.values() if not rules or {r.id, r.id.split(".")[0]} & set(rules)]
     for name in rules or ():
-        if not any(name in (rule.id, rule.id.split(".")[0]) for rule in chosen):
-            raise tracekit.InputError(
-                f"No rule is named {name!r}. Choose from: {', '.join(RULES)}."
-            )
-    with _subject(sink, prefix, storage_options, sink_options, kills) as subject:
-        for rule in chosen:
+        if not any(name in (id, id.split(".")[0]) for id in RULES):
+            choices = ", ".join(RULES)
+            raise tracekit.InputError(f"No rule is named {name!r}. Choose from: {choices}.")
+    with _harness(sink, prefix, storage_options, sink_options, kills) as harness:
+        for id in [id for id in RULES if not rules or {id, id.split(".")[0]} & set(rules)]:
             try:
-                _apply(rule, subject)
-            except Broken as failure:
-                yield Result(rule.id, "failed", str(failure))
+                RULES[id].apply(harness)
+            except RuleFailed as failure:
+                yield Result(id, "failed", str(failure))
             except NotApplicable as reason:
-                yield Result(rule.id, "skipped", str(reason))
+                yield Result(id, "skipped", str(reason))
             else:
-                yield Result(rule.id, "passed", "")
+                yield Result(id, "passed", "")
 
 
 class SinkConformance:
-    """Subclass this as `TestSomething` and set `sink`: pytest then has one test for each rule."""
+    """The suite as pytest tests, one for each rule. Subclass it as `TestSomething` and set `sink`.
+
+    The attributes mean what the arguments of `run` do.
+    """
 
     sink: ClassVar[str]
     prefix: ClassVar[str | None] = None
-    storage_options: ClassVar[Mapping[str, Any] | None] = None
-    sink_options: ClassVar[Mapping[str, Any] | None] = None
+    storage_options: ClassVar[Options] = None
+    sink_options: ClassVar[Options] = None
     kills: ClassVar[int] = 6
     _measurements: ClassVar[dict[int, dict[str, float]]]
 
     def __init_subclass__(cls) -> None:
-        cls._measurements = {}  # several rules judge the same runs
+        cls._measurements = {}
 
     def pytest_generate_tests(self, metafunc: Any) -> None:
+        """Have pytest call `test_rule` for each rule."""
         if "rule_id" in metafunc.fixturenames:
             metafunc.parametrize("rule_id", list(RULES))
 
     def test_rule(self, rule_id: str) -> None:
+        """Hold the sink to one rule."""
         options = self.storage_options, self.sink_options
-        with _subject(self.sink, self.prefix, *options, self.kills) as subject:
-            subject.measurements = self._measurements
+        with _harness(self.sink, self.prefix, *options, self.kills) as harness:
+            harness.measurements = self._measurements
             try:
-                _apply(RULES[rule_id], subject)
+                RULES[rule_id].apply(harness)
             except NotApplicable as reason:
                 raise unittest.SkipTest(str(reason)) from None
 
 
 @contextlib.contextmanager
-def _subject(
-    sink: str, prefix: str | None, storage_options: Any, sink_options: Any, kills: int
-) -> Iterator[Subject]:
+def _harness(
+    sink: str, prefix: str | None, storage_options: Options, sink_options: Options, kills: int
+) -> Iterator[Harness]:
+    """Check the arguments, and make a harness at a URL or in a temporary folder."""
     if not all(isinstance(options or {}, Mapping) for options in (storage_options, sink_options)):
         raise tracekit.InputError("storage_options and sink_options must each be a dict.")
-    setup = Setup(sink, dict(storage_options or {}), dict(sink_options or {}))
-    if prefix is not None and tracekit.Target(prefix).scheme:
-        subject = Subject(setup, prefix, kills)
-        if subject.info.stages_remote or not subject.info.reaches(tracekit.Target(prefix).scheme):
+    settings = dict(storage_options or {}), dict(sink_options or {}), kills
+    if prefix is not None and (scheme := tracekit.Target(prefix).scheme):
+        harness = Harness(sink, prefix, *settings)
+        if harness.info.stages_remote or not harness.info.reaches(scheme):
             raise tracekit.InputError(
                 f"The sink {sink!r} does not write there directly. Test it in a local folder."
             )
-        yield subject
+        yield harness
         return
     if prefix is not None and not os.path.isdir(prefix):
         raise tracekit.InputError(f"There is no folder {prefix!r}. Create it, or give a URL.")
     with tempfile.TemporaryDirectory(prefix="tracekit-", dir=prefix) as folder:
-        yield Subject(setup, os.path.abspath(folder), kills)
-
-
-def _apply(rule: Rule, subject: Subject) -> None:
-    try:
-        rule.check(subject)
-    except NotApplicable:
-        raise
-    except Exception as error:
-        problem = str(error) if isinstance(error, Broken) else f"{type(error).__name__}: {error}"
-        steps = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-        raise Broken(f"{problem.rstrip('.')}.{steps} To mend it: {rule.advice}") from error
-    finally:
-        subject.clean_up()
+        yield Harness(sink, os.path.abspath(folder), *settings)

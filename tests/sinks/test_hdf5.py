@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -12,8 +13,8 @@ import xarray as xr
 import tracekit
 from support import assert_holds_its_draws, draws, python, schema, snapshot, write
 from tracekit import Variable
-from tracekit_conformance.model import Model
-from tracekit_conformance.subject import Setup, Subject
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.model import ModelledSink
 
 pytestmark = pytest.mark.both
 
@@ -82,15 +83,16 @@ input()
     assert os.listdir(target.parent) == [target.name]
 
 
-def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch):
-    """The file is checked before, and half-way through, each write and rename that reaches it."""
-    model = Model(Subject(Setup("hdf5", {}, {}), str(tmp_path)))
+@pytest.mark.parametrize("every", [9, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch, every):
+    """The file is copied before, and half-way through, each write and rename that reaches it."""
+    model = ModelledSink(Harness("hdf5", str(tmp_path)))
     (path,) = tmp_path.glob("*.nc")
     states, pwrite, replace = [], os.pwrite, os.replace
 
     def note():
         if not states or states[-1][0] != path.read_bytes():
-            states.append((path.read_bytes(), sum(model._committed.counts["posterior"])))
+            states.append((path.read_bytes(), sum(model.committed.counts["posterior"])))
 
     def torn(descriptor, data, offset):
         note()
@@ -99,10 +101,11 @@ def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "pwrite", torn)
     monkeypatch.setattr(os, "replace", lambda *paths: (note(), replace(*paths), note()))
+    finalize = functools.partial(model.commit, final=True)
     steps = [
         *(lambda: model.append(0, 7), lambda: model.append(1, 3), lambda: model.append(0, 2)),
         *(lambda: model.resize(25), lambda: model.append(0, 9), lambda: model.add_group("extra")),
-        *(lambda: model.resize(19), model.finalize, lambda: model.append(1, 16), model.finalize),
+        *(lambda: model.resize(19), finalize, lambda: model.append(1, 16), finalize),
     ]
     for step in steps:
         step()
@@ -111,14 +114,14 @@ def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch):
     model.close()
     monkeypatch.undo()
     assert len(states) > 200
-    for number, (content, promised) in enumerate(states):
+    for number, (content, promised) in enumerate(states[::every]):
         (crashed := tmp_path / f"{number}.h5").write_bytes(content)
         with tracekit.open(crashed) as trace:
             assert sum(trace.chain_draws) >= promised
             for chain, count in enumerate(trace.chain_draws):
                 found = trace.select_chains([chain]).posterior["x"].values[0]
-                assert np.array_equal(found, model._values["posterior/x"][chain, :count])
-        expected = model._values["posterior/x"][:, : trace.draws]
+                assert np.array_equal(found, model.values["posterior/x"][chain, :count])
+        expected = model.values["posterior/x"][:, : trace.draws]
         for reader in (h5py.File, netCDF4.Dataset):
             with reader(crashed, "r") as file:
                 assert np.array_equal(file["posterior/x"][:][:, : trace.draws], expected)

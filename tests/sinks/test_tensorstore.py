@@ -8,8 +8,8 @@ import xarray as xr
 
 import tracekit
 from support import assert_holds_its_draws, python, snapshot, write
-from tracekit_conformance.model import Model
-from tracekit_conformance.subject import Setup, Subject
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.model import ModelledSink
 
 pytestmark = pytest.mark.both
 
@@ -35,13 +35,13 @@ def test_it_writes_and_reads_without_zarr_python(target):
 @pytest.mark.parametrize("options", [{}, {"compression": "zstd"}])
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_either_continues_the_others_store(tmp_path, first, second, options):
-    subject = Subject(Setup(first, {}, options), str(tmp_path))
-    with contextlib.closing(Model(subject)) as model:
+    harness = Harness(first, str(tmp_path), sink_options=options)
+    with contextlib.closing(ModelledSink(harness)) as model:
         for name in (second, first, second):
             model.append(0, 5)
             model.append(1, 3)
-            subject.info = tracekit.sinks()[name].info
-            model.finalize()
+            harness.info = tracekit.sinks()[name].info
+            model.commit(final=True)
             model.check()
             model.resize(model.draws + 7)
         assert model.counts == {"posterior": [15, 9]}

@@ -1,0 +1,146 @@
+"""The sink under test, the location where it writes, and child processes that use it."""
+
+import contextlib
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import IO, Any, cast
+
+import tracekit
+
+REPORT_PREFIX = "tracekit-report "
+"""This starts each line that a child process reports, as the sink may print too."""
+
+
+@dataclass
+class Harness:
+    """What a rule is given. Its fields are all that a child process needs to reach the trace."""
+
+    sink: str
+    """A sink's name, or "module:name" of a `SinkInfo`."""
+    prefix: str
+    """The folder or URL under which traces are made."""
+    storage_options: dict[str, object] = field(default_factory=dict, repr=False)
+    sink_options: dict[str, object] = field(default_factory=dict)
+    kills: int = 0
+    location: str = ""
+    """Where the methods below write and read. Each rule starts with nothing there."""
+    measurements: dict[int, dict[str, float]] = field(default_factory=dict)
+    """What the memory rules have measured, by the number of draws. Several judge the same run."""
+
+    def __post_init__(self) -> None:
+        self.info = _find_sink(self.sink)
+        self.is_remote = tracekit.Target(self.prefix).scheme is not None
+
+    @property
+    def target(self) -> tracekit.Target:
+        """The current location, with its options."""
+        return tracekit.Target(self.location, self.storage_options, self.sink_options)
+
+    def use_new_location(self) -> None:
+        """Remove the trace at the current location, if any, and choose an unused one."""
+        self.remove_trace()
+        suffix = self.info.suffixes[0] if self.info.suffixes else ""
+        self.location = f"{self.prefix.rstrip('/')}/{uuid.uuid4().hex[:12]}{suffix}"
+
+    def remove_trace(self) -> None:
+        """Clear the current location, and forget it."""
+        if self.location:
+            # It is for the rules to report a faulty sink, and an error here would hide theirs.
+            with contextlib.suppress(Exception), self.open_sink(writable=True) as sink:
+                sink.clear()
+        self.location = ""
+
+    def open_sink(self, *, writable: bool) -> "contextlib.closing[tracekit.TraceSink]":
+        """Open the sink itself, for a `with` block."""
+        return contextlib.closing(self.info.open(self.target, writable))
+
+    @contextlib.contextmanager
+    def join_as_guest(self, ticket: str) -> Iterator[tracekit.ConcurrentSink]:
+        """Open the sink as the guest with this ticket."""
+        with self.open_sink(writable=False) as sink:
+            guest = cast(tracekit.ConcurrentSink, sink)
+            guest.join(ticket)
+            yield guest
+
+    def writer(self, schema: tracekit.Schema, **options: Any) -> tracekit.TraceWriter:
+        """Open a `TraceWriter`. The option `sink` replaces the sink under test by a wrapper."""
+        options |= {"storage_options": self.storage_options, "sink_options": self.sink_options}
+        return tracekit.TraceWriter(self.location, schema, **{"sink": self.info, **options})
+
+    def open(self) -> tracekit.Trace:
+        """Open the trace for reading."""
+        return tracekit.open(self.location, self.info, self.storage_options)
+
+    @contextlib.contextmanager
+    def start_child(self, task: Callable[..., None], *arguments: object) -> Iterator["Child"]:
+        """Run `task(harness, *arguments)` in a process of its own, and kill that afterwards."""
+        with (
+            tempfile.TemporaryFile("w+") as errors,
+            subprocess.Popen(
+                [sys.executable, "-m", task.__module__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            ) as process,
+        ):
+            try:
+                child = Child(process, errors)
+                # The options may hold keys, which anyone could read on a command line.
+                child.send(json.dumps([task.__name__, asdict(self), arguments]))
+                yield child
+            finally:
+                process.kill()
+
+
+@dataclass(frozen=True)
+class Child:
+    """A child process that reads lines, and reports JSON values."""
+
+    process: "subprocess.Popen[str]"
+    errors: IO[str]
+
+    def send(self, line: str) -> None:
+        """Write a line to its standard input."""
+        print(line, file=self.process.stdin, flush=True)
+
+    def receive(self) -> Any:
+        """Wait for its next report, and raise if it ends without one."""
+        if (report := next(self.reports(), None)) is not None:
+            return report
+        self.errors.seek(0)
+        last = (self.errors.read().strip().splitlines() or ["no message"])[-1]
+        raise RuntimeError(f"the writing process ended with code {self.process.wait()}: {last}")
+
+    def reports(self) -> Iterator[Any]:
+        """Yield its reports until it ends."""
+        for line in self.process.stdout or ():
+            if line.startswith(REPORT_PREFIX):
+                yield json.loads(line.removeprefix(REPORT_PREFIX))
+
+
+def _find_sink(sink: str) -> tracekit.SinkInfo:
+    """Return the installed sink of this name, or the `SinkInfo` at "module:name"."""
+    module, _, name = sink.partition(":")
+    if name:
+        try:
+            found = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError) as error:
+            raise tracekit.SinkError(f"Cannot load {sink!r}: {error}.") from error
+        if not isinstance(found, tracekit.SinkInfo):
+            raise tracekit.SinkError(f"{sink!r} is not a tracekit.SinkInfo.")
+        return found
+    installed = tracekit.sinks()
+    if (entry := installed.get(sink)) is None:
+        raise tracekit.SinkError(f"No sink is named {sink!r}. Installed: {', '.join(installed)}.")
+    if entry.info is None or entry.problem:
+        raise tracekit.SinkError(f"The sink {sink!r} cannot be used: {entry.problem}")
+    return entry.info
