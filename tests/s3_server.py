@@ -13,7 +13,8 @@ from support import wait_until
 
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
 BUCKET = "traces"
-_SETTLED = 30  # about 20 s after its start, it once answers with older versions of objects
+# About 20 s after it starts, the server briefly answers with older versions of objects.
+_SETTLE_SECONDS = 30
 _started = {}
 
 
@@ -26,7 +27,7 @@ def free_ports(count):
 
 
 def await_settled(port):
-    time.sleep(max(_started[port] + _SETTLED - time.monotonic(), 0))
+    time.sleep(max(_started[port] + _SETTLE_SECONDS - time.monotonic(), 0))
 
 
 def options_for(port):
@@ -40,7 +41,7 @@ def options_for(port):
 
 @contextlib.contextmanager
 def running_server(weed, folder):
-    """Yields the port."""
+    """Run the server in `folder`, and yield its S3 port."""
     import s3fs
 
     services = [
@@ -94,7 +95,7 @@ def running_server(weed, folder):
 
 @contextlib.contextmanager
 def relay(port):
-    """A way to the server that a test can break: see `Relay`."""
+    """Run a `Relay`: a route to the server that a test can break."""
     with Relay(port) as server:
         thread = threading.Thread(target=server.serve_forever, args=(0.05,))
         thread.start()

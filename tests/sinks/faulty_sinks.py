@@ -14,7 +14,9 @@ from support import holds_draws
 ZARR = tracekit.sinks()["zarr"].info
 
 
-class Sound:
+class Wrapper:
+    """The Zarr sink with no fault, for the others to subclass."""
+
     def __init__(self, target, writable):
         self.sink = ZARR.open(target, writable)
 
@@ -32,7 +34,7 @@ def everything(manifest):
 
 
 @faulty
-class UnboundedQueue(Sound):
+class UnboundedQueue(Wrapper):
     """Copies each block, so it keeps no reference, and writes the copies in its own time."""
 
     def __init__(self, *arguments):
@@ -59,7 +61,7 @@ class UnboundedQueue(Sound):
 
 
 @faulty
-class CachesSomeOfEachBlock(Sound):
+class CachesSomeOfEachBlock(Wrapper):
     cache = []  # noqa: RUF012
 
     def append(self, block):
@@ -68,14 +70,14 @@ class CachesSomeOfEachBlock(Sound):
 
 
 @faulty
-class FinalizeLoadsEverything(Sound):
+class FinalizeLoadsEverything(Wrapper):
     def finalize(self, manifest):
         self.sink.finalize(manifest)
         return [self.sink.read(array, region) for array, region in everything(manifest)] and None
 
 
 @faulty
-class ReadLoadsTheArray(Sound):
+class ReadLoadsTheArray(Wrapper):
     def read(self, array, region):
         if getattr(self, "loaded", (None,))[0] != array:
             self.loaded = array, self.sink.read(array, dict(everything(self.manifest()))[array])
@@ -83,7 +85,7 @@ class ReadLoadsTheArray(Sound):
 
 
 @faulty
-class DropsTheLastBlock(Sound):
+class DropsTheLastBlock(Wrapper):
     """Writes one block behind, and forgets that one at the end."""
 
     pending = ()
@@ -98,7 +100,7 @@ class DropsTheLastBlock(Sound):
 
 
 @faulty
-class CommitsBeforeItsData(Sound):
+class CommitsBeforeItsData(Wrapper):
     pending = ()
 
     def append(self, block):
@@ -116,14 +118,14 @@ class CommitsBeforeItsData(Sound):
 
 
 @faulty
-class KeepsAReference(Sound):
+class KeepsAReference(Wrapper):
     def append(self, block):
         self.sink.append(block)
         self.last = block
 
 
 @faulty
-class NarrowsDtypes(Sound):
+class NarrowsDtypes(Wrapper):
     def append(self, block):
         with np.errstate(over="ignore"):
             narrow = [p.values.astype("f4") if p.values.dtype == "f8" else p.values for p in block]
@@ -131,40 +133,40 @@ class NarrowsDtypes(Sound):
 
 
 @faulty
-class DeclareWipes(Sound):
+class DeclareWipes(Wrapper):
     def declare(self, layout):
         self.sink.declare(tracekit.Layout(()))
         self.sink.declare(layout)
 
 
 @faulty
-class SwallowsErrors(Sound):
+class SwallowsErrors(Wrapper):
     def append(self, block):
         with contextlib.suppress(OSError):
             self.sink.append(block)
 
 
 @faulty
-class TakesNoLock(Sound):
+class TakesNoLock(Wrapper):
     def __init__(self, target, writable):
         super().__init__(target, False)
 
 
 @faulty
-class DropsWhatGuestsAppend(Sound):
+class DropsWhatGuestsAppend(Wrapper):
     def join(self, ticket):
         self.sink.join(ticket)
         self.append = lambda block: None
 
 
 @faulty
-class ForgetsToRevoke(Sound):
+class ForgetsToRevoke(Wrapper):
     def revoke(self, ticket):
         pass
 
 
 @faulty
-class ChecksTheTicketAndThenWrites(Sound):
+class ChecksTheTicketAndThenWrites(Wrapper):
     def join(self, ticket):
         def append(block):
             self.sink.join(ticket)
@@ -176,7 +178,7 @@ class ChecksTheTicketAndThenWrites(Sound):
 
 
 @faulty
-class FillsInWhatIsMissing(Sound):
+class FillsInWhatIsMissing(Wrapper):
     """As zarr-python does, so the next append gives those fill values a checksum."""
 
     def read(self, array, region):
@@ -189,6 +191,6 @@ class FillsInWhatIsMissing(Sound):
 
 
 @faulty
-class AppendsToWhateverIsAtThePath(Sound):
+class AppendsToWhateverIsAtThePath(Wrapper):
     def append(self, block):
         ZARR.open(self.sink.target, False).append(block)

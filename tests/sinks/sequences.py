@@ -85,7 +85,7 @@ class Machine(RuleBasedStateMachine):
 
     @contextlib.contextmanager
     def damage_may_stop(self, step):
-        """Nothing else may. A step that fails may still have made its commit."""
+        """Let a step fail, but only from damage. It may still have made its commit."""
         try:
             yield
             seen[step] += 1
@@ -232,8 +232,8 @@ class Machine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.damaged and not self.writer)
     @rule()
-    def go_on_with_what_is_sound(self):
-        """Or else most sequences would get no further than their first damage."""
+    def continue_from_a_salvaged_copy(self):
+        """Without this step, most sequences would get no further than their first damage."""
         place, quiet = self.folder / str(next(self.numbers)), {"progress": False}
         copy = tracekit.convert(self.open(), place, self.sink, salvage=True, **quiet)
         if view_of(copy).manifest.checkpoint:
@@ -241,7 +241,7 @@ class Machine(RuleBasedStateMachine):
             self.committed, self.damaged = list(trace.chain_draws), set()
             self.ids = [ids[:count] for ids, count in zip(self.ids, self.committed, strict=True)]
             self.derived = self.derived and list(view_of(trace).manifest.counts["derived"])
-            seen["salvage, and go on"] += 1
+            seen["salvage, and continue"] += 1
 
     @precondition(lambda self: any(self.ids))
     @rule(name=st.sampled_from(list(VARIABLES)), back=st.integers(0, 12), delete=st.booleans())
@@ -264,7 +264,7 @@ class Machine(RuleBasedStateMachine):
                     tracekit.verify(trace, progress=False)
 
     def check(self, trace, ids, has_prior, *, errors):
-        """Read each shard by itself, so that one error hides nothing. Returns if none came."""
+        """Read each shard alone, so that one error hides nothing. Return True if none came."""
         is_sound, manifest = True, view_of(trace).manifest
         for array in (array for array in manifest.layout.arrays if array.role == "draws"):
             for chain, count in enumerate(manifest.counts[array.group]):

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from quick_rules import QuickConformance
 
 import tracekit
 import tracekit_conformance
@@ -13,14 +14,25 @@ from tracekit_conformance.rules import RULES
 
 class TestZarr(SinkConformance):
     sink = "zarr"
+    kills = 2
 
 
-class TestTensorStore(SinkConformance):
+class TestTensorStore(QuickConformance):
     sink = "tensorstore"
 
 
-class TestHDF5(SinkConformance):
+class TestHDF5(QuickConformance):
     sink = "hdf5"
+
+
+@pytest.mark.slow
+def test_zarr_passes_with_the_default_number_of_kills():
+    results = tracekit_conformance.run("zarr", rules=["durability.kills", "concurrency.fencing"])
+    assert [(result.outcome, result.message) for result in results] == [("passed", "")] * 2
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.slow
@@ -38,10 +50,10 @@ def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
 @pytest.mark.parametrize(
     ("fault", "rule", "finding"),
     [
-        ("UnboundedQueue", "backpressure.budget", "over the floor"),
-        ("CachesSomeOfEachBlock", "memory.flat", "ten times the draws"),
+        slow("UnboundedQueue", "backpressure.budget", "over the floor"),
+        slow("CachesSomeOfEachBlock", "memory.flat", "ten times the draws"),
         ("FinalizeLoadsEverything", "memory.lazy", "raised the peak"),
-        ("ReadLoadsTheArray", "memory.series", "raised the peak"),
+        slow("ReadLoadsTheArray", "memory.series", "raised the peak"),
         ("KeepsAReference", "memory.no-reference", "still held"),
         ("DropsTheLastBlock", "correctness.uneven-blocks", "other values|missing"),
         ("NarrowsDtypes", "correctness.dtypes", "'float64' came back with other values"),

@@ -59,8 +59,9 @@ def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
     shutil.rmtree(store.parent)
 
 
-def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
-    """A small tmpfs, which something else fills while the run goes on."""
+@pytest.mark.parametrize("attempts", [5, pytest.param(20, marks=pytest.mark.slow)])
+def test_full_disks_lose_no_committed_draw(tmp_path, sink, attempts):
+    """The disk is a small tmpfs, which another file fills up during the run."""
     outcomes = python_on_small_disk(
         tmp_path,
         "size=8m",
@@ -68,9 +69,9 @@ def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
         import json, os, random, shutil, sys, tracekit
         from support import assert_holds_its_draws, draws, schema
 
-        folder, sink, suffix = sys.argv[1:]
+        folder, sink, suffix, attempts = sys.argv[1:]
         chance, outcomes = random.Random(0), []
-        for attempt in range(20):
+        for attempt in range(int(attempts)):
             target, promised = f"{folder}/{attempt}/run{suffix}", 0
             crowded_at = 7 * chance.randrange(5)
             try:
@@ -94,8 +95,9 @@ def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
         tmp_path,
         sink,
         SINKS[sink],
+        attempts,
     )
-    assert len(outcomes) == 20
+    assert len(outcomes) == attempts
     for message, promised, opened in outcomes:
         assert "No space left" in message
         assert opened == promised
@@ -103,16 +105,17 @@ def test_twenty_full_disks_lose_no_committed_draw(tmp_path, sink):
 
 def test_a_kill_at_any_step_of_an_overwrite_leaves_a_whole_trace_or_a_free_target(tmp_path):
     """The process is forked at each rename in turn, and dies there."""
+    write(tmp_path / "old.zarr", 4)
     steps = python(
         """
-        import itertools, os, signal, sys, zarr
+        import itertools, os, shutil, signal, sys, tracekit_zarr.sink
         from support import write
 
         replace = os.replace
 
         def run(step):
             target, calls = f"{sys.argv[1]}/{step}.zarr", itertools.count()
-            write(target, 4)
+            shutil.copytree(f"{sys.argv[1]}/old.zarr", target)
 
             def dying(*paths):
                 if next(calls) == step:

@@ -101,7 +101,7 @@ def test_a_failed_upload_keeps_the_staged_file_and_says_where(s3, relay):
     assert (trace.status, trace.draws) == ("complete", 20)
 
 
-def test_a_stale_staged_file_never_replaces_a_run_that_went_on_elsewhere(tmp_path):
+def test_a_stale_staged_file_never_replaces_a_run_that_was_resumed_elsewhere(tmp_path):
     def writer(machine):
         options = {"sink_options": {"staging_dir": tmp_path / machine}, "resume": True}
         return tracekit.TraceWriter(f"memory://{tmp_path.name}/run.nc", schema(1), **options)
