@@ -53,6 +53,14 @@ def blocks_of(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def write_adapter_files(folder):
+    """Write the files that docs/adapters.md shows. Each block of code names its file first."""
+    page = ROOT / "docs/adapters.md"
+    for block in blocks_of(page, "python") + blocks_of(page, "toml"):
+        with open(folder / block.splitlines()[0].removeprefix("# "), "a") as file:
+            file.write(block)
+
+
 def last_json(done):
     """Assert that a process succeeded, and return the JSON on its last line of output."""
     assert done.returncode == 0, done.stderr

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -107,10 +106,3 @@ def test_the_page_on_clusters_runs_where_sbatch_starts_one_job_on_loopback(tmp_p
         with contextlib.suppress(OSError):
             os.killpg(int((tmp_path / "pid").read_text()), signal.SIGKILL)
     assert tracekit.open(tmp_path / "run.zarr").chain_draws == (1000,) * 8
-
-
-def test_the_page_on_adapters_quotes_the_example():
-    source = "".join(file.read_text() for file in ROOT.glob("examples/sqlite_sink/*.py"))
-    method, test = blocks_of(ROOT / "docs/adapters.md", "python")
-    assert textwrap.indent(method, "    ") in source
-    assert test in source

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT, blocks_of
+from support import ROOT, blocks_of, write_adapter_files
 from tracekit_conformance.rules import RULES
 
 pytestmark = pytest.mark.slow
@@ -68,29 +68,27 @@ def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, scripts, tmp
         assert not command.exists()
 
 
-def test_the_example_adapter_is_found_passes_the_suite_and_takes_a_run(
+def test_an_installed_adapter_is_found_passes_the_suite_and_takes_a_run(
     repository, scripts, tmp_path
 ):
-    """By the commands on the page about it."""
+    """Follow docs/adapters.md to the letter, and then install the first release's adapter."""
+    pip, command = scripts / "pip", scripts / "tracekit"
     (tmp_path / "examples").symlink_to(repository / "examples")
-    run(
-        scripts / "pip",
-        "install",
-        "-q",
-        "-c",
-        ROOT / "constraints.txt",
-        repository,
-        "pytest",
-        cwd=tmp_path,
-    )
+    write_adapter_files(tmp_path)
+    run(pip, "install", "-q", "-c", ROOT / "constraints.txt", repository, "pytest", cwd=tmp_path)
     script = "".join(blocks_of(ROOT / "docs/adapters.md", "sh"))
     printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
-    assert "tracekit-sqlite" in printed
-    assert f"{len(RULES) - 6} passed, 0 failed, 6 skipped" in printed
-    verdict = run(scripts / "tracekit", "verify", "schools.sqlite", cwd=tmp_path)
-    assert "No damage found in 4,000 draws" in verdict
+    assert "A folder with a file for each chunk" in printed
+    assert f"{len(RULES) - 4} passed, 0 failed, 4 skipped" in printed
+
+    run(pip, "install", "-q", repository / "examples/sqlite_sink", cwd=tmp_path)
+    assert "tracekit-sqlite" in run(command, "sinks", cwd=tmp_path)
+    run(command, "sample", "examples/eight_schools.py", "schools.sqlite", cwd=tmp_path)
+    for trace in ("schools.chunks", "schools.sqlite"):
+        assert "No damage found in 4,000 draws" in run(command, "verify", trace, cwd=tmp_path)
     shutil.copy(repository / "examples/sqlite_sink/test_sqlite_sink.py", tmp_path)
-    assert "1 passed" in run(
-        scripts / "pytest", "test_sqlite_sink.py", "-k", "dtypes", cwd=tmp_path
+    tests = "test_chunks.py", "test_sqlite_sink.py"
+    assert "2 passed" in run(scripts / "pytest", *tests, "-k", "dtypes", cwd=tmp_path)
+    run(
+        pip, "uninstall", "-qy", "tracekit-mcmc", "tracekit-chunks", "tracekit-sqlite", cwd=tmp_path
     )
-    run(scripts / "pip", "uninstall", "-qy", "tracekit-mcmc", "tracekit-sqlite", cwd=tmp_path)
