@@ -222,7 +222,7 @@ def _copy_links(node: h5py.HLObject, new: h5py.File) -> None:
 def _warn_of_references(what: str, dtype: np.dtype) -> None:
     """Warn if this dtype is HDF5's object reference, which points into the old file."""
     if h5py.check_ref_dtype(dtype):
-        message = f"The HDF5 references in {what!r} no longer hold, as the file was rebuilt."
+        message = f"The HDF5 references in {what!r} are now invalid, as the file was rebuilt."
         warnings.warn(message, TracekitWarning, stacklevel=1)
 
 

@@ -133,7 +133,7 @@ class TraceFile:
                 names = ", ".join(map(repr, list(file)[:_MAX_NAMES_SHOWN])) or "nothing"
         except OSError:
             return "a file that HDF5 cannot open"
-        return f"an HDF5 file of another program's, which holds {names}"
+        return f"another program's HDF5 file, which holds {names}"
 
     def _split(
         self, array: ArraySpec, region: Region
