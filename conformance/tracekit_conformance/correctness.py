@@ -113,6 +113,23 @@ def uneven_blocks(harness: Harness) -> None:
         require_same(trace["warmup_sample_stats"]["lp"].values, [[51.0, 52.0]], "warmup")
 
 
+@rule("correctness.shared-shards", "Allow shards, chunks and regions that span several chains.")
+def shared_shards(harness: Harness) -> None:
+    """Write many chains in lockstep, stop inside a shard, and resume."""
+    # Under this budget, neither the chains nor the commits divide evenly among the shards.
+    schema, options = samples.schema(3001, 12, 7), {"memory_budget": "8MiB", "lockstep": True}
+    x = np.random.default_rng(0).random((3001, 12, 7))
+    for stops in ((0, 2, 7), (7, 8, 12)):
+        with harness.writer(schema, resume=True, **options) as writer:
+            for start, stop in itertools.pairwise(stops):
+                part = x[:, start:stop]
+                writer.append(posterior={"x": part}, sample_stats={"lp": part[..., 0]})
+                writer.flush()
+        with harness.open() as trace:
+            require_same(trace.posterior["x"].values, x[:, :stop], "'x'")
+            require_same(trace.sample_stats["lp"][1600].values, x[1600, :stop, 0], "a chain's 'lp'")
+
+
 def _write_uneven_chains(harness: Harness) -> None:
     """Write a run that stops with 7, 4 and 12 draws in its chains."""
     with harness.writer(samples.schema(3, 12, _WIDE), memory_budget="8MiB") as writer:

@@ -133,6 +133,15 @@ class NarrowsDtypes(Wrapper):
 
 
 @faulty
+class AssumesOneChainInAPiece(Wrapper):
+    def append(self, block):
+        first_chain_only = (
+            p._replace(values=np.broadcast_to(p.values[:1], p.values.shape)) for p in block
+        )
+        self.sink.append(tuple(first_chain_only) if holds_draws(block) else block)
+
+
+@faulty
 class DeclareWipes(Wrapper):
     def declare(self, layout):
         self.sink.declare(tracekit.Layout(()))
