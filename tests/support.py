@@ -190,15 +190,14 @@ def store_arrays(target, posterior, coords=None, dims=None, attrs=None, **option
 
 def settle(writer):
     """Wait until a writer's full buffers are in its sink, and raise if it has failed."""
-    pipeline = writer._pipeline
-    wait_until(lambda: not pipeline.staging.sealed)
-    pipeline.call(lambda store: None)
+    wait_until(lambda: not writer._queue._sealed)
+    writer._queue.call(lambda session: None)
 
 
 def kill(writer):
     """Leave a writer's trace as its last commit has it, and free its lock."""
-    writer._pipeline.abandon()
-    writer._pipeline.wait_until_closed()
+    writer._queue.abandon()
+    writer._queue.wait_until_closed()
 
 
 def damage(store, value, *, delete=False):

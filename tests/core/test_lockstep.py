@@ -10,11 +10,12 @@ import xarray as xr
 import tracekit
 from support import SINKS, assert_holds_its_draws, draws, kill, python, schema, spy_sink
 from tracekit import InputError, Schema, TracekitWarning, TraceWriter, Variable
-from tracekit.budget import KIB, MIB
+from tracekit.budget import KIB, MIB, Budget
 from tracekit.format.arrays import shard_count
 from tracekit.format.chunks import WritePattern, plan_lockstep_writes, plan_writes
 from tracekit.format.layout import lay_out
 from tracekit.read.trace import view_of
+from tracekit.write.destination import Destination
 from tracekit.write.walk import merge_small_shards, plan_walk
 
 LARGE = [(64, 20, 1000, 1000), (4, 200, 500, 10_000), (4096, 10, 10, 1000)]
@@ -61,7 +62,7 @@ def test_the_average_file_is_large_with_lockstep_or_after_convert(sizes):
     assert average_file(shared) >= 256 * KIB
     source = types.SimpleNamespace(reading_bytes=lambda array: 0)
     for layout in (apart, shared):
-        copy = merge_small_shards(plan_walk(source, layout, 256 * MIB)).copy
+        copy = merge_small_shards(plan_walk(source, layout, Budget(256 * MIB))).copy
         assert average_file(copy) >= 256 * KIB
 
 
@@ -168,7 +169,10 @@ def test_convert_merges_small_shards(tmp_path, sink, chains, monkeypatch):
         (LARGE[1], True, r"118,\d+ files of about 26\d KiB each.*raise memory_budget"),
     ],
 )
-def test_very_many_files_are_warned_of_before_any_is_written(target, sizes, lockstep, message):
+def test_very_many_files_are_warned_of_before_any_is_written(
+    target, sizes, lockstep, message, monkeypatch
+):
+    monkeypatch.setattr(Destination, "check_room", lambda *_, **__: None)  # as on a large disk
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         with pytest.raises(TracekitWarning, match=message):

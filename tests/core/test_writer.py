@@ -285,7 +285,8 @@ def test_ctrl_c_at_any_moment_of_appending_leaves_the_writer_usable(target):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         moments, interrupts = random.Random(0), 0
         with tracekit.TraceWriter(sys.argv[1], support.schema(1, 20_000), None, "2MiB") as w:
-            w._pipeline.staging._heights = dict.fromkeys(w._pipeline.staging._heights, 50)
+            for buffers in w._queue.buffers.values():
+                buffers._heights = dict.fromkeys(buffers._heights, 50)
             while (at := w.chain_draws[0]) < 20_000:
                 given = support.draws(0, at, at + 1)
                 try:

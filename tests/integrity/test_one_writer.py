@@ -213,7 +213,7 @@ def test_an_adapter_of_protocol_1_is_checked_before_each_write(target, no_locks)
     zarr = spy_sink()
     careless = dataclasses.replace(zarr, detects_takeover=False)
     first = begun(target, careless)
-    first._pipeline.store.sink._sink._sink.files._ticket = None
+    first._queue.session.sink._sink._sink.files._ticket = None
     write(target, chains=1, overwrite=True)
     assert_fails_and_harms_nothing(first, target)
 

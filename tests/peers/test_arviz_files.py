@@ -125,7 +125,7 @@ def test_any_chunks_and_order_of_axes_convert(tmp_path_factory, shape, chunks, o
     )
     with pytest.MonkeyPatch.context() as patch:  # so that these small arrays are cut as large are
         patch.setattr("tracekit.read.importers.decoding.UNIT_BYTES", room)
-        patch.setattr("tracekit.write.walk._LARGEST_UNIT", 2 * room)
+        patch.setattr("tracekit.write.walk._MAX_UNIT_BYTES", 2 * room)
         patch.setattr("tracekit.format.chunks.MAX_CHUNK_BYTES", room)
         patch.setattr("tracekit.format.chunks.MAX_SHARD_BYTES", 3 * room)
         copy = tracekit.convert(folder / "theirs", folder / "copy.nc", progress=False)

@@ -54,7 +54,7 @@ def test_without_a_state_it_goes_on_from_the_last_commit_under_a_smaller_budget(
         assert (writer.state, writer.chain_draws) == (None, (9, 0))
         for chain, start in enumerate(writer.chain_draws):
             writer.append(**draws(chain, start, 60, 20_000))
-            assert writer._pipeline.staging.held <= writer._pipeline._plan.queue_bytes
+            assert writer._queue.bytes_held <= writer._queue._plan.queue_bytes
     assert_holds_its_draws(writer.finalize(), 20_000)
 
 

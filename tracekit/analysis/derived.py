@@ -19,8 +19,8 @@ from tracekit.schema import Schema, Variable
 from tracekit.target import Location
 from tracekit.validation import mapping, names_of, whole_number
 from tracekit.waiting import preserve_interrupts
-from tracekit.write.addition import Advance, adding_to
-from tracekit.write.guests import require_concurrent
+from tracekit.write.addition import adding_to
+from tracekit.write.guests import Advance, require_concurrent
 
 if TYPE_CHECKING:
     from distributed import Client

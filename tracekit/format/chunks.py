@@ -24,7 +24,7 @@ _SINK_COPIES = 4  # the protocol allows a sink 3 copies of a shard; one more is 
 _SHARDS_IN_BUDGET = 64  # so that the run can be resumed under an eighth of its budget
 _ROWS_IN_QUEUE = 3  # one fills while another is written, and the third is for the allocator
 _MAX_LOCKSTEP_ROW_SHARE = 0.9  # of the queue; the rest is for the allocator
-_LOCKSTEP_SHARD_GOAL = 1 / 3  # of a full shard: 341 KiB under `TraceWriter`'s default budget
+LOCKSTEP_SHARD_GOAL = 1 / 3  # of a full shard: 341 KiB under `TraceWriter`'s default budget
 
 Shape = tuple[int, ...]
 
@@ -108,7 +108,7 @@ def plan_lockstep_writes(schema: Schema, budget: int, stored_shard: int = 0) -> 
     """
     plan = plan_writes(schema, budget, WritePattern(schema.chains, schema.chains), stored_shard)
     variables = sum(variable.value is None for variable in schema.variables)
-    wanted = variables * _LOCKSTEP_SHARD_GOAL * plan.shard_bytes
+    wanted = variables * LOCKSTEP_SHARD_GOAL * plan.shard_bytes
     row = int(min(wanted, _MAX_LOCKSTEP_ROW_SHARE * plan.queue_bytes))
     return dataclasses.replace(plan, row_bytes=max(plan.row_bytes, row))
 

@@ -19,7 +19,7 @@ from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
 from tracekit.validation import mapping, seconds
 from tracekit.waiting import preserve_interrupts
-from tracekit.write.destination import Destination, check_destination
+from tracekit.write.destination import Destination
 from tracekit.write.guests import require_concurrent
 from tracekit.write.resume import ExistingTrace
 
@@ -152,7 +152,7 @@ def sample(
         require_concurrent(destination.info)
     with stop.listening(), ExistingTrace.find(destination) as existing:
         if existing is None:
-            check_destination(destination)
+            destination.check()
         else:
             spec = spec.with_settings(settings.with_stored_choices(existing.manifest.run))
         from tracekit.run.run import Runner  # which imports SciPy

@@ -13,7 +13,7 @@ from tracekit.format.run_record import (
 )
 from tracekit.samplers.interface import Arrays, Probe
 from tracekit.samplers.settings import Settings
-from tracekit.write.run_writer import DrawCounts, RunWriter
+from tracekit.write.queue import DrawCounts, Phase, WriteQueue
 
 
 def entry_of(batch: range, settings: Settings) -> int:
@@ -27,9 +27,9 @@ class CheckpointManager:
     Draws that were appended later stay uncommitted, and a resumed run makes them again.
     """
 
-    def __init__(self, writer: RunWriter, settings: Settings) -> None:
-        self._writer, self._settings = writer, settings
-        self.saved = decode_progress(writer.manifest)
+    def __init__(self, queue: WriteQueue, settings: Settings) -> None:
+        self._queue, self._settings = queue, settings
+        self.saved = decode_progress(queue.session.committed)
         """Each chain's progress at the state that was saved last."""
         self.new_probes: list[Probe] | None = None
         """The probes to store with the next commit, if they have changed."""
@@ -42,41 +42,43 @@ class CheckpointManager:
 
     def load(self, batch: range) -> Arrays:
         """Return the state that was last saved for a batch."""
-        arrays: Arrays = self._writer.load_state(entry_of(batch, self._settings))
+        entry = entry_of(batch, self._settings)
+        arrays: Arrays = self._queue.call(lambda session: session.load_state(entry))
         return arrays
 
     def save(self, batch: range, state: Arrays, progress: Sequence[ChainProgress]) -> None:
         """Write a batch's state. Every draw before it must have been appended."""
-        self._writer.save_state(entry_of(batch, self._settings), state)
+        self._queue.save_state(entry_of(batch, self._settings), state)
         self.saved[batch.start : batch.stop] = progress
 
     def adopt(self, batch: range, state: Saved | None, progress: Sequence[ChainProgress]) -> None:
         """Take over a state that a cluster's worker has written, as if it had been saved here."""
-        self._writer.adopt_state(entry_of(batch, self._settings), state)
+        entry = entry_of(batch, self._settings)
+        self._queue.call(lambda session: session.adopt_state(entry, state))
         self.saved[batch.start : batch.stop] = progress
 
     def commit(self) -> None:
         """Make the saved states, and the draws before them, survive a kill."""
         self._save_probes()
-        self._writer.commit(self._draw_counts(), self._progress())
+        self._queue.commit(self._draw_counts(), progress=self._progress())
         self._committed = list(self.saved)
 
     def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
         """Make the last commit, which records why the run ended."""
         self._save_probes()
         progress = {**self._progress(), "reason": reason}
-        self._writer.close(status, self._draw_counts(), progress, finalize=finalize)
+        self._queue.close(status, self._draw_counts(), progress=progress, finalize=finalize)
 
     def _save_probes(self) -> None:
         probes, self.new_probes = self.new_probes, None
         if probes is not None:
-            self._writer.save_state(PROBES_ENTRY, probes)
+            self._queue.save_state(PROBES_ENTRY, probes)
 
     def _progress(self) -> dict[str, object]:
         return {**encode_progress(self.saved), "time": round(time.time(), 3)}
 
     def _draw_counts(self) -> DrawCounts:
-        return DrawCounts(
-            warmup=[chain.warmup // self._settings.thin for chain in self.saved],
-            draws=[chain.draws // self._settings.thin for chain in self.saved],
-        )
+        return {
+            Phase.WARMUP: [chain.warmup // self._settings.thin for chain in self.saved],
+            Phase.SAMPLING: [chain.draws // self._settings.thin for chain in self.saved],
+        }

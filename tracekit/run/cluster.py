@@ -17,8 +17,8 @@ from tracekit.run.prepare import RunPlan, RunSpec
 from tracekit.run.segments import RemoteRun, SegmentProgress, SegmentReport, SegmentTask
 from tracekit.samplers.interface import SamplerFactory
 from tracekit.validation import plural
-from tracekit.write.destination import Destination, open_sink
-from tracekit.write.guests import check_reach
+from tracekit.write.destination import Destination
+from tracekit.write.guests import admit, check_reach, revoke
 from tracekit.write.resume import ExistingTrace
 
 SILENCE_TIMEOUT = 10.0  # seconds for which a stop waits for a worker that says nothing
@@ -36,10 +36,10 @@ def cluster_driver(
     remote, packed_spec = RemoteRun(uuid.uuid4().hex, factory, destination), pack(spec)
     if existing:
         _check_batches_have_own_shards(existing.manifest)
-        check_reach(executor, existing.sink, destination.info, destination.target)
+        check_reach(executor, destination, existing.session.sink)
     else:
-        with contextlib.closing(open_sink(destination)) as sink:
-            check_reach(executor, sink, destination.info, destination.target)
+        with contextlib.closing(destination.open()) as sink:
+            check_reach(executor, destination, sink)
     try:
         manifest, machines = existing.manifest if existing else None, executor.worker_count()
         plan = executor.run(functools.partial(remote.prepare, packed_spec, manifest, machines))
@@ -100,7 +100,7 @@ class ClusterDriver:
             if not run.stop.forced:
                 with contextlib.suppress(SinkError):  # the last commit reports it
                     for ticket in self._tickets.values():
-                        run.writer.revoke_guest(ticket)
+                        _revoke(run, ticket)
             raise
 
     def _start_segments(self, run: RunContext, waiting: deque[range], draws: int) -> None:
@@ -111,15 +111,15 @@ class ClusterDriver:
             share, worker = math.ceil(len(waiting) / len(idle)), idle.pop(0)
             count = min(share, self._threads.get(worker, len(self.plan.memory.devices)))
             batches = sorted((waiting.popleft() for _ in range(count)), key=min)
-            ticket = run.writer.admit_guest()
+            ticket = run.queue.call(lambda session: admit(session.destination, session.sink))
             run_spec = None if worker in self._threads else (self._packed_spec, self.plan)
             segment = SegmentTask(
-                self._remote, ticket, run.writer.manifest, batches, draws, run_spec
+                self._remote, ticket, run.queue.session.committed, batches, draws, run_spec
             )
             try:
                 self._tickets[self._executor.start(worker, segment, tuple(batches))] = ticket
             except ClusterError:
-                run.writer.revoke_guest(ticket)
+                _revoke(run, ticket)
                 raise
 
     def _stop_segments(self, run: RunContext) -> None:
@@ -128,11 +128,11 @@ class ClusterDriver:
         for task in list(self._tickets):
             if time.monotonic() > task.last_heard + SILENCE_TIMEOUT:
                 self._executor.give_up(task)
-                run.writer.revoke_guest(self._tickets.pop(task))
+                _revoke(run, self._tickets.pop(task))
 
     def _receive(self, run: RunContext, task: TaskHandle) -> None:
         """Take over the states that an ended segment has saved."""
-        run.writer.revoke_guest(self._tickets.pop(task))
+        _revoke(run, self._tickets.pop(task))
         report: SegmentReport | None = task.value
         if report is None:  # the worker was lost, or no longer has the sampler
             self._threads.pop(task.worker, None)
@@ -171,3 +171,8 @@ def _check_batches_have_own_shards(manifest: Manifest) -> None:
             "Converting has left this trace with shards that several groups of chains share, which "
             "workers cannot do. Resume it without a cluster."
         )
+
+
+def _revoke(run: RunContext, ticket: str) -> None:
+    """Make sure that the segment with this ticket changes nothing any more."""
+    run.queue.call(lambda session: revoke(session.destination, session.sink, ticket))

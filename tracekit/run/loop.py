@@ -23,7 +23,8 @@ from tracekit.run.status import RunProgress
 from tracekit.run.stopping import StopSignal
 from tracekit.samplers.interface import BlockLimits, BlockResult, RepeatBlock, State
 from tracekit.samplers.settings import MAX_ITERATIONS
-from tracekit.write.run_writer import RunWriter
+from tracekit.write.queue import WriteQueue
+from tracekit.write.writer import writer_into
 
 BLOCK_SECONDS = 0.2  # short enough for prompt signals and commits, long enough to cost nothing
 MIN_BLOCK_SECONDS = 0.01
@@ -36,7 +37,8 @@ POLL_SECONDS = 0.1
 class RunContext:
     """The writer, checkpoints, progress counters and stop signal that a running sampler shares."""
 
-    writer: RunWriter
+    queue: WriteQueue
+    """What is behind `writer`, the `TraceWriter` that the draws are appended to."""
     checkpoints: CheckpointManager
     progress: RunProgress
     stop: StopSignal
@@ -46,6 +48,7 @@ class RunContext:
     """None on a cluster's worker, which leaves committing to the client."""
 
     def __post_init__(self) -> None:
+        self.writer = writer_into(self.queue)
         self.next_commit = time.monotonic() + self.commit_interval if self.on_commit else math.inf
 
     def commit(self) -> None:
@@ -201,7 +204,7 @@ class ChainThread:
                 self._take_turn(run, batch, draws, waiting, deadline)
             except RepeatBlock:
                 continue
-            run.writer.release_buffers(batch.chains)
+            run.queue.seal(batch.chains)  # These chains get no draws for a while.
             if batch.draws < draws:
                 waiting.append(batch)
             try:

@@ -24,9 +24,11 @@ from tracekit.run.stopping import StopSignal
 from tracekit.run.until import CHECK_CUT_SHORT, Until, check_points
 from tracekit.samplers.interface import SamplerFactory
 from tracekit.validation import plural
+from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
+from tracekit.write.queue import WriteQueue
 from tracekit.write.resume import ExistingTrace
-from tracekit.write.run_writer import RunWriter
+from tracekit.write.view import committed_trace
 from tracekit.write.writer import noted_on
 
 MAX_QUICK_COPY_BYTES = 256 * MIB
@@ -74,14 +76,14 @@ class Runner:
                 self._check_convergence(trace)
                 return trace
             self.stop.defer()
-            writer = self._open_writer(driver.plan, existing)
-            stack.callback(writer.abandon)  # it is closed by then, unless Ctrl-C came twice
+            queue = self._open_queue(driver.plan, existing)
+            stack.callback(queue.abandon)  # it is closed by then, unless Ctrl-C came twice
             self._announce(driver, resuming=existing is not None)
-            progress = RunProgress(driver.plan.settings, writer)
-            self._sample(driver, writer, progress)
-            self._give_verdict(driver.plan, writer, progress)
-            self._call_back(writer)
-        return writer.trace()
+            progress = RunProgress(driver.plan.settings, queue)
+            self._sample(driver, queue, progress)
+            self._give_verdict(driver.plan, queue, progress)
+            self._call_back(queue)
+        return committed_trace(queue)
 
     def _prepare(
         self, existing: ExistingTrace | None, stack: contextlib.ExitStack
@@ -94,18 +96,24 @@ class Runner:
         prepared = prepare_run(self.factory, self.spec, existing)
         return BlockLoop(prepared) if prepared else None
 
-    def _open_writer(self, plan: RunPlan, existing: ExistingTrace | None) -> RunWriter:
+    def _open_queue(self, plan: RunPlan, existing: ExistingTrace | None) -> WriteQueue:
+        """Create or reopen the trace. The queue commits only when the checkpoints tell it to."""
+        writes = plan.memory.writes
         if existing:
-            return RunWriter.resume(existing, plan.schema, plan.memory.writes, run=plan.record)
-        return RunWriter.create(
-            self.destination,
-            plan.schema,
-            plan.memory.writes,
-            entries=FIRST_BATCH_ENTRY + len(plan.settings.batches),
-            entry_bytes=plan.entry_bytes,
-            run=plan.record,
-            fingerprint=plan.fingerprint,
-        )
+            counts = existing.manifest.counts
+            session = existing.reopen(plan.schema, writes, counts, run=plan.record)
+        else:
+            session = create_trace(
+                self.destination,
+                plan.schema,
+                writes,
+                remedy="store less with var_names or thin",
+                entries=FIRST_BATCH_ENTRY + len(plan.settings.batches),
+                entry_bytes=plan.entry_bytes,
+                run=plan.record,
+                fingerprint=plan.fingerprint,
+            )
+        return WriteQueue(session, writes)
 
     def _announce(self, driver: Driver, *, resuming: bool) -> None:
         settings, record = driver.plan.settings, driver.plan.record
@@ -120,19 +128,19 @@ class Runner:
             f"{self.destination.target} (memory budget {format_size(self.spec.budget.total)})."
         )
 
-    def _sample(self, driver: Driver, writer: RunWriter, progress: RunProgress) -> None:
+    def _sample(self, driver: Driver, queue: WriteQueue, progress: RunProgress) -> None:
         """Advance the chains, and close the trace as complete, stopped or failed."""
-        checkpoints = CheckpointManager(writer, driver.plan.settings)
+        checkpoints = CheckpointManager(queue, driver.plan.settings)
         try:
             with self.display.follow(progress.current_status) as refresh:
                 run = RunContext(
-                    writer=writer,
+                    queue=queue,
                     checkpoints=checkpoints,
                     progress=progress,
                     stop=self.stop,
                     commit_interval=self.destination.commit_interval,
                     on_progress=refresh,
-                    on_commit=lambda: self._call_back(writer),
+                    on_commit=lambda: self._call_back(queue),
                 )
                 self.stop.start_sampling()
                 if reason := self._advance(driver, run):
@@ -163,7 +171,7 @@ class Runner:
             if until is None:
                 return "draws"
             run.commit()
-            self.unmet_target = self._check_targets(until, run.writer.trace(), driver.plan)
+            self.unmet_target = self._check_targets(until, committed_trace(run.queue), driver.plan)
             if self.unmet_target is None:
                 return "converged"
             if self.stop.reason:
@@ -177,11 +185,11 @@ class Runner:
         except InterruptedError:
             return CHECK_CUT_SHORT
 
-    def _call_back(self, writer: RunWriter) -> None:
+    def _call_back(self, queue: WriteQueue) -> None:
         if self.callback is None:
             return
         try:
-            answer = self.callback(writer.trace())
+            answer = self.callback(committed_trace(queue))
         except StopIteration:
             answer = True
         # Not just any truthy value: a callback may return what it drew or logged.
@@ -189,17 +197,17 @@ class Runner:
         if answer is True or (is_flag and answer):
             self.stop.request("callback")
 
-    def _give_verdict(self, plan: RunPlan, writer: RunWriter, progress: RunProgress) -> None:
+    def _give_verdict(self, plan: RunPlan, queue: WriteQueue, progress: RunProgress) -> None:
         """Say how the run ended, and warn of every sign that its draws cannot be trusted."""
         self.stop.advice = outcome = progress.outcome()
-        if writer.manifest.status == "stopped":
+        if queue.session.committed.status == "stopped":
             self.display.warn(outcome)
             return
         self.display.say(outcome)
         problems = progress.problems(plan.max_tree_depth)
         if not problems and plan.max_tree_depth:
             self.display.say("No divergences, and no tree reached the maximum depth.")
-        self._check_convergence(writer.trace())
+        self._check_convergence(committed_trace(queue))
         if self.unmet_target:
             problems.append(
                 f"The run reached its cap of draws unconverged: {self.unmet_target}. Resume it "

@@ -24,8 +24,9 @@ from tracekit.samplers.interface import Probe, SamplerFactory
 from tracekit.supervision import open_reader
 from tracekit.waiting import stopping_when
 from tracekit.write.destination import Destination
+from tracekit.write.guests import GuestSession
+from tracekit.write.queue import WriteQueue
 from tracekit.write.resume import ExistingTrace
-from tracekit.write.run_writer import RunWriter
 
 MIN_SEGMENT_SECONDS = 0.2
 SAMPLER_TIMEOUT = 3600  # seconds for which a worker keeps the sampler of a client that has vanished
@@ -136,26 +137,28 @@ class SegmentTask:
                     return None
                 spec, plan = unpack(self.run_spec[0]), self.run_spec[1]
                 prepared = prepare_to_join(self.run.factory, spec, plan, self.manifest)
-            schema, writes = prepared.plan.schema, prepared.plan.memory.writes
-            with RunWriter.join(
-                self.run.destination, self.ticket, self.manifest, schema, writes
-            ) as writer:
-                report = self._advance(prepared, writer, context)
+            destination, writes = self.run.destination, prepared.plan.memory.writes
+            session = GuestSession(destination, self.ticket, self.manifest, writes.shard_bytes)
+            queue = WriteQueue(session, writes)
+            try:
+                report = self._advance(prepared, queue, context)
+            finally:
+                queue.abandon()
         self.run.keep(prepared, context)
         return report
 
     def _advance(
-        self, prepared: PreparedRun, writer: RunWriter, context: DaskTaskContext
+        self, prepared: PreparedRun, queue: WriteQueue, context: DaskTaskContext
     ) -> SegmentReport:
         settings, threads = prepared.plan.settings, len(prepared.plan.memory.devices)
         batches, interval = self.batches[:threads], self.run.destination.commit_interval
-        checkpoints, progress = CheckpointManager(writer, settings), RunProgress(settings, writer)
+        checkpoints, progress = CheckpointManager(queue, settings), RunProgress(settings, queue)
         stop, before = StopSignal(), list(progress.chains)
         deadline = time.monotonic() + max(interval, MIN_SEGMENT_SECONDS)
 
         def so_far() -> SegmentProgress:
             chains = {batch: progress.chains[batch.start : batch.stop] for batch in batches}
-            return SegmentProgress(chains, writer.bytes_written, writer.seconds_waited)
+            return SegmentProgress(chains, queue.bytes_written, queue.seconds_waited)
 
         def tell_client() -> None:
             if context.send(so_far().to_message()):
@@ -166,12 +169,13 @@ class SegmentTask:
                 stop.request("the end of the segment")
 
         tell_client()
-        run = RunContext(writer, checkpoints, progress, stop, interval, tell_client, on_commit=None)
+        run = RunContext(queue, checkpoints, progress, stop, interval, tell_client, on_commit=None)
         BlockLoop(prepared).advance_batches(run, batches, self.draws)
         # Only the client stores probes, and the first batch is enough to keep them recent.
         probes, checkpoints.new_probes = checkpoints.new_probes, None
         if batches[0].start > 0 and self.manifest.checkpoint[PROBES_ENTRY]:
             probes = None
         checkpoints.close("stopped", "", finalize=False)
-        states = {batch: writer.manifest.checkpoint[entry_of(batch, settings)] for batch in batches}
+        saved = queue.session.committed.checkpoint
+        states = {batch: saved[entry_of(batch, settings)] for batch in batches}
         return SegmentReport(so_far(), states, probes, threads)

@@ -10,7 +10,7 @@ from tracekit.format.run_record import ChainProgress, decode_progress
 from tracekit.progress import Alert, Column, Row, Status, format_duration, time_left
 from tracekit.samplers.settings import Settings
 from tracekit.validation import plural
-from tracekit.write.run_writer import RunWriter
+from tracekit.write.queue import WriteQueue
 
 MAX_ROWS = 8
 
@@ -78,11 +78,12 @@ class ChainTable:
 class RunProgress(ChainTable):
     """The chains of the run that this process drives, with the bytes written and the time spent."""
 
-    def __init__(self, settings: Settings, writer: RunWriter) -> None:
-        manifest, arrays = writer.manifest, writer.manifest.sampled_arrays()
+    def __init__(self, settings: Settings, queue: WriteQueue) -> None:
+        manifest = queue.session.committed
+        arrays = manifest.sampled_arrays()
         super().__init__(settings.warmup, settings.draws, decode_progress(manifest))
         self.bytes_written_by_workers, self.seconds_waited_by_workers = 0, 0.0
-        self._writer = writer
+        self._queue = queue
         self._started, self._done_at_start = time.monotonic(), self.fraction_done()
         self._total_bytes = sum(array.nbytes for array in arrays)
         self._bytes_at_start = sum(
@@ -93,7 +94,7 @@ class RunProgress(ChainTable):
     @property
     def bytes_written(self) -> int:
         """The size of the draws that the trace has, committed or not."""
-        return self._bytes_at_start + self._writer.bytes_written + self.bytes_written_by_workers
+        return self._bytes_at_start + self._queue.bytes_written + self.bytes_written_by_workers
 
     def update(self, chains: range, progress: Sequence[ChainProgress]) -> None:
         """Record how far some chains have come."""
@@ -110,7 +111,7 @@ class RunProgress(ChainTable):
 
     def outcome(self) -> str:
         """Say how the run ended, and how to resume it if it is not complete."""
-        manifest = self._writer.manifest
+        manifest = self._queue.session.committed
         counts = manifest.counts["posterior"]
         took = format_duration(time.monotonic() - self._started)
         if manifest.status == "complete":
@@ -146,4 +147,4 @@ class RunProgress(ChainTable):
         return found
 
     def _time_waited(self) -> str:
-        return format_duration(self._writer.seconds_waited + self.seconds_waited_by_workers)
+        return format_duration(self._queue.seconds_waited + self.seconds_waited_by_workers)

@@ -1,60 +1,56 @@
 """Adding a group of draws to a trace, so that no reader ever sees a part of it.
 
 Nothing is committed until the group is whole. One that replaces another is first stored under a
-stand-in's name, which readers take for the group while that is being copied into place.
+stand-in's name. Readers take the stand-in for the group while it is being copied into place.
 """
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
 
 from tracekit.errors import InputError, TargetError
 from tracekit.executors.interface import Executor
-from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, Piece, shard_pieces
+from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, Piece
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import Blueprint, lay_out
 from tracekit.format.manifest import Manifest
 from tracekit.format.regions import committed_regions
-from tracekit.protocol import TraceSink
 from tracekit.read.source import Source
-from tracekit.registry import sink_errors
 from tracekit.schema import Schema
-from tracekit.write.buffers import Lane, ShardBuffers
-from tracekit.write.destination import Destination, check_room
-from tracekit.write.guests import share_writing
+from tracekit.write.buffers import ShardBuffers
+from tracekit.write.destination import Destination
+from tracekit.write.guests import Advance, WriteChains, write_on_workers
 from tracekit.write.resume import ExistingTrace
-from tracekit.write.session import WriteSession, blocks
+from tracekit.write.session import WriteSession
 
-Advance = Callable[[int], None]
-Write = Callable[[TraceSink, range, Advance], None]
-"""Appends some chains' part of a group through this sink, and reports its progress."""
-
-BlocksOf = Callable[[range, Advance], Iterable[tuple[int, Mapping[str, NDArray[Any]]]]]
-"""For these chains, one after another: a chain, and its next draws of each variable."""
+BlocksOf: TypeAlias = Callable[[range, Advance], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
+"""For these chains, one after another, yields a chain and its next draws of each variable."""
 
 
 @contextlib.contextmanager
 def adding_to(source: Source) -> Iterator["Addition"]:
-    """Holds the trace's lock."""
+    """Take a trace's lock, and yield the means to add a group to its latest commit."""
     source.check_unchanged()
-    with ExistingTrace.find(Destination(source.info, source.target, False, resume=True)) as stored:
-        if stored is None:
+    destination = Destination(source.info, source.target, overwrite=False, resume=True)
+    with ExistingTrace.find(destination) as existing:
+        if existing is None:
             raise TargetError(f"There is no trace at {source.target}. Check the path.")
-        stored.require_writable()
-        with contextlib.closing(Source(source.info, source.target, stored.manifest)) as latest:
-            yield Addition(stored, latest)
+        existing.require_writable()
+        with contextlib.closing(Source(source.info, source.target, existing.manifest)) as latest:
+            yield Addition(existing.session, latest)
 
 
+@dataclasses.dataclass(frozen=True)
 class Addition:
-    def __init__(self, stored: ExistingTrace, source: Source) -> None:
-        self.source, self.sink = source, stored.sink
-        self._store = WriteSession(stored.destination, stored.sink, stored.manifest, 0)
+    """A locked trace that a group can be added to. `source` reads what it holds so far."""
+
+    session: WriteSession
+    source: Source
 
     def add(
         self,
@@ -67,20 +63,51 @@ class Addition:
         executor: Executor,
         advance: Advance,
     ) -> Manifest:
-        """Store a group, which `schema` describes as though it were a posterior.
+        """Store a group that `schema` describes as if it were a posterior, and return the commit.
 
         The executor's workers call `blocks_of`, and `advance` is told the bytes that they report.
+        `same_data` says whether the values are for the data that the trace was fitted to.
         """
+        session, old, stand_in = self.session, self.session.committed, STAND_IN + group
+        session.block_bytes = plan.shard_bytes
+        derived = self._derived_groups_with(group, schema, same_data)
+        is_replacement, counts = group in old.layout.groups, old.counts["posterior"]
+        first_name = stand_in if is_replacement else group
+        blueprint = lay_out(schema, plan)
+        session.destination.check_room(blueprint.layout.arrays * (2 if is_replacement else 1))
 
-        def spread(write: Write) -> None:
-            info, target = self.source.info, self.source.target
-            if executor.is_remote:
-                share_writing(executor, self.sink, info, target, schema.chains, write, advance)
-            else:
-                write(self.sink, range(schema.chains), advance)
+        def store(name: str, write: Callable[..., None]) -> Sequence[ArraySpec]:
+            """Write the whole group under a name, without committing it. Return its arrays."""
+            named = _renamed(blueprint, name)
+            session.declare(self._layout(named.layout.arrays))
+            session.write(named.fixed_pieces())
+            drawn = [array for array in named.layout.arrays if array.role == "draws"]
+            write_chains: WriteChains = functools.partial(write, drawn)
+            write_on_workers(executor, session, write_chains, advance)
+            return named.layout.arrays
 
-        store, target, stand_in = self._store, self.source.target, STAND_IN + group
-        store.block_bytes, old = plan.shard_bytes, store.committed
+        with session.destination.errors(f"add {group} to", "What it held before is unchanged."):
+            # The group itself may be damaged, and computing it again is the cure.
+            others = old.counts.keys() - {group, stand_in}
+            session.check_last_shards({other: old.counts[other] for other in others})
+            if first_name in old.layout.groups:  # A replacement that was killed left it behind.
+                self._commit_and_drop(self._layout(without=stand_in), {}, old.derived)
+            arrays = store(first_name, functools.partial(_write_blocks, blocks_of, plan))
+            if is_replacement:
+                self._commit_and_drop(self._layout(arrays, group), {stand_in: counts}, derived)
+                arrays = store(group, _copy_from_stand_in)
+            layout = self._layout(arrays, without=stand_in)
+            if stand_in in session.committed.layout.groups:
+                self._commit_and_drop(layout, {group: counts}, derived)
+            has_ended = old.status != "running"
+            session.commit({group: counts}, layout=layout, derived=derived, finalize=has_ended)
+        return session.committed
+
+    def _derived_groups_with(
+        self, group: str, schema: Schema, same_data: bool
+    ) -> Mapping[str, str]:
+        """Return the manifest's `derived` once it has this group. Refuse one that must stay."""
+        old = self.session.committed
         if group in old.layout.groups and group not in old.counts:
             raise InputError(f"{group!r} holds the trace's data. Choose another group.")
         if group in self.source.added_groups():
@@ -88,98 +115,66 @@ class Addition:
                 f"Another program added {group!r} to the trace, so tracekit will not replace it. "
                 "Name another with group=, or remove that one."
             )
-        name = stand_in if group in old.layout.groups else group
-        blueprint = _renamed(lay_out(schema, plan), name)
-        copies = 1 if name == group else 2
-        check_room(store.destination, ((array, copies) for array in blueprint.layout.arrays))
+        names = (group, STAND_IN + group)
+        stored = [a for a in old.layout.arrays if a.group in names and a.role == "draws"]
+        if not stored or group in old.derived:
+            return {**old.derived, group: uuid.uuid4().hex}
         # A group that the run itself wrote stays the run's, and is extended with it.
-        own = [a for a in old.layout.arrays if a.group in (group, stand_in) and a.role == "draws"]
-        own = [] if group in old.derived else own
-        shapes = {(v.name, v.shape, v.dtype.name) for v in schema.variables}
-        if own and not (same_data and shapes == {(a.label, a.shape[2:], a.dtype) for a in own}):
+        variables = {(v.name, v.shape, v.dtype.name) for v in schema.variables}
+        if not same_data or variables != {(a.label, a.shape[2:], a.dtype) for a in stored}:
             raise InputError(
                 f"The run itself stores {group!r}, for other data or sites than these. "
                 "Name another with group=."
             )
-        derived = old.derived if own else {**old.derived, group: uuid.uuid4().hex}
-        with sink_errors(f"add {group} to {target}", "What it held before is unchanged."):
-            # The group itself may be damaged: computing it again is the cure.
-            others = old.counts.keys() - {group, stand_in}
-            store.check_last_shards({other: old.counts[other] for other in others})
-            if name in old.layout.groups:  # left over from a replacement that was killed
-                self._commit(self._layout(without=[name]))
-                store.declare(store.committed.layout)
-            store.declare(self._layout(blueprint.layout.arrays))
-            store.write(blueprint.fixed_pieces())
-            spread(functools.partial(_append_draws, blueprint.layout, plan, blocks_of))
-            counts = {name: old.counts["posterior"]}
-            if name != group:
-                self._commit(self._layout(blueprint.layout.arrays, [group]), counts, derived)
-                blueprint, counts = _renamed(blueprint, group), {group: counts[name]}
-                self._copy(stand_in, blueprint, spread)
-            layout = self._layout(blueprint.layout.arrays, [stand_in])
-            if stand_in in store.committed.layout.groups:
-                self._commit(layout, counts, derived)
-                store.declare(layout)
-            self._commit(layout, counts, derived, finalize=old.status != "running")
-        return store.committed
+        return old.derived
 
-    def _layout(self, added: Sequence[ArraySpec] = (), without: Sequence[str] = ()) -> Layout:
-        layout = self._store.committed.layout
-        kept = [array for array in layout.arrays if array.group not in without]
+    def _layout(self, added: Sequence[ArraySpec] = (), without: str = "") -> Layout:
+        """Return the committed layout, with some arrays added and one group left out."""
+        layout = self.session.committed.layout
+        kept = [array for array in layout.arrays if array.group != without]
         return dataclasses.replace(layout, arrays=(*kept, *added))
 
-    def _commit(
-        self, layout: Layout, counts: Any = None, derived: Any = None, *, finalize: bool = False
+    def _commit_and_drop(
+        self, layout: Layout, counts: Mapping[str, tuple[int, ...]], derived: Mapping[str, str]
     ) -> None:
-        derived = self._store.committed.derived if derived is None else derived
-        self._store.commit(counts or {}, layout=layout, derived=derived, finalize=finalize)
-
-    def _copy(self, stand_in: str, blueprint: Blueprint, spread: Callable[[Write], None]) -> None:
-        store = self._store
-        store.declare(store.committed.layout)  # the old group goes first
-        store.declare(self._layout(blueprint.layout.arrays))
-        store.write(blueprint.fixed_pieces())
-        spread(functools.partial(_copy_draws, store.committed, stand_in, blueprint.layout))
+        """Commit a layout, and only then remove the arrays that it no longer has."""
+        self.session.commit(counts, layout=layout, derived=derived)
+        self.session.declare(layout)
 
 
-def _append_draws(
-    layout: Layout,
-    plan: WritePlan,
+def _write_blocks(
     blocks_of: BlocksOf,
-    sink: TraceSink,
+    plan: WritePlan,
+    arrays: Sequence[ArraySpec],
+    session: WriteSession,
     chains: range,
     advance: Advance,
 ) -> None:
-    drawn = [array for array in layout.arrays if array.role == "draws"]
-    staging = ShardBuffers(drawn, {drawn[0].group: (0,) * drawn[0].shape[0]}, plan)
-
-    def drain() -> None:
-        while staging.sealed:
-            for block in blocks(shard_pieces(staging.sealed.popleft().piece), plan.shard_bytes):
-                sink.append(block)
-
-    for chain, own in itertools.groupby(blocks_of(chains, advance), key=lambda pair: pair[0]):
-        lane = Lane(False, range(chain, chain + 1))
-        for _, given in own:
-            values = {array.path: given[array.label][None] for array in drawn}
-            for part in staging.parts(lane, len(given[drawn[0].label])):
-                staging.take(lane, values, part)
-                drain()
-        staging.seal_all()
-        drain()
+    """Gather some chains' blocks into shards, and write each shard as soon as it is full."""
+    no_draws = [0] * arrays[0].shape[0]
+    buffers = ShardBuffers(arrays, no_draws, plan, lambda sealed: session.write([sealed.piece]))
+    for chain, block in blocks_of(chains, advance):
+        lane = range(chain, chain + 1)
+        buffers.seal(range(chain))  # The chains before this one are done.
+        values = {array.path: block[array.label][None] for array in arrays}
+        for part in buffers.parts(lane, len(block[arrays[0].label])):
+            buffers.add(lane, values, part)
+    buffers.seal()
 
 
-def _copy_draws(
-    manifest: Manifest, stand_in: str, layout: Layout, sink: TraceSink, chains: range, _: Advance
+def _copy_from_stand_in(
+    arrays: Sequence[ArraySpec], session: WriteSession, chains: range, _: Advance
 ) -> None:
-    for array in (array for array in layout.arrays if array.role == "draws"):
-        origin = dataclasses.replace(array, group=stand_in)
-        for region in (r for r in committed_regions(manifest, origin) if r[0].start in chains):
-            sink.append((Piece(array, region, sink.read(origin, region)),))
+    """Copy some chains of a group's committed stand-in into the group itself."""
+    for array in arrays:
+        origin = dataclasses.replace(array, group=STAND_IN + array.group)
+        for region in committed_regions(session.committed, origin):
+            if region[0].start in chains:
+                session.write([Piece(array, region, session.read(origin, region))])
 
 
 def _renamed(blueprint: Blueprint, group: str) -> Blueprint:
+    """Return the blueprint of a single group, with another name for that group."""
     arrays = tuple(dataclasses.replace(array, group=group) for array in blueprint.layout.arrays)
     values = {f"{group}/{path.partition('/')[2]}": v for path, v in blueprint.values.items()}
     return Blueprint(Layout(arrays), values)

@@ -1,175 +1,138 @@
-"""Gathering appended draws into buffers one shard tall, so that a shard is written once."""
+"""Gathering appended draws into buffers one shard tall, so that each shard is written once.
+
+A *lane* is a range of chains that receive the same draws at the same time. It has one buffer for
+each array. To *seal* a buffer is to stop filling it, and pass it on to be written.
+"""
 
 import math
 import mmap
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.format.arrays import ArraySpec, Piece, whole
+from tracekit.format.arrays import ArraySpec, Piece, draw_nbytes, whole
 from tracekit.format.chunks import WritePlan
-from tracekit.schema import WARMUP_PREFIX
-
-Counts = Mapping[bool, Sequence[int]]
-"""The draws of each chain: in warmup under True, and after it under False."""
 
 
-class Lane(NamedTuple):
-    """Chains that receive the same draws of one phase at the same time."""
-
-    warmup: bool
-    chains: range
-
-
-class Sealed(NamedTuple):
-    """A buffer's filled part, and the bytes that writing it will free."""
+class SealedBuffer(NamedTuple):
+    """The filled part of a buffer, and the size of the whole buffer."""
 
     piece: Piece
-    held: int
+    nbytes: int
 
 
-@dataclass(frozen=True)
-class _Buffer:
-    array: ArraySpec
+class _Buffer(NamedTuple):
+    """Room for the draws of one array from `start` up to `stop`."""
+
     start: int
+    stop: int
     values: np.ndarray
-
-    @property
-    def stop(self) -> int:
-        return self.start + int(self.values.shape[1])
 
 
 class ShardBuffers:
-    """Open buffers, sealed ones, and the bytes that both hold. The caller does the locking."""
+    """The buffers that are being filled, for arrays whose draws always arrive together.
+
+    `counts` are the draws that each chain has so far. The caller does any locking.
+    """
 
     def __init__(
-        self, drawn: Sequence[ArraySpec], counts: Mapping[str, Sequence[int]], plan: WritePlan
+        self,
+        arrays: Sequence[ArraySpec],
+        counts: Sequence[int],
+        plan: WritePlan,
+        on_sealed: Callable[[SealedBuffer], None],
     ) -> None:
-        self.arrays = {
-            warmup: [a for a in drawn if a.group.startswith(WARMUP_PREFIX) == warmup]
-            for warmup in (False, True)
-        }
-        self.counts = {
-            warmup: list(counts[arrays[0].group]) if arrays else []
-            for warmup, arrays in self.arrays.items()
-        }
-        self._heights = _heights(self.arrays.values(), plan)
-        self.sealed: deque[Sealed] = deque()
-        self.held = 0
-        self._open: dict[Lane, dict[str, _Buffer]] = {}
+        self.arrays, self.counts, self._on_sealed = arrays, list(counts), on_sealed
+        self._heights = _buffer_heights(arrays, plan)
+        self._open: dict[range, dict[str, _Buffer]] = {}
+        self.chain_bytes = sum(self._heights[array.path] * draw_nbytes(array) for array in arrays)
+        """The size of one chain's buffers."""
+        self.bytes_allocated = 0
+        """The size of all the buffers that were ever opened."""
 
-    def group_counts(self, counts: Counts | None = None) -> dict[str, tuple[int, ...]]:
-        """`counts`, or those of all that was taken, for each stored group."""
-        rows = {warmup: tuple(row) for warmup, row in (counts or self.counts).items()}
-        return {a.group: rows[warmup] for warmup, arrays in self.arrays.items() for a in arrays}
-
-    def row_bytes(self, lane: Lane) -> int:
-        """What a lane holds with a buffer open for every variable."""
-        return sum(_nbytes(a, lane, self._heights[a.path]) for a in self.arrays[lane.warmup])
-
-    def parts(self, lane: Lane, draws: int) -> Iterator[slice]:
-        """The lane's next draws, cut wherever some variable's buffer becomes full."""
-        first, done = self._position(lane), 0
+    def parts(self, lane: range, draws: int) -> Iterator[slice]:
+        """Cut the lane's next `draws` draws wherever some array's buffer becomes full."""
+        first, done = self.counts[lane.start], 0
         while done < draws:
-            edge = min(self._edge(array, first + done) for array in self.arrays[lane.warmup])
+            edge = min(self._buffer_end(array, first + done) for array in self.arrays)
             yield slice(done, done := min(edge - first, draws))
 
-    def bytes_to_take(self, lane: Lane, draws: int) -> int:
-        """The size of the new buffers that `draws` more draws would need."""
-        at, buffers, total = self._position(lane), self._open.get(lane, {}), 0
-        for array in self.arrays[lane.warmup]:
-            covered = buffers[array.path].stop if array.path in buffers else at
-            total += _nbytes(array, lane, self._edge(array, at + draws - 1) - covered)
-        return total
+    def bytes_needed(self, lane: range, draws: int) -> int:
+        """Return the size of the new buffers that `draws` more draws would need."""
+        first, buffers, total = self.counts[lane.start], self._open.get(lane, {}), 0
+        for array in self.arrays:
+            covered = buffers[array.path].stop if array.path in buffers else first
+            total += (self._buffer_end(array, first + draws - 1) - covered) * draw_nbytes(array)
+        return len(lane) * total
 
-    def take(self, lane: Lane, values: Mapping[str, np.ndarray], part: slice) -> None:
-        """Copy `part` of each array's draws, which is one of `parts`.
+    def add(self, lane: range, values: Mapping[str, np.ndarray], part: slice) -> None:
+        """Copy one of the `parts` of `values`, which are by path and lead with (chain, draw).
 
-        The count moves only after every copy, and a buffer is queued before it is forgotten, so
-        Ctrl-C anywhere in here cannot lead to a commit of draws that are not all there.
+        The counts move only after every copy, and a buffer is passed on before it is forgotten.
+        So Ctrl-C anywhere in here cannot lead to a commit of draws that are not all there.
         """
-        at = self._position(lane)
-        end = at + part.stop - part.start
+        first = self.counts[lane.start]
+        end = first + part.stop - part.start
         if lane in self._open:
-            self._seal(lane, only_full=True)  # in case Ctrl-C came just before the last call did
+            self._seal_lane(lane, only_full=True)  # Ctrl-C may have kept the last call from it.
         if lane not in self._open:
-            self.seal_overlapping(lane)
+            self.seal(lane)  # Its chains may have buffers in other lanes.
         buffers = self._open.setdefault(lane, {})
-        for array in self.arrays[lane.warmup]:
+        for array in self.arrays:
             if array.path not in buffers:
-                shape = (len(lane.chains), self._edge(array, at) - at, *array.shape[2:])
-                buffers[array.path] = _Buffer(array, at, _allocate(shape, array.numpy_dtype))
-                self.held += buffers[array.path].values.nbytes
-            buffer = buffers[array.path]
-            into = buffer.values[:, at - buffer.start : end - buffer.start]
-            with np.errstate(over="ignore"):  # the writer has warned of that, and named it
-                into[...] = values[array.path][:, part]
-        self.counts[lane.warmup][lane.chains.start : lane.chains.stop] = [end] * len(lane.chains)
-        self._seal(lane, only_full=True)
+                stop = self._buffer_end(array, first)
+                room = _allocate((len(lane), stop - first, *array.shape[2:]), array.numpy_dtype)
+                buffers[array.path] = _Buffer(first, stop, room)
+                self.bytes_allocated += room.nbytes
+            start, _, room = buffers[array.path]
+            with np.errstate(over="ignore"):  # `TraceWriter` has warned of that, by name.
+                room[:, first - start : end - start] = values[array.path][:, part]
+        self.counts[lane.start : lane.stop] = [end] * len(lane)
+        self._seal_lane(lane, only_full=True)
 
-    def seal_all(self) -> bool:
-        """Seal every open buffer, full or not. Returns whether there was one."""
-        lanes = list(self._open)
-        for lane in lanes:
-            self._seal(lane)
-        return bool(lanes)
+    def seal(self, chains: range | None = None) -> None:
+        """Seal the buffers that hold any of these chains, or all buffers, full or not."""
+        for lane in list(self._open):
+            if chains is None or (lane.start < chains.stop and chains.start < lane.stop):
+                self._seal_lane(lane)
 
     def discard(self) -> None:
+        """Free the open buffers without writing them."""
         self._open.clear()
-        self.sealed.clear()
-        self.held = 0
 
-    def _edge(self, array: ArraySpec, draw: int) -> int:
-        """Where the buffer that holds `draw` ends."""
-        height, shard = self._heights[array.path], draw - draw % array.shards[1]
-        within = min(((draw - shard) // height + 1) * height, array.shards[1])
-        return min(shard + within, array.shape[1])
-
-    def _position(self, lane: Lane) -> int:
-        return self.counts[lane.warmup][lane.chains.start]
-
-    def seal_overlapping(self, lane: Lane) -> None:
-        for other in list(self._open):
-            apart = other.chains.stop <= lane.chains.start or lane.chains.stop <= other.chains.start
-            if other.warmup == lane.warmup and not apart:
-                self._seal(other)
-
-    def _seal(self, lane: Lane, *, only_full: bool = False) -> None:
-        at, buffers = self._position(lane), self._open[lane]
-        for path, buffer in list(buffers.items()):
-            if at == buffer.stop or not only_full:
-                chains = slice(lane.chains.start, lane.chains.stop)
-                region = (chains, slice(buffer.start, at), *whole(buffer.array.shape[2:]))
-                piece = Piece(buffer.array, region, buffer.values[:, : at - buffer.start])
-                self.sealed.append(Sealed(piece, buffer.values.nbytes))
-                del buffers[path]
+    def _seal_lane(self, lane: range, *, only_full: bool = False) -> None:
+        end, buffers = self.counts[lane.start], self._open[lane]
+        for array in (array for array in self.arrays if array.path in buffers):
+            start, stop, room = buffers[array.path]
+            if end == stop or not only_full:
+                region = (slice(lane.start, lane.stop), slice(start, end), *whole(array.shape[2:]))
+                piece = Piece(array, region, room[:, : end - start])
+                self._on_sealed(SealedBuffer(piece, room.nbytes))
+                del buffers[array.path]
         if not buffers:
             del self._open[lane]
 
+    def _buffer_end(self, array: ArraySpec, draw: int) -> int:
+        """Return where the buffer that holds `draw` ends. No buffer crosses a shard's edge."""
+        height, shard_start = self._heights[array.path], draw - draw % array.shards[1]
+        within_shard = min(((draw - shard_start) // height + 1) * height, array.shards[1])
+        return min(shard_start + within_shard, array.shape[1])
+
+
+def _buffer_heights(arrays: Sequence[ArraySpec], plan: WritePlan) -> dict[str, int]:
+    """Return each array's shard height, or less if the trace was laid out for a larger budget."""
+    one_draw = plan.pattern.active * sum(map(draw_nbytes, arrays))
+    row = plan.pattern.active * sum(array.shards[1] * draw_nbytes(array) for array in arrays)
+    room = (plan.queue_bytes - one_draw) // 2  # One row fills while another is written.
+    share = 1 if row <= plan.row_bytes else min(room / row, 1)
+    return {array.path: max(int(share * array.shards[1]), 1) for array in arrays}
+
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Large buffers bypass malloc, whose leftovers would add to them by as much again."""
+    """Make a buffer. A large one bypasses malloc, whose leftovers would double its cost."""
     size = math.prod(shape) * dtype.itemsize
     if size < MIB:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
-
-
-def _heights(phases: Iterable[list[ArraySpec]], plan: WritePlan) -> dict[str, int]:
-    """A shard's height, or less if the trace was laid out for a larger budget than this one."""
-    heights: dict[str, int] = {}
-    lane = Lane(False, range(plan.pattern.active))
-    for arrays in phases:
-        row = sum(_nbytes(array, lane, array.shards[1]) for array in arrays)
-        room = (plan.queue_bytes - sum(_nbytes(array, lane, 1) for array in arrays)) // 2
-        share = 1 if row <= plan.row_bytes else min(room / row, 1)
-        heights |= {array.path: max(int(share * array.shards[1]), 1) for array in arrays}
-    return heights
-
-
-def _nbytes(array: ArraySpec, lane: Lane, draws: int) -> int:
-    return len(lane.chains) * draws * math.prod(array.shape[2:]) * array.numpy_dtype.itemsize

@@ -1,29 +1,28 @@
-"""`tracekit.convert`."""
+"""`tracekit.convert`: copying a trace to another target, in any sink."""
 
 import contextlib
 import dataclasses
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
 
-from tracekit.budget import parse_budget
+from tracekit.budget import Budget
 from tracekit.errors import FormatError, InputError, SinkError, warn
 from tracekit.format.arrays import STATE_GROUP, Piece, shard_pieces, whole
 from tracekit.format.layout import range_pieces
-from tracekit.format.manifest import Manifest
+from tracekit.format.manifest import Manifest, Status
 from tracekit.format.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.progress import byte_progress
-from tracekit.protocol import EditableSink, SinkInfo, as_editable
+from tracekit.protocol import SinkInfo, as_editable
 from tracekit.read.opening import open
 from tracekit.read.source import Source
 from tracekit.read.trace import Trace, view_of
-from tracekit.registry import choose_sink, sink_errors
+from tracekit.registry import choose_sink
 from tracekit.target import Location, Target, resolve_target
 from tracekit.validation import listing
 from tracekit.waiting import preserve_interrupts
-from tracekit.write.create import discard, start_trace
-from tracekit.write.destination import Destination, check_destination, check_room, open_sink
+from tracekit.write.create import creating
+from tracekit.write.destination import Destination
 from tracekit.write.excerpts import Excerpt, chosen_chains, sound_part
 from tracekit.write.replacing import swapping_into, why_no_swap
 from tracekit.write.session import WriteSession
@@ -37,8 +36,8 @@ def convert(
     target: Location,
     sink: str | SinkInfo | None = None,
     *,
-    storage_options: Mapping[str, Any] | None = None,
-    sink_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    sink_options: Mapping[str, object] | None = None,
     memory_budget: int | str = "256MiB",
     overwrite: bool = False,
     progress: bool = True,
@@ -46,14 +45,17 @@ def convert(
 ) -> Trace:
     """Copy all that `source` has committed to `target`, and return the copy.
 
-    `storage_options` go to whichever of the two is a URL. For a source that needs a sink or
-    options of its own, pass `tracekit.open(...)`; for some of its chains, `select_chains` of that.
+    For a source that needs a sink or options of its own, pass `tracekit.open(...)`. To copy only
+    some of its chains, pass `select_chains` of that.
 
-    With `overwrite`, the trace at `target` stays until the copy is whole; a warning says where
-    that is not possible. With `salvage`, damage is no error: each chain is copied up to its first
-    damaged draw, and a warning says what was left out.
+    Args:
+        storage_options: These go to whichever of the source and the target is a URL.
+        overwrite: Replace the trace at `target`. It stays until the copy is whole, and a warning
+            says so where that is not possible.
+        salvage: Copy each chain up to its first damaged draw, and warn of what was left out.
+            Without this, damage is an error.
     """
-    budget = parse_budget(memory_budget)
+    budget = Budget.parse(memory_budget)
     where = resolve_target(target, storage_options, sink_options)
     if not isinstance(source, Trace):
         remote = resolve_target(source).scheme is not None
@@ -64,7 +66,7 @@ def convert(
     if where.scheme is None and origin.target.scheme is not None:
         where = dataclasses.replace(where, storage_options={})
     if _overlap(origin.target, where):
-        raise InputError(f"{where} is the source, or one holds the other. Choose another target.")
+        raise InputError(f"{where} is the source, or one lies inside the other. Choose another.")
     destination = Destination(choose_sink(where, sink), where, overwrite)
     with contextlib.closing(origin):
         excerpt = chosen_chains(origin, view_of(source).stored_chains)
@@ -75,12 +77,12 @@ def convert(
 
 
 def _upload(manifest: Manifest, destination: Destination) -> Manifest | None:
-    """The source may be the very file that the target's sink has staged, and failed to send."""
+    """If the source is the very file that the target's sink staged but failed to send, send it."""
     if not destination.is_staged:
         return None
     with (
-        contextlib.closing(open_sink(destination)) as sink,
-        sink_errors(f"write {destination.target}", "The source is unchanged."),
+        contextlib.closing(destination.open()) as sink,
+        destination.errors("write", "The source is unchanged."),
     ):
         try:
             stored = sink.manifest()
@@ -88,17 +90,16 @@ def _upload(manifest: Manifest, destination: Destination) -> Manifest | None:
             return None
         if stored is None or dataclasses.replace(stored, status=manifest.status) != manifest:
             return None
-        if manifest.status == "running":
-            manifest = dataclasses.replace(manifest, status="stopped")
-        sink.finalize(manifest)
-    return manifest
+        session = WriteSession(destination, sink, stored)
+        session.commit({}, finalize=True, status=_status_of_copy(manifest), writer=stored.writer)
+    return session.committed
 
 
 def _copy_safely(
-    excerpt: Excerpt, destination: Destination, budget: int, progress: bool, *, salvage: bool
+    excerpt: Excerpt, destination: Destination, budget: Budget, progress: bool, *, salvage: bool
 ) -> Manifest:
-    """Copy, and do what can be done to keep a trace that is at the destination until then."""
-    replacing = check_destination(destination)
+    """Copy, and if possible keep the trace that is at the destination until the copy is whole."""
+    replacing = destination.check()
     if salvage:
         excerpt = sound_part(excerpt, budget, progress)
     walk = plan_walk(excerpt.source, excerpt.manifest.layout, budget)
@@ -109,7 +110,7 @@ def _copy_safely(
         if (obstacle := why_no_swap(destination, walk.copy)) is None:
             with swapping_into(destination, excerpt.source.target) as beside:
                 return _copy(excerpt, walk, beside, progress)
-        check_room(destination, ((array, 1) for array in walk.copy.arrays), replacing=True)
+        destination.check_room(walk.copy.arrays, replacing=True)
         if not salvage:
             require_sound(excerpt.source, budget, progress)
         warn(
@@ -120,9 +121,8 @@ def _copy_safely(
 
 
 def _copy(excerpt: Excerpt, walk: Walk, destination: Destination, progress: bool) -> Manifest:
-    # Nothing runs in the copy. Until its last commit it has no draws, so it never looks whole.
-    manifest = excerpt.manifest
-    status = "stopped" if manifest.status == "running" else manifest.status
+    """Create the copy. Until its last commit it counts no draws, so it never looks whole."""
+    manifest, total = excerpt.manifest, committed_bytes(excerpt.manifest)
     empty = dataclasses.replace(
         manifest,
         id=uuid.uuid4().hex,
@@ -133,51 +133,72 @@ def _copy(excerpt: Excerpt, walk: Walk, destination: Destination, progress: bool
         checkpoint=(None,) * len(manifest.checkpoint),
         rewinds=(),
     )
-    with byte_progress(
-        "Converting", committed_bytes(manifest), progress, also_if_quick=True
-    ) as advance:
-        block_bytes = max(array.shard_bytes for array in walk.copy.arrays)
-        fixed = _pieces(excerpt, walk, advance, draws=False)
-        store = start_trace(destination, empty, fixed, block_bytes, "copy fewer chains at a time")
-        with contextlib.closing(store.sink), contextlib.ExitStack() as undo:
-            undo.callback(discard, store.sink, empty)
-            with sink_errors(f"write {destination.target}", "The source is unchanged."):
-                checkpoint = manifest.checkpoint if _copy_checkpoint(excerpt, store) else ()
-                store.write(_pieces(excerpt, walk, advance, draws=True))
-                excerpt.source.check_unchanged(*manifest.layout.groups)
-                fields: dict[str, Any] = {"progress": manifest.progress, "checkpoint": checkpoint}
-                if additions := _additions(excerpt, store):
-                    # They must meet arrays of their final length, in a trace that is not yet whole.
-                    store.commit(manifest.counts, finalize=True, **fields)
-                    for addition in additions:
-                        cast(EditableSink, store.sink).store_additions(*addition, walk.unit_bytes)
-                store.commit(manifest.counts, finalize=True, status=status, **fields)
-            undo.pop_all()
-    return store.committed
+    block_bytes = max(array.shard_bytes for array in walk.copy.arrays)
+    with (
+        creating(destination, empty, block_bytes, "copy fewer chains at a time") as session,
+        byte_progress("Converting", total, progress, also_if_quick=True) as advance,
+        destination.errors("write", "The source is unchanged."),
+    ):
+        session.write(_read_pieces(excerpt, walk, advance, draws=False))
+        session.commit({})
+        checkpoint = manifest.checkpoint if _copy_checkpoint(excerpt, session) else ()
+        session.write(_read_pieces(excerpt, walk, advance, draws=True))
+        excerpt.source.check_unchanged(*manifest.layout.groups)
+        last = {"finalize": True, "progress": manifest.progress, "checkpoint": checkpoint}
+        _copy_additions(excerpt, walk, session, lambda: session.commit(manifest.counts, **last))
+        session.commit(manifest.counts, status=_status_of_copy(manifest), **last)
+    session.close()
+    return session.committed
 
 
-def _copy_checkpoint(excerpt: Excerpt, store: WriteSession) -> bool:
-    """Return False if the source's run has replaced its checkpoint since it was opened."""
-    origin = excerpt.source
+def _read_pieces(
+    excerpt: Excerpt, walk: Walk, advance: Callable[[int], None], *, draws: bool
+) -> Iterator[Piece]:
+    """Yield the committed values of the arrays of draws, or else those of all other arrays."""
+    manifest = excerpt.manifest
+    arrays = zip(manifest.layout.arrays, walk.units, walk.copy.arrays, strict=True)
+    for stored, unit, array in arrays:
+        if (array.role == "draws") != draws:
+            continue
+        if array.role == "range":  # The source may hold no more of it than is committed.
+            yield from range_pieces(array)
+            advance(region_bytes(array, whole(manifest.shape_of(array))))
+            continue
+        for region in committed_regions(manifest, unit):
+            pieces = shard_pieces(Piece(array, region, excerpt.read(stored, region)))
+            if unit.shards != array.shards:  # A view would keep this unit while the next is read.
+                pieces = (piece._replace(values=piece.values.copy()) for piece in pieces)
+            yield from pieces
+            del pieces
+            advance(region_bytes(array, region))
+
+
+def _copy_checkpoint(excerpt: Excerpt, session: WriteSession) -> bool:
+    """Copy the checkpoint. Return False if the source's run has replaced it since it was opened."""
     try:
         if any(excerpt.manifest.checkpoint):
-            store.write(checkpoint_pieces(origin))
+            session.write(checkpoint_pieces(excerpt.source))
     except FormatError:
-        if not origin.has_newer_commit():
+        if not excerpt.source.has_newer_commit():
             raise
         warn(
-            f"The run at {origin.target} has gone on and replaced its checkpoint, so the copy has "
-            "the draws but cannot be resumed. Convert it again to get both."
+            f"The run at {excerpt.source.target} has continued and replaced its checkpoint, so the "
+            "copy has the draws but cannot be resumed. Convert it again to get both."
         )
         return False
     return True
 
 
-def _additions(excerpt: Excerpt, store: WriteSession) -> list[tuple[str, Any, Any]]:
-    """List each group that other programs added to or made, with those attributes and variables."""
-    origin, found = excerpt.source, []
-    own = [group for group in excerpt.manifest.layout.groups if group != STATE_GROUP]
-    for group in ("", *own, *origin.added_groups()):
+def _copy_additions(
+    excerpt: Excerpt, walk: Walk, session: WriteSession, cut_to_length: Callable[[], None]
+) -> None:
+    """Copy the groups, variables and attributes that other programs added to the source.
+
+    They must meet arrays of their final length, so `cut_to_length` is called before the first.
+    """
+    origin, found = excerpt.source, {}
+    own = ["", *(group for group in excerpt.manifest.layout.groups if group != STATE_GROUP)]
+    for group in (*own, *origin.added_groups()):
         try:
             attrs, variables = origin.added_attrs(group), origin.added_variables(group)
         except SinkError as error:
@@ -186,41 +207,29 @@ def _additions(excerpt: Excerpt, store: WriteSession) -> list[tuple[str, Any, An
             continue
         if variables is not None:
             variables = excerpt.of_added(group, variables)
-        if attrs or variables is not None or group not in ("", *own):
-            found.append((group, attrs, variables))
-    info = store.destination.info
-    if found and as_editable(info, store.sink) is None:
-        groups = listing(group or "/" for group, _, _ in found)
+        if attrs or variables is not None or group not in own:
+            found[group] = attrs, variables
+    if not found:
+        return
+    info = session.destination.info
+    if (editable := as_editable(info, session.sink)) is None:
         warn(
             f"The sink {info.name!r} cannot hold what other programs added to "
-            f"{groups}, so only the source has that. A .zarr or .nc copy would keep it."
+            f"{listing(group or '/' for group in found)}, so only the source has that. "
+            "A .zarr or .nc copy would keep it."
         )
-        return []
-    return found
+        return
+    cut_to_length()
+    for group, (attrs, variables) in found.items():
+        editable.store_additions(group, attrs, variables, walk.unit_bytes)
 
 
-def _pieces(
-    excerpt: Excerpt, walk: Walk, advance: Callable[[int], None], *, draws: bool
-) -> Iterator[Piece]:
-    manifest = excerpt.manifest
-    for stored, unit, array in zip(
-        manifest.layout.arrays, walk.units, walk.copy.arrays, strict=True
-    ):
-        if (array.role == "draws") != draws:
-            continue
-        if array.role == "range":  # the source may hold no more of it than is committed
-            yield from range_pieces(array)
-            advance(region_bytes(array, whole(manifest.shape_of(array))))
-            continue
-        for region in committed_regions(manifest, unit):
-            pieces = shard_pieces(Piece(array, region, excerpt.read(stored, region)))
-            if unit.shards != array.shards:  # a view would keep this unit while the next is read
-                pieces = (piece._replace(values=piece.values.copy()) for piece in pieces)
-            yield from pieces
-            del pieces
-            advance(region_bytes(array, region))
+def _status_of_copy(manifest: Manifest) -> Status:
+    """Return the source's status, except that nothing runs in a copy."""
+    return "stopped" if manifest.status == "running" else manifest.status
 
 
 def _overlap(one: Target, other: Target) -> bool:
+    """Return whether two targets are the same, or one lies inside the other."""
     a, b = (Path(str(target) if target.scheme else target.location) for target in (one, other))
     return a.is_relative_to(b) or b.is_relative_to(a)

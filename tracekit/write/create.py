@@ -2,25 +2,14 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from tracekit.format.arrays import Piece
 from tracekit.format.checkpoint import with_slots
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import lay_out
 from tracekit.format.manifest import Manifest
-from tracekit.protocol import TraceSink
-from tracekit.registry import sink_errors
 from tracekit.schema import Schema, tagged_attrs
-from tracekit.write.destination import (
-    UNWRITABLE_ADVICE,
-    Destination,
-    check_room,
-    holds_trace,
-    open_sink,
-    warn_of_many_files,
-)
+from tracekit.write.destination import Destination
 from tracekit.write.session import WriteSession
 
 
@@ -29,52 +18,55 @@ def create_trace(
     schema: Schema,
     plan: WritePlan,
     remedy: str,
+    *,
     entries: int = 1,
-    state_bytes: int = 0,
-    **fields: Any,
+    entry_bytes: int = 0,
+    **records: Mapping[str, object],
 ) -> WriteSession:
-    """Store all that is known before sampling, and commit it.
+    """Store and commit all that is known before sampling, and return the open session.
 
-    Its checkpoint has `entries` states, of about `state_bytes`. `fields` go into the manifest.
+    The checkpoint has `entries` states of about `entry_bytes` each. `records` are the manifest's
+    `run` and `fingerprint`. `remedy` says how to get fewer files, in case there are too many.
     """
     blueprint = lay_out(schema, plan)
     layout = blueprint.layout
-    if state_bytes:
-        layout = with_slots(layout, entries, state_bytes, plan.shard_bytes)
+    if entry_bytes:
+        layout = with_slots(layout, entries, entry_bytes, plan.shard_bytes)
     counts = {a.group: (0,) * schema.chains for a in layout.arrays if a.role == "draws"}
-    fields |= {"attrs": tagged_attrs(schema), "checkpoint": (None,) * entries}
-    manifest = Manifest(uuid.uuid4().hex, "running", layout, counts, **fields)
-    return start_trace(destination, manifest, blueprint.fixed_pieces(), plan.shard_bytes, remedy)
+    manifest = Manifest(uuid.uuid4().hex, "running", layout, counts, tagged_attrs(schema))
+    with creating(destination, manifest, plan.shard_bytes, remedy) as session:
+        session.write(blueprint.fixed_pieces())
+        session.commit({}, checkpoint=(None,) * entries, **records)
+    return session
 
 
-def start_trace(
-    destination: Destination,
-    manifest: Manifest,
-    fixed: Iterable[Piece],
-    block_bytes: int,
-    remedy: str,
-) -> WriteSession:
-    """An open store whose first commit holds the `fixed` pieces: coordinates and constants."""
+@contextlib.contextmanager
+def creating(
+    destination: Destination, manifest: Manifest, block_bytes: int, remedy: str
+) -> Iterator[WriteSession]:
+    """Yield a session in which a new trace's arrays exist, but nothing is committed yet.
+
+    If the block raises, the trace is removed and the session closed. Otherwise it stays open.
+    """
     with contextlib.ExitStack() as undo:
-        sink = undo.enter_context(contextlib.closing(open_sink(destination)))
-        replacing = holds_trace(sink, destination)
-        warn_of_many_files(destination, manifest.layout, remedy)
-        with sink_errors(f"create {destination.target}", UNWRITABLE_ADVICE):
-            check_room(destination, ((a, 1) for a in manifest.layout.arrays), replacing=replacing)
-            sink.clear()  # also what a run left that was killed before its first commit
-            undo.callback(discard, sink, manifest)
-            store = WriteSession(destination, sink, manifest, block_bytes, is_new=True)
-            store.declare(manifest.layout)
-            store.write(fixed)
-            store.commit({})
+        session = WriteSession(destination, destination.open(), manifest, block_bytes, is_new=True)
+        undo.callback(session.close)
+        replacing = destination.holds_trace(session.sink)
+        with destination.errors("create"):
+            destination.check_room(manifest.layout.arrays, replacing=replacing)
+        destination.warn_of_many_files(manifest.layout, remedy)
+        with destination.errors("create"):
+            session.clear()
+            undo.callback(_discard, session)
+            session.declare(manifest.layout)
+            yield session
         undo.pop_all()
-    return store
 
 
-def discard(sink: TraceSink, manifest: Manifest) -> None:
+def _discard(session: WriteSession) -> None:
     """Remove a trace that was being created, unless another writer's has taken its place."""
-    with contextlib.suppress(Exception):  # the error that brought us here matters more
-        stored = sink.manifest() or manifest
+    with contextlib.suppress(Exception):  # The error that brought us here matters more.
+        stored = session.sink.manifest() or session.committed
         # A whole copy whose upload failed is kept, as that error says.
-        if stored.id == manifest.id and stored.status == "running":
-            sink.clear()
+        if stored.id == session.committed.id and stored.status == "running":
+            session.clear()

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,11 +16,10 @@ from tracekit.registry import sink_errors
 from tracekit.supervision import open_supervised
 from tracekit.target import Target
 
-UNWRITABLE_ADVICE = "Check that the location can be written to, or choose another."
-
 MANY_FILES = 100_000
 
-_FILES_BESIDE_SHARDS = 2  # for each array: its folder and its metadata
+_FILES_BESIDE_SHARDS = 2  # Each array also has a folder and a file of metadata.
+_UNWRITABLE_ADVICE = "Check that the location can be written to, or choose another."
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Destination:
     def __post_init__(self) -> None:
         if self.resume and self.overwrite:
             raise InputError(
-                "resume goes on with a trace and overwrite replaces it. Choose one of them."
+                "resume continues a trace, and overwrite replaces it. Choose one of them."
             )
 
     @property
@@ -44,79 +43,82 @@ class Destination:
         """Whether the trace is written locally, and uploaded when it is finalized."""
         return self.info.stages_remote and self.target.scheme is not None
 
+    def errors(
+        self, verb: str, advice: str = _UNWRITABLE_ADVICE
+    ) -> contextlib.AbstractContextManager[None]:
+        """Turn a backend's exception into a `SinkError`: "Could not {verb} {target}..."."""
+        return sink_errors(f"{verb} {self.target}", advice)
 
-def open_sink(destination: Destination) -> TraceSink:
-    """Open the destination for writing, which takes its lock."""
-    with sink_errors(f"open {destination.target} for writing", UNWRITABLE_ADVICE):
-        return open_supervised(destination.info, destination.target, writable=True)
+    def open(self) -> TraceSink:
+        """Open the sink for writing, which takes its lock."""
+        with sink_errors(f"open {self.target} for writing", _UNWRITABLE_ADVICE):
+            return open_supervised(self.info, self.target, writable=True)
 
+    def check(self) -> bool:
+        """Refuse a target that is taken or cannot be written. Return whether it holds a trace."""
+        with contextlib.closing(self.open()) as sink:
+            return self.holds_trace(sink)
 
-def check_destination(destination: Destination) -> bool:
-    """Refuse a target that is taken or cannot be written. Return whether it holds a trace."""
-    with contextlib.closing(open_sink(destination)) as sink:
-        return holds_trace(sink, destination)
+    def holds_trace(self, sink: TraceSink) -> bool:
+        """Return whether there is a trace to overwrite. Raise if anything else is in the way."""
+        with sink_errors(f"open {self.target} for writing", _UNWRITABLE_ADVICE):
+            try:
+                is_taken = sink.manifest() is not None
+            except FormatError:
+                is_taken = True
+        if is_taken and not self.overwrite:
+            raise TargetError(
+                f"{self.target} already holds a trace. Choose another target, replace it with "
+                "overwrite=True (--overwrite), or continue its run with resume=True (--resume)."
+            )
+        return is_taken
 
+    def check_room(
+        self,
+        arrays: Iterable[ArraySpec],
+        share: Callable[[ArraySpec], float] = lambda _: 1,
+        *,
+        replacing: bool = False,
+    ) -> None:
+        """Refuse a local disk that has too few bytes or inodes for these arrays.
 
-def holds_trace(sink: TraceSink, destination: Destination) -> bool:
-    """Return whether there is a trace to replace. Anything else in the way raises."""
-    with sink_errors(f"open {destination.target} for writing", UNWRITABLE_ADVICE):
-        try:
-            taken = sink.manifest() is not None
-        except FormatError:
-            taken = True
-    if taken and not destination.overwrite:
-        raise TargetError(
-            f"{destination.target} already holds a trace. Choose another target, "
-            "replace it with overwrite=True (--overwrite), or go on with its run with "
-            "resume=True (--resume)."
-        )
-    return taken
+        `share` gives the fraction of an array that is still to be written. With `replacing`, what
+        is at the target now counts as free.
+        """
+        if self.target.scheme is not None:
+            return
+        needed_bytes = needed_files = 0
+        for array in arrays:
+            needed_bytes += int(share(array) * array.nbytes)
+            if self.info.file_per_shard:
+                needed_files += int(share(array) * (shard_count(array) + _FILES_BESIDE_SHARDS))
+        path = Path(self.target.location)
+        existing = next(p for p in (path, *path.parents) if p.exists())
+        free_bytes, disk = shutil.disk_usage(existing).free, os.statvfs(existing)
+        free_files = disk.f_favail if disk.f_files else math.inf  # Some disks have no limit.
+        if replacing and (needed_bytes > free_bytes or needed_files > free_files):
+            for file in (path, *path.rglob("*")):
+                free_bytes, free_files = free_bytes + file.lstat().st_size, free_files + 1
+        if needed_bytes > free_bytes:
+            raise TargetError(
+                f"The trace needs {format_size(needed_bytes)}, and the disk of {self.target} has "
+                f"{format_size(free_bytes)} free. Make room, choose another disk, or store less "
+                "with var_names or thin."
+            )
+        if needed_files > free_files:
+            raise TargetError(
+                f"The trace needs {needed_files:,} files, and the disk of {self.target} has "
+                f"{free_files:,} inodes free. Make room, raise memory_budget for larger shards, or "
+                "use a .nc target, which is one file."
+            )
 
-
-def check_room(
-    destination: Destination, parts: Iterable[tuple[ArraySpec, float]], *, replacing: bool = False
-) -> None:
-    """Refuse a local disk with too few bytes or inodes.
-
-    `parts` are arrays, each with the share of it that is still to be written. With `replacing`,
-    what is at the target now counts as free.
-    """
-    target = destination.target
-    if target.scheme is not None:
-        return
-    needed_bytes = needed_files = 0
-    for array, share in parts:
-        needed_bytes += int(share * array.nbytes)
-        if destination.info.file_per_shard:
-            needed_files += int(share * (shard_count(array) + _FILES_BESIDE_SHARDS))
-    path = Path(target.location)
-    existing = next(p for p in (path, *path.parents) if p.exists())
-    free_bytes, disk = shutil.disk_usage(existing).free, os.statvfs(existing)
-    free_files = disk.f_favail if disk.f_files else math.inf  # some file systems have no limit
-    if replacing and (needed_bytes > free_bytes or needed_files > free_files):
-        for file in (path, *path.rglob("*")):
-            free_bytes, free_files = free_bytes + file.lstat().st_size, free_files + 1
-    if needed_bytes > free_bytes:
-        raise TargetError(
-            f"The trace needs {format_size(needed_bytes)}, and the disk of {target} has "
-            f"{format_size(free_bytes)} free. Make room, choose another disk, or store less "
-            "with var_names or thin."
-        )
-    if needed_files > free_files:
-        raise TargetError(
-            f"The trace needs {needed_files:,} files, and the disk of {target} has "
-            f"{free_files:,} inodes free. Make room, raise memory_budget for larger shards, or "
-            "use a .nc target, which is one file."
-        )
-
-
-def warn_of_many_files(destination: Destination, layout: Layout, remedy: str) -> None:
-    """Warn if a layout has too many files. `remedy` says how this caller can get fewer."""
-    files = sum(map(shard_count, layout.arrays))
-    if destination.info.file_per_shard and files > MANY_FILES:
-        average = format_size(sum(array.nbytes for array in layout.arrays) / files)
-        warn(
-            f"The trace at {destination.target} will have {files:,} files of about {average} "
-            f"each, which are slow to write, read and delete. For fewer, {remedy}, or use a .nc "
-            "target, which is one file."
-        )
+    def warn_of_many_files(self, layout: Layout, remedy: str) -> None:
+        """Warn if a layout has too many files. `remedy` says how this caller can get fewer."""
+        files = sum(map(shard_count, layout.arrays))
+        if self.info.file_per_shard and files > MANY_FILES:
+            average = format_size(sum(array.nbytes for array in layout.arrays) / files)
+            warn(
+                f"The trace at {self.target} will have {files:,} files of about {average} each, "
+                f"and so many are slow to write, read and delete. For fewer, {remedy}, or use a "
+                ".nc target, which is one file."
+            )

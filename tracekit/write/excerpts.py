@@ -1,16 +1,17 @@
 """Parts of a trace for `convert` to copy: some of its chains, or what is still sound."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tracekit.budget import Budget
 from tracekit.errors import warn
-from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Region, split_region
+from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Region, shard_regions
 from tracekit.format.manifest import Manifest
-from tracekit.read.source import Source
+from tracekit.read.source import Positions, Source
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.validation import listing
 from tracekit.write.verify import Fault, find_faults
@@ -27,47 +28,39 @@ class Excerpt:
     manifest: Manifest
     chains: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def has_all_chains(self) -> bool:
+        """Whether the excerpt has every chain of the source, in the same order."""
         return self.chains == tuple(range(len(self.source.manifest.counts["posterior"])))
 
-    def read(self, array: ArraySpec, region: Region) -> NDArray[Any]:
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
         """Read a region of one of the excerpt's arrays."""
+        spans: list[Positions] = [range(axis.start, axis.stop) for axis in region]
         if self.has_all_chains or not _follows_chains(self.manifest, array):
-            return self._read_stored(array, region)
+            # A sink reads within one shard, but another library's store reads any region.
+            if self.source.is_foreign or len(list(shard_regions(array, region))) == 1:
+                return self.source.read_region(array, region)
+            return self.source.read(array, spans)
         stored = next(a for a in self.source.manifest.layout.arrays if a.path == array.path)
-        chains = self.chains[region[0]]
-        if stored.role == "range":
-            return np.array(chains, "int64")
-        rows = [self._read_stored(stored, (slice(c, c + 1), *region[1:])) for c in chains]
-        return np.concatenate(rows)
-
-    def _read_stored(self, array: ArraySpec, region: Region) -> np.ndarray:
-        """Read a region of the source, whose own sinks read only within one shard."""
-        overlaps = [] if self.source.is_foreign else list(split_region(region, array.shards))
-        if len(overlaps) <= 1:
-            return self.source.read_region(array, region)
-        values = np.empty([axis.stop - axis.start for axis in region], array.numpy_dtype)
-        for overlap in overlaps:
-            values[overlap.in_region] = self.source.read_region(array, overlap.in_array)
-        return values
+        chains = np.array(self.chains[region[0]], "int64")
+        return chains if stored.role == "range" else self.source.read(stored, [chains, *spans[1:]])
 
     def of_added(self, group: str, variables: "xr.Dataset") -> "xr.Dataset":
         """Select the excerpt's part of variables that another program added to a group."""
-        from tracekit.read.additions import follows_chains  # xarray is slow to import
+        from tracekit.read.additions import follows_chains  # xarray is slow to import.
 
         if not self.has_all_chains and follows_chains(self.source, group, variables):
             variables = variables.isel(chain=list(self.chains))
         if group in self.manifest.counts and "draw" in variables.dims:
             stored, kept = variables.sizes["draw"], min(self.manifest.counts[group])
-            if stored < kept:  # these chains ran ahead of the others
+            if stored < kept:  # These chains ran ahead of the others.
                 return variables.rename_dims(draw=f"draw_{stored}")
             return variables.isel(draw=slice(kept))
         return variables
 
 
 def chosen_chains(source: Source, chains: tuple[int, ...]) -> Excerpt:
-    """Take these chains, in this order. They keep their labels."""
+    """Return an excerpt of these chains, in this order. They keep their labels."""
     excerpt = Excerpt(source, manifest := source.manifest, chains)
     if excerpt.has_all_chains:
         return excerpt
@@ -87,7 +80,7 @@ def chosen_chains(source: Source, chains: tuple[int, ...]) -> Excerpt:
     return Excerpt(source, _without_checkpoint(changed), chains)
 
 
-def sound_part(excerpt: Excerpt, budget: int, progress: bool) -> Excerpt:
+def sound_part(excerpt: Excerpt, budget: Budget, progress: bool) -> Excerpt:
     """Read everything, and leave out what is damaged, with a warning that says what that is.
 
     A chain ends before its first damaged draw, as a chain with a gap is no Markov chain.
@@ -100,7 +93,7 @@ def sound_part(excerpt: Excerpt, budget: int, progress: bool) -> Excerpt:
     for array in manifest.layout.arrays:
         if array.path not in lost:
             arrays.append(array)
-        elif array.dims == (array.name,):  # a dimension without its labels is numbered from 0
+        elif array.dims == (array.name,):  # A dimension without its labels is numbered from 0.
             arrays.append(dataclasses.replace(array, role="range", dtype="int64", attrs={}))
     sound = dataclasses.replace(
         manifest, counts=counts, layout=Layout(tuple(arrays), manifest.layout.attrs)
@@ -124,7 +117,10 @@ def sound_part(excerpt: Excerpt, budget: int, progress: bool) -> Excerpt:
 
 
 def _sound_counts(excerpt: Excerpt, faults: list[Fault]) -> Mapping[str, tuple[int, ...]]:
-    """The groups that a sampler writes together are cut together, and derived ones follow them."""
+    """Return each group's counts, cut before the first damaged draw of each chain.
+
+    The groups that a sampler writes together are cut together, and derived ones follow them.
+    """
     manifest = excerpt.manifest
     sampled = {array.group for array in manifest.sampled_arrays()}
     counts = {group: list(row) for group, row in manifest.counts.items()}
@@ -141,6 +137,7 @@ def _sound_counts(excerpt: Excerpt, faults: list[Fault]) -> Mapping[str, tuple[i
 
 
 def _without_checkpoint(manifest: Manifest) -> Manifest:
+    """Return the manifest without its saved states, and the progress that goes with them."""
     arrays = tuple(array for array in manifest.layout.arrays if array.group != STATE_GROUP)
     return dataclasses.replace(
         manifest,
@@ -151,4 +148,5 @@ def _without_checkpoint(manifest: Manifest) -> Manifest:
 
 
 def _follows_chains(manifest: Manifest, array: ArraySpec) -> bool:
+    """Return whether an array's first axis is the posterior's chains."""
     return array.group in manifest.counts and array.dims[:1] == ("chain",)

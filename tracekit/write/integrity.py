@@ -4,10 +4,10 @@ A sink that rewrites a shard gives it a new checksum. If the shard was damaged o
 would turn the damage into data.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from tracekit.format.arrays import ArraySpec, Piece, Region, shard_regions, whole
+from tracekit.format.regions import equal_runs
 
 
 def kept_by_append(piece: Piece, counts: Sequence[int], *, uncommitted: bool) -> Iterator[Region]:
@@ -26,9 +26,9 @@ def kept_by_append(piece: Piece, counts: Sequence[int], *, uncommitted: bool) ->
         return int(draws.start if uncommitted else min(counts[chain], draws.start))
 
     sharing = range(first_chain, min(first_chain + width, len(counts)))
-    for end, alike in itertools.groupby(sharing, end_of):
+    for alike, end in equal_runs(sharing, end_of):
         if end > first_draw:
-            yield (_span(list(alike)), slice(first_draw, end), *rest)
+            yield (alike, slice(first_draw, end), *rest)
 
 
 def kept_by_resizing(array: ArraySpec, counts: Sequence[int]) -> Iterator[Region]:
@@ -37,12 +37,7 @@ def kept_by_resizing(array: ArraySpec, counts: Sequence[int]) -> Iterator[Region
     Those are the shards in which a chain ends, or in which the shortest chain does.
     """
     height, shortest = array.shards[1], min(counts)
-    for count, alike in itertools.groupby(range(len(counts)), counts.__getitem__):
-        chains = _span(list(alike))
+    for chains, count in equal_runs(range(len(counts)), counts.__getitem__):
         for start in sorted({end - end % height for end in (shortest, count) if end % height}):
             draws = slice(start, min(start + height, count))
             yield from shard_regions(array, (chains, draws, *whole(array.shape[2:])))
-
-
-def _span(chains: Sequence[int]) -> slice:
-    return slice(chains[0], chains[-1] + 1)

@@ -1,329 +1,350 @@
 """The bounded queue between a sampler and a sink, and the thread that empties it."""
 
 import contextlib
+import enum
+import itertools
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from tracekit import errors
 from tracekit.budget import format_size
-from tracekit.errors import (
-    BackpressureTimeout,
-    DamageError,
-    FormatError,
-    InputError,
-    SinkError,
-    StalledError,
-    TargetError,
-)
-from tracekit.format.arrays import Piece, shard_pieces
+from tracekit.format.arrays import Piece
 from tracekit.format.chunks import WritePlan
 from tracekit.format.manifest import Status
+from tracekit.format.state import encode_state
+from tracekit.schema import WARMUP_PREFIX
 from tracekit.validation import describe
 from tracekit.waiting import preserve_interrupts
-from tracekit.write.buffers import Counts, Lane, ShardBuffers
+from tracekit.write.buffers import SealedBuffer, ShardBuffers
 from tracekit.write.session import WriteSession
 
-T = TypeVar("T")
+Result = TypeVar("Result")
+
+
+class Phase(enum.Enum):
+    """Warmup, or the sampling after it. The value is the prefix of the phase's stored groups."""
+
+    WARMUP = WARMUP_PREFIX
+    SAMPLING = ""
+
+    @classmethod
+    def of(cls, group: str) -> "Phase":
+        """Return the phase whose draws a stored group holds."""
+        return cls.WARMUP if group.startswith(WARMUP_PREFIX) else cls.SAMPLING
+
+
+DrawCounts: TypeAlias = Mapping[Phase, Sequence[int]]
+"""For each phase, a number of draws for each chain."""
 
 
 @dataclass
 class _Task:
-    run: Callable[[WriteSession], Any]
+    """A use of the session that waits for its turn on the writer's thread."""
+
+    run: Callable[[], object]
     after: int
-    """How many sealed buffers, counted from the start of the run, must be written first."""
-    done: bool = False
-    result: Any = None
+    """How many sealed buffers, counted from the first, must be written before it runs."""
+    is_done: bool = False
+    result: object = None
 
 
 class WriteQueue:
-    """Takes draws from any thread, and from here on makes every call to the store itself.
+    """Takes draws from any thread, and writes them to a session on a thread of its own.
 
-    It commits by itself every `interval` seconds, and when it is told to.
+    Only that thread uses the session from now on, and it closes the session at the end. The queue
+    commits when it is told to, and also every `commit_interval` seconds.
     """
 
-    def __init__(self, store: WriteSession, plan: WritePlan, interval: float = math.inf) -> None:
-        self.store = store
-        self.bytes_written = 0
+    def __init__(
+        self, session: WriteSession, plan: WritePlan, commit_interval: float = math.inf
+    ) -> None:
+        self.session, self._plan, self._commit_interval = session, plan, commit_interval
+        self._sealed: deque[SealedBuffer] = deque()
+        self._tasks: deque[_Task] = deque()
+        self.buffers = self._split_warmup()
+        self._chain_bytes = max(buffers.chain_bytes for buffers in self.buffers.values())
+        self.bytes_written = self._bytes_freed = self._buffers_written = 0
         self.seconds_waited = 0.0
         """The time in which at least one thread waited for the sink."""
-        self._waited_until = 0.0
-        self._target, self._plan, self._interval = store.destination.target, plan, interval
-        self.staging = ShardBuffers(store.committed.sampled_arrays(), store.committed.counts, plan)
-        one = max(self.staging.row_bytes(Lane(warmup, range(1))) for warmup in (False, True))
-        self._chain_bytes = one
-        # Entered by itself: Ctrl-C inside a Condition's own __enter__ would leave it taken.
+        self._waited_until, self._last_commit = 0.0, time.monotonic()
+        # Always enter the lock itself: Ctrl-C in a Condition's own __enter__ would leave it taken.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._tasks: deque[_Task] = deque()
-        self._buffers_written = 0
-        self._dirty = False
-        self._last_commit = time.monotonic()
-        self._closing = self._abandoned = self._ended = False
+        self._has_new_draws = self._is_closing = self._is_abandoned = self.is_closed = False
         self._error: BaseException | None = None
         threading.Thread(target=self._run, name="tracekit-writer", daemon=True).start()
 
+    def _split_warmup(self) -> dict[Phase, ShardBuffers]:
+        """Give warmup buffers of its own, so that its draws go straight to the warmup groups."""
+        manifest, by_phase = self.session.committed, {}
+        no_draws = [0] * len(manifest.counts["posterior"])
+        for phase in Phase:
+            arrays = [a for a in manifest.sampled_arrays() if Phase.of(a.group) is phase]
+            counts = manifest.counts.get(phase.value + "posterior", no_draws)
+            by_phase[phase] = ShardBuffers(arrays, counts, self._plan, self._sealed.append)
+        return by_phase
+
     @property
-    def is_open(self) -> bool:
-        return not self._ended
+    def bytes_held(self) -> int:
+        """The size of the buffers that are filling, waiting or being written."""
+        return sum(buffers.bytes_allocated for buffers in self.buffers.values()) - self._bytes_freed
+
+    def group_counts(self, counts: DrawCounts | None = None) -> dict[str, tuple[int, ...]]:
+        """Return these counts, or those of all the draws that were put, for each stored group."""
+        by_group: dict[str, tuple[int, ...]] = {}
+        for phase, buffers in self.buffers.items():
+            row = tuple(counts[phase] if counts else buffers.counts)
+            by_group |= {array.group: row for array in buffers.arrays}
+        return by_group
 
     def put(
-        self, lane: Lane, values: Mapping[str, np.ndarray], timeout: float | None = None
+        self, phase: Phase, chains: range, values: Mapping[str, np.ndarray], timeout: float | None
     ) -> None:
-        """Copy in draws, by array path and led by (chain, draw), waiting while there is no room."""
-        draws = next(iter(values.values())).shape[1]
+        """Copy in draws that are by path and lead with (chain, draw), waiting for room.
+
+        Without a timeout they go in a part at a time. With one, they go in whole or not at all.
+        """
+        buffers, draws = self.buffers[phase], next(iter(values.values())).shape[1]
         with self._lock:
             self._check_open()
-            parts = self._split(lane, values) if draws else []
-            if timeout is not None and parts:
-                self._admit_whole([part for part, _ in parts], draws, timeout)
-            for part, own in parts:
-                self._feed(part, own, draws, wait=timeout is None)
+            lanes = [chains]
+            are_in_step = len(set(buffers.counts[chains.start : chains.stop])) == 1
+            if not are_in_step or len(chains) * buffers.chain_bytes > self._capacity(chains):
+                lanes = [range(chain, chain + 1) for chain in chains]
+            if timeout is not None and draws:
+                self._wait_for_room(buffers, lanes, draws, timeout)
+            for lane in lanes:
+                rows = slice(lane.start - chains.start, lane.stop - chains.start)
+                own = {path: array[rows] for path, array in values.items()}
+                for part in buffers.parts(lane, draws):
+                    if timeout is None:
+                        self._wait_for_room(buffers, [lane], 1, timeout=None)
+                    buffers.add(lane, own, part)
+                    if self._sealed or not self._has_new_draws:
+                        self._changed.notify_all()
+                    self._has_new_draws = True
 
-    def seal(self, chains: range) -> None:
-        """Send half-filled buffers on their way, because these chains are going to rest."""
+    def seal(self, chains: range | None = None) -> None:
+        """Queue the half-filled buffers of these chains, or of all chains, to be written."""
         with self._lock:
-            for warmup in (False, True):
-                self.staging.seal_overlapping(Lane(warmup, chains))
+            for buffers in self.buffers.values():
+                buffers.seal(chains)
             self._changed.notify_all()
 
     @preserve_interrupts()
-    def call(self, run: Callable[[WriteSession], T]) -> T:
-        """Use the store between two writes, and wait for the result."""
+    def call(self, use: Callable[[WriteSession], Result]) -> Result:
+        """Use the session between two writes, and wait for the result."""
         with self._lock:
             self._check_open()
-            result: T = self._await(self._queue(run, after=0))
-            return result
+            return cast(Result, self._wait_for(self._submit(lambda: use(self.session), after=0)))
+
+    def save_state(self, entry: int, state: object) -> None:
+        """Store a sampler's state in an entry of the checkpoint. The next commit makes it count."""
+        parts = encode_state(state)  # A state that cannot be stored must not fail the writer.
+        self.call(lambda session: session.save_state(entry, parts))
 
     @preserve_interrupts()
-    def commit(self, counts: Counts | None = None, **changes: Any) -> None:
-        """Commit these counts, or all that was put so far, and wait for it."""
+    def commit(self, counts: DrawCounts | None = None, **changes: object) -> None:
+        """Commit these counts, or all the draws that were put, and wait until that is done.
+
+        `changes` are passed on to `WriteSession.commit`.
+        """
         with self._lock:
             self._check_open()
-            self._await(self._request_commit(counts, **changes))
+            self._wait_for(self._request_commit(counts, changes))
 
     @preserve_interrupts()
-    def close(
-        self, status: Status, counts: Counts | None = None, *, finalize: bool = True, **changes: Any
-    ) -> None:
-        """Make the last commit. After the first call, only reports how that went."""
-        with self._lock:
-            self.request_close(status, counts, finalize=finalize, **changes)
-            self.wait_until_closed()
+    def close(self, status: Status, counts: DrawCounts | None = None, **changes: object) -> None:
+        """Make the last commit, and wait for it. A second call only reports how the first went."""
+        self.request_close(status, counts, **changes)
+        self.wait_until_closed()
         self._raise_failure()
 
-    def request_close(self, status: Status, counts: Counts | None = None, **changes: Any) -> None:
-        """Ask for the last commit, without waiting for it."""
+    def request_close(
+        self, status: Status, counts: DrawCounts | None = None, **changes: object
+    ) -> None:
+        """Ask for the last commit, which finalizes the trace unless `finalize=False` is passed."""
         with self._lock:
-            if not self._closing and self._error is None:
-                self._request_commit(counts, status=status, **changes)
-            self._closing = True
+            if not self._is_closing and self._error is None:
+                self._request_commit(counts, {"status": status, "finalize": True, **changes})
+            self._is_closing = True
 
     @preserve_interrupts()
     def wait_until_closed(self, timeout: float = math.inf) -> None:
         """Wait until the sink is closed, which releases its lock."""
         deadline = time.monotonic() + timeout
         with self._lock:
-            while not self._ended and time.monotonic() < deadline:
+            while not self.is_closed and time.monotonic() < deadline:
                 self._wait(deadline)
 
     def abandon(self) -> None:
         """Leave the trace as a kill would, without waiting for the sink."""
         with self._lock:
-            self._closing = self._abandoned = True
+            self._is_closing = self._is_abandoned = True
             self._changed.notify_all()
 
-    # The producer's side. All of it runs under the lock.
+    # The methods below run on the callers' threads, under the lock.
 
-    def _split(
-        self, lane: Lane, values: Mapping[str, np.ndarray]
-    ) -> list[tuple[Lane, Mapping[str, np.ndarray]]]:
-        """The lane as it is, or chain by chain if they are out of step or too large together."""
-        counts = self.staging.counts[lane.warmup][lane.chains.start : lane.chains.stop]
-        if len(set(counts)) == 1 and self.staging.row_bytes(lane) <= self._capacity(lane):
-            return [(lane, values)]
-        return [
-            (
-                Lane(lane.warmup, range(chain, chain + 1)),
-                {path: array[i : i + 1] for path, array in values.items()},
-            )
-            for i, chain in enumerate(lane.chains)
-        ]
-
-    def _feed(
-        self, lane: Lane, values: Mapping[str, np.ndarray], draws: int, *, wait: bool
+    def _wait_for_room(
+        self, buffers: ShardBuffers, lanes: list[range], draws: int, timeout: float | None
     ) -> None:
-        for part in self.staging.parts(lane, draws):
-            if wait:
-                self._make_room(lambda: self.staging.bytes_to_take(lane, 1), lane, math.inf)
-            self.staging.take(lane, values, part)
-            if self.staging.sealed or not self._dirty:
-                self._changed.notify_all()
-            self._dirty = True
-
-    def _admit_whole(self, lanes: list[Lane], draws: int, timeout: float) -> None:
-        def needed() -> int:
-            size = sum(self.staging.bytes_to_take(lane, draws) for lane in lanes)
-            if size > self._plan.queue_bytes:
-                raise InputError(
-                    f"With a timeout a block is queued whole or not at all, and this one needs "
-                    f"{format_size(size)} where the budget leaves "
-                    f"{format_size(self._plan.queue_bytes)}. Append fewer draws at a time."
+        """Block until the lanes' next `draws` draws fit in the queue. This is the backpressure."""
+        limit = self._plan.queue_bytes
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            needed = sum(buffers.bytes_needed(lane, draws) for lane in lanes)
+            if timeout is not None and needed > limit:
+                raise errors.InputError(
+                    f"With a timeout, a block is queued whole or not at all. This one needs "
+                    f"{format_size(needed)}, but the budget leaves {format_size(limit)} for the "
+                    "queue. Append fewer draws at a time."
                 )
-            return size
-
-        if not self._make_room(needed, lanes[0], time.monotonic() + timeout):
-            raise timed_out(timeout)
-
-    def _capacity(self, lane: Lane) -> int:
-        """Every chain fills its buffers while one lane's are written; more would be no faster."""
-        chains = self._plan.pattern.active + len(lane.chains)
-        return min(chains * self._chain_bytes, self._plan.queue_bytes)
-
-    def _make_room(self, needed: Callable[[], int], lane: Lane, deadline: float) -> bool:
-        while self.staging.held + needed() > self._capacity(lane):
-            if not self.staging.sealed:
-                # Only half-filled buffers are in the way, so waiting would free nothing.
-                if self.staging.held + needed() <= self._plan.queue_bytes:
-                    break
-                self.staging.seal_all()
-                self._changed.notify_all()
-                if not self.staging.sealed:
-                    break
-            if time.monotonic() >= deadline:
-                return False
+            if self.bytes_held + needed <= self._capacity(lanes[0]):
+                return
+            if not self._sealed and self.bytes_held + needed > limit:
+                self.seal()  # Only half-filled buffers are in the way.
+            if not self._sealed:  # Waiting would free nothing.
+                return
+            if timeout is not None and time.monotonic() >= deadline:
+                raise backpressure_timeout(timeout)
             self._wait(deadline)
             self._check_open()
-        return True
+
+    def _capacity(self, lane: range) -> int:
+        """Return the bytes worth holding: every chain's buffers, and a lane's that are written."""
+        chains = self._plan.pattern.active + len(lane)
+        return min(chains * self._chain_bytes, self._plan.queue_bytes)
 
     def _wait(self, deadline: float) -> None:
+        """Wait for a change, and count the time that no other thread's wait has covered."""
         started = time.monotonic()
         if not self._changed.wait(min(deadline - started, 1.0)):
-            self._changed.notify_all()  # in case Ctrl-C kept the last word from the writer
-        self._count_wait(started)
-
-    def _count_wait(self, started: float) -> None:
-        """Add a wait that has just ended, less the part that another thread's wait has covered."""
+            self._changed.notify_all()  # Ctrl-C may have kept the writer's thread from waking.
         now = time.monotonic()
         self.seconds_waited += now - max(started, self._waited_until)
         self._waited_until = now
 
-    def _queue(self, run: Callable[[WriteSession], Any], after: int) -> _Task:
+    def _request_commit(self, counts: DrawCounts | None, changes: Mapping[str, object]) -> _Task:
+        self.seal()
+        by_group = self.group_counts(counts)
+        self._has_new_draws, self._last_commit = False, time.monotonic()
+        after = self._buffers_written + len(self._sealed)
+        return self._submit(lambda: self.session.commit(by_group, **changes), after)
+
+    def _submit(self, run: Callable[[], object], after: int) -> _Task:
         self._tasks.append(task := _Task(run, after))
         self._changed.notify_all()
         return task
 
-    def _await(self, task: _Task) -> Any:
-        while not task.done:
+    def _wait_for(self, task: _Task) -> object:
+        while not task.is_done:
             self._raise_failure()
-            if self._abandoned:
+            if self._is_abandoned:
                 self._check_open()
             self._changed.wait(1.0)
         return task.result
 
-    def _request_commit(self, counts: Counts | None = None, **changes: Any) -> _Task:
-        self.staging.seal_all()
-        by_group = self.staging.group_counts(counts)
-        self._dirty, self._last_commit = False, time.monotonic()
-        after = self._buffers_written + len(self.staging.sealed)
-        return self._queue(lambda store: store.commit(by_group, **changes), after)
-
     def _check_open(self) -> None:
         self._raise_failure()
-        if self._closing:
-            raise InputError(f"The writer of {self._target} is finalized and takes no more draws.")
+        if self._is_closing:
+            target = self.session.destination.target
+            raise errors.InputError(f"The writer of {target} is finalized and takes no more draws.")
 
     def _raise_failure(self) -> None:
-        if isinstance(self._error, StalledError):
-            raise StalledError(str(self._error)) from self._error
-        # After these two, it would be untrue to say that all earlier draws are there to resume.
-        if isinstance(self._error, FormatError):
-            raise DamageError(f"Writing stopped. {self._error}") from self._error
-        if isinstance(self._error, TargetError):
-            raise SinkError(f"Writing to {self._target} failed. {self._error}") from self._error
-        if self._error is not None:
-            kept = sum(self.store.committed.counts["posterior"])
-            raise SinkError(
-                f"Writing to {self._target} failed: {describe(self._error)}. The {kept:,} draws "
-                "committed before that are intact: tracekit.open reads them, and once the cause "
-                "is mended, resume=True (--resume) goes on from there."
-            ) from self._error
+        """If the writer's thread has failed, raise an error that says what that means."""
+        error, target = self._error, self.session.destination.target
+        if isinstance(error, errors.StalledError):
+            raise errors.StalledError(str(error)) from error
+        # After damage or a takeover, it would be untrue to say that the earlier draws are intact.
+        if isinstance(error, errors.FormatError):
+            raise errors.DamageError(f"Writing stopped. {error}") from error
+        if isinstance(error, errors.TargetError):
+            raise errors.SinkError(f"Writing to {target} failed. {error}") from error
+        if error is not None:
+            kept = sum(self.session.committed.counts["posterior"])
+            raise errors.SinkError(
+                f"Writing to {target} failed: {describe(error)}. The {kept:,} draws committed "
+                "before that are intact: tracekit.open reads them, and once the cause is fixed, "
+                "resume=True (--resume) continues from there."
+            ) from error
 
-    # The background thread's side.
+    # The methods below run on the writer's thread, which holds no lock while it uses the session.
 
     def _run(self) -> None:
         try:
-            with contextlib.closing(self.store.sink):
-                try:
-                    while self.store.committed.status == "running" and not self._abandoned:
-                        self._step()
-                except BaseException:
-                    # A full disk may refuse even this, and the status then stays "running".
-                    with contextlib.suppress(Exception):
-                        self.store.mark_failed()
-                    raise
+            with contextlib.closing(self.session), self.session.recording_failure():
+                while self.session.committed.status == "running" and (work := self._next_work()):
+                    if isinstance(work, _Task):
+                        self._run_task(work)
+                    else:
+                        self._write_buffers(work)
+                    del work  # A finished task may hold a large state.
         except BaseException as error:
             with self._lock:
                 self._error = error
-                self.staging.discard()
+                for buffers in self.buffers.values():
+                    buffers.discard()
+                self._sealed.clear()
                 self._tasks.clear()
         with self._lock:
-            self._ended = True
+            self.is_closed = True
             self._changed.notify_all()
 
-    def _step(self) -> None:
-        work = self._next_work()
-        if isinstance(work, _Task):
-            work.result = work.run(self.store)
-            with self._lock:
-                self._tasks.popleft().done = True
-                self._changed.notify_all()
-            return
-        buffers = len(work)
-        self.store.write(piece for buffer in work for piece in shard_pieces(buffer))
-        self.bytes_written += sum(buffer.values.nbytes for buffer in work)
-        del work  # the memory must be free before the producer hears that it is
+    def _next_work(self) -> _Task | list[Piece] | None:
+        """Wait for a task that can run, or else for buffers. Return None once abandoned."""
         with self._lock:
-            for _ in range(buffers):
-                self.staging.held -= self.staging.sealed.popleft().held
-            self._buffers_written += buffers
-            self._changed.notify_all()
-
-    def _next_work(self) -> _Task | list[Piece]:
-        with self._lock:
-            while not self._abandoned:
-                due = self._last_commit + self._interval - time.monotonic()
-                if self._dirty and due <= 0 and not self._tasks:
-                    self._request_commit()
-                ready = len(self.staging.sealed)
+            while not self._is_abandoned:
+                until_commit = self._last_commit + self._commit_interval - time.monotonic()
+                if self._has_new_draws and until_commit <= 0 and not self._tasks:
+                    self._request_commit(None, {})
+                ready = len(self._sealed)
                 if self._tasks:
                     ready = self._tasks[0].after - self._buffers_written
                     if ready <= 0:
                         return self._tasks[0]
                 if ready:
-                    return self._oldest(ready)
-                self._changed.wait(min(due, 3600) if self._dirty else None)
-            return []
+                    return self._oldest_pieces(ready)
+                self._changed.wait(min(until_commit, 3600) if self._has_new_draws else None)
+            return None
 
-    def _oldest(self, most: int) -> list[Piece]:
-        """The oldest buffer, and the small ones behind it that fit the same block."""
+    def _oldest_pieces(self, most: int) -> list[Piece]:
+        """Return the oldest buffer's piece, and those behind it that fit in the same block."""
         pieces: list[Piece] = []
         size = 0
-        for piece, held in self.staging.sealed:
-            size += held
-            if pieces and (len(pieces) == most or size > self._plan.shard_bytes):
+        for buffer in itertools.islice(self._sealed, most):
+            size += buffer.nbytes
+            if pieces and size > self._plan.shard_bytes:
                 break
-            pieces.append(piece)
+            pieces.append(buffer.piece)
         return pieces
 
+    def _run_task(self, task: _Task) -> None:
+        task.result = task.run()
+        with self._lock:
+            self._tasks.popleft().is_done = True
+            self._changed.notify_all()
 
-def timed_out(timeout: float) -> BackpressureTimeout:
-    return BackpressureTimeout(
+    def _write_buffers(self, pieces: list[Piece]) -> None:
+        self.session.write(pieces)
+        self.bytes_written += sum(piece.values.nbytes for piece in pieces)
+        count = len(pieces)
+        pieces.clear()  # The memory must be free before a waiting thread hears that it is.
+        with self._lock:
+            self._bytes_freed += sum(self._sealed.popleft().nbytes for _ in range(count))
+            self._buffers_written += count
+            self._changed.notify_all()
+
+
+def backpressure_timeout(timeout: float) -> errors.BackpressureTimeout:
+    """Return the error for an append that found no room in time."""
+    return errors.BackpressureTimeout(
         f"The sink made no room within {timeout:g} s, and none of the block was taken. "
         "Append it again, or allow more time."
     )

@@ -13,9 +13,8 @@ from typing import cast
 from tracekit.errors import TargetError
 from tracekit.format.arrays import Layout
 from tracekit.protocol import SwappingSink, as_swapping
-from tracekit.registry import sink_errors
 from tracekit.target import Target
-from tracekit.write.destination import Destination, check_room, holds_trace, open_sink
+from tracekit.write.destination import Destination
 
 
 def why_no_swap(destination: Destination, layout: Layout) -> str | None:
@@ -23,13 +22,13 @@ def why_no_swap(destination: Destination, layout: Layout) -> str | None:
     path = Path(destination.target.location)
     if destination.target.scheme is not None:
         return "traces at a URL cannot be swapped"
-    with contextlib.closing(open_sink(destination)) as sink:
+    with contextlib.closing(destination.open()) as sink:
         if as_swapping(destination.info, sink) is None:
             return f"the sink {destination.info.name!r} cannot swap traces"
     if os.path.ismount(path) or not os.access(path.parent, os.W_OK):
         return "no copy can be written beside it"
     try:
-        check_room(destination, ((array, 1) for array in layout.arrays))
+        destination.check_room(layout.arrays)
     except TargetError:
         return "its disk has no room for both"
     return None
@@ -37,19 +36,19 @@ def why_no_swap(destination: Destination, layout: Layout) -> str | None:
 
 @contextlib.contextmanager
 def swapping_into(destination: Destination, source: Target) -> Iterator[Destination]:
-    """Hold the destination's lock, and yield a place beside it that takes its place at the end."""
+    """Hold the destination's lock, and yield another beside it that replaces it at the end."""
     target = destination.target
     path = Path(target.location)
     staged = dataclasses.replace(target, location=f"{path}.{uuid.uuid4().hex[:8]}.incoming")
-    with contextlib.closing(open_sink(destination)) as sink:
-        holds_trace(sink, destination)
-        with sink_errors(f"replace {target}", "It is unchanged."):
+    with contextlib.closing(destination.open()) as sink:
+        destination.holds_trace(sink)
+        with destination.errors("replace", "It is unchanged."):
             _remove_unfinished_copies(path, source)
             try:
                 yield dataclasses.replace(destination, target=staged)
                 cast(SwappingSink, sink).replace_with(staged)
             finally:
-                with contextlib.suppress(OSError):  # the next conversion tries again
+                with contextlib.suppress(OSError):  # The next conversion tries again.
                     _remove(Path(staged.location))
 
 
@@ -62,8 +61,9 @@ def _remove_unfinished_copies(path: Path, source: Target) -> None:
 
 
 def _remove(path: Path) -> None:
+    """Remove a file or a folder, if it exists."""
     if path.is_dir():
-        # Renamed first, so that no writer can swap in a folder that is half removed.
+        # It is renamed first, so that no writer can swap in a folder that is half removed.
         shutil.rmtree(path.rename(f"{path}.removed"))
     else:
         path.unlink(missing_ok=True)

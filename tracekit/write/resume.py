@@ -1,103 +1,103 @@
-"""Going on with a stored trace: checking that it is the same one, and changing its length."""
+"""Resuming a stored trace: checking that it is the same one, and changing its length."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tracekit.errors import ResumeError, SinkError, StalledError, TracekitError
-from tracekit.format.arrays import ArraySpec, Layout, Piece, shard_pieces, whole
+from tracekit.format.arrays import ArraySpec, Layout, shard_regions, whole
 from tracekit.format.checkpoint import load_state
 from tracekit.format.chunks import WritePlan
-from tracekit.format.layout import Blueprint, lay_out, range_pieces
+from tracekit.format.layout import lay_out, range_pieces
 from tracekit.format.manifest import Manifest
 from tracekit.protocol import TraceSink
 from tracekit.read.source import read_region
-from tracekit.registry import sink_errors
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import open_supervised
 from tracekit.validation import listing
-from tracekit.write.destination import Destination, check_room, open_sink
+from tracekit.write.destination import Destination
 from tracekit.write.session import WriteSession
 
-_MOST_DIFFERENCES = 4
+_MAX_DIFFERENCES_SHOWN = 4
 
 
 def largest_shard(manifest: Manifest) -> int:
-    """Of those that going on will write."""
+    """Return the size in bytes of the largest shard that resuming will write."""
     written = (a for a in manifest.layout.arrays if a.role in ("draws", "state", "range"))
     return max(array.shard_bytes for array in written)
 
 
 class ExistingTrace:
-    """A trace whose lock we hold. Nothing changes it before `reopen`."""
+    """A stored trace whose lock this process holds. Nothing changes it before `reopen`."""
 
-    def __init__(
-        self,
-        destination: Destination,
-        sink: TraceSink,
-        manifest: Manifest,
-        unwritable: SinkError | None = None,
-    ) -> None:
-        self.destination, self.sink, self.manifest = destination, sink, manifest
-        self.unwritable = unwritable
+    def __init__(self, destination: Destination, sink: TraceSink, manifest: Manifest) -> None:
+        self.destination, self.manifest = destination, manifest
+        self.session = WriteSession(destination, sink, manifest)
+        self.unwritable: SinkError | None = None
         """Why the trace could be opened only for reading, if so. It is then complete."""
-        self._reopened = False
+        self._read = functools.partial(read_region, sink, destination.target)
+        self._stays_open = False
 
-    @classmethod
+    @staticmethod
     @contextlib.contextmanager
-    def find(cls, destination: Destination) -> Iterator["ExistingTrace | None"]:
-        """The trace to resume, if that was asked for and there is one.
+    def find(destination: Destination) -> Iterator["ExistingTrace | None"]:
+        """Yield the trace to resume, if that was asked for and there is one.
 
-        Its lock is released at the end, unless it was reopened.
+        Its lock is released at the end of the block, unless it was reopened.
         """
-        stored = _open_stored(destination) if destination.resume else None
+        existing = _open_existing(destination) if destination.resume else None
         try:
-            yield stored
+            yield existing
         finally:
-            if stored is not None and not stored._reopened:
-                stored.sink.close()
+            if existing and not existing._stays_open:
+                existing.session.close()
 
     def require_writable(self) -> None:
         """Raise the error that kept the trace from being opened for writing, if there was one."""
         if self.unwritable is not None:
             raise self.unwritable
 
-    @property
-    def shard_bytes(self) -> int:
-        return largest_shard(self.manifest)
+    def require_checkpoint(self) -> None:
+        """Refuse a copy that has lost its checkpoint."""
+        if not self.manifest.checkpoint:
+            raise ResumeError(
+                f"{self.destination.target} has draws but no checkpoint, because it is a copy of "
+                "part of a trace, or of one that was still running. Resume the original, or start "
+                "a new run."
+            )
 
     def refuse(self, differences: list[str]) -> None:
+        """Raise a `ResumeError` that lists how the stored run differs, unless the list is empty."""
         if not differences:
             return
-        shown = "; ".join(differences[:_MOST_DIFFERENCES])
-        more = len(differences) - _MOST_DIFFERENCES
+        shown = differences[:_MAX_DIFFERENCES_SHOWN]
+        if len(differences) > len(shown):
+            shown.append(f"and {len(differences) - len(shown)} more")
         raise ResumeError(
-            f"{self.destination.target} holds a different run: {shown}"
-            f"{f'; and {more} more' if more > 0 else ''}. Nothing was changed. Undo the "
-            "difference to resume it, choose another target, or start again with overwrite=True "
-            "(--overwrite) in place of resume."
+            f"{self.destination.target} holds a different run: {'; '.join(shown)}. Nothing was "
+            "changed. Undo the difference to resume it, choose another target, or start again "
+            "with overwrite=True (--overwrite) in place of resume."
         )
 
     def check_schema(self, schema: Schema, plan: WritePlan) -> None:
         """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""
-        blueprint = lay_out(schema, plan)
-        sampled = {array.group for array in self.manifest.sampled_arrays()}
-        added = self.manifest.counts.keys() - sampled
-        own = [a for a in self.manifest.layout.arrays if a.role != "state" and a.group not in added]
-        self.refuse(_other_arrays(Layout(tuple(own)), blueprint.layout))
-        self.refuse(list(dict.fromkeys(self._other_values(blueprint))))
-
-    def require_checkpoint(self) -> None:
-        if not self.manifest.checkpoint:
-            raise ResumeError(
-                f"{self.destination.target} has draws but no checkpoint, as it was copied in "
-                "part or while its run went on. Resume the original, or start a new run."
-            )
+        blueprint, manifest = lay_out(schema, plan), self.manifest
+        added = manifest.counts.keys() - {array.group for array in manifest.sampled_arrays()}
+        own = [a for a in manifest.layout.arrays if a.role != "state" and a.group not in added]
+        self.refuse(_array_differences(Layout(tuple(own)), blueprint.layout))
+        differences = []
+        for array in own:
+            if array.path in blueprint.values and not self._holds(array, blueprint.values):
+                kind = "labels of" if array.role == "coordinate" else "data in"
+                differences.append(f"the {kind} {array.label!r} differ")
+        self.refuse(list(dict.fromkeys(differences)))
 
     def load(self, entry: int) -> Any:
+        """Return the committed state in an entry of the checkpoint, or None."""
         return load_state(self.manifest, entry, self._read)
 
     def reopen(
@@ -105,64 +105,62 @@ class ExistingTrace:
         schema: Schema,
         plan: WritePlan,
         counts: Mapping[str, tuple[int, ...]],
-        **changes: Any,
+        **changes: object,
     ) -> WriteSession:
-        """Give the trace the schema's length and these counts, and commit it as running."""
+        """Give the trace the schema's length and these counts, and commit it as running.
+
+        `changes` are to other fields of the manifest. The caller must close the returned session.
+        """
         self.require_writable()
-        target, old = self.destination.target, self.manifest
-        lengths = {
-            a.group: a.shape[1] for a in lay_out(schema, plan).layout.arrays if a.role == "draws"
-        }
-        arrays = tuple(_resized(array, lengths) for array in old.layout.arrays)
-        layout = dataclasses.replace(old.layout, arrays=arrays)
+        session, old = self.session, self.manifest
+        session.block_bytes = plan.shard_bytes
+        wanted = lay_out(schema, plan).layout.arrays
+        lengths = {array.group: array.shape[1] for array in wanted if array.role == "draws"}
+        layout = Layout(tuple(_resized(a, lengths) for a in old.layout.arrays), old.layout.attrs)
+        drawn = [a for a in layout.arrays if a.role == "draws" and a.group in lengths]
         counts, rewinds = _rewound(old, counts)
-        with sink_errors(f"resume {target}", "Check that it can be written to."):
-            drawn = (a for a in arrays if a.role == "draws" and a.group in lengths)
-            left = ((a, 1 - float(np.mean(old.counts[a.group])) / a.shape[1]) for a in drawn)
-            check_room(self.destination, left)
-            store = WriteSession(self.destination, self.sink, old, plan.shard_bytes)
-            store.check_last_shards({group: counts[group] for group in lengths})
-            if any(a.role == "draws" and max(old.counts[a.group]) > a.shape[1] for a in arrays):
-                store.declare(old.layout)  # committed draws cannot be cut before this commit
-                store.commit(counts, status="running", rewinds=rewinds)
-            store.declare(layout)
-            for array in arrays:
+        with self.destination.errors("resume"):
+            self.destination.check_room(
+                drawn, lambda array: 1 - float(np.mean(old.counts[array.group])) / array.shape[1]
+            )
+            session.check_last_shards({group: counts[group] for group in lengths})
+            if any(max(old.counts[array.group]) > array.shape[1] for array in drawn):
+                session.declare(old.layout)  # Committed draws cannot be cut before this commit.
+                session.commit(counts, status="running", rewinds=rewinds)
+            session.declare(layout)
+            for array in layout.arrays:
                 if array.dims == ("draw",) and array.group in lengths:
-                    store.write(range_pieces(array, min(store.committed.counts[array.group])))
+                    session.write(range_pieces(array, min(session.committed.counts[array.group])))
             progress = {key: value for key, value in old.progress.items() if key != "reason"}
             changes |= {"layout": layout, "progress": progress, "rewinds": rewinds}
-            store.commit(counts, status="running", **changes)
-        self._reopened = True
-        return store
+            session.commit(counts, status="running", **changes)
+        return self.keep_open()
 
-    def hand_over(self, plan: WritePlan) -> WriteSession:
-        """Return the trace unchanged, as a store that its caller must close."""
-        self._reopened = True
-        return WriteSession(self.destination, self.sink, self.manifest, plan.shard_bytes)
+    def keep_open(self) -> WriteSession:
+        """Return the session, and leave it to the caller to close."""
+        self._stays_open = True
+        return self.session
 
-    def _read(self, array: ArraySpec, region: Any) -> Any:
-        return read_region(self.sink, self.destination.target, array, region)
-
-    def _other_values(self, blueprint: Blueprint) -> Iterator[str]:
-        for array in (a for a in self.manifest.layout.arrays if a.path in blueprint.values):
-            given = Piece(array, whole(array.shape), blueprint.values[array.path])
-            for _, region, values in shard_pieces(given):
-                if not _alike(array, self._read(array, region), values):
-                    kind = "labels of" if array.role == "coordinate" else "data in"
-                    yield f"the {kind} {array.label!r} differ"
+    def _holds(self, array: ArraySpec, values: Mapping[str, np.ndarray]) -> bool:
+        """Return whether a stored constant or coordinate has the values under its path."""
+        return all(
+            _are_alike(array, self._read(array, region), values[array.path][region or ...])
+            for region in shard_regions(array, whole(array.shape))
+        )
 
 
-def _open_stored(destination: Destination) -> ExistingTrace | None:
+def _open_existing(destination: Destination) -> ExistingTrace | None:
     """Open the trace for writing or, if it is complete and read-only, for reading."""
     try:
-        return _find_in_sink(destination, open_sink(destination))
+        return _find_in_sink(destination, destination.open())
     except SinkError as unwritable:
         if destination.target.scheme is None and not isinstance(unwritable, StalledError):
-            with contextlib.suppress(TracekitError, OSError):  # the first error says more
+            with contextlib.suppress(TracekitError, OSError):  # The first error says more.
                 reader = open_supervised(destination.info, destination.target, writable=False)
-                if stored := _find_in_sink(destination, reader):
-                    if stored.manifest.status == "complete":
-                        return ExistingTrace(destination, reader, stored.manifest, unwritable)
+                if existing := _find_in_sink(destination, reader):
+                    if existing.manifest.status == "complete":
+                        existing.unwritable = unwritable
+                        return existing
                     reader.close()
         raise
 
@@ -171,7 +169,7 @@ def _find_in_sink(destination: Destination, sink: TraceSink) -> ExistingTrace | 
     """Return the trace that an open sink holds. If it holds none, close the sink."""
     manifest = None
     try:
-        with sink_errors(f"open {destination.target}", "Check that it can be read and written."):
+        with destination.errors("open", "Check that it can be read and written."):
             manifest = sink.manifest()
     finally:
         if manifest is None:
@@ -194,7 +192,15 @@ def _rewound(
     return lowered, (*old.rewinds, first_taken) if first_taken else old.rewinds
 
 
-def _alike(array: ArraySpec, found: Any, given: Any) -> bool:
+def _resized(array: ArraySpec, lengths: Mapping[str, int]) -> ArraySpec:
+    """Return the array with its group's number of draws in `lengths`, if that has one."""
+    sizes = zip(array.dims, array.shape, strict=True)
+    shape = tuple(lengths.get(array.group, n) if dim == "draw" else n for dim, n in sizes)
+    return dataclasses.replace(array, shape=shape)
+
+
+def _are_alike(array: ArraySpec, found: np.ndarray, given: np.ndarray) -> bool:
+    """Return whether labels are equal, or data are equal to within rounding."""
     if array.role != "constant" or not found.dtype.kind == given.dtype.kind == "f":
         return bool(np.array_equal(found, given, equal_nan=array.dtype != "str"))
     # Data may come as NumPy's or as JAX's narrower copy, or be computed on other hardware.
@@ -203,35 +209,27 @@ def _alike(array: ArraySpec, found: Any, given: Any) -> bool:
     return bool(np.allclose(found, given, rounding, rounding * typical, equal_nan=True))
 
 
-def _other_arrays(stored: Layout, given: Layout) -> list[str]:
+def _array_differences(stored: Layout, given: Layout) -> list[str]:
+    """List how two layouts differ in their groups, or else their variables or dimensions."""
     was, now = ({(a.group, a.label): a for a in layout.arrays} for layout in (stored, given))
-    if groups := {group for group, _ in was} ^ {group for group, _ in now}:
+    if groups := set(stored.groups) ^ set(given.groups):
         return [f"only one of the two has {listing(sorted(groups))}"]
-    differences = []
-    # Variables first: a difference in one explains those in its dimensions.
-    for roles in (("draws", "constant"), ("coordinate", "range")):
-        for key, array in (was | now).items():
-            if array.role in roles and _outline(was.get(key)) != _outline(now.get(key)):
-                differences.append(
-                    f"{key[1]!r} in {key[0]} was {_outline(was.get(key))} "
-                    f"and is now {_outline(now.get(key))}"
-                )
-        if differences:
-            break
-    return differences
+    variables: list[str] = []
+    dimensions: list[str] = []
+    for key, array in (was | now).items():
+        before, after = _describe(was.get(key)), _describe(now.get(key))
+        if before != after:
+            found = variables if array.role in ("draws", "constant") else dimensions
+            found.append(f"{array.label!r} in {array.group} was {before} and is now {after}")
+    return variables or dimensions  # A difference in a variable explains those in its dimensions.
 
 
-def _outline(array: ArraySpec | None) -> str:
+def _describe(array: ArraySpec | None) -> str:
+    """Describe what must stay the same about an array. The number of draws may change."""
     if array is None:
         return "absent"
-    fixed = array.group.startswith(WARMUP_PREFIX)
+    is_warmup = array.group.startswith(WARMUP_PREFIX)
     sizes = zip(array.dims, array.shape, strict=True)
-    axes = ", ".join(dim if dim == "draw" and not fixed else f"{dim}={n}" for dim, n in sizes)
+    axes = ", ".join(dim if dim == "draw" and not is_warmup else f"{dim}={n}" for dim, n in sizes)
     kind = {"range": "unlabelled", "constant": "data"}.get(array.role, array.dtype)
     return f"{kind} ({axes})"
-
-
-def _resized(array: ArraySpec, lengths: Mapping[str, int]) -> ArraySpec:
-    sizes = zip(array.dims, array.shape, strict=True)
-    shape = tuple(lengths.get(array.group, n) if dim == "draw" else n for dim, n in sizes)
-    return dataclasses.replace(array, shape=shape)

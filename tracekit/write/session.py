@@ -1,4 +1,4 @@
-"""A sink that is open for writing, and what has been stored in it since its last commit."""
+"""The one way into a sink. All that tracekit stores in a trace passes through a `WriteSession`."""
 
 import contextlib
 import dataclasses
@@ -6,16 +6,12 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tracekit.budget import KIB
 from tracekit.errors import FormatError, TargetError
-from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region
-from tracekit.format.checkpoint import (
-    describe_saved,
-    load_state,
-    slot_pieces,
-    state_array,
-    with_slots,
-)
+from tracekit.format import checkpoint
+from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, shard_pieces
 from tracekit.format.manifest import Manifest, Saved
 from tracekit.format.regions import committed_regions
 from tracekit.format.state import Bytes
@@ -25,12 +21,16 @@ from tracekit.supervision import open_reader
 from tracekit.write.destination import Destination
 from tracekit.write.integrity import kept_by_append, kept_by_resizing
 
+_MIN_FIRST_STATE_BYTES = (
+    64 * KIB
+)  # The first state sizes the stripes, and later ones may be larger.
+
 
 class WriteSession:
-    """Makes a writer's calls to its sink, which is handed at most `block_bytes` at once.
+    """A sink that is open for writing, and what was stored in it since its last commit.
 
     Before a call that replaces anything, it checks that the target is still this writer's, and
-    that the draws which the sink would rewrite can be read. It is for one caller at a time.
+    that the draws which the sink would rewrite can be read. It is for one thread at a time.
     """
 
     def __init__(
@@ -38,15 +38,16 @@ class WriteSession:
         destination: Destination,
         sink: TraceSink,
         manifest: Manifest,
-        block_bytes: int,
+        block_bytes: int = 0,
         *,
         is_new: bool = False,
     ) -> None:
         """With `is_new`, `manifest` is not in the sink until the first commit."""
-        self.destination, self.sink, self.block_bytes = destination, sink, block_bytes
+        self.destination, self.sink, self._is_new = destination, sink, is_new
+        self.block_bytes = block_bytes
+        """The most bytes of shards that one append may touch, unless a single shard is larger."""
         self.committed = manifest
         self._pending = dataclasses.replace(manifest, writer=uuid.uuid4().hex)
-        self._is_new = is_new
 
     def declare(self, layout: Layout) -> None:
         """Make exactly these arrays exist."""
@@ -55,61 +56,58 @@ class WriteSession:
             self.sink.declare(layout)
 
     def write(self, pieces: Iterable[Piece]) -> None:
-        """Append pieces that cross no shard's edge."""
+        """Cut pieces at the edges of shards, and append them to the sink a block at a time."""
         info = self.destination.info
-        for block in blocks(pieces, self.block_bytes):
+        for block in _blocks(pieces, self.block_bytes):
             if not info.detects_takeover:
                 self._check_still_ours()
-            self._check_kept_by(block)
+            self._check_shards_rewritten_by(block)
             self.sink.append(block)
 
-    def check_last_shards(self, counts: Mapping[str, Sequence[int]]) -> None:
-        """Read the shards in which these groups' chains end, before the trace changes shape."""
-        for array in self.committed.layout.arrays:
-            if array.role == "draws" and array.group in counts:
-                self._check_readable(array, kept_by_resizing(array, counts[array.group]))
+    def save_state(self, entry: int, parts: Sequence[Bytes]) -> None:
+        """Write a checkpoint: store an encoded state in the spare slot of one of its entries.
 
-    def save(self, entry: int, parts: Sequence[Bytes]) -> None:
-        """Store an encoded state beside the committed one. The next commit makes it count."""
-        checkpoint, live = list(self._pending.checkpoint), self.committed.checkpoint[entry]
-        saved = checkpoint[entry] = describe_saved(1 - live.slot if live else 0, parts)
-        # The first state sets the size of the stripes, and later ones may be far larger.
-        size = saved.size if state_array(self._pending.layout) else max(saved.size, 64 * KIB)
-        layout = with_slots(self._pending.layout, len(checkpoint), size, self.block_bytes)
+        The committed state is untouched, and the next commit makes the new one count.
+        """
+        layout, entries = self._pending.layout, len(self._pending.checkpoint)
+        live = self.committed.checkpoint[entry]
+        saved = checkpoint.describe_saved(1 - live.slot if live else 0, parts)
+        least = 0 if checkpoint.state_array(layout) else _MIN_FIRST_STATE_BYTES
+        layout = checkpoint.with_slots(layout, entries, max(saved.size, least), self.block_bytes)
         if layout is not self._pending.layout:
             self.declare(layout)
-        array = state_array(layout)
+        array = checkpoint.state_array(layout)
         assert array is not None
-        self.write(slot_pieces(array, len(checkpoint), entry, saved.slot, parts))
-        self._pending = dataclasses.replace(
-            self._pending, layout=layout, checkpoint=tuple(checkpoint)
-        )
+        self.write(checkpoint.slot_pieces(array, entries, entry, saved.slot, parts))
+        self._pending = dataclasses.replace(self._pending, layout=layout)
+        self.adopt_state(entry, saved)
 
-    def adopt(self, entry: int, saved: Saved | None) -> None:
-        """As `save`, for a state that a guest has stored."""
-        checkpoint = list(self._pending.checkpoint)
-        checkpoint[entry] = saved
-        self._pending = dataclasses.replace(self._pending, checkpoint=tuple(checkpoint))
+    def adopt_state(self, entry: int, saved: Saved | None) -> None:
+        """Make a state that is already stored, perhaps by a guest, count from the next commit."""
+        entries = list(self._pending.checkpoint)
+        entries[entry] = saved
+        self._pending = dataclasses.replace(self._pending, checkpoint=tuple(entries))
 
-    def load(self, entry: int) -> Any:
-        """The state that was saved last, or None."""
-        return load_state(self._pending, entry, self.read)
+    def load_state(self, entry: int) -> Any:
+        """Return the state that was last saved in an entry of the checkpoint, or None."""
+        return checkpoint.load_state(self._pending, entry, self.read)
 
-    def commit(
-        self, counts: Mapping[str, tuple[int, ...]], *, finalize: bool = False, **changes: Any
-    ) -> None:
-        """`changes` are to other fields of the manifest."""
+    def commit(self, counts: Mapping[str, tuple[int, ...]], /, **changes: Any) -> None:
+        """Commit these groups' counts, the saved states, and `changes` to the manifest's fields.
+
+        With `finalize=True` among them, this is the last commit.
+        """
+        finalize, last = changes.pop("finalize", False), self.committed
         groups = changes.get("layout", self._pending.layout).groups
         counts = {g: row for g, row in {**self._pending.counts, **counts}.items() if g in groups}
         manifest = dataclasses.replace(self._pending, counts=counts, **changes)
         self._check_still_ours()
         ends_short = any(manifest.shape_of(a) != a.shape for a in manifest.layout.arrays)
-        last = self.committed
         has_new_work = counts != last.counts or manifest.checkpoint != last.checkpoint
+        # Cutting a trace short may take long or meet damage, so its draws are secured first.
         if not finalize or (ends_short and has_new_work):
-            # Cutting a trace short may take long or meet damage, so its draws are secured first.
             with self._naming_damage():
-                self.sink.commit(manifest)
+                self._store_manifest(manifest)
             self._note_commit(manifest)
         if finalize:
             if ends_short:
@@ -119,29 +117,53 @@ class WriteSession:
             self._note_commit(manifest)
             self._check_readers_see_it()
 
-    def mark_failed(self) -> None:
-        """Record that the run failed, unless the trace is no longer this writer's."""
-        # A commit that raised may still have landed, and must not be undone.
-        stored = self.sink.manifest()
-        if stored is not None and stored.writer == self._pending.writer:
-            self._note_commit(stored)
-            if stored.status == "running":
-                progress = {**stored.progress, "reason": "error"}
-                self.commit({}, finalize=True, status="failed", progress=progress)
+    @contextlib.contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """If the block raises, mark the trace as failed, unless another writer has taken it."""
+        try:
+            yield
+        except BaseException:
+            # A full disk may refuse even this, and the status then stays "running".
+            with contextlib.suppress(Exception):
+                # A commit that raised may still have landed, and must not be undone.
+                stored = self.sink.manifest()
+                if stored is not None and stored.writer == self._pending.writer:
+                    self._note_commit(stored)
+                    if stored.status == "running":
+                        progress = {**stored.progress, "reason": "error"}
+                        self.commit({}, finalize=True, status="failed", progress=progress)
+            raise
 
-    def read(self, array: ArraySpec, region: Region) -> Any:
-        """Read one region, or raise a `FormatError` that names it."""
+    def clear(self) -> None:
+        """Remove the trace at the target, or what a run left there before its first commit."""
+        self.sink.clear()
+
+    def close(self) -> None:
+        """Release the sink's files and its lock, without committing."""
+        self.sink.close()
+
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Read a region within one shard, or raise a `FormatError` that names it."""
         try:
             return read_region(self.sink, self.destination.target, array, region)
         except FormatError:
-            self._check_still_ours()  # a store that is gone or out of reach is not damaged
+            self._check_still_ours()  # A store that is gone or out of reach is not damaged.
             raise
+
+    def check_last_shards(self, counts: Mapping[str, Sequence[int]]) -> None:
+        """Read the shards in which these groups' chains end, before the trace changes shape."""
+        for array in self.committed.layout.arrays:
+            if array.role == "draws" and array.group in counts:
+                self._check_readable(array, kept_by_resizing(array, counts[array.group]))
+
+    def _store_manifest(self, manifest: Manifest) -> None:
+        self.sink.commit(manifest)
 
     def _note_commit(self, manifest: Manifest) -> None:
         self.committed = self._pending = manifest
         self._is_new = False
 
-    def _check_kept_by(self, block: Block) -> None:
+    def _check_shards_rewritten_by(self, block: Block) -> None:
         uncommitted = self.destination.info.detects_damage
         for piece in (piece for piece in block if piece.array.role == "draws"):
             counts = self.committed.counts.get(piece.array.group) or (0,) * piece.array.shape[0]
@@ -154,12 +176,13 @@ class WriteSession:
 
     @contextlib.contextmanager
     def _naming_damage(self) -> Iterator[None]:
-        """A sink that copies a trace may meet damage anywhere. Find it, so as to name its draws."""
+        """If a sink that copies the trace meets damage, find it, so the error names its draws."""
         try:
             yield
         except FormatError:
-            for array in self.committed.layout.arrays if not self._is_new else ():
-                self._check_readable(array, committed_regions(self.committed, array))
+            if not self._is_new:
+                for array in self.committed.layout.arrays:
+                    self._check_readable(array, committed_regions(self.committed, array))
             raise
 
     def _check_still_ours(self) -> None:
@@ -167,34 +190,32 @@ class WriteSession:
             self._require_ours(self.sink.manifest())
 
     def _check_readers_see_it(self) -> None:
-        """A sink may have written it all into a file that is no longer at the target."""
+        """Raise if the sink has written into a file that is no longer at the target."""
         info, target = self.destination.info, self.destination.target
         if not info.detects_takeover:
             with contextlib.closing(open_reader(info, target)) as reader:
                 self._require_ours(reader.manifest())
 
     def _require_ours(self, stored: Manifest | None) -> None:
-        target, writer = self.destination.target, self._pending.writer
+        target = self.destination.target
         if stored is None:
             raise TargetError(f"{target} was moved or deleted while it was being written.")
         # Until this writer's first commit, the manifest must be the one that it resumed from.
-        if stored.writer != writer and stored != self.committed:
+        if stored.writer != self._pending.writer and stored != self.committed:
             raise TargetError(
                 f"Another writer has replaced {target}, or resumed it. "
                 "Give each run its own target."
             )
 
 
-def blocks(pieces: Iterable[Piece], limit: int) -> Iterator[Block]:
-    """Pieces in blocks that touch at most `limit` bytes of shards, and no shard twice."""
+def _blocks(pieces: Iterable[Piece], limit: int) -> Iterator[Block]:
+    """Yield the pieces in blocks that touch at most `limit` bytes of shards, and no shard twice."""
     block: dict[tuple[object, ...], Piece] = {}
     size = 0
-    for piece in pieces:
+    for piece in (part for whole in pieces for part in shard_pieces(whole)):
         array = piece.array
-        shard = (
-            array.path,
-            *(a.start // n for a, n in zip(piece.region, array.shards, strict=True)),
-        )
+        position = (axis.start // n for axis, n in zip(piece.region, array.shards, strict=True))
+        shard = (array.path, *position)
         if block and (size + array.shard_bytes > limit or shard in block):
             yield tuple(block.values())
             block, size = {}, 0

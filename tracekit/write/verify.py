@@ -1,11 +1,11 @@
-"""`tracekit.verify`."""
+"""`tracekit.verify`: reading a whole trace to find damage."""
 
 import contextlib
 import itertools
 from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tracekit.budget import parse_budget
+from tracekit.budget import Budget
 from tracekit.errors import DAMAGE_ADVICE, FormatError
 from tracekit.format.arrays import ArraySpec, Region, whole
 from tracekit.format.checkpoint import state_array
@@ -34,22 +34,22 @@ class Fault(NamedTuple):
 def verify(
     target: Location | Trace,
     sink: str | SinkInfo | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     *,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
 ) -> Trace:
-    """Read all that is committed, and return the trace. Damage raises `FormatError`.
+    """Read all that is committed, and return the trace. Damage raises a `FormatError`.
 
-    For a view, that is all of the trace behind it.
+    Given a view, it reads the whole of the trace behind the view.
     """
-    budget = parse_budget(memory_budget)
+    budget = Budget.parse(memory_budget)
     with target if isinstance(target, Trace) else open(target, sink, storage_options) as trace:
         require_sound(view_of(trace).source, budget, progress)
     return trace
 
 
-def require_sound(source: Source, budget: int, progress: bool) -> None:
+def require_sound(source: Source, budget: Budget, progress: bool) -> None:
     """Read all that is committed, and raise a `FormatError` that lists the first faults."""
     with contextlib.closing(find_faults(source, budget, progress)) as faults:
         lines = [fault.message for fault in itertools.islice(faults, _MAX_FAULTS_SHOWN)]
@@ -59,9 +59,9 @@ def require_sound(source: Source, budget: int, progress: bool) -> None:
         raise FormatError("\n".join([*lines, DAMAGE_ADVICE]))
 
 
-def find_faults(source: Source, budget: int, progress: bool) -> Generator[Fault, None, None]:
+def find_faults(source: Source, budget: Budget, progress: bool) -> Generator[Fault, None, None]:
     """Read all that is committed, and yield each part that cannot be read."""
-    manifest = source.manifest
+    manifest, total = source.manifest, committed_bytes(source.manifest)
     units = plan_walk(source, manifest.layout, budget).units
     try:
         for _piece in checkpoint_pieces(source):
@@ -69,9 +69,7 @@ def find_faults(source: Source, budget: int, progress: bool) -> Generator[Fault,
     except FormatError as error:
         if not source.has_newer_commit() and (array := state_array(manifest.layout)):
             yield _fault(array, whole(array.shape), error)
-    with byte_progress(
-        "Verifying", committed_bytes(manifest), progress, also_if_quick=True
-    ) as advance:
+    with byte_progress("Verifying", total, progress, also_if_quick=True) as advance:
         for array, unit in zip(manifest.layout.arrays, units, strict=True):
             for region in committed_regions(manifest, unit):
                 try:
@@ -85,4 +83,5 @@ def find_faults(source: Source, budget: int, progress: bool) -> Generator[Fault,
 
 
 def _fault(array: ArraySpec, region: Region, error: FormatError) -> Fault:
+    """Describe a failed read, leaving the advice to be given once for all faults."""
     return Fault(array, region, str(error).removesuffix(DAMAGE_ADVICE).strip())

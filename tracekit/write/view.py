@@ -1,51 +1,52 @@
-"""The trace that a writer has committed so far."""
+"""Reading what a writer has committed so far."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
+from tracekit.protocol import TraceSink
 from tracekit.read.source import Source
 from tracekit.read.trace import Trace
-from tracekit.write.destination import Destination
 from tracekit.write.queue import WriteQueue
 from tracekit.write.session import WriteSession
 
 
-def running_trace(pipeline: WriteQueue, destination: Destination) -> Trace:
+def committed_trace(queue: WriteQueue) -> Trace:
+    """Return the trace as of the queue's last commit."""
+    destination = queue.session.destination
     info = destination.info
-    if pipeline.is_open and destination.is_staged:
-        through: Any = _ThroughWriter(pipeline, destination)
-        info = dataclasses.replace(info, open=lambda *_: through)
-    return Trace(Source(info, destination.target, pipeline.store.committed))
+    if destination.is_staged and not queue.is_closed:
+        info = dataclasses.replace(info, open=lambda *_: cast(TraceSink, _StagedReader(queue)))
+    return Trace(Source(info, destination.target, queue.session.committed))
 
 
-class _ThroughWriter:
-    """Until it is uploaded, only its writer can reach a staged trace."""
+@dataclasses.dataclass(frozen=True)
+class _StagedReader:
+    """A sink that reads through the writer, which alone can reach a trace until it is uploaded."""
 
-    def __init__(self, pipeline: WriteQueue, destination: Destination) -> None:
-        self._pipeline, self._destination = pipeline, destination
+    queue: WriteQueue
 
-    def __getattr__(self, method: str) -> Any:
-        getattr(self._pipeline.store.sink, method)  # it has only the methods that the sink has
+    def __getattr__(self, method: str) -> Callable[..., object]:
+        getattr(self.queue.session.sink, method)  # It has only the methods that the sink has.
         return functools.partial(self._call, method)
 
     def close(self) -> None:
-        """The sink is the writer's to close."""
+        """Leave the sink open, as it is the writer's."""
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        if not self._pipeline.is_open:
-            sink = self._destination.info.open(self._destination.target, False)
-            try:
+    def _call(self, method: str, *arguments: object) -> object:
+        if self.queue.is_closed:
+            destination = self.queue.session.destination
+            with contextlib.closing(destination.info.open(destination.target, False)) as sink:
                 return getattr(sink, method)(*arguments)
-            finally:
-                sink.close()
 
-        def attempt(store: WriteSession) -> Any:
+        def attempt(session: WriteSession) -> object:
             try:
-                return getattr(store.sink, method)(*arguments)
-            except Exception as error:  # a failed read must not end the run
+                return getattr(session.sink, method)(*arguments)
+            except Exception as error:  # A failed read must not end the run.
                 return error
 
-        if isinstance(result := self._pipeline.call(attempt), Exception):
+        if isinstance(result := self.queue.call(attempt), Exception):
             raise result
         return result

@@ -1,44 +1,48 @@
-"""What `convert` and `verify` share: units that fit a budget, and the checkpoint."""
+"""How `convert` and `verify` go through a whole trace, in units that fit a budget."""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracekit.budget import MIB, budget_too_small, format_size
+from tracekit.budget import MIB, Budget, format_size
+from tracekit.format import chunks
 from tracekit.format.arrays import ArraySpec, Layout, Piece, shard_count
 from tracekit.format.checkpoint import saved_pieces
-from tracekit.format.chunks import grown, grown_across_chains, shards_of, tile_within
 from tracekit.read.source import Source
 
-_COPIES = 8  # a unit, three copies in each of two sinks, and one for the allocator
-_BOOKKEEPING = 1 * MIB
-_LEAST_UNIT, _LARGEST_UNIT = MIB // 2, 16 * MIB
-_FEW_SHARDS = 1000
+_UNIT_COPIES = 8  # the unit itself, three copies in each of two sinks, and one for the allocator
+_MIN_FOREIGN_UNIT_BYTES = MIB // 2
+_MAX_UNIT_BYTES = 16 * MIB
+_FEW_SHARDS = 1000  # So few are no trouble, however small they are.
 _MERGED_SHARD_BYTES = 1 * MIB  # a full shard under `TraceWriter`'s default budget
 
 
 class Walk(NamedTuple):
-    """The source's arrays, with shards of the size to read; and as a copy should store them."""
+    """The units in which to read a trace, and the layout for a copy of it."""
 
     units: Sequence[ArraySpec]
+    """The source's arrays, each with the shape to read at a time in place of its shards."""
     copy: Layout
     unit_bytes: int
     """The most to read at a time."""
 
 
-def plan_walk(source: Source, layout: Layout, budget: int) -> Walk:
-    """Choose the units in which to read these arrays of `source`, and to copy them."""
+def plan_walk(source: Source, layout: Layout, budget: Budget) -> Walk:
+    """Choose the units in which to read these arrays of `source`, or raise a `BudgetError`."""
     reading = max(map(source.reading_bytes, layout.arrays))
     chunk = max(math.prod(array.chunks) * array.numpy_dtype.itemsize for array in layout.arrays)
-    least = _LEAST_UNIT if reading else chunk
-    room = (budget - reading - _BOOKKEEPING) // _COPIES
-    if room < least:
-        why = f"the trace has chunks of {format_size(chunk)}"
-        raise budget_too_small(budget, reading + _COPIES * least + _BOOKKEEPING, why)
-    units = tuple((_larger if reading else _smaller)(array, room) for array in layout.arrays)
-    copies = tuple(_retiled(array, room) for array in units) if reading else units
-    return Walk(units, Layout(copies, layout.attrs), min(room, _LARGEST_UNIT))
+    budget = budget.reserve(reading, "decoding a chunk").reserve(chunks.BOOKKEEPING_BYTES)
+    smallest_unit = _MIN_FOREIGN_UNIT_BYTES if reading else chunk
+    advice = f"the trace has chunks of {format_size(chunk)}"
+    budget.reserve(_UNIT_COPIES * smallest_unit, "copying its values").check(advice)
+    room = budget.free // _UNIT_COPIES
+    if reading:
+        units = tuple(_foreign_unit(array, room) for array in layout.arrays)
+        copies = tuple(_retiled(unit, room // 4) for unit in units)
+    else:
+        units = copies = tuple(_own_unit(array, room) for array in layout.arrays)
+    return Walk(units, Layout(copies, layout.attrs), min(room, _MAX_UNIT_BYTES))
 
 
 def merge_small_shards(walk: Walk) -> Walk:
@@ -48,35 +52,36 @@ def merge_small_shards(walk: Walk) -> Walk:
     goal = min(walk.unit_bytes, _MERGED_SHARD_BYTES)
     units, copies = list(walk.units), list(walk.copy.arrays)
     for i, unit in enumerate(walk.units):
-        if unit.role == "draws" and unit.shard_bytes < goal / 3:
-            units[i] = dataclasses.replace(unit, shards=grown_across_chains(unit, goal))
-            chunks, shards = tile_within(units[i], goal)
-            copies[i] = dataclasses.replace(unit, chunks=chunks, shards=shards)
+        if unit.role == "draws" and unit.shard_bytes < chunks.LOCKSTEP_SHARD_GOAL * goal:
+            units[i] = dataclasses.replace(unit, shards=chunks.grown_across_chains(unit, goal))
+            copies[i] = _retiled(units[i], goal)
     return Walk(units, Layout(tuple(copies), walk.copy.attrs), walk.unit_bytes)
 
 
-def _smaller(array: ArraySpec, room: int) -> ArraySpec:
-    if array.shard_bytes <= room:
-        return array
-    shards = shards_of(array.shards, array.chunks, array.numpy_dtype.itemsize, room)
-    return dataclasses.replace(array, shards=shards)
-
-
-def _larger(array: ArraySpec, room: int) -> ArraySpec:
-    """Another library's chunks may hold few draws. However large they are, each is read once."""
-    items = min(room, _LARGEST_UNIT) // array.numpy_dtype.itemsize
-    shards = grown(array.shape, array.shards, items, drawn=array.role == "draws")
-    return dataclasses.replace(array, shards=shards)
-
-
-def _retiled(array: ArraySpec, room: int) -> ArraySpec:
-    if array.role not in ("draws", "constant"):
-        return dataclasses.replace(array, shards=array.chunks)
-    chunks, shards = tile_within(array, room // 4)
-    return dataclasses.replace(array, chunks=chunks, shards=shards)
-
-
 def checkpoint_pieces(source: Source) -> Iterator[Piece]:
-    """Raises `FormatError` for damage, and also if a writer has since reused a slot."""
+    """Yield the live states. Raise a `FormatError` if one is damaged, or its slot was reused."""
     for entry in range(len(source.manifest.checkpoint)):
         yield from saved_pieces(source.manifest, entry, source.read_region)
+
+
+def _own_unit(array: ArraySpec, room: int) -> ArraySpec:
+    """Read tracekit's own array a shard at a time, or in parts of one if that does not fit."""
+    if array.shard_bytes <= room:
+        return array
+    shards = chunks.shards_of(array.shards, array.chunks, array.numpy_dtype.itemsize, room)
+    return dataclasses.replace(array, shards=shards)
+
+
+def _foreign_unit(array: ArraySpec, room: int) -> ArraySpec:
+    """Read another library's array in whole chunks, and several at a time if they are small."""
+    items = min(room, _MAX_UNIT_BYTES) // array.numpy_dtype.itemsize
+    shards = chunks.grown(array.shape, array.shards, items, drawn=array.role == "draws")
+    return dataclasses.replace(array, shards=shards)
+
+
+def _retiled(unit: ArraySpec, shard_bytes: int) -> ArraySpec:
+    """Return the array with chunks and shards of tracekit's own kind, each within one unit."""
+    if unit.role not in ("draws", "constant"):
+        return dataclasses.replace(unit, shards=unit.chunks)
+    tiles = chunks.tile_within(unit, shard_bytes)
+    return dataclasses.replace(unit, chunks=tiles.chunks, shards=tiles.shards)

@@ -5,45 +5,46 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Self, cast
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from tracekit.budget import parse_budget
+from tracekit.budget import Budget
 from tracekit.errors import InputError, SinkError, warn
-from tracekit.format.arrays import ArraySpec
 from tracekit.format.chunks import WritePattern, WritePlan, plan_lockstep_writes, plan_writes
 from tracekit.format.manifest import Status
-from tracekit.format.state import encode_state
 from tracekit.protocol import SinkInfo
 from tracekit.read.trace import Trace
 from tracekit.registry import choose_sink
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import SupervisedSink
 from tracekit.target import Location, resolve_target
-from tracekit.validation import listing, mapping, seconds, suggestion, whole_number
+from tracekit.validation import seconds, whole_number
 from tracekit.waiting import preserve_interrupts
-from tracekit.write.buffers import Lane
 from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
-from tracekit.write.queue import WriteQueue, timed_out
-from tracekit.write.resume import ExistingTrace
+from tracekit.write.queue import Phase, WriteQueue, backpressure_timeout
+from tracekit.write.resume import ExistingTrace, largest_shard
 from tracekit.write.session import WriteSession
-from tracekit.write.values import as_draws, describe_loss
-from tracekit.write.view import running_trace
+from tracekit.write.values import check_length, checked_values, warn_of_losses
+from tracekit.write.view import committed_trace
 
 _RELEASE_TIMEOUT = 10.0  # seconds
 
 
 class TraceWriter:
-    """Writes draws to `target` in the background, holding no more than `memory_budget`.
+    """Writes any sampler's draws to `target` in the background, within `memory_budget`.
 
-    Draws are committed at least every `commit_interval` seconds. Leaving a `with` block
-    finalizes the trace; leaving it by an exception keeps every appended draw too.
+    Leaving a `with` block finalizes the trace. Leaving it by an exception keeps every appended
+    draw too.
 
-    With `resume`, it goes on with the trace at `target`, if there is one: from the last state
-    that was given to `flush`, or else from the last commit.
+    Args:
+        resume: Continue the trace at `target`, if there is one. It continues from the last state
+            that was given to `flush`, or else from the last commit.
+        commit_interval: The most seconds that appended draws wait for a commit to begin.
+        lockstep: Promise that every append has all the chains. They then share shards, which
+            makes far fewer files when there are many chains or variables.
     """
 
     def __init__(
@@ -53,8 +54,8 @@ class TraceWriter:
         sink: str | SinkInfo | None = None,
         memory_budget: int | str = "64MiB",
         *,
-        storage_options: Mapping[str, Any] | None = None,
-        sink_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
+        sink_options: Mapping[str, object] | None = None,
         overwrite: bool = False,
         resume: bool = False,
         commit_interval: float = 30.0,
@@ -62,46 +63,42 @@ class TraceWriter:
     ) -> None:
         if not isinstance(schema, Schema):
             raise InputError(f"schema must be a tracekit.Schema, not {type(schema).__name__}.")
-        budget = parse_budget(memory_budget)
+        budget = Budget.parse(memory_budget).total
         where = resolve_target(target, storage_options, sink_options)
         interval = seconds("commit_interval", commit_interval)
         destination = Destination(choose_sink(where, sink), where, overwrite, interval, resume)
-        self._set_up(destination, schema)
-        with ExistingTrace.find(self._destination) as stored:
-            stored_shard = stored.shard_bytes if stored else 0
+        self.state: Any = None
+        """The state that this writer resumed from, if any."""
+        with ExistingTrace.find(destination) as existing:
+            stored_shard = largest_shard(existing.manifest) if existing else 0
             if lockstep:
                 plan = plan_lockstep_writes(schema, budget, stored_shard)
                 remedy = "raise memory_budget"
             else:
                 plan = plan_writes(schema, budget, WritePattern(schema.chains), stored_shard)
                 remedy = "pass lockstep=True if all chains advance together"
-            if stored is None:
-                store = create_trace(self._destination, schema, plan, remedy)
+            if existing:
+                session = self._resume(existing, schema, plan)
             else:
-                store = self._resume(stored, plan)
-        self._lockstep = lockstep
-        self._is_read_only = stored is not None and stored.unwritable is not None
-        self._pipeline = WriteQueue(store, plan, interval)
-        release = weakref.finalize(self, _release, self._pipeline, schema.draws, self._process)
-        release.atexit = False
+                session = create_trace(destination, schema, plan, remedy)
+        self._is_read_only = existing is not None and existing.unwritable is not None
+        self._attach(WriteQueue(session, plan, interval), lockstep=lockstep)
+        weakref.finalize(self, _release, self._queue, self._process).atexit = False
 
-    def _set_up(self, destination: Destination, schema: Schema) -> None:
-        self._destination, self._schema = destination, schema
+    def _attach(self, queue: WriteQueue, *, lockstep: bool) -> None:
+        self._queue, self._lockstep, self._process = queue, lockstep, os.getpid()
         self._appending = threading.Lock()
-        self._process = os.getpid()
-        self._lockstep = False
         self._warned_of: set[str] = set()
-        self.state: Any = None
-        """The state that this writer resumed from, if any."""
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
-        """The draws after warmup that each chain has: its next is appended there."""
-        return tuple(self._pipeline.staging.counts[False])
+        """How many draws after warmup each chain has, which is where its next is appended."""
+        return tuple(self._queue.buffers[Phase.SAMPLING].counts)
 
     @property
     def chain_warmup(self) -> tuple[int, ...]:
-        return tuple(self._pipeline.staging.counts[True]) or (0,) * self._schema.chains
+        """How many warmup draws each chain has."""
+        return tuple(self._queue.buffers[Phase.WARMUP].counts)
 
     @preserve_interrupts()
     def append(
@@ -114,56 +111,50 @@ class TraceWriter:
     ) -> None:
         """Add the next draws of every variable, as `posterior={...}, sample_stats={...}`.
 
-        With `chain=i` arrays lead with the draw axis, and with a range of chains, or None for
-        all, they lead with (chain, draw).
-        They may be reused once this returns. It blocks while the queue is full; after `timeout`
-        seconds it raises `BackpressureTimeout` instead, having taken none of the draws.
+        This blocks while the queue is full. The arrays may be reused once it returns.
+
+        Args:
+            chain: One chain, whose arrays lead with the draw axis. With a range of chains, or
+                None for all of them, the arrays lead with (chain, draw).
+            warmup: Store the draws in the `warmup_*` groups.
+            timeout: Raise `BackpressureTimeout` after this many seconds of blocking, having taken
+                none of the draws.
         """
         self._check_process()
-        chains = range(self._schema.chains)
-        if isinstance(chain, range):
-            if not chain or chain != chains[chain.start : chain.stop]:
-                raise InputError(f"chain must be consecutive chains of {chains}, not {chain}.")
-            chains, chain = chains[chain.start : chain.stop], None
-        elif chain is not None:
-            chain = whole_number("chain", chain, 0, len(chains) - 1)
-            chains = range(chain, chain + 1)
-        if self._lockstep and len(chains) < self._schema.chains:
-            raise InputError(
-                "With lockstep=True, each append needs all the chains. Leave out chain=, and pass "
-                "arrays that lead with (chain, draw), or create the writer without lockstep."
-            )
-        if warmup and not self._schema.warmup:
+        chains, phase = self._checked_chains(chain), Phase.WARMUP if warmup else Phase.SAMPLING
+        buffers = self._queue.buffers[phase]
+        if not buffers.arrays:
             raise InputError("The schema has no room for warmup. Create it with warmup=<draws>.")
-        lane = Lane(bool(warmup), chains)
         timeout = None if timeout is None else seconds("timeout", timeout)
-        values = self._checked(lane, groups, one_chain=chain is not None)
-        with self._appending if timeout is None else _within(timeout, self._appending):
-            self._check_room(lane, values)
-            self._warn_of_losses(lane, values)
-            self._pipeline.put(lane, values, timeout)
+        has_chain_axis = chain is None or isinstance(chain, range)
+        values = checked_values(buffers.arrays, groups, len(chains) if has_chain_axis else None)
+        with self._appending if timeout is None else _held_within(timeout, self._appending):
+            check_length(buffers.arrays, values, chains, buffers.counts)
+            warn_of_losses(buffers.arrays, values, self._warned_of)
+            self._queue.put(phase, chains, values, timeout)
 
-    def flush(self, state: Any = None) -> None:
-        """Commit now: when this returns, every appended draw survives a kill.
+    def flush(self, state: object = None) -> None:
+        """Commit now. When this returns, every appended draw survives a kill.
 
-        `state` is the sampler's own after those draws, as numbers, text and arrays in lists and
-        dicts. A writer that resumes the trace has it as `.state`.
+        `state` is the sampler's own state after those draws: numbers, text and arrays, in lists
+        and dicts. A writer that resumes the trace has it as `.state`.
         """
         self._check_process()
         if self._is_read_only:
             return
         with self._appending:
             if state is not None:
-                counts = self._pipeline.staging.group_counts()
-                parts = encode_state({"counts": counts, "state": state})
-                self._pipeline.call(lambda store: store.save(0, parts))
-            self._pipeline.commit()
+                self._queue.save_state(0, {"counts": self._queue.group_counts(), "state": state})
+            self._queue.commit()
 
     def finalize(self) -> Trace:
-        """End the run, as "complete" or, if draws are missing, "stopped". May be called again."""
+        """End the run and return the trace. It is safe to call this again.
+
+        The status is "complete", or "stopped" if some chain has fewer draws than the schema.
+        """
         self._check_process()
-        self._pipeline.close(_final_status(self._pipeline, self._schema.draws))
-        return running_trace(self._pipeline, self._destination)
+        self._queue.close(_final_status(self._queue))
+        return committed_trace(self._queue)
 
     def __enter__(self) -> Self:
         return self
@@ -172,126 +163,75 @@ class TraceWriter:
         if error is None:
             self.finalize()
         elif os.getpid() == self._process:
-            interrupted = not isinstance(error, Exception)
-            if interrupted:
-                cast(SupervisedSink, self._pipeline.store.sink).request_stop()
+            is_interrupt = not isinstance(error, Exception)
+            if is_interrupt:
+                cast(SupervisedSink, self._queue.session.sink).request_stop()
             with noted_on(error):
-                self._pipeline.close("stopped" if interrupted else "failed")
+                self._queue.close("stopped" if is_interrupt else "failed")
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise InputError(
-                f"This process is a fork of the one that opened {self._destination.target}, and "
-                "cannot write through its writer. Send the draws to that process, or give this "
-                "one a writer and a target of its own."
+                f"This process is a fork of the one that opened "
+                f"{self._queue.session.destination.target}, and cannot use its writer. Send the "
+                "draws to that process, or give this one a writer and a target of its own."
             )
 
-    def _warn_of_losses(self, lane: Lane, values: Mapping[str, NDArray[Any]]) -> None:
-        for array in self._pipeline.staging.arrays[lane.warmup]:
-            variable = array.path.removeprefix(WARMUP_PREFIX)
-            if variable in self._warned_of:
-                continue
-            if loss := describe_loss(array, values[array.path]):
-                warn(loss)
-                self._warned_of.add(variable)
+    def _checked_chains(self, chain: int | range | None) -> range:
+        """Return the chains that `append`'s argument names."""
+        every = chains = range(len(self._queue.buffers[Phase.SAMPLING].counts))
+        if isinstance(chain, range):
+            chains = every[chain.start : chain.stop]
+            if not chain or chain != chains:
+                raise InputError(f"chain must be consecutive chains within {every}, not {chain}.")
+        elif chain is not None:
+            chain = whole_number("chain", chain, 0, len(every) - 1)
+            chains = range(chain, chain + 1)
+        if self._lockstep and chains != every:
+            raise InputError(
+                "With lockstep=True, each append needs all the chains. Leave out chain=, and pass "
+                "arrays that lead with (chain, draw), or create the writer without lockstep."
+            )
+        return chains
 
-    def _resume(self, stored: ExistingTrace, plan: WritePlan) -> WriteSession:
-        manifest, draws = stored.manifest, self._schema.draws
-        if manifest.fingerprint:
-            stored.refuse(["it was made by tracekit.sample, which can resume it"])
-        stored.check_schema(self._schema, plan)
-        stored.require_checkpoint()
-        counts = manifest.counts
-        if (most := max(counts["posterior"])) > draws:
-            stored.refuse([f"it has {most:,} draws, and the schema has room for {draws:,}"])
-        if (saved := stored.load(0)) is not None:
+    def _resume(self, existing: ExistingTrace, schema: Schema, plan: WritePlan) -> WriteSession:
+        """Load the saved state, and reopen the trace at the draws that came before it."""
+        counts = stored = existing.manifest.counts
+        if existing.manifest.fingerprint:
+            existing.refuse(["it was made by tracekit.sample, so resume it with that"])
+        existing.check_schema(schema, plan)
+        existing.require_checkpoint()
+        if (most := max(stored["posterior"])) > schema.draws:
+            existing.refuse([f"it has {most:,} draws, but the schema has only {schema.draws:,}"])
+        is_finished = min(stored["posterior"]) == schema.draws
+        if (saved := existing.load(0)) is not None:
             self.state = saved["state"]
-            if min(counts["posterior"]) < draws:  # what came after the state will come again
+            if not is_finished:  # The sampler will make the draws after its state again.
                 counts = saved["counts"]
-        if stored.unwritable and min(counts["posterior"]) == draws:
-            return stored.hand_over(plan)
-        before, after = _total_draws(manifest.counts), _total_draws(counts)
-        if after < before and not stored.unwritable:
+        if existing.unwritable and is_finished:
+            return existing.keep_open()
+        existing.require_writable()
+        groups = stored.keys() & {"posterior", WARMUP_PREFIX + "posterior"}
+        before, after = (sum(sum(each[group]) for group in groups) for each in (stored, counts))
+        if after < before:
             warn(
-                f"{self._destination.target} has {before:,} draws, but its last state was saved "
+                f"{existing.destination.target} has {before:,} draws, but its last state was saved "
                 f"at {after:,}, so the {before - after:,} after that are taken back. To keep "
                 "them all next time, call flush(state=...) after the last append."
             )
-        return stored.reopen(self._schema, plan, counts)
-
-    def _checked(
-        self, lane: Lane, groups: Mapping[str, Any], *, one_chain: bool
-    ) -> dict[str, NDArray[Any]]:
-        expected: dict[str, dict[str, ArraySpec]] = {}
-        for array in self._pipeline.staging.arrays[lane.warmup]:
-            expected.setdefault(array.group.removeprefix(WARMUP_PREFIX), {})[array.label] = array
-        for group in groups.keys() - expected.keys():
-            if groups[group] is not None and mapping(group, groups[group]):
-                raise InputError(
-                    f"The schema has no group of draws {group!r}. {suggestion(group, expected)}"
-                )
-        values = {}
-        for group, arrays in expected.items():
-            given = mapping(group, groups.get(group))
-            for name in given.keys() - arrays.keys():
-                raise InputError(f"{group} has no variable {name!r}. {suggestion(name, arrays)}")
-            if missing := [name for name in arrays if name not in given]:
-                raise InputError(
-                    f"{group} lacks {listing(missing)}. Each append needs every variable."
-                )
-            for name, array in arrays.items():
-                values[array.path] = as_draws(
-                    array, given[name], None if one_chain else lane.chains
-                )
-        return values
-
-    def _check_room(self, lane: Lane, values: Mapping[str, NDArray[Any]]) -> None:
-        first, *others = self._pipeline.staging.arrays[lane.warmup]
-        draws = values[first.path].shape[1]
-        for other in others:
-            if values[other.path].shape[1] != draws:
-                raise InputError(
-                    f"{first.label!r} has {draws} draws but {other.label!r} has "
-                    f"{values[other.path].shape[1]}. Append the same number of each."
-                )
-        counts = self._pipeline.staging.counts[lane.warmup]
-        chain = max(lane.chains, key=counts.__getitem__)
-        if counts[chain] + draws > first.shape[1]:
-            kind = "warmup" if lane.warmup else "draws"
-            raise InputError(
-                f"Chain {chain} has {counts[chain]} of the schema's {kind}={first.shape[1]}, "
-                f"so {draws} more do not fit. Create the schema with room for them."
-            )
+        return existing.reopen(schema, plan, counts)
 
 
-def _total_draws(counts: Mapping[str, Sequence[int]]) -> int:
-    """Count the draws of all chains, with any warmup that is stored."""
-    return sum(counts["posterior"]) + sum(counts.get(WARMUP_PREFIX + "posterior", ()))
-
-
-def _final_status(pipeline: WriteQueue, draws: int) -> Status:
-    return "complete" if min(pipeline.staging.counts[False]) == draws else "stopped"
-
-
-def _release(pipeline: WriteQueue, draws: int, process: int) -> None:
-    """Finalize the trace of a writer that was dropped, which frees its lock."""
-    if os.getpid() != process or not pipeline.is_open:
-        return
-    pipeline.request_close(_final_status(pipeline, draws), finalize=True)
-    # The garbage collector may call this from anywhere, even from a thread that the sink needs.
-    if not threading.current_thread().name.startswith("tracekit-"):
-        pipeline.wait_until_closed(_RELEASE_TIMEOUT)
-    warnings.warn(
-        f"The writer of {pipeline.store.destination.target} was dropped without finalize(), so it "
-        "was finalized now, and any error went unseen. Use it in a with block.",
-        ResourceWarning,
-        stacklevel=1,
-    )
+def writer_into(queue: WriteQueue) -> TraceWriter:
+    """Return a writer that only appends to this queue. Its caller commits and closes the queue."""
+    writer = TraceWriter.__new__(TraceWriter)
+    writer._attach(queue, lockstep=False)
+    return writer
 
 
 @contextlib.contextmanager
 def noted_on(error: BaseException) -> Iterator[None]:
-    """For saving what came before `error`, without hiding that error behind another."""
+    """Turn a failure to save the draws before `error` into a note on it, so as not to hide it."""
     try:
         yield
     except SinkError as failure:
@@ -299,11 +239,33 @@ def noted_on(error: BaseException) -> Iterator[None]:
             error.add_note(str(failure))
 
 
+def _final_status(queue: WriteQueue) -> Status:
+    """Return "complete" if every chain has all its draws, and otherwise "stopped"."""
+    buffers = queue.buffers[Phase.SAMPLING]
+    return "complete" if min(buffers.counts) == buffers.arrays[0].shape[1] else "stopped"
+
+
+def _release(queue: WriteQueue, process: int) -> None:
+    """Finalize the trace of a writer that was dropped, which frees its lock."""
+    if os.getpid() != process or queue.is_closed:
+        return
+    queue.request_close(_final_status(queue))
+    # The garbage collector may call this from anywhere, even from a thread that the sink needs.
+    if not threading.current_thread().name.startswith("tracekit-"):
+        queue.wait_until_closed(_RELEASE_TIMEOUT)
+    warnings.warn(
+        f"The writer of {queue.session.destination.target} was dropped without finalize(), so it "
+        "was finalized now, and any error went unseen. Use it in a with block.",
+        ResourceWarning,
+        stacklevel=1,
+    )
+
+
 @contextlib.contextmanager
-def _within(timeout: float, lock: threading.Lock) -> Iterator[None]:
-    """Only where it is needed: unlike a plain `with`, Ctrl-C may leave the lock taken."""
+def _held_within(timeout: float, lock: threading.Lock) -> Iterator[None]:
+    """Hold a lock, or time out. Prefer a plain `with`, as Ctrl-C in here may leave it taken."""
     if not lock.acquire(timeout=timeout):
-        raise timed_out(timeout)
+        raise backpressure_timeout(timeout)
     try:
         yield
     finally:
