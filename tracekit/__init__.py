@@ -23,7 +23,7 @@ from tracekit.errors import (
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.format.manifest import Manifest
 from tracekit.integrations.pymc_backend import pymc_backend
-from tracekit.models.log_density import LogDensity
+from tracekit.models.frontends import LogDensity
 from tracekit.protocol import (
     ConcurrentSink,
     EditableSink,

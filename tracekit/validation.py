@@ -46,6 +46,15 @@ def real_between(name: str, value: object, low: float, high: float = math.inf) -
     return float(value)
 
 
+def check_model_args(value: object) -> None:
+    """Raise unless `model_args` is a tuple or a list."""
+    if not isinstance(value, tuple | list):
+        raise InputError(
+            f"model_args must be a tuple, not {type(value).__name__}. "
+            "Write model_args=(x,) for one argument, or use model_kwargs for a dict."
+        )
+
+
 def mapping(name: str, value: object) -> dict[str, Any]:
     """Return a copy of a mapping, or an empty dict for None. Raise for anything else."""
     if value is None:

@@ -9,10 +9,11 @@ from numpyro.infer import NUTS
 
 import tracekit
 from efficiency import funnel
-from tracekit.models.numpyro import Problem
+from tracekit.models.frontends import load_model
+from tracekit.models.interface import Call
 from tracekit.samplers.adaptation.metric import estimate_low_rank, initial_metric
 from tracekit.samplers.adaptation.warmup import swaps
-from tracekit.samplers.choices import choose
+from tracekit.samplers.choices import choose_settings
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 
 
@@ -106,7 +107,7 @@ def chosen(size=3, model=None, nuts=None, **options):
     given |= {"adaptation": "auto", "chain_method": "auto", "precision": None, **options}
     model, contents = model(normal) if model else normal, Contents(None, {}, {}, {})
     request = Request(model, (), {}, None, Settings(**given), Nuts(**nuts or {}), contents)
-    return choose(Problem(request)).adaptation
+    return choose_settings(load_model(model, Call((), {}), sampled=True), request).adaptation
 
 
 def test_auto_goes_by_the_models_size_and_the_settings():

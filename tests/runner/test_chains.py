@@ -11,7 +11,7 @@ import tracekit
 import workloads
 from support import assert_same_bits, environment, python
 from tracekit.run import memory
-from tracekit.samplers import engines, jax_sampler
+from tracekit.samplers import devices, jax_sampler
 
 
 def model():
@@ -49,16 +49,16 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
     used = python(
         """
         import json, sys, tracekit, test_chains
-        from tracekit.samplers.engines import Engine
+        from tracekit.samplers.devices import CompiledPrograms
 
-        used, advance = set(), Engine.advance
+        used, advance = set(), CompiledPrograms.advance
 
         def noting(*arguments):
             state, *rest = advance(*arguments)
             used.add(state.potential_energy.device.id)
             return state, *rest
 
-        Engine.advance = noting
+        CompiledPrograms.advance = noting
         options = {"chain_method": sys.argv[2], "chains": int(sys.argv[3]), "commit_interval": 0.05}
         kernel = test_chains.BarkerMH(test_chains.model)
         tracekit.sample(kernel, sys.argv[1], draws=200, warmup=40, **options)
@@ -83,15 +83,15 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
 def test_after_running_out_of_device_memory_the_run_continues_in_smaller_blocks(
     sample, alone, monkeypatch, place
 ):
-    usual, first = getattr(engines.Engine, place), []
+    usual, first = getattr(devices.CompiledPrograms, place), []
 
-    def failing(engine, *arguments):
-        first.append(engine)
-        if engine is first[0] and len(first) > 6:
+    def failing(compiled, *arguments):
+        first.append(compiled)
+        if compiled is first[0] and len(first) > 6:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return usual(engine, *arguments)
+        return usual(compiled, *arguments)
 
-    monkeypatch.setattr(engines.Engine, place, failing)
+    monkeypatch.setattr(devices.CompiledPrograms, place, failing)
     with pytest.warns(tracekit.TracekitWarning, match="smaller blocks"):
         trace = sample(model, chains=5, draws=300)
     assert first[-1].block == first[0].block // 2
@@ -102,21 +102,21 @@ def test_running_out_of_memory_in_the_smallest_block_ends_the_run_resumably(samp
     def failing(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(engines.Engine, "record", failing)
-    monkeypatch.setattr(engines.Engines, "shrink", lambda *_: False)
+    monkeypatch.setattr(devices.CompiledPrograms, "record", failing)
+    monkeypatch.setattr(jax_sampler.JaxSampler, "_shrink", lambda *_: False)
     with pytest.raises(tracekit.ModelError, match="Out of memory"):
         sample(model)
 
 
 @pytest.mark.slow
 def test_groups_are_as_large_as_the_devices_free_memory_allows(sample, monkeypatch):
-    needs, device_bytes = [], engines.Engine.device_bytes
+    needs, device_bytes = [], devices.CompiledPrograms.device_bytes
 
-    def noting(engine):
-        needs.append(device_bytes(engine))
+    def noting(compiled):
+        needs.append(device_bytes(compiled))
         return needs[-1]
 
-    monkeypatch.setattr(engines.Engine, "device_bytes", noting)
+    monkeypatch.setattr(devices.CompiledPrograms, "device_bytes", noting)
     monkeypatch.setattr(jax_sampler, "free_memory", lambda _: 1_400_000)
     trace = sample(model, chains=7, chain_method="vectorized", pool_adaptation=True)
     size = trace.settings["group_size"]

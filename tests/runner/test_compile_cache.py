@@ -3,7 +3,7 @@ import os
 import jax
 import pytest
 
-from tracekit.models.compile_cache import compile_cache
+from tracekit.models.compiling import compile_cache
 
 pytestmark = pytest.mark.both
 

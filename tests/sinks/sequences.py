@@ -70,7 +70,7 @@ class Machine(RuleBasedStateMachine):
         self.length, self.damaged, self.has_prior = 20, set(), False
 
     def teardown(self):
-        for writer in filter(None, [self.writer, *self.overtaken]):
+        for writer in filter(None, [self.writer, *(old for old, _ in self.overtaken)]):
             kill(writer)
         self.cleanup.close()
 
@@ -214,18 +214,18 @@ class Machine(RuleBasedStateMachine):
                 self.new_writer(overwrite=overwrite, resume=not overwrite)
             seen["second writer, refused"] += 1
             return
-        first = self.writer
+        first, length = self.writer, self.length
         with self.damage_may_stop("second writer, taking over"):
             if overwrite:
                 self.forget()
             self.writer = self.new_writer(overwrite=True) if overwrite else self.resume_writer()
-            self.overtaken.append(first)
+            self.overtaken.append((first, length))
 
     @precondition(lambda self: self.overtaken)
     @rule(chain=chains)
     def finish_an_overtaken_writer(self, chain):
-        old = self.overtaken.pop()
-        ids = list(itertools.islice(self.numbers, old._schema.draws - old.chain_draws[chain]))
+        old, length = self.overtaken.pop()
+        ids = list(itertools.islice(self.numbers, length - old.chain_draws[chain]))
         with pytest.raises(tracekit.SinkError, match="Another writer"), old:
             append(old, chain, ids)
         seen["overtaken writer, refused"] += 1

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from tracekit.models.replay import Replay
-    from tracekit.models.replay_program import GroupOutline, Program
+    from tracekit.models.replay_program import GroupOutline, ReplayProgram
 
 _GROUPS_OF_THE_RUN = ("posterior", "sample_stats", "observed_data", "constant_data")
 
@@ -56,7 +56,7 @@ def log_likelihood(
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
 
-    def compile_program(replay: "Replay") -> "Program":
+    def compile_program(replay: "Replay") -> "ReplayProgram":
         return replay.log_likelihood(names, budget.total, held_out=group != "log_likelihood")
 
     with analysis_context(trace := as_trace(trace), budget, progress, client) as context:
@@ -105,7 +105,7 @@ def _store_group(
     trace: Trace,
     group: str,
     call: ModelCall,
-    compile_program: Callable[["Replay"], "Program"],
+    compile_program: Callable[["Replay"], "ReplayProgram"],
     context: AnalysisContext,
 ) -> Trace:
     """Run a program at every draw of the latest commit, and add its results to the trace."""
@@ -113,7 +113,7 @@ def _store_group(
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
 
     @contextlib.contextmanager
-    def open_program() -> Iterator["Program"]:
+    def open_program() -> Iterator["ReplayProgram"]:
         with call.replaying(latest) as replay:
             yield compile_program(replay)
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracekit.errors import InputError, ModelError, warn
-from tracekit.models.frontends import is_pymc
-from tracekit.models.log_density import LogDensity
+from tracekit.models.frontends import LogDensity, is_pymc
 from tracekit.run.stopping import STOPPED
 from tracekit.validation import describe, listing, near_match, printable, suggestion
 

@@ -9,6 +9,8 @@ from tracekit.executors.interface import Opener, Part, Resource, Result, Task
 
 @dataclass(frozen=True)
 class _LocalTaskContext:
+    """The `TaskContext` of a task that runs on its caller's thread."""
+
     advance: Callable[[int], None]
     should_stop: Callable[[], bool]
 

@@ -73,7 +73,8 @@ def about_stored_shards(stored_shard: int) -> str:
     """Return the words that blame a resumed trace's shards for a large budget, if they are to."""
     if stored_shard <= MIN_SHARD_BYTES:
         return ""
-    return f", in shards of {format_size(stored_shard)} (convert makes them fit its own budget)"
+    size = format_size(stored_shard)
+    return f"the trace is in shards of {size}; convert makes them fit its own budget"
 
 
 def shard_bytes_for(budget: int) -> int:
@@ -88,10 +89,7 @@ def plan_writes(
 
     `stored_shard` is the size of the shards that the trace already has, if it is resumed.
     """
-    advice = ""
-    if stored_shard > MIN_SHARD_BYTES:
-        size = format_size(stored_shard)
-        advice = f"the trace is in shards of {size}; convert makes them fit its own budget"
+    advice = about_stored_shards(stored_shard)
     spare = _reserve_minimum(Budget(budget), schema, pattern, stored_shard).check(advice).free
     affordable = MIN_SHARD_BYTES + spare // _SINK_COPIES
     shard = max(min(shard_bytes_for(budget), affordable), stored_shard)

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pymc
 from numpy.typing import ArrayLike, DTypeLike
-from pymc.util import is_transformed_name
 from pytensor.tensor import TensorVariable
 
 from tracekit.format.stat_names import with_both_names
 from tracekit.models.pymc_labels import Labels
+from tracekit.models.pymc_private import is_transformed_name
 from tracekit.read.importers.stat_names import arviz_name
 from tracekit.read.trace import Trace
 from tracekit.schema import Schema, Variable

@@ -11,20 +11,19 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import pymc
-from pymc.backends.base import IBaseTrace
+from pymc.step_methods import CompoundStep
 from pytensor.tensor import TensorVariable
 
 from tracekit.errors import InputError, TargetError, warn
 from tracekit.integrations.pymc_recording import Point, Recording, RecordingOptions, RunSize, Stats
+from tracekit.models.pymc_private import IBaseTrace, ZarrTraceBase
 from tracekit.read.trace import Trace
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_ZarrTrace = getattr(pymc.backends, "_ZarrTraceBase", None) or pymc.backends.ZarrTrace
 
-
-class Backend(_ZarrTrace):  # type: ignore[misc, valid-type]
+class Backend(ZarrTraceBase):  # type: ignore[misc, valid-type]
     """Stores one run of PyMC's samplers. Only `sample` and `trace` are meant for users."""
 
     def __init__(self, options: RecordingOptions) -> None:
@@ -84,7 +83,7 @@ class Backend(_ZarrTrace):  # type: ignore[misc, valid-type]
         chains: int,
         draws: int,
         tune: int,
-        step: pymc.CompoundStep,
+        step: CompoundStep,
         model: pymc.Model,
         vars: Sequence[TensorVariable] | None,
         test_point: Point,

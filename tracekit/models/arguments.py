@@ -1,36 +1,50 @@
-"""A model's arguments, split into arrays passed at each call and values fixed at compile time."""
+"""Choosing which of a model's arrays are inputs of its programs, and which are compiled in.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+Arrays that are compiled in are copied, and slow compilation down. But a model that calls NumPy on
+its data, or takes a shape from their values, can run no other way.
+
+An input is also narrowed to 32 bits, and the model's NumPy arithmetic on it becomes JAX's. Large
+integers then wrap, and timestamps lose their differences. `passing_changes_nothing` detects that.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""A model's positional and keyword arguments."""
+from tracekit.models.interface import Call, Model, PyTree, fixed_key
+from tracekit.models.jax_private import SplitProgram
+
+Data = Sequence[np.ndarray | jax.Array]
+"""The arrays that are passed to a program."""
+
+ROUNDING = 32
+"""Floats count as equal within this many times their type's epsilon."""
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Arrays whose dtype is of one of `kinds` are passed; the rest is baked into the program."""
+    """A call in which the arrays of some `kinds` of dtype are passed, and the rest compiled in."""
 
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    call: Call
     kinds: str
 
-    def arrays(self) -> list[Any]:
-        found: list[Any] = []
+    def arrays(self) -> Data:
+        """Return the arrays that are passed."""
+        found: list[np.ndarray] = []
         self._replace(found.append)
         return found
 
-    def with_arrays(self, arrays: Sequence[Any]) -> Call:
+    def with_arrays(self, arrays: Data) -> Call:
+        """Return the call with other arrays, such as tracers, in place of those that are passed."""
         remaining = iter(arrays)
         return self._replace(lambda _: next(remaining))
 
-    def _replace(self, change: Callable[[Any], Any]) -> Call:
+    def _replace(self, change: Callable[[np.ndarray], object]) -> Call:
         # jax.tree would sort each dict, and a model may depend on the order of its items.
-        def visit(node: Any) -> Any:
+        def visit(node: PyTree) -> PyTree:
             if type(node) is dict:
                 return {key: visit(value) for key, value in node.items()}
             if type(node) in (list, tuple):
@@ -39,22 +53,68 @@ class Arguments:
                 return node._make(map(visit, node))
             return change(node) if self._is_passed(node) else node
 
-        return visit(tuple(self.args)), visit(dict(self.kwargs))
+        return Call(visit(tuple(self.call.args)), visit(dict(self.call.kwargs)))
 
-    def _is_passed(self, node: Any) -> bool:
+    def _is_passed(self, node: PyTree) -> bool:
         if type(node) not in (np.ndarray, np.memmap) and not isinstance(node, jax.Array):
             return False
         return isinstance(node.dtype, np.dtype) and node.dtype.kind in self.kinds and node.ndim > 0
 
 
-def ways_to_pass(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Arguments]:
-    """From passing every array to passing none.
-
-    Baked arrays slow compilation and are copied, but a model that calls NumPy on its data, or
-    takes a shape from its values, can run no other way. Index arrays are the usual reason.
-    """
-    passed = None
+def ways_to_pass(call: Call) -> Iterator[Arguments]:
+    """Yield the distinct ways to split a call: pass all arrays, only the floats, or none."""
+    previous = None
     for kinds in ("biufc", "fc", ""):
-        arguments = Arguments(args, kwargs, kinds)
-        if passed != (passed := len(arguments.arrays())):
+        arguments = Arguments(call, kinds)
+        if (count := len(arguments.arrays())) != previous:
             yield arguments
+        previous = count
+
+
+def passing_changes_nothing(model: Model, arguments: Arguments) -> bool:
+    """Return whether the model computes the same when these arrays are passed to it.
+
+    The model is traced both ways, and each trace is cut where values that follow from the data
+    alone first meet a latent site. If those values agree, and so do the operations after the cut,
+    then the two programs agree at every position.
+    """
+    arrays, key = arguments.arrays(), fixed_key()
+    if all(isinstance(array, jax.Array) for array in arrays):
+        return True
+    if not model.sites:
+        return False
+
+    def run(key: jax.Array, arrays: Data) -> list[object]:
+        return numbers_in(model.intermediates(key, arguments.with_arrays(arrays)))
+
+    fixed = SplitProgram.of(jax.make_jaxpr(lambda key: run(key, arrays))(key))
+    passed = SplitProgram.of(jax.make_jaxpr(run)(key, arrays))
+    if fixed.random_operations != passed.random_operations:
+        return False
+    if len(fixed.operands) != len(passed.operands):
+        return False
+    places = passed.computed_operands()
+    expected, found = fixed.evaluate(places, key), passed.evaluate(places, key, *arrays)
+    return all(map(_agree, map(np.asarray, expected), map(np.asarray, found)))
+
+
+def numbers_in(tree: PyTree) -> list[object]:
+    """Return those leaves of a tree that a traced function can return."""
+    kinds = jax.Array | np.ndarray | np.number | int | float
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, kinds)]
+
+
+def _agree(expected: np.ndarray, found: np.ndarray) -> bool:
+    """Return whether two arrays are equal, apart from the rounding of floats."""
+    if expected.shape != found.shape:
+        return False
+    if np.array_equal(expected, found, equal_nan=True):
+        return True
+    if found.dtype.kind != "f" or expected.dtype.kind != "f":
+        return False
+    # A value near zero is judged by the size of its row or column, whichever is smaller.
+    size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
+    means = [size.mean(axis, keepdims=True) for axis in range(size.ndim)]
+    typical = functools.reduce(np.minimum, means) if means else 0
+    tolerance = ROUNDING * np.finfo(expected.dtype).eps
+    return bool(np.allclose(found, expected, tolerance, tolerance * typical, equal_nan=True))

@@ -1,31 +1,43 @@
-"""A model with its arguments, for an analysis that runs it here or on a worker."""
+"""A model with its arguments, for an analysis that runs it here or on a worker.
 
-from collections.abc import Mapping, Sequence
+Importing this file imports no JAX.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tracekit.executors.remote import pack, unpack
+from tracekit.read.trace import Trace
+
+if TYPE_CHECKING:
+    from tracekit.models.replay import Replay
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    model: Any
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    coords: Mapping[str, Any] = field(default_factory=dict)
+    """What the user passed to an analysis as the model and its data. It can be pickled."""
+
+    model: object
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    coords: Mapping[str, object] = field(default_factory=dict)
     """The labels of new data."""
 
-    def replaying(self, trace: Any) -> Any:
+    def replaying(self, trace: Trace) -> AbstractContextManager["Replay"]:
+        """Return the context in which the model can be run at a trace's draws."""
         from tracekit.models.replay import replaying
 
-        return replaying(trace, self.model, self.args, self.kwargs, self.coords)
+        return replaying(trace, self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (pack((self.model, self.args, self.kwargs, self.coords)),)
+    def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
+        return _unpickle, (pack((self.model, self.args, self.kwargs, self.coords)),)
 
 
-def _arrive(packed: bytes) -> ModelCall:
-    from tracekit.models.replay import in_full_precision
+def _unpickle(packed: bytes) -> ModelCall:
+    """Rebuild a call in float64, or JAX would round its arrays as they are unpickled."""
+    import jax
 
-    with in_full_precision():  # or JAX would round its float64 arrays as they are unpickled
+    with jax.enable_x64(True):
         return ModelCall(*unpack(packed))

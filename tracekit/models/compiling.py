@@ -1,42 +1,132 @@
-"""Compiling, in a way that leaves the process no larger than XLA's own account of it."""
+"""Compiling a model's programs, with a cache on disk and without leaving garbage in memory."""
 
 import contextlib
 import gc
+import hashlib
 import os
+import platform
 import threading
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
+from tracekit.budget import MIB
 from tracekit.machine import release_free_memory
-from tracekit.models.compile_cache import compile_cache
+from tracekit.models.jax_private import (
+    CACHE_ENTRIES,
+    CACHE_WARNING,
+    LIBRARY_KERNELS_OPTION,
+    cache_in,
+)
 
-# The YNNPACK kernels for sums and products allocate at each call, unseen by memory_analysis().
-# That fragments glibc's heap: by over 500 MiB for 20,000 normals on one core.
-_LIBRARY_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
+MAX_CACHE_BYTES = 512 * MIB
 
-_TRACING = threading.RLock()  # NumPyro's handlers are one stack for all threads
+_TRACING = threading.RLock()  # NumPyro has one stack of handlers for all threads.
+
+
+class ProgramMemory(NamedTuple):
+    """The bytes that a compiled program needs on its device."""
+
+    scratch: int
+    results: int
 
 
 @contextlib.contextmanager
 def preparing() -> Iterator[None]:
-    """For tracing and compiling a model."""
+    """Return the context in which to trace and compile a model. One thread enters at a time."""
     with _TRACING, compile_cache():
         yield
-    gc.collect()  # tracing leaves cycles, which would pile up from call to call
+    gc.collect()  # Tracing leaves cycles, which would pile up from call to call.
     release_free_memory()
 
 
-def compile_program(lowered: Any, *, runs_once: bool = False) -> Any:
-    """Optimising a program that `runs_once` for each chain or commit takes longer than it saves."""
-    quick = {"xla_backend_optimization_level": 0} if runs_once else {}
-    users_choice = _LIBRARY_KERNELS in os.environ.get("XLA_FLAGS", "")
+def compile_program(lowered: jax.stages.Lowered, *, runs_once: bool = False) -> jax.stages.Compiled:
+    """Compile a program. One that `runs_once` for each chain or commit is not worth optimising."""
+    options: dict[str, str | int] = {"xla_backend_optimization_level": 0} if runs_once else {}
+    # YNNPACK's sums and products allocate at each call, unseen by memory_analysis(). That
+    # fragments glibc's heap, by over 500 MiB for 20,000 normals on one core.
+    is_users_choice = LIBRARY_KERNELS_OPTION in os.environ.get("XLA_FLAGS", "")
+    without_library = {} if is_users_choice else {LIBRARY_KERNELS_OPTION: ""}
     try:
-        compiled = lowered.compile(quick | ({} if users_choice else {_LIBRARY_KERNELS: ""}))
+        compiled = lowered.compile(options | without_library)
     except jax.errors.JaxRuntimeError as error:
-        if _LIBRARY_KERNELS not in str(error):
+        if LIBRARY_KERNELS_OPTION not in str(error):
             raise
-        compiled = lowered.compile(quick)  # a later XLA may drop the option
+        compiled = lowered.compile(options)  # A later XLA may drop the option.
     release_free_memory()
     return compiled
+
+
+def memory_of(program: jax.stages.Compiled) -> ProgramMemory:
+    """Return XLA's account of the memory that one call of a program takes."""
+    sizes = program.memory_analysis()
+    assert sizes is not None
+    return ProgramMemory(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
+
+
+def runs_on_cpu() -> bool:
+    """Return whether this thread's default device is the CPU."""
+    return all(device.platform == "cpu" for device in jax.random.key(0).devices())
+
+
+@contextlib.contextmanager
+def compile_cache() -> Iterator[None]:
+    """Use tracekit's folder as JAX's cache, unless the user has set one up or turned it off.
+
+    Warnings are shown when the block ends, except JAX's about the cache. Those mean that a kill
+    has cut an entry short. JAX would never replace it, so the cache is emptied.
+    """
+    config = jax.config.values
+    is_users = config["jax_compilation_cache_dir"] or not config["jax_enable_compilation_cache"]
+    if is_users or (folder := _cache_folder()) is None:
+        yield
+        return
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with cache_in(folder), warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", f".*{CACHE_WARNING}")
+            yield
+    finally:
+        others = [warning for warning in caught if CACHE_WARNING not in str(warning.message)]
+        for warning in others:
+            warnings.showwarning(
+                warning.message, warning.category, warning.filename, warning.lineno
+            )
+        with contextlib.suppress(OSError):  # Another process may be trimming it too.
+            _trim(folder, MAX_CACHE_BYTES if others == caught else 0)
+
+
+def processor(field: str = "model name") -> str:
+    """Return a field of /proc/cpuinfo, or the machine's architecture where there is none."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    values = (line.partition(":")[2].strip() for line in lines if line.startswith(field))
+    return next(values, platform.machine())
+
+
+def _cache_folder() -> Path | None:
+    """Make the cache's folder. Return None if the cache is off or cannot be written."""
+    chosen = os.environ.get("TRACEKIT_COMPILE_CACHE")
+    if chosen is not None and chosen.lower() in ("", "0", "off"):
+        return None
+    try:
+        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        # A home folder may be shared by machines that cannot run each other's code.
+        machine = hashlib.sha256((processor("flags") + processor("Features")).encode()).hexdigest()
+        folder = Path(chosen or Path(base, "tracekit", "compiled"), machine[:12])
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _trim(folder: Path, room: int) -> None:
+    """Delete empty entries, and the oldest ones beyond `room` bytes."""
+    entries = [(path, path.stat()) for path in folder.glob(CACHE_ENTRIES)]
+    for path, stat in sorted(entries, key=lambda entry: -entry[1].st_mtime):
+        room -= stat.st_size
+        if room < 0 or not stat.st_size:
+            path.unlink()

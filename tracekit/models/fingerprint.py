@@ -1,134 +1,106 @@
-"""What makes a run the same run: its settings, sites and data. `behaviour` adds the model."""
+"""Digests of a model's data, labels and results, which show whether it has changed since a run."""
 
-import functools
 import hashlib
-import inspect
+import math
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer.mcmc import MCMCKernel
 
+from tracekit.format.fingerprint import site_entry
 from tracekit.format.manifest import Manifest
-from tracekit.models.compile_cache import processor
-from tracekit.models.numpyro import Problem
+from tracekit.models.interface import Model, PyTree
 
-_AS_IN_SAMPLE = {"target_accept_prob": "target_accept"}
 _HASHED_AT_ONCE = 2**16
 
-RUNNER_VERSION = 2
-"""It rises when the same call would give other draws. The first release stored none, and is 1."""
+
+class Tolerances(NamedTuple):
+    """How far two checksums of the same values may differ, relative to the values' norm."""
+
+    same_program: float
+    other_cores: float
+    """With another number of cores or another program, which may split sums differently."""
+    other_machine: float
+    """With other hardware or libraries."""
 
 
-def describe_run(problem: Problem) -> dict[str, Any]:
-    """The settings that are stored with the trace, and that `Trace.settings` shows."""
-    request = problem.request
-    libraries = dict.fromkeys((problem.library, "numpyro", "jax", "jaxlib"))
-    record = {
-        **vars(request.settings),
-        "precision": jnp.result_type(float).name,
-        "kernel": type(problem.kernel).__name__,
-        "device": problem.key.device.device_kind,
-        "processor": processor(),
-        "versions": {name: version(name) for name in libraries},
-        "runner_version": RUNNER_VERSION,
-    }
-    if problem.kernel is not request.model:
-        nuts = vars(request.nuts)
-        plain = [name for name in nuts if name not in ("inverse_mass_matrix", "init_strategy")]
-        record |= {name: nuts[name] for name in plain}
-    return record
+def tolerances() -> Tolerances:
+    """Return the tolerances for JAX's present precision."""
+    if jnp.result_type(float) == "float64":
+        return Tolerances(1e-12, 1e-9, 1e-6)
+    return Tolerances(1e-6, 1e-4, 1e-2)
 
 
-def fingerprint(problem: Problem) -> dict[str, Any]:
-    given = problem.request.initial_values
-    starts = [problem.initial_values(chain) for chain in range(len(given or ()))]
+def model_fingerprint(model: Model) -> dict[str, Mapping[str, str | None]]:
+    """Return the entries of a run's fingerprint that describe its model."""
     return {
-        "settings": {**_kernel_settings(problem.kernel), "initial_values": _digest(starts)},
-        "sites": {
-            name: f"{site.kind} of shape {site.shape}" for name, site in problem.sites.items()
-        },
-        "data": data_digests(problem),
-        "labels": label_digests(problem),
+        "sites": {name: site_entry(site.kind, site.shape) for name, site in model.sites.items()},
+        "data": {name: digest(value) for name, value in model.data().items()},
+        "labels": label_digests(model),
     }
 
 
-def data_digests(problem: Problem) -> dict[str, str | None]:
-    return {name: _digest(value) for name, value in problem.data().items()}
-
-
-def label_digests(problem: Problem) -> dict[str, str]:
+def label_digests(model: Model) -> dict[str, str]:
     """Digest the labels that the model itself holds, which `sample(coords=...)` may override."""
     return {
         dim: hashlib.sha256(repr(list(map(str, labels))).encode()).hexdigest()[:16]
-        for dim, labels in problem.coords.items()
+        for dim, labels in model.coords.items()
     }
 
 
-def changed_data(stored: Manifest, problem: Problem) -> list[str]:
-    """Name the arrays that the model is given now, and that the run was given other values of."""
-    was = stored.fingerprint.get("data", {})
-    return [n for n, now in data_digests(problem).items() if now not in (None, was.get(n, now))]
+def changed_data(stored: Manifest, model: Model) -> list[str]:
+    """Return the names of the model's arrays that had other values in the stored run."""
+    was, now = stored.fingerprint.get("data", {}), model_fingerprint(model)["data"]
+    return [name for name in now if now[name] is not None and was.get(name, now[name]) != now[name]]
 
 
-def _kernel_settings(kernel: Any) -> dict[str, Any]:
-    """What its constructor was given, as far as it keeps that under the same names."""
-    settings: dict[str, Any] = {}
-    for name in inspect.signature(type(kernel).__init__).parameters:
-        value = vars(kernel).get(f"_{name}", vars(kernel).get(name))
-        if isinstance(value, MCMCKernel):
-            settings |= {name: type(value).__name__, **_kernel_settings(value)}
-        elif name == "init_strategy":
-            settings[name] = _strategy(value)
-        elif not callable(value):
-            settings[_AS_IN_SAMPLE.get(name, name)] = str(_setting(value))
-    return settings
+def digest(value: object) -> str | None:
+    """Hash the numbers in a value, in JAX's precision. Return None if it has no numbers.
 
-
-def _setting(value: Any) -> Any:
-    """In a form that is the same in every process."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, MCMCKernel):
-        return [type(value).__name__, _kernel_settings(value)]
-    if isinstance(value, list | tuple):
-        return [_setting(item) for item in value]
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if value is None or isinstance(value, int | float | str) else _digest(value)
-
-
-def _strategy(strategy: Any) -> str:
-    if not isinstance(strategy, functools.partial):
-        return str(getattr(strategy, "__name__", type(strategy).__name__))
-    # init_to_median and init_to_median() are one strategy.
-    defaults = inspect.signature(strategy.func).parameters
-    given = {
-        name: value
-        for name, value in strategy.keywords.items()
-        if name not in defaults or _digest(value) != _digest(defaults[name].default)
-    }
-    return _strategy(strategy.func) + (_digest(given) or "")
-
-
-def _digest(value: Any) -> str | None:
-    """Of the numbers in `value`, as the run sees them. Text may be a path, so it does not count."""
-    digest, empty = hashlib.sha256(), True
-    for array in _arrays(value):
-        empty = False
-        digest.update(repr(array.shape).encode())
+    Text does not count, because it may be the path of a file that has moved.
+    """
+    hashed, is_empty = hashlib.sha256(), True
+    for array in _arrays_in(value):
+        is_empty = False
+        hashed.update(repr(array.shape).encode())
         seen = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "fc" else None
         for start in range(0, array.size, _HASHED_AT_ONCE):
             with np.errstate(over="ignore"):
                 part = array.flat[start : start + _HASHED_AT_ONCE].astype(seen or array.dtype)
-            digest.update(part.astype("<c16" if array.dtype.kind == "c" else "<f8").tobytes())
-    return None if empty else "#" + digest.hexdigest()[:16]
+            hashed.update(part.astype("<c16" if array.dtype.kind == "c" else "<f8").tobytes())
+    return None if is_empty else "#" + hashed.hexdigest()[:16]
 
 
-def _arrays(value: Any) -> Iterator[Any]:
+def checksum(values: jax.Array) -> jax.Array:
+    """Reduce values to a sum with scrambled signs, their norm, and how many are not finite.
+
+    Unlike a digest, it survives rounding. In a plain sum, one changed datum among a million would
+    be lost.
+    """
+    values = jnp.ravel(values)
+    values = (values.real + values.imag if jnp.iscomplexobj(values) else values).astype(float)
+    finite = jnp.isfinite(values)
+    values = jnp.where(finite, values, 0)
+    scrambled = jnp.arange(values.size, dtype="uint32") * np.uint32(2654435761)
+    scrambled = (scrambled ^ (scrambled >> 15)) * np.uint32(2246822519) >> 24
+    weights = (1 + (scrambled >> 1) / 128) * (1 - 2 * (scrambled & 1).astype(float))
+    return jnp.stack([(weights * values).sum(), jnp.sqrt((values**2).sum()), (~finite).sum()])
+
+
+def checksums_agree(old: np.ndarray, new: np.ndarray, tolerance: float, floor: float) -> bool:
+    """Return whether two checksums differ by at most `tolerance` times the norm plus `floor`."""
+    (_, old_norm, old_not_finite), (_, new_norm, new_not_finite) = old, new
+    if old_not_finite != new_not_finite:
+        return False
+    if not math.isfinite(old_norm):  # The norm overflowed, which leaves nothing to compare.
+        return not math.isfinite(new_norm)
+    return bool(np.abs(old[:2] - new[:2]).max() <= tolerance * (old_norm + floor))
+
+
+def _arrays_in(value: PyTree) -> Iterator[np.ndarray]:
+    """Yield the numeric arrays in a value, looking inside dicts, tables, lists and tuples."""
     if isinstance(value, list | tuple | int | float | complex) or hasattr(value, "__array__"):
         try:
             if (array := np.asarray(value)).dtype.kind in "biufc":
@@ -138,7 +110,7 @@ def _arrays(value: Any) -> Iterator[Any]:
             pass
     if isinstance(value, Mapping) or hasattr(value, "columns"):
         for key in sorted(value if isinstance(value, Mapping) else value.columns, key=str):
-            yield from _arrays(value[key])
+            yield from _arrays_in(value[key])
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _arrays(item)
+            yield from _arrays_in(item)

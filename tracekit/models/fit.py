@@ -1,79 +1,146 @@
-"""How the model that is given for a log likelihood differs from the one that was fitted."""
+"""Comparing the model that an analysis is given with the one that was fitted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
+import pandas as pd
 
+from tracekit.errors import ModelError, warn
 from tracekit.format.checkpoint import load_state
+from tracekit.format.coords import as_stored
+from tracekit.format.fingerprint import digest_key, position_key, site_kind
 from tracekit.format.run_record import PROBES_ENTRY, sampled_sites
-from tracekit.models.arguments import Arguments
+from tracekit.models.arguments import Arguments, Data
 from tracekit.models.compiling import compile_program
-from tracekit.models.fingerprint import changed_data
-from tracekit.models.numpyro import Problem
+from tracekit.models.fingerprint import (
+    changed_data,
+    checksum,
+    checksums_agree,
+    label_digests,
+    tolerances,
+)
+from tracekit.models.interface import Model, Values, fixed_key
 from tracekit.read.trace import Trace, view_of
-from tracekit.samplers.checksum import digest, is_alike_elsewhere
 from tracekit.validation import listing
 
 
-def lacking_latents(trace: Trace, problem: Problem) -> list[str]:
-    """Describe the sites that the run sampled and the model does not."""
-    lacking = [
-        name for name in sampled_sites(view_of(trace).manifest) if name not in problem.latents
-    ]
-    return [f"it lacks the latent {listing(lacking)}"] if lacking else []
+def fitted_kinds(trace: Trace) -> dict[str, str]:
+    """Return the kind that each site had in the run. It is empty for another library's trace."""
+    sites = view_of(trace).manifest.fingerprint.get("sites", {})
+    return {name: site_kind(entry) for name, entry in sites.items()}
 
 
-def other_data(trace: Trace, problem: Problem, names: Sequence[str]) -> list[str]:
+def differences_from_fit(
+    trace: Trace, model: Model, arguments: Arguments, names: Sequence[str], *, held_out: bool
+) -> list[str]:
+    """Describe how these observed sites are not those of the fit. `held_out` data may differ."""
+    lacking = [name for name in sampled_sites(view_of(trace).manifest) if name not in model.latents]
+    found = [f"it lacks the latent {listing(lacking)}"] if lacking else []
+    if other_data := _other_data(trace, model, names):
+        return found if held_out else found + other_data
+    return found or _other_likelihoods(trace, model, arguments, names)
+
+
+def _other_data(trace: Trace, model: Model, names: Sequence[str]) -> list[str]:
     """Describe the arguments, or else the observations of these sites, that are not the fit's."""
-    if changed := changed_data(view_of(trace).manifest, problem):
+    if changed := changed_data(view_of(trace).manifest, model):
         return [f"the data in {listing(changed)} differ"]
     stored = trace.observed_data if "observed_data" in view_of(trace).own_groups else {}
-    changed = [
-        name
-        for name in names
-        if name in stored
-        and (given := problem.sites[name].value) is not None
-        and not _same_observations(stored[name].values, np.asarray(given))
-    ]
+    for name in names:
+        if name not in stored or model.sites[name].value is None:
+            continue
+        # Another library may have stored a scalar with an axis, or the values in float32.
+        was, now = stored[name].values.ravel(), np.ravel(model.sites[name].value)
+        if was.size != now.size or not np.allclose(was, now, rtol=1e-5, atol=0, equal_nan=True):
+            changed.append(name)
     return [f"the data observed at {listing(changed)} differ"] if changed else []
 
 
-def other_likelihoods(
-    trace: Trace, problem: Problem, arguments: Arguments, names: Sequence[str]
+def _other_likelihoods(
+    trace: Trace, model: Model, arguments: Arguments, names: Sequence[str]
 ) -> list[str]:
     """Describe the sites whose density is not what the run recorded at its probed positions."""
-    manifest = view_of(trace).manifest
-    if problem.library not in manifest.run.get("versions", ()):
+    manifest, kinds = view_of(trace).manifest, fitted_kinds(trace)
+    if model.library not in manifest.run.get("versions", ()):
         return []
-    fitted = manifest.fingerprint.get("sites", {})
-    if new := [name for name in names if not fitted.get(name, "").startswith("observed")]:
+    if new := [name for name in names if kinds.get(name) != "observed"]:
         return [f"the fit did not observe {listing(new)}"]
-    # A checkpoint names a position's arrays by their paths, such as "['scale']".
-    paths = {name: f"[{name!r}]" for name in problem.names("continuous", "discrete")}
+    keys = {name: position_key(name) for name in model.names("continuous", "discrete")}
     probes = load_state(manifest, PROBES_ENTRY, view_of(trace).source.read_region) or []
-    if not probes or probes[0]["position"].keys() != set(paths.values()):
-        return []  # such as after HMCECS, whose positions include a subsample
+    if not probes or probes[0]["position"].keys() != set(keys.values()):
+        return []  # The positions of HMCECS, for one, include a subsample.
 
-    def digests(position: dict[str, jax.Array], arrays: list[jax.Array]) -> dict[str, jax.Array]:
-        densities = problem.observed_densities(names, position, arguments.with_arrays(arrays))
-        return {name: digest(densities[name]) for name in names}
+    def checksums(position: Values, data: Data) -> Values:
+        call = arguments.with_arrays(data)
+        terms = model.log_density_terms(model.values(position, call, fixed_key()), call, names)
+        return {name: checksum(terms[name]) for name in names}
 
-    positions = [{name: p["position"][path] for name, path in paths.items()} for p in probes]
-    arrays = arguments.arrays()
-    program = compile_program(jax.jit(digests).lower(positions[0], arrays), runs_once=True)
-    changed = {
-        name
-        for probe, position in zip(probes, positions, strict=True)
-        for name, now in jax.device_get(program(position, arrays)).items()
-        if (was := probe["digests"].get(f"the density of {name!r}")) is not None
-        and not is_alike_elsewhere(was, now)
-    }
+    positions = [{name: probe["position"][key] for name, key in keys.items()} for probe in probes]
+    data = arguments.arrays()
+    program = compile_program(jax.jit(checksums).lower(positions[0], data), runs_once=True)
+    changed = set()
+    for probe, position in zip(probes, positions, strict=True):
+        for name, now in jax.device_get(program(position, data)).items():
+            was = probe["digests"].get(digest_key("density", name))
+            if was is not None and not checksums_agree(was, now, tolerances().other_cores, floor=1):
+                changed.add(name)
     return [f"the likelihood of {listing(sorted(changed))} differs"] if changed else []
 
 
-def _same_observations(stored: np.ndarray, given: np.ndarray) -> bool:
-    """Another library may have stored a scalar with an axis, or the values in float32."""
-    if stored.size != given.size:
-        return False
-    return bool(np.allclose(stored.ravel(), given.ravel(), rtol=1e-5, atol=0, equal_nan=True))
+class LabelMatcher:
+    """Matches a latent site's stored draws to the model by label, where its labels have changed.
+
+    The labels are the model's own, or else the caller's `coords`.
+    """
+
+    def __init__(
+        self, trace: Trace, model: Model, coords: Mapping[str, object], *, same_data: bool
+    ) -> None:
+        self._trace, self._model, self._coords = trace, model, coords
+        fingerprint = view_of(trace).manifest.fingerprint
+        fitted = fingerprint.get("labels", {})
+        self._unchanged = {d for d, now in label_digests(model).items() if fitted.get(d) == now}
+        # The first release did not record the model's labels, so it may have stored others.
+        self._may_be_renamed = bool(fingerprint) and "labels" not in fingerprint and same_data
+
+    def flat_indexes(self, name: str) -> np.ndarray | None:
+        """Return where each of a site's values lies in a stored draw, or None for as stored."""
+        stored = self._trace.posterior[name]
+        shape = stored.shape[2:]
+        own_dims = [*self._model.sites[name].dims, *[None] * len(shape)]
+        axes = [
+            self._indexes(name, str(dim), own)
+            for dim, own in zip(stored.dims[2:], own_dims, strict=False)
+        ]
+        if all(axis is None for axis in axes):
+            return None
+        every = [np.arange(n) if at is None else at for at, n in zip(axes, shape, strict=True)]
+        return np.asarray(np.ravel_multi_index(np.ix_(*every), shape))
+
+    def _indexes(self, name: str, dim: str, own_dim: str | None) -> np.ndarray | None:
+        is_models = own_dim in self._model.coords
+        if own_dim in self._unchanged or not (is_models or dim in self._coords):
+            return None
+        given = self._model.coords[str(own_dim)] if is_models else self._coords[dim]
+        labels, stored = as_stored(dim, given), self._trace.posterior.indexes[dim]
+        if stored.tolist() == labels.tolist():
+            return None
+        if stored.is_unique:
+            indexes: np.ndarray = stored.get_indexer(labels)
+            if (indexes >= 0).all():
+                return indexes
+            if isinstance(stored, pd.RangeIndex):  # The fit had no labels to go by.
+                return None
+            fault = f"has no draws for {listing(labels[indexes < 0].tolist())} of {dim!r}"
+            is_fatal = is_models and not (self._may_be_renamed and (indexes < 0).all())
+        else:
+            fault, is_fatal = f"has repeated labels of {dim!r}", is_models
+        advice = "Use the labels of the fit, and give any new groups a site of their own."
+        if is_fatal:
+            raise ModelError(f"The stored site {name!r} {fault}. {advice}")
+        warn(
+            f"The stored site {name!r} {fault}, so its draws are taken in their stored order. "
+            f"{advice}"
+        )
+        return None

@@ -1,44 +1,70 @@
-"""Models that are not NumPyro's, each as a `Problem` that the runner can take."""
+"""The kinds of model that a user may pass, and the `Model` for each.
+
+Importing this file imports no JAX. A new front end gets a branch in `load_model`.
+"""
 
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tracekit.models.log_density import LogDensity
-from tracekit.samplers.settings import Request
+from tracekit.errors import InputError
 
 if TYPE_CHECKING:
-    from tracekit.models.numpyro import Problem
+    from tracekit.models.interface import Call, Model
 
 
-def is_pymc(model: Any) -> bool:
-    core = sys.modules.get("pymc.model.core")  # whoever has such a model has imported it
+@dataclass(frozen=True, eq=False)
+class LogDensity:
+    """Any JAX log density, to pass to `sample` in place of a model.
+
+    Args:
+        fn: `fn(position, *model_args, **model_kwargs)` gives the log density, up to a constant.
+        initial: A pytree of real arrays, which is where every chain starts. Its leaves are stored
+            under their paths, such as "prior.scale"; a bare array is "x".
+        derived: Called like `fn`, it gives a dict of further values to store.
+    """
+
+    fn: Callable[..., Any]
+    initial: Any
+    derived: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn) or not (self.derived is None or callable(self.derived)):
+            raise InputError(
+                "LogDensity takes a function of the position, the first position, and optionally "
+                "a function that gives derived values, in that order."
+            )
+
+
+def is_pymc(model: object) -> bool:
+    """Return whether this is a PyMC model, without importing PyMC."""
+    core = sys.modules.get("pymc.model.core")
     return core is not None and isinstance(model, getattr(core, "BaseModel", core.Model))
 
 
-def problem_for(request: Request, *, sampled: bool = True) -> "Problem":
-    if is_pymc(request.model):
-        from tracekit.models.pymc import PyMCProblem
+def load_model(
+    model: object, call: "Call", *, sampled: bool, init_strategy: object = None
+) -> "Model":
+    """Return the `Model` for what the user passed.
 
-        return PyMCProblem(request, sampled=sampled)
-    if isinstance(request.model, LogDensity):
-        from tracekit.models.density import DensityProblem
-
-        return DensityProblem(request, sampled=sampled)
-    from tracekit.models.numpyro import Problem
-
-    return Problem(request, sampled=sampled)
-
-
-def own_precision(model: Any) -> str | None:
-    """A PyMC model is built in one; others take JAX's."""
-    return str(sys.modules["pytensor"].config.floatX) if is_pymc(model) else None
-
-
-def advice_for(model: Any) -> str:
-    """What to do when a model cannot be prepared."""
+    Unless it is to be `sampled`, it is only evaluated at stored draws, and may have any sites.
+    """
+    if init_strategy is not None and (is_pymc(model) or isinstance(model, LogDensity)):
+        raise InputError("init_strategy is for NumPyro models. Give initial_values instead.")
     if is_pymc(model):
-        return (
-            "If JAX cannot run this model, use PyMC's own samplers: "
-            "pm.sample(trace=tracekit.pymc_backend(target))."
-        )
-    return "Check the model and its arguments."
+        from tracekit.models.pymc import PyMCModel
+
+        return PyMCModel(model, call, sampled=sampled)
+    if isinstance(model, LogDensity):
+        from tracekit.models.logdensity import LogDensityModel
+
+        return LogDensityModel(model, call)
+    from tracekit.models.numpyro import load_numpyro
+
+    return load_numpyro(model, call, sampled=sampled, init_strategy=init_strategy)
+
+
+def own_precision(model: object) -> str | None:
+    """Return the precision that a PyMC model is built in, or None for a model that takes JAX's."""
+    return str(sys.modules["pytensor"].config.floatX) if is_pymc(model) else None

@@ -1,228 +1,248 @@
-"""A kernel with its model and data: where a chain starts, and what a position means."""
+"""The `Model` for a NumPyro model, or for the model inside one of NumPyro's kernels."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib.util
-import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from numpyro import handlers
-from numpyro.infer import HMC, SA, BarkerMH
+from jax.typing import ArrayLike
+from numpyro import handlers, validation_enabled
+from numpyro.infer import init_to_uniform
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.primitives import Message
 
 from tracekit.errors import InputError, ModelError
-from tracekit.models import rerun
-from tracekit.models.arguments import Call
-from tracekit.models.numpyro_private import compute_log_probs, constrain_fn, initialize_model
-from tracekit.models.sites import Kind, Site, find_sites
-from tracekit.samplers.kernels import init_strategy, make_kernel
-from tracekit.samplers.settings import Request, Settings
-from tracekit.validation import describe, listing, suggestion
+from tracekit.models import numpyro_private
+from tracekit.models.interface import (
+    Call,
+    HostValues,
+    Model,
+    Predictor,
+    PyTree,
+    Start,
+    Values,
+    fixed_key,
+    initial_array,
+    named_arguments,
+)
+from tracekit.models.numpyro_private import ModelFunction, kernel_option
+from tracekit.models.numpyro_sites import (
+    AllRows,
+    DefaultKey,
+    Unobserved,
+    find_sites,
+    prototype_trace,
+)
+from tracekit.validation import listing
 
-Draw = Callable[[Mapping[str, Any], np.random.SeedSequence], dict[str, Any]]
-"""Makes one draw of some sites with NumPy, from their distributions' parameters and a seed."""
+
+def load_numpyro(
+    model: ModelFunction | MCMCKernel, call: Call, *, sampled: bool, init_strategy: object
+) -> Model:
+    """Return the `Model` for a model function or a kernel, and refuse anything else."""
+    forward_mode = False
+    if isinstance(model, MCMCKernel):
+        if getattr(model, "model", None) is None:
+            if not sampled:
+                raise InputError("This kernel has no model, so no observed sites. Pass the model.")
+            return KernelWithoutModel(model, call)
+        init_strategy = kernel_option(model, "init_strategy")
+        forward_mode = bool(kernel_option(model, "forward_mode_differentiation"))
+        model = model.model
+    elif not callable(model) or isinstance(model, type):
+        hint = " Pass its kernel: mcmc.sampler." if hasattr(model, "sampler") else ""
+        raise InputError(
+            "The model must be a NumPyro model (a function), an MCMCKernel such as NUTS(model), "
+            f"a PyMC model or a tracekit.LogDensity, not {type(model).__name__}.{hint}"
+        )
+    return NumPyroModel(
+        model, call, sampled=sampled, init_strategy=init_strategy, forward_mode=forward_mode
+    )
 
 
-class Problem:
-    """For NumPyro's models and kernels. Those in `frontends` extend it to others."""
+class NumPyroModel(Model):
+    """Runs the user's function under NumPyro's handlers. `Model` documents the methods."""
 
     library = "numpyro"
 
-    def __init__(self, request: Request, *, sampled: bool = True) -> None:
-        """Unless it is to be `sampled`, any kind of site will do."""
-        self.request = request
-        self.kernel = make_kernel(request.model, request.nuts)
-        self.model: Any = getattr(self.kernel, "model", None)
-        self.seed = seed_words(request.settings.seed)
-        # For all but the chains themselves, so that no compiled program depends on the seed.
-        self.key: Any = jax.random.key(0)
-        self.sites: dict[str, Site] = {}
-        self.hidden: Collection[str] = ()
-        """Sites that the user never named, and that are not stored."""
-        self.coords: Mapping[str, Any] = {}
-        """The labels that the model itself holds."""
-        if self.model is not None:
-            if not sampled:
-                self.model = rerun.AllRows(self.model)
-            self.sites = find_sites(self.model, request.args, request.kwargs, self.key)
-            if sampled:
-                self._check_latents()
-        if sampled:
-            self._check_initial_values()
-
-    def settle(self, settings: Settings) -> None:
-        self.request = dataclasses.replace(self.request, settings=settings)
-
-    def names(self, *kinds: Kind) -> list[str]:
-        return [name for name, site in self.sites.items() if site.kind in kinds]
-
-    @property
-    def latents(self) -> list[str]:
-        """The stored values that all others follow from."""
-        return self.names("continuous", "discrete")
-
-    def data(self) -> dict[str, Any]:
-        return named_arguments(
-            getattr(self.kernel, "model", None), self.request.args, self.request.kwargs
-        )
-
-    def log_likelihoods(
-        self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
-    ) -> dict[str, Any]:
-        if summed := self.names("enumerated"):
+    def __init__(
+        self,
+        function: ModelFunction,
+        call: Call,
+        *,
+        sampled: bool,
+        init_strategy: PyTree = None,
+        forward_mode: bool = False,
+    ) -> None:
+        super().__init__(call)
+        self._data = named_arguments(function, call)
+        self._init_strategy, self._forward_mode = init_strategy or init_to_uniform, forward_mode
+        function = function if sampled else AllRows(function)
+        self.sites = find_sites(function, call)
+        self._params = {name: self.sites[name].value for name in self.names("param")}
+        self._function = handlers.substitute(function, self._params) if self._params else function
+        if sampled and not self.latents:
             raise ModelError(
-                f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
-                "likelihood. Write the mixture as one distribution, such as MixtureSameFamily."
-            )
-        return rerun.log_likelihoods(self.model, names, latents, call, key)
-
-    def predictions(
-        self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
-    ) -> dict[str, Any]:
-        model = rerun.Unobserved(self.model, self.names("observed"))
-        return rerun.values_of(model, names, latents, call, key)
-
-    def simulator(self, names: Sequence[str], latents: Collection[str]) -> Draw | None:
-        """Return what draws from the result of `predictions`, if that is not yet the draws."""
-        return None
-
-    def run_without_drawing(self, latents: Mapping[str, Any], call: Call) -> None:
-        """Run the model's own code once, so that its operations can be checked."""
-        rerun.run_without_drawing(self.model, latents, call, self.key)
-
-    def observed_densities(
-        self, names: Sequence[str], position: Mapping[str, Any], call: Call
-    ) -> dict[str, Any]:
-        """Return these sites' terms of the log density, at a position of the sampler's."""
-        model = handlers.seed(rerun.DefaultKey(self.model), self.key)
-        latents = self._constrained(position, call)
-        terms, _ = compute_log_probs(model, *call, latents, sum_log_prob=False)
-        return {name: terms[name] for name in names}
-
-    @contextlib.contextmanager
-    def params_held(self) -> Iterator[None]:
-        """MCMC leaves `numpyro.param` sites as they start. Every program must see one value."""
-        held = {name: self.sites[name].value for name in self.names("param")}
-        with handlers.substitute(data=held) if held else contextlib.nullcontext():
-            yield
-
-    def initial_values(self, chain: int) -> dict[str, Any]:
-        if self.request.initial_values is None:
-            return {}
-        given = self.request.initial_values[min(chain, self.request.settings.chains - 1)]
-        return {name: self._initial_value(name, value) for name, value in given.items()}
-
-    def starting_point(self, chain: int) -> dict[str, Any]:
-        """What `strategy` and `start` are given for this chain."""
-        return self.initial_values(chain)
-
-    def strategy(self, given: Mapping[str, Any]) -> Any:
-        return functools.partial(_start_at, given=given, otherwise=init_strategy(self.kernel))
-
-    def start(
-        self, kernel: Any, seed: Any, chain: Any, given: Mapping[str, Any], call: Call
-    ) -> Any:
-        """A chain's first state. Its key depends on its number, not on how many there are."""
-        key, search_key = jax.random.split(jax.random.fold_in(seeded_key(seed), chain))
-        position = dict(given) or None
-        if given and self.model is not None:
-            position = initialize_model(
-                search_key,
-                self.model,
-                init_strategy=self.strategy(given),
-                model_args=call[0],
-                model_kwargs=call[1],
-                forward_mode_differentiation=getattr(
-                    kernel, "_forward_mode_differentiation", False
-                ),
-            ).param_info.z
-        return kernel.init(key, self.request.settings.warmup, position, *call)
-
-    def _constrained(self, position: Mapping[str, Any], call: Call) -> dict[str, Any]:
-        discrete = {name: position[name] for name in self.names("discrete")}
-        continuous = {name: position[name] for name in self.names("continuous")}
-        model = rerun.DefaultKey(handlers.substitute(self.model, data=discrete))
-        values = discrete | constrain_fn(model, *call, continuous, return_deterministic=True)
-        return {name: values[name] for name in self.latents}
-
-    def _check_latents(self) -> None:
-        discrete = self.names("discrete")
-        if discrete and isinstance(self.kernel, HMC | BarkerMH | SA):
-            raise ModelError(
-                f"The latent site {discrete[0]!r} is discrete, and {type(self.kernel).__name__} "
-                "moves only continuous ones. Sum it out by marking it "
-                "infer={'enumerate': 'parallel'} (needs funsor), pass the kernel "
-                "DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
-            )
-        if not self.names("continuous", "discrete"):
-            raise ModelError(
-                "The model has no latent site to sample. Its sites are: "
-                f"{listing(self.sites)}. "
+                f"The model has no latent site to sample. Its sites are: {listing(self.sites)}. "
                 "Add a numpyro.sample of a continuous distribution without obs=."
             )
-        if (summed := self.names("enumerated")) and not importlib.util.find_spec("funsor"):
+        summed = self.names("enumerated")
+        if sampled and summed and not importlib.util.find_spec("funsor"):
             raise ModelError(f"Summing out {summed[0]!r} needs funsor. Install that package.")
 
-    def _check_initial_values(self) -> None:
-        given = self.request.initial_values
-        if given is None:
-            if self.model is None and isinstance(self.kernel, HMC | BarkerMH | SA):
-                raise InputError(
-                    "A kernel built from a potential_fn needs initial_values: a dict of arrays."
-                )
-            return
+    def holding_params(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which a kernel that runs the model itself sees this model's params.
+
+        MCMC leaves `numpyro.param` sites as they start, so every program must see the same values.
+        """
+        return handlers.substitute(data=self._params) if self._params else contextlib.nullcontext()
+
+    def data(self) -> dict[str, object]:
+        return self._data
+
+    def values(
+        self,
+        position: Values,
+        call: Call,
+        key: jax.Array,
+        unconstrained: Collection[str] | None = None,
+    ) -> Values:
+        """A Gibbs kernel names the sites that are `unconstrained`, as only some of its are."""
+        # The model is run again, since cached transforms miss a bound that depends on another site.
+        unconstrained = unconstrained or self.names("continuous")
+        free = {name: value for name, value in position.items() if name in unconstrained}
+        rest = {name: value for name, value in position.items() if name not in free}
+        function = handlers.substitute(self._function, rest)
+        if self.names("enumerated"):
+            function = handlers.seed(function, key)
+        return rest | numpyro_private.constrain(DefaultKey(function), call, free)
+
+    def log_density_terms(
+        self, values: Values, call: Call, names: Sequence[str] | None = None
+    ) -> Values:
+        latents = self.names("continuous", "discrete", "enumerated")
+        function = handlers.seed(DefaultKey(self._function), fixed_key())
+        given = {name: values[name] for name in latents if name in values}
+        terms = numpyro_private.log_prob_terms(function, call, given)
+        return {name: terms[name] for name in names or terms}
+
+    def log_density(self, position: Values, call: Call) -> jax.Array:
+        trace = None
+        if self.names("enumerated"):
+            trace = prototype_trace(self._function, fixed_key(), init_to_uniform, call)
+        return -numpyro_private.potential(DefaultKey(self._function), call, position, trace)
+
+    def check_initial_values(self, given: Mapping[str, ArrayLike]) -> HostValues:
         if self.names("discrete"):
             raise InputError(
                 "initial_values cannot be used with discrete latent sites. "
                 "Give the inner kernel init_strategy=init_to_value(values=...) instead."
             )
-        for chain in range(len(given)):
-            self.initial_values(chain)
+        return super().check_initial_values(given)
 
-    def _initial_value(self, name: str, value: Any) -> Any:
-        latent = self.latents
-        if self.model is not None and name not in latent:
-            raise InputError(
-                f"initial_values names {name!r}, which is not a latent site. "
-                f"{suggestion(name, latent)}"
+    def propose_start(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
+        trace = prototype_trace(self._function, key, self._strategy(hint), call)
+        return {n: trace[n]["value"] for n in self.names("continuous", "discrete", "enumerated")}
+
+    def find_start(self, key: jax.Array, hint: PyTree, call: Call) -> Start:
+        return numpyro_private.find_start(
+            key, self._function, call, self._strategy(hint), forward_mode=self._forward_mode
+        )
+
+    def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
+        """As in NumPyro's `log_likelihood`, masked observations count 0 and `scale` is ignored."""
+        if summed := self.names("enumerated"):
+            raise ModelError(
+                f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
+                "likelihood. Write the mixture as one distribution, such as MixtureSameFamily."
             )
-        shape = self.sites[name].shape if self.model is not None else None
-        try:
-            array = np.asarray(value, jnp.result_type(float))
-            return array if shape is None else np.broadcast_to(array, shape)
-        except (TypeError, ValueError) as error:
-            wanted = "numbers" if shape is None else f"numbers in the shape {shape}"
-            raise InputError(
-                f"The initial value of {name!r} must be {wanted} ({describe(error)})."
-            ) from error
+        trace = _trace_at(DefaultKey(AllRows(self._function)), latents, call, fixed_key())
+        return {name: trace[name]["fn"].log_prob(trace[name]["value"]) for name in names}
+
+    def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
+        def compute(latents: Values, call: Call, key: jax.Array) -> Values:
+            function = Unobserved(self._function, self.names("observed"))
+            trace = _trace_at(function, latents, call, key)
+            return {name: trace[name]["value"] for name in names}
+
+        return Predictor(compute)
+
+    def run_without_drawing(self, latents: Values, call: Call) -> None:
+        function = handlers.seed(handlers.substitute(self._function, latents), fixed_key())
+        with validation_enabled(False):
+            handlers.substitute(function, substitute_fn=_any_value)(*call.args, **call.kwargs)
+
+    def intermediates(self, key: jax.Array, call: Call) -> PyTree:
+        found = []
+        with validation_enabled(False):
+            for site in prototype_trace(self._function, key, init_to_uniform, call).values():
+                if site["type"] == "sample":
+                    found += [site["fn"], site["scale"]]
+                    with contextlib.suppress(NotImplementedError):  # a site that is only predicted
+                        found.append(site["fn"].log_prob(site["value"]))
+                found.append(site["value"])
+        return found
+
+    def invalid_sites(self, values: Values, call: Call) -> tuple[Values, Values]:
+        outside_support, has_nan = {}, {}
+        for name, site in _trace_at(self._function, values, call, fixed_key()).items():
+            if site["type"] == "sample":
+                value = jnp.asarray(site["value"])
+                outside_support[name] = ~jnp.all(site["fn"].support(value))
+                has_nan[name] = jnp.isnan(value).any()
+        return outside_support, has_nan
+
+    def _strategy(self, given: Values) -> PyTree:
+        """Return the `init_strategy` that starts at the given values, where there are any."""
+        if not given:
+            return self._init_strategy
+        return functools.partial(_start_at, given=given, otherwise=self._init_strategy)
 
 
-def named_arguments(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """By name, whether they are passed by position or by keyword."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names += [f"argument {i + 1}" for i in range(len(names), len(args))]
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+class KernelWithoutModel(Model):
+    """Stands in for the model of a kernel that has at most a `potential_fn`. It has no sites."""
+
+    library = "numpyro"
+
+    def __init__(self, kernel: MCMCKernel, call: Call) -> None:
+        super().__init__(call)
+        self.potential_fn = kernel_option(kernel, "potential_fn")
+
+    def data(self) -> dict[str, object]:
+        return named_arguments(lambda: None, self.call)
+
+    def values(self, position: Values, call: Call, key: jax.Array) -> Values:
+        return position
+
+    def log_density_terms(
+        self, values: Values, call: Call, names: Sequence[str] | None = None
+    ) -> Values:
+        return {}
+
+    def check_initial_values(self, given: Mapping[str, ArrayLike]) -> HostValues:
+        return {name: initial_array(name, value, None) for name, value in given.items()}
 
 
-def seed_words(seed: int) -> Any:
-    return np.array([seed % 2**32, seed >> 32], np.uint32)
+def _trace_at(
+    function: ModelFunction, latents: Values, call: Call, key: jax.Array
+) -> dict[str, Message]:
+    """Run a model at the given latent values, and return its sites. `key` draws the others."""
+    seeded = handlers.seed(handlers.substitute(function, latents), key)
+    return dict(handlers.trace(seeded).get_trace(*call.args, **call.kwargs))
 
 
-def seeded_key(seed: Any) -> Any:
-    return jax.random.fold_in(jax.random.key(seed[0]), seed[1])
-
-
-def _start_at(site: Mapping[str, Any], given: Mapping[str, Any], otherwise: Any) -> Any:
+def _start_at(site: Message, given: Values, otherwise: Callable[[Message], object]) -> object:
+    """Return a site's given value, or else the one that another `init_strategy` chooses."""
     if site["type"] == "sample" and site["name"] in given:
         return given[site["name"]]
     return otherwise(site)
+
+
+def _any_value(site: Message) -> object:
+    """Return a valid value for a latent site that has none, without running its sampler."""
+    if site["type"] != "sample" or site["is_observed"] or site["value"] is not None:
+        return None
+    support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
+    return support.feasible_like(jnp.zeros(shape, int if support.is_discrete else float))

@@ -1,29 +1,64 @@
 """Every use of NumPyro's internals, so that one file has to change when they move.
 
-tests/runner/test_private_apis.py checks each of them. This file imports nothing from tracekit.
+tests/project/test_private_apis.py checks each of them.
 """
 
 from collections.abc import Callable
 
-from numpyro.infer import init_to_uniform
+import jax
+from numpyro.infer import util
 from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.mcmc import MCMCKernel
-from numpyro.infer.util import compute_log_probs, constrain_fn, initialize_model
+from numpyro.infer.util import ParamInfo
+from numpyro.primitives import Message
 
-__all__ = ["compute_log_probs", "constrain_fn", "dual_averaging", "initialize_model"]
+from tracekit.models.interface import Call, PyTree, Start, Values
 
+__all__ = ["ParamInfo", "dual_averaging"]
 
-def kernel_option(kernel: MCMCKernel, name: str, default: object = None) -> object:
-    """Return a constructor argument of a kernel, which most keep with a leading underscore."""
-    return vars(kernel).get(f"_{name}", vars(kernel).get(name, default))
-
-
-def init_strategy(kernel: MCMCKernel) -> Callable[..., object]:
-    """Return the function with which a kernel chooses its start."""
-    return getattr(kernel, "_init_strategy", init_to_uniform)
+ModelFunction = Callable[..., object]
 
 
-def tree_depth_limits(nuts: MCMCKernel) -> tuple[int, int]:
-    """Return the greatest tree depth of a NUTS kernel in warmup, and after it."""
-    limit = nuts._max_tree_depth
-    return limit if isinstance(limit, tuple) else (limit, limit)
+def kernel_option(kernel: MCMCKernel, name: str) -> PyTree:
+    """Return an argument of a kernel's constructor, or None if the kernel has not kept it."""
+    return vars(kernel).get(f"_{name}", vars(kernel).get(name))
+
+
+def is_after_scan(message: Message) -> bool:
+    """Return whether a site is being reported by a `scan` that has already run."""
+    return bool(message.get("_control_flow_done"))
+
+
+def constrain(function: ModelFunction, call: Call, position: Values) -> Values:
+    """Return the constrained values of a position's sites, and the deterministic sites."""
+    return dict(util.constrain_fn(function, *call, position, return_deterministic=True))
+
+
+def log_prob_terms(function: ModelFunction, call: Call, latents: Values) -> Values:
+    """Return each sample site's log density, without summing it."""
+    return dict(util.compute_log_probs(function, *call, latents, sum_log_prob=False)[0])
+
+
+def potential(
+    function: ModelFunction, call: Call, position: Values, enumerated: dict[str, Message] | None
+) -> jax.Array:
+    """Return minus the log density. To sum out discrete sites, give a trace as `enumerated`."""
+    if enumerated:
+        function = util._prepare_model_for_potential(function, enumerated, enum=True)
+    energy: jax.Array = util.potential_energy(function, *call, position, enum=bool(enumerated))
+    return energy
+
+
+def find_start(
+    key: jax.Array, function: ModelFunction, call: Call, strategy: PyTree, *, forward_mode: bool
+) -> Start:
+    """Search for a valid start, exactly as NumPyro's own kernels do."""
+    found = util.initialize_model(
+        key,
+        function,
+        init_strategy=strategy,
+        model_args=call.args,
+        model_kwargs=call.kwargs,
+        forward_mode_differentiation=forward_mode,
+    )
+    return Start(*found.param_info)

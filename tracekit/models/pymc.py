@@ -1,171 +1,167 @@
-"""A PyMC model as a problem. Chains move in PyMC's own unconstrained space."""
+"""The `Model` for a PyMC model. Chains move in PyMC's own unconstrained space."""
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pymc.initial_point import make_initial_point_fn
-from pymc.logprob.basic import transformed_conditional_logp
+import pymc as pm
 
 from tracekit.errors import InputError, ModelError, warn
-from tracekit.models.arguments import Call
-from tracekit.models.flat import with_flat_model
-from tracekit.models.numpyro import Draw, Problem
-from tracekit.models.pymc_graphs import as_function
+from tracekit.format.fingerprint import prior_term
+from tracekit.models.interface import (
+    Call,
+    HostValues,
+    Model,
+    Predictor,
+    PyTree,
+    Site,
+    Values,
+    seed_words,
+)
+from tracekit.models.pymc_graphs import JaxFunction, Simulator, as_function
 from tracekit.models.pymc_labels import Labels
-from tracekit.models.pymc_simulation import Simulator
-from tracekit.models.sites import Site
-from tracekit.samplers.settings import Request
+from tracekit.models.pymc_private import make_initial_point_fn, transformed_conditional_logp
+from tracekit.models.variables import sites_of
 from tracekit.validation import listing
 
 
-class PyMCProblem(Problem):
+class PyMCModel(Model):
+    """Converts PyMC's graphs to JAX as they are needed. `Model` documents the methods.
+
+    A transformed variable has two sites: a hidden continuous one such as "scale_log__", and a
+    deterministic one such as "scale".
+    """
+
     library = "pymc"
 
-    def __init__(self, request: Request, *, sampled: bool) -> None:
-        self._pymc = model = request.model
-        if request.args or request.kwargs:
+    def __init__(self, model: pm.Model, call: Call, *, sampled: bool) -> None:
+        super().__init__(call)
+        if call.args or call.kwargs:
             raise InputError(
                 "A PyMC model holds its own data, so it takes no model_args or model_kwargs. "
                 "Change them with pm.set_data."
             )
+        self._model, self._sampled = model, sampled
         self._free = {rv.name: rv for rv in model.free_RVs}
-        self._values = {value.name: value for value in model.value_vars}
+        self._value_vars = {value.name: value for value in model.value_vars}
         if sampled:
-            self._refuse_discrete()
+            self._check_free_variables()
         self._labels = Labels.of(model)
+        self.coords, self.hidden = self._labels.coords, self._value_vars.keys() - self._free.keys()
         self._default_point = make_initial_point_fn(model=model)
-        self._points: dict[int, dict[str, Any]] = {}
-        self._functions: dict[Any, Any] = {}
-        shapes = {name: value.shape for name, value in self._default_point(0).items()}
-        stored = [*model.free_RVs, *model.deterministics]
-        needed = [v for v in stored if v.name not in self._values]
-        derived = dict(
-            zip((v.name for v in needed), model.replace_rvs_by_values(needed), strict=True)
-        )
-        terms = as_function(
-            self._values, self._terms() if sampled else {}, check_bounds=model.check_bounds
-        )
-        flat = with_flat_model(request, shapes, terms, as_function(self._values, derived))
-        super().__init__(flat, sampled=False)
-        self.hidden = self._values.keys() - self._free.keys()
-        self.coords = self._labels.coords
-        self.sites = {v.name: self.sites[v.name] for v in stored} | self.sites
+        # Converting a graph is slow, and JAX traces each several times.
+        self._terms = functools.cache(self._convert_terms)
+        self._log_likelihoods = functools.cache(self._convert_log_likelihoods)
+        self._simulator = functools.cache(self._convert_simulator)
+        stored = {v.name: v for v in [*model.free_RVs, *model.deterministics]}
+        derived = [name for name in stored if name not in self._value_vars]
+        graphs = model.replace_rvs_by_values([stored[name] for name in derived])
+        self._derive = as_function(self._value_vars, dict(zip(derived, graphs, strict=True)))
+        self._shapes = {name: value.shape for name, value in self._default_point(0).items()}
+        sites = sites_of(self._shapes, self._derive)
+        sites = {name: sites[name] for name in [*stored, *sites]}
         for rv in model.observed_RVs:
             data = self._labels.observed.get(rv.name)
-            self.sites[rv.name] = Site("observed", None if data is None else data.shape, (), data)
+            sites[rv.name] = Site("observed", None if data is None else data.shape, value=data)
         for name, data in self._labels.constants.items():
-            self.sites[name] = Site("constant", data.shape, (), data)
-        for name, site in self.sites.items():
+            sites[name] = Site("constant", data.shape, value=data)
+        for name, site in sites.items():
             self.sites[name] = dataclasses.replace(site, dims=self._labels.dims.get(name, ()))
-        if sampled:
-            self._check_initial_values()
 
     @property
     def latents(self) -> list[str]:
         return list(self._free)
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         return {**self._labels.constants, **self._labels.observed}
 
-    def starting_point(self, chain: int) -> dict[str, Any]:
-        if chain not in self._points:
-            given, make = self.initial_values(chain), self._default_point
-            if given:
-                make = make_initial_point_fn(model=self._pymc, overrides=given)
-            with np.errstate(all="ignore"):
-                point = make([*map(int, self.seed), chain])
-            for name, value in zip(self._free, point.values(), strict=True):
-                if not np.isfinite(value).all():
-                    raise ModelError(
-                        f"The initial value of {name!r} is outside the support of its "
-                        "distribution. Give one that is strictly inside."
-                    )
-            self._points[chain] = {
-                n: np.asarray(v, jnp.result_type(float)) for n, v in point.items()
-            }
-        return self._points[chain]
+    def values(self, position: Values, call: Call, key: jax.Array) -> Values:
+        return position | self._derive(position)
 
-    def strategy(self, given: Mapping[str, Any]) -> Any:
-        """As PyMC does, start near its initial point; but exactly at any `initial_values`."""
-        exact = {self._pymc.rvs_to_values[self._free[n]].name for n in self.initial_values(0)}
-        return functools.partial(_near, centre=given, exact=exact)
+    def log_density_terms(
+        self, values: Values, call: Call, names: Sequence[str] | None = None
+    ) -> Values:
+        return self._terms(tuple(names or ()))(values)
 
-    def log_likelihoods(
-        self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
-    ) -> dict[str, Any]:
-        if (which := ("log likelihoods", *names)) not in self._functions:
-            model, inputs = self._pymc, self._inputs(self._free)
-            values = model.rvs_to_values | {self._free[name]: v for name, v in inputs.items()}
-            terms = transformed_conditional_logp(
-                [model[name] for name in names], rvs_to_values=values, rvs_to_transforms={}
-            )
-            outputs = dict(zip(names, terms, strict=True))
-            self._functions[which] = as_function(inputs, outputs, check_bounds=model.check_bounds)
-        return dict(self._functions[which](latents))
+    def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
+        """Return PyMC's initial point, split into what the user gave and what is to be jittered."""
+        make_point = self._default_point
+        if initial_values:
+            make_point = make_initial_point_fn(model=self._model, overrides=initial_values)
+        with np.errstate(all="ignore"):
+            point = make_point([*map(int, seed_words(seed)), chain])
+        hint: dict[str, HostValues] = {"exact": {}, "centre": {}}
+        for name, (site, value) in zip(self._free, point.items(), strict=True):
+            if not np.isfinite(value).all():
+                raise ModelError(
+                    f"The initial value of {name!r} is outside the support of its "
+                    "distribution. Give one that is strictly inside."
+                )
+            part = "exact" if name in initial_values else "centre"
+            hint[part][site] = np.asarray(value, jnp.result_type(float))
+        return hint
 
-    def predictions(
-        self, names: Sequence[str], latents: Mapping[str, Any], call: Call, key: Any
-    ) -> dict[str, Any]:
-        """Return the distributions' parameters, from which `simulator` draws."""
-        return self._simulator(names, latents).parameters(latents)
+    def propose_start(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
+        position = dict(hint["exact"])
+        for name, shape in self._shapes.items():
+            key, own_key = jax.random.split(key)
+            if name in hint["centre"]:
+                jitter = jax.random.uniform(own_key, shape, minval=-1, maxval=1)
+                position[name] = hint["centre"][name] + jitter
+        return position
 
-    def simulator(self, names: Sequence[str], latents: Collection[str]) -> Draw:
-        if potentials := [potential.name for potential in self._pymc.potentials]:
+    def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
+        return self._log_likelihoods(tuple(names))(latents)
+
+    def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
+        if potentials := [potential.name for potential in self._model.potentials]:
             warn(
                 f"Predictions ignore the Potential {listing(potentials)}, as PyMC's own do. If it "
                 "changes the distribution of a predicted variable, they are wrong."
             )
-        return self._simulator(names, latents).draw
+        simulator = self._simulator(tuple(names), frozenset(latents))
+        return Predictor(lambda latents, call, key: simulator.parameters(latents), simulator.draw)
 
-    def run_without_drawing(self, latents: Mapping[str, Any], call: Call) -> None:
-        super().run_without_drawing({}, call)
-        if latents:  # the model is then not sampled, so its flat form has no likelihood
-            self._simulator(self.names("observed"), latents).parameters(latents)
+    def run_without_drawing(self, latents: Values, call: Call) -> None:
+        if self._sampled:
+            super().run_without_drawing({}, call)
+        else:  # The density may have no JAX version, and predictions do not need one.
+            self._derive(self._zero_position())
+            self._simulator(tuple(self.names("observed")), frozenset(latents)).parameters(latents)
 
-    def observed_densities(
-        self, names: Sequence[str], position: Mapping[str, Any], call: Call
-    ) -> dict[str, Any]:
-        terms = self.log_likelihoods(names, self._constrained(position, call), call, self.key)
-        return {name: term.sum() for name, term in terms.items()}
+    def _convert_terms(self, names: tuple[str, ...]) -> JaxFunction:
+        """Convert these variables' terms of the log density, or all terms if there are no names."""
+        model = self._model
+        variables = [model[name] for name in names] or [*model.basic_RVs, *model.potentials]
+        terms = {
+            prior_term(variable.name) if variable.name in self._free else variable.name: term.sum()
+            for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
+        }
+        return as_function(self._value_vars, terms, check_bounds=model.check_bounds)
 
-    def _simulator(self, names: Sequence[str], latents: Collection[str]) -> Simulator:
-        if (which := ("simulator", tuple(names), frozenset(latents))) not in self._functions:
-            outputs = {name: self._pymc[name] for name in names}
-            known = {name: rv for name, rv in self._free.items() if name in latents}
-            self._functions[which] = Simulator(outputs, known)
-        simulator: Simulator = self._functions[which]
-        return simulator
+    def _convert_log_likelihoods(self, names: tuple[str, ...]) -> JaxFunction:
+        model = self._model
+        constrained = {name: rv.type(name) for name, rv in self._free.items()}
+        values = model.rvs_to_values | {self._free[n]: value for n, value in constrained.items()}
+        terms = transformed_conditional_logp(
+            [model[name] for name in names], rvs_to_values=values, rvs_to_transforms={}
+        )
+        outputs = dict(zip(names, terms, strict=True))
+        return as_function(constrained, outputs, check_bounds=model.check_bounds)
 
-    def _inputs(self, names: Mapping[str, Any]) -> dict[str, Any]:
-        """For the constrained values of these variables."""
-        return {name: self._free[name].type(name) for name in names}
+    def _convert_simulator(self, names: tuple[str, ...], latents: frozenset[str]) -> Simulator:
+        known = {name: rv for name, rv in self._free.items() if name in latents}
+        return Simulator({name: self._model[name] for name in names}, known)
 
-    def _terms(self) -> dict[str, Any]:
-        model = self._pymc
-        variables = [*model.basic_RVs, *model.potentials]
-        names = [f"{v.name} (prior)" if v.name in self._free else v.name for v in variables]
-        terms = model.logp(variables, sum=False)
-        return {name: term.sum() for name, term in zip(names, terms, strict=True)}
-
-    def _refuse_discrete(self) -> None:
+    def _check_free_variables(self) -> None:
         if not self._free:
             raise ModelError("The model has no free variable to sample. Add one without observed=.")
-        for name in (n for n, rv in self._free.items() if not rv.dtype.startswith("float")):
-            raise ModelError(
-                f"The variable {name!r} is discrete, and NUTS moves only continuous ones. Use "
-                "PyMC's own samplers: pm.sample(trace=tracekit.pymc_backend(target))."
-            )
-
-
-def _near(site: Mapping[str, Any], centre: Mapping[str, Any], exact: set[str]) -> Any:
-    if site["type"] != "sample" or site["name"] not in centre:
-        return None
-    value = centre[site["name"]]
-    if site["name"] in exact:
-        return value
-    return value + jax.random.uniform(site["kwargs"]["rng_key"], value.shape, minval=-1, maxval=1)
+        for name, rv in self._free.items():
+            if not rv.dtype.startswith("float"):
+                raise ModelError(
+                    f"The variable {name!r} is discrete, and NUTS moves only continuous ones. Use "
+                    "PyMC's own samplers: pm.sample(trace=tracekit.pymc_backend(target))."
+                )

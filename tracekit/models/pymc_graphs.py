@@ -1,78 +1,106 @@
-"""PyTensor graphs as JAX functions, through PyMC's conversion."""
+"""Running PyTensor graphs: as JAX functions, and with NumPy where they draw random numbers."""
 
 import functools
-import importlib
-import os
-import sys
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+import numpy as np
+import pytensor
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.traversal import ancestors, graph_inputs, io_toposort
+from pytensor.tensor import TensorType
+from pytensor.tensor.random.type import RandomType
+
+from tracekit.models.interface import HostValues, PyTree, Values
+from tracekit.models.pymc_private import local_check_parameter_to_ninf_switch, to_jax
+
+JaxFunction = Callable[[Values], Values]
 
 
 def as_function(
-    inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, check_bounds: bool = False
-) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """With `check_bounds`, an invalid parameter gives a density of zero, as in PyMC's samplers."""
+    inputs: Mapping[str, Variable], outputs: Mapping[str, Variable], *, check_bounds: bool = False
+) -> JaxFunction:
+    """Convert a graph to a JAX function from named arrays to named arrays.
+
+    With `check_bounds`, an invalid parameter gives a density of zero, as in PyMC's samplers.
+    """
     if not outputs:
         return lambda _: {}
-    given, wanted = list(inputs.values()), list(outputs.values())
+    wanted = list(outputs.values())
     if check_bounds:
         graph = FunctionGraph(outputs=wanted, clone=True, copy_inputs=False)
         in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
         wanted = graph.outputs
-    convert = _conversion()
-    with warnings.catch_warnings(), jax.ensure_compile_time_eval():  # constants must be concrete
+    with warnings.catch_warnings(), jax.ensure_compile_time_eval():  # Constants must be concrete.
         warnings.filterwarnings("ignore", "Skipping .* Op")
-        function = convert(given, wanted)
+        function = to_jax(list(inputs.values()), wanted)
 
-    def call(values: Mapping[str, Any]) -> dict[str, Any]:
+    def call(values: Values) -> Values:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Explicitly requested dtype")  # in float32
-            results = function(*(_as_input(values[name], like) for name, like in inputs.items()))
+            results: PyTree = function(*(_cast(values[n], like) for n, like in inputs.items()))
         return dict(zip(outputs, results, strict=True))
 
     return call
 
 
-def _as_input(value: Any, like: Any) -> Any:
-    """A flat model has only real sites, though a stored variable may be discrete."""
+def _cast(value: jax.Array, like: Variable) -> jax.Array:
+    """Give a discrete variable its own dtype, since a position holds only floats."""
     dtype = getattr(like.type, "dtype", "")
     return value.astype(dtype) if dtype.startswith(("int", "uint", "bool")) else value
 
 
-@functools.cache
-def _conversion() -> Callable[..., Any]:
-    """Importing it asks XLA for 100 CPU devices and sets JAX's precision for the whole process.
+class Simulator:
+    """Draws `outputs` at given values of `latents`. JAX computes the parameters, and PyMC draws.
 
-    Neither is ours to change. The second is put off until the user converts a graph, as PyTensor
-    does it only once and would otherwise go on in the wrong precision.
+    PyTensor's JAX versions of its random variables are not used, because some have been wrong:
+    that of `Categorical` has taken logit(p) for log(p).
     """
-    flags, first_use = os.environ.get("XLA_FLAGS"), "pytensor.link.jax.dispatch" not in sys.modules
-    usual = jax.enable_x64.get_global()
-    module = importlib.import_module("pymc.sampling.jax")
-    del os.environ["XLA_FLAGS"]
-    os.environ.update({} if flags is None else {"XLA_FLAGS": flags})
-    put_off = [jax.enable_x64.get_global()] if first_use else []
-    jax.config.update("jax_enable_x64", usual)
-    convert_graph, ours = module.jax_funcify.dispatch(FunctionGraph), False
 
-    def convert_anyones(*arguments: Any, **options: Any) -> Any:
-        if put_off and not ours:
-            jax.config.update("jax_enable_x64", put_off.pop())
-        return convert_graph(*arguments, **options)
+    def __init__(self, outputs: Mapping[str, Variable], latents: Mapping[str, Variable]) -> None:
+        inputs = {name: variable.type(name) for name, variable in latents.items()}
+        known = {latents[name]: variable for name, variable in inputs.items()}
+        self._names = list(outputs)
+        self._outputs = graph_replace(list(outputs.values()), known, strict=False)
+        self._generators = [
+            v for v in graph_inputs(self._outputs) if isinstance(v.type, RandomType)
+        ]
+        found = _parameters_of(self._outputs, list(inputs.values()), self._generators)
+        self._parameters = {f"parameter {i}": variable for i, variable in enumerate(found)}
+        self.parameters = as_function(inputs, self._parameters)
+        """A JAX function from the latents' values to what `draw` takes."""
 
-    def convert_ours(inputs: list[Any], outputs: list[Any]) -> Any:
-        nonlocal ours
-        ours = True
-        try:
-            return module.get_jaxified_graph(inputs, outputs)
-        finally:
-            ours = False
+    def draw(self, parameters: HostValues, seed: np.random.SeedSequence) -> HostValues:
+        """Make one draw of every output, with NumPy's and SciPy's generators."""
+        values = [np.asarray(parameters[n], v.type.dtype) for n, v in self._parameters.items()]
+        generators = map(np.random.default_rng, seed.spawn(len(self._generators)))
+        drawn = self._function(*values, *generators)
+        return {name: np.asarray(value) for name, value in zip(self._names, drawn, strict=True)}
 
-    module.jax_funcify.register(FunctionGraph, convert_anyones)
-    return convert_ours
+    @functools.cached_property
+    def _function(self) -> Callable[..., Sequence[np.ndarray]]:
+        inputs = {old: old.type() for old in [*self._parameters.values(), *self._generators]}
+        outputs = graph_replace(self._outputs, inputs, strict=False)
+        # What is left is little more than calls of NumPy, which no compiler would speed up.
+        mode = Mode(linker="py", optimizer="fast_compile")
+        return pytensor.function(  # type: ignore[no-any-return]
+            list(inputs.values()), outputs, mode, on_unused_input="ignore"
+        )
+
+
+def _parameters_of(
+    outputs: list[Variable], latents: list[Variable], generators: list[Variable]
+) -> list[Variable]:
+    """Return the last values on the way to `outputs` that the latents fix, with no randomness."""
+    random, from_latents = set(generators), set(latents)
+    for node in io_toposort([], outputs):
+        for reached in (random, from_latents):
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+    fixed = {v for v in from_latents - random if isinstance(v.type, TensorType) or v.owner is None}
+    return [v for v in ancestors(outputs, blockers=fixed) if v in fixed]

@@ -1,21 +1,25 @@
 """A PyMC model's dimensions, coordinates and data, in the form that a schema takes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from pymc.backends.arviz import find_constants, find_observations
+import pymc as pm
+
+from tracekit.models.pymc_private import find_constants, find_observations
 
 
 @dataclass(frozen=True)
 class Labels:
+    """What a PyMC model says about its variables, apart from their distributions."""
+
     dims: dict[str, tuple[str | None, ...]]
-    coords: dict[str, Any]
-    observed: dict[str, Any]
-    constants: dict[str, Any]
+    coords: dict[str, list[object]]
+    observed: dict[str, np.ndarray]
+    constants: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, model: Any) -> "Labels":
+    def of(cls, model: pm.Model) -> "Labels":
+        """Read them from a model. A dimension that a variable has twice becomes "k" and "k_2"."""
         coords = {dim: list(labels) for dim, labels in model.coords.items() if labels is not None}
         dims = {}
         for name, given in model.named_vars_to_dims.items():
@@ -28,6 +32,7 @@ class Labels:
         return cls(dims, coords, _dense(find_observations(model)), _dense(find_constants(model)))
 
 
-def _dense(data: dict[str, Any]) -> dict[str, Any]:
+def _dense(data: dict[str, object]) -> dict[str, np.ndarray]:
+    """Return those of the data that are plain arrays, and not sparse matrices."""
     arrays = {name: np.asarray(value) for name, value in data.items()}
     return {name: array for name, array in arrays.items() if array.dtype != object}

@@ -1,107 +1,87 @@
 """A compiled function of one stored draw, run over a trace in blocks."""
 
-import contextlib
-import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from tracekit.budget import MIB
-from tracekit.models.arguments import Arguments, ways_to_pass
-from tracekit.models.compiling import compile_program, preparing
-from tracekit.models.faults import model_errors
-from tracekit.models.indexes import warn_of_bad_indexes
-from tracekit.models.narrowing import passing_changes_nothing, warn_of_wrapped_integers
-from tracekit.models.numpyro import Draw, seed_words, seeded_key
+from tracekit.models.arguments import Arguments, Data, passing_changes_nothing, ways_to_pass
+from tracekit.models.checks import may_fail, model_errors, warn_of_bad_data
+from tracekit.models.compiling import compile_program, memory_of, runs_on_cpu
+from tracekit.models.interface import (
+    HostValues,
+    Predictor,
+    PyTree,
+    Shape,
+    Values,
+    seed_words,
+    seeded_key,
+)
+from tracekit.models.variables import dimensions, nbytes, storable
 from tracekit.read.trace import view_of
-from tracekit.samplers.contents import dimensions
-from tracekit.samplers.values import nbytes, storable
 from tracekit.schema import Variable
 
 if TYPE_CHECKING:
     from tracekit.models.replay import Replay
 
 _BLOCK_BYTES = 2 * MIB
-_MOST_DRAWS = 1024
-_READ_BYTES = 8 * MIB
+_MAX_BLOCK_DRAWS = 1024
+# A strip is the draws of the posterior that are read at once: a whole number of blocks.
+_MAX_STRIP_BYTES = 8 * MIB
+_STRIP_SHARE = 16  # A strip takes at most this fraction of the budget.
+_STRIP_COPIES = 4  # the strip, and the three copies that the protocol allows a sink
+_RESULT_COPIES = 2  # the block that is being computed, and the one that is being stored
 _SIMULATED_COPIES = 4  # the single draws, their block, the block before, and NumPy's temporaries
-
-AtOneDraw = Callable[[Any, Any, Any], dict[str, Any]]
-"""From the latent sites' values, the model's arguments and a key, to values by name."""
-
-_Block = tuple[range, dict[str, Any]]
-"""The numbers of some draws of a chain, and values by name that lead with the draw."""
 
 
 class GroupOutline(NamedTuple):
+    """What a program will produce, and the memory that it needs. It can be pickled."""
+
     variables: list[Variable]
-    coords: dict[str, Any]
+    coords: dict[str, object]
     same_data: bool
     host_bytes: int
 
 
-class Program:
-    """Its blocks are sized from the model alone, so the budget changes no bit of a result."""
+class ReplayProgram:
+    """Computes some values at each stored draw.
 
-    def __init__(
-        self,
-        replay: "Replay",
-        at_one_draw: AtOneDraw,
-        budget: int,
-        seed: int,
-        simulator: Draw | None = None,
-    ) -> None:
-        """A `simulator` takes the results of `at_one_draw` to the final ones, outside JAX."""
-        self._replay, self._at_one_draw = replay, at_one_draw
-        self._seed, self._simulator = seed, simulator
-        problem = replay.problem
-        self._one = {
-            name: jax.ShapeDtypeStruct(
-                problem.sites[name].shape, jax.dtypes.canonicalize_dtype(draws.dtype)
-            )
-            for name, draws in replay.latents.items()
-        }
-        with preparing(), model_errors("Preparing the model"), problem.params_held():
-            self._key = seeded_key(seed_words(seed))
-            *others, last = ways_to_pass(problem.request.args, problem.request.kwargs)
-            for arguments in others:
-                with contextlib.suppress(Exception):
-                    if passing_changes_nothing(problem, arguments):
-                        lowered, shapes = self._lower(arguments)
-                        break
-            else:
-                lowered, shapes = self._lower(arguments := last)
-            self.arguments = arguments
-            self._compiled = compile_program(lowered)
-            warn_of_wrapped_integers(problem)
-            first = replay.read(replay.longest_chain, range(1))
-            latents = {name: first[name].reshape(one.shape) for name, one in self._one.items()}
-            warn_of_bad_indexes(problem, arguments, latents)
-        draw = sum(draws.size * draws.dtype.itemsize for draws in replay.latents.values())
-        self._strip = max(min(_READ_BYTES, budget // 16) // max(draw, 1) // self._block, 1)
-        self._strip *= self._block
-        memory = self._compiled.memory_analysis()
-        on_cpu = problem.key.device.platform == "cpu"
-        # Two blocks of results, and a strip of the posterior with the sink's copies of it.
-        self.host_bytes = int(
-            on_cpu * memory.temp_size_in_bytes
-            + 2 * memory.output_size_in_bytes
-            + max(draws.reading_bytes for draws in replay.latents.values())
-            + 4 * draw * min(self._strip, max(replay.trace.chain_draws))
-        )
-        if simulator is not None:
-            shapes = self._simulated_shapes(simulator)
-            size = sum(map(nbytes, shapes.values()))
-            self._simulated_block = min(max(_BLOCK_BYTES // max(size, 1), 1), _MOST_DRAWS)
-            self.host_bytes += _SIMULATED_COPIES * self._simulated_block * size
-        dims = dimensions(problem, {n: s.shape for n, s in shapes.items()}, self._dims(shapes))
+    Its blocks are sized from the model alone, so the results do not depend on the budget.
+    """
+
+    def __init__(self, replay: "Replay", predictor: Predictor, budget: int, seed: int) -> None:
+        self._replay, self._predictor, self._seed = replay, predictor, seed
+        self._key, model = seeded_key(seed_words(seed)), replay.model
+        longest_chain = int(np.argmax(replay.trace.chain_draws))
+        first = {name: draws[0] for name, draws in replay.read(longest_chain, range(1)).items()}
+        self._one_draw = jax.eval_shape(lambda same: same, first)
+        *others, last = ways_to_pass(model.call)
+        for arguments in others:
+            with may_fail("Passing the model's arrays"):
+                if passing_changes_nothing(model, arguments):
+                    lowered, shapes = self._lower(arguments)
+                    break
+        else:
+            lowered, shapes = self._lower(arguments := last)
+        self.arguments, self._compiled = arguments, compile_program(lowered)
+        warn_of_bad_data(model, arguments, dict(first))
+        self.host_bytes = self._plan_reading(budget)
+        """The memory that running the program takes."""
+        if predictor.simulate:  # Only making a draw shows its shape.
+            _, parameters = next(self._computed(longest_chain, 1))
+            shapes = self._simulate(parameters, 0, spawn_key=())
+            self._simulated_block = _draws_per_block(shapes)
+            self.host_bytes += _SIMULATED_COPIES * self._simulated_block * nbytes(shapes)
+        shape_of = {name: value.shape for name, value in shapes.items()}
+        dims = dimensions(model, shape_of, self._stored_dims(shape_of))
         self.variables = [Variable(n, s.shape, s.dtype, dims[n]) for n, s in shapes.items()]
 
     def outline(self) -> GroupOutline:
+        """Describe the group that the program's results would make."""
         sizes = {dim: n for v in self.variables for dim, n in zip(v.dims, v.shape, strict=True)}
         replay = self._replay
         return GroupOutline(
@@ -110,100 +90,106 @@ class Program:
 
     def of_chains(
         self, chains: range, advance: Callable[[int], None]
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
+    ) -> Iterator[tuple[int, HostValues]]:
+        """Yield every block of these chains with its chain, and report its bytes to `advance`."""
         for chain in chains:
-            for block in self.blocks(chain, self._replay.trace.chain_draws[chain], advance):
+            for block in self.blocks(chain, self._replay.trace.chain_draws[chain]):
                 yield chain, block
+                advance(nbytes(block))
 
-    def blocks(
-        self, chain: int, count: int, advance: Callable[[int], None] = lambda _: None
-    ) -> Iterator[dict[str, Any]]:
-        """The values at the first `count` draws of a chain, on the host."""
-        blocks = self._computed(chain, count)
-        if self._simulator is not None:
-            blocks = self._simulated(self._simulator, chain, blocks)
-        for _, block in blocks:
-            yield block
-            advance(sum(values.nbytes for values in block.values()))
+    def blocks(self, chain: int, count: int) -> Iterator[HostValues]:
+        """Yield the values at the first `count` draws of a chain. Arrays lead with the draw."""
+        for draws, computed in self._computed(chain, count):
+            if not self._predictor.simulate:
+                yield computed
+                continue
+            for part in _split(draws, self._simulated_block):
+                drawn = [self._simulate(computed, i - draws.start, (chain, i)) for i in part]
+                yield {name: np.stack([one[name] for one in drawn]) for name in drawn[0]}
 
-    def _computed(self, chain: int, count: int) -> Iterator[_Block]:
-        for start in range(0, count, self._strip):
-            span = range(start, min(start + self._strip, count))
+    def _computed(self, chain: int, count: int) -> Iterator[tuple[range, HostValues]]:
+        """Yield the numbers of each block's draws, and what the compiled program gives there."""
+        for span in _split(range(count), self._strip):
             strip = self._replay.read(chain, span)
-            for first in range(0, len(span), self._block):
-                draws = span[first : first + self._block]
-                size = len(draws)
-                latents = {n: self._padded(n, v[first : first + size]) for n, v in strip.items()}
+            for draws in _split(span, self._block):
+                size, latents = len(draws), {}
+                for name, one in self._one_draw.items():
+                    latents[name] = np.zeros((self._block, *one.shape), one.dtype)
+                    latents[name][:size] = strip[name][draws.start - span.start :][:size]
                 numbers = np.uint32(chain), np.uint32(draws.start), np.int32(size)
                 with model_errors("Running the model"):
                     found = jax.device_get(self._compiled(latents, self._key, *numbers, self._data))
                 yield draws, {name: values[:size] for name, values in found.items()}
 
-    def _simulated(self, simulator: Draw, chain: int, blocks: Iterator[_Block]) -> Iterator[_Block]:
-        for draws, parameters in blocks:
-            for first in range(0, len(draws), self._simulated_block):
-                part = draws[first : first + self._simulated_block]
-                with model_errors("Drawing from the model"):
-                    drawn = [
-                        simulator(
-                            {
-                                name: values[draw - draws.start]
-                                for name, values in parameters.items()
-                            },
-                            np.random.SeedSequence(self._seed, spawn_key=(chain, draw)),
-                        )
-                        for draw in part
-                    ]
-                    block = {name: np.stack([one[name] for one in drawn]) for name in drawn[0]}
-                yield part, block
-
-    def _simulated_shapes(self, simulator: Draw) -> dict[str, Any]:
-        """Only making a draw shows its shape."""
-        _, parameters = next(self._computed(self._replay.longest_chain, 1))
+    def _simulate(self, parameters: HostValues, row: int, spawn_key: Shape) -> HostValues:
+        assert self._predictor.simulate
+        seed = np.random.SeedSequence(self._seed, spawn_key=spawn_key)
         with model_errors("Drawing from the model"):
-            first = {name: values[0] for name, values in parameters.items()}
-            return simulator(first, np.random.SeedSequence(self._seed))
+            return self._predictor.simulate({n: v[row] for n, v in parameters.items()}, seed)
 
-    def _padded(self, name: str, values: Any) -> Any:
-        block = np.zeros((self._block, math.prod(self._one[name].shape)), self._one[name].dtype)
-        block[: len(values)] = values
-        return block.reshape(self._block, *self._one[name].shape)
+    def _plan_reading(self, budget: int) -> int:
+        """Choose the length of a strip, and return the memory that reading and computing take."""
+        stored, memory = self._replay.latents.values(), memory_of(self._compiled)
+        draw_bytes = sum(draws.size * draws.dtype.itemsize for draws in stored)
+        fitting = min(_MAX_STRIP_BYTES, budget // _STRIP_SHARE) // max(draw_bytes, 1)
+        self._strip = max(fitting // self._block, 1) * self._block
+        return int(
+            (memory.scratch if runs_on_cpu() else 0)
+            + _RESULT_COPIES * memory.results
+            + max(draws.reading_bytes for draws in stored)
+            + _STRIP_COPIES * draw_bytes * min(self._strip, max(self._replay.trace.chain_draws))
+        )
 
-    def _dims(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the run gave a site's data or values, as far as they go."""
-        trace, dims = self._replay.trace, {}
-        for group, skipped in (("posterior", 2), ("observed_data", 0)):
-            for name, variable in (
-                trace[group].items() if group in view_of(trace).own_groups else ()
-            ):
-                if (shape := shapes.get(str(name))) is not None:
-                    dims[str(name)] = variable.dims[skipped:][: shape.ndim]
+    def _stored_dims(self, shapes: Mapping[str, Shape]) -> dict[str, object]:
+        """Return the dimensions that the run gave these sites' values or data."""
+        trace, dims = self._replay.trace, dict[str, object]()
+        for group, leading in (("posterior", 2), ("observed_data", 0)):
+            stored = trace[group].data_vars if group in view_of(trace).own_groups else {}
+            for name in filter(stored.__contains__, shapes):
+                dims[name] = stored[name].dims[leading:][: len(shapes[name])]
         return dims
 
-    def _lower(self, arguments: Arguments) -> tuple[Any, dict[str, Any]]:
+    def _lower(self, arguments: Arguments) -> tuple[jax.stages.Lowered, PyTree]:
+        """Trace the program for a block. Also return the shapes of one draw's results."""
         self._data = jax.device_put(arguments.arrays())
-        order: list[str] = []
 
-        def at(latents: Any, key: Any, data: Any) -> dict[str, Any]:
-            values = self._at_one_draw(latents, arguments.with_arrays(data), key)
-            order[:] = values
-            return {name: storable(value) for name, value in values.items()}
+        def at(latents: Values, key: jax.Array, data: Data) -> Values:
+            values = self._predictor.compute(latents, arguments.with_arrays(data), key)
+            return OrderedDict((name, storable(value)) for name, value in values.items())
 
-        shapes = jax.eval_shape(at, self._one, self._key, self._data)
-        size = sum(map(nbytes, [*shapes.values(), *self._one.values()]))
-        block = self._block = min(max(_BLOCK_BYTES // max(size, 1), 1), _MOST_DRAWS)
+        shapes = jax.eval_shape(at, self._one_draw, self._key, self._data)
+        self._block = block = _draws_per_block((shapes, self._one_draw))
 
-        def run(latents: Any, key: Any, chain: Any, first: Any, count: Any, data: Any) -> Any:
-            # Draw by draw, so that the model's intermediates do not multiply.
-            def one(i: Any, found: Any) -> Any:
+        def run(
+            latents: Values,
+            key: jax.Array,
+            chain: jax.Array,
+            first: jax.Array,
+            count: jax.Array,
+            data: Data,
+        ) -> PyTree:
+            # One draw at a time, so that the model's intermediates do not multiply.
+            def add_draw(i: jax.Array, found: Values) -> Values:
                 own = jax.random.fold_in(jax.random.fold_in(key, chain), first + i.astype("uint32"))
-                values = at(jax.tree.map(lambda leaf: leaf[i], latents), own, data)
+                values = at({name: draws[i] for name, draws in latents.items()}, own, data)
                 return {name: found[name].at[i].set(values[name]) for name in found}
 
             empty = {name: jnp.zeros((block, *s.shape), s.dtype) for name, s in shapes.items()}
-            return lax.fori_loop(np.int32(0), count, one, empty)
+            return jax.lax.fori_loop(np.int32(0), count, add_draw, empty)
 
-        blocks = {n: jax.ShapeDtypeStruct((block, *s.shape), s.dtype) for n, s in self._one.items()}
+        latents = {
+            name: jax.ShapeDtypeStruct((block, *one.shape), one.dtype)
+            for name, one in self._one_draw.items()
+        }
         numbers = np.uint32(0), np.uint32(0), np.int32(0)
-        lowered = jax.jit(run).lower(blocks, self._key, *numbers, self._data)
-        return lowered, {name: shapes[name] for name in order}
+        return jax.jit(run).lower(latents, self._key, *numbers, self._data), shapes
+
+
+def _draws_per_block(one_draw: PyTree) -> int:
+    """Return how many draws of this size make a block."""
+    return min(max(_BLOCK_BYTES // max(nbytes(one_draw), 1), 1), _MAX_BLOCK_DRAWS)
+
+
+def _split(draws: range, size: int) -> list[range]:
+    """Split draws into consecutive ranges of at most `size`."""
+    return [draws[first : first + size] for first in range(0, len(draws), size)]

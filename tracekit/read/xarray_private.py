@@ -1,4 +1,4 @@
-"""Every use of xarray's private API. tests/core/test_trace.py fails by name if any of it moves.
+"""Every use of xarray's private API. tests/project/test_private_apis.py checks each of them.
 
 xarray's guide for backends tells them to use `xarray.core.indexing`, but does not keep it stable.
 """

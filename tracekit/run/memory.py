@@ -68,7 +68,7 @@ def plan_memory(
 
         checking = smallest_batch_budget(schema.chains * schema.draws)
         budget = budget.reserve(checking, "checking for convergence")
-    budget.check(about_stored_shards(stored_shard).removeprefix(", "))
+    budget.check(about_stored_shards(stored_shard))
 
     batch_draw = size * draw_bytes(schema)
     per_thread = ALLOCATOR_FACTOR * computing + batch_draw

@@ -71,11 +71,8 @@ def prepare_run(
 ) -> PreparedRun | None:
     """Check the run and compile its sampler. Return None if `existing` needs no more draws."""
     with factory.prepare(spec.request, machines) as sampler:
-        settings, record, fingerprint = (
-            sampler.settings,
-            _record(sampler, spec),
-            sampler.fingerprint(),
-        )
+        settings = sampler.settings
+        record, fingerprint = _record(sampler, spec), sampler.fingerprint()
         manifest = existing.manifest if existing else None
         if existing:
             existing.refuse(run_differences(existing.manifest, record, fingerprint))

@@ -1,57 +1,68 @@
-"""What "auto" stands for. It rests on the model, the settings and the devices, never the budget."""
+"""Replacing each "auto" with a choice, from the model and the devices but never the budget."""
 
 import dataclasses
 import math
-from typing import Any
 
-import jax
+from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError
-from tracekit.models.numpyro import Problem
-from tracekit.samplers.settings import Settings
+from tracekit.models.interface import Model
+from tracekit.samplers.devices import local_devices
+from tracekit.samplers.fisher_kernel import FisherNUTS
+from tracekit.samplers.kernels import Kernel, ReadyKernel, StanNUTS
+from tracekit.samplers.settings import Request, Settings
 from tracekit.validation import listing
 
-_FOR_STAN = ("adapt_step_size", "adapt_mass_matrix", "dense_mass", "inverse_mass_matrix")
-_LEAST_WARMUP = 20
-_LEAST_WARMUP_FOR_LOW_RANK = 150
-_LARGEST_FOR_LOW_RANK = 500
+_ONLY_FOR_STAN = ("adapt_step_size", "adapt_mass_matrix", "dense_mass", "inverse_mass_matrix")
+_MIN_WARMUP = 20
+_MIN_WARMUP_FOR_LOW_RANK = 150
+# Decompositions grow with the cube of the dimension, and each chain of a batch holds a buffer.
+_MAX_DIMENSION_FOR_LOW_RANK = 500
+_MAX_BATCH_DIMENSION_FOR_LOW_RANK = 4000
 
 
-def devices() -> list[Any]:
-    """All that JAX has, unless the user has set a default one."""
-    chosen = jax.config.values["jax_default_device"]
-    if isinstance(chosen, str):
-        return list(jax.local_devices(backend=chosen))
-    return [chosen] if chosen else list(jax.local_devices())
+def make_kernel(model: Model, request: Request) -> Kernel:
+    """Return the kernel for a request whose settings have been chosen."""
+    if isinstance(request.model, MCMCKernel):
+        return ReadyKernel(model, request)
+    if request.settings.adaptation == "stan":
+        return StanNUTS(model, request)
+    return FisherNUTS(model, request)
 
 
-def choose(problem: Problem, machines: int = 1) -> Settings:
-    """Only "auto" looks at the number of `machines`, so a named method gives the bits of one."""
-    settings, found = problem.request.settings, devices()
+def choose_settings(model: Model, request: Request, machines: int = 1) -> Settings:
+    """Return the request's settings with the chain method, group size and adaptation chosen.
+
+    Only the method "auto" looks at `machines`, so a named one gives the same draws on any number.
+    """
+    settings, devices = request.settings, local_devices()
     method = settings.chain_method
     spread = machines if method == "auto" and not settings.pool_adaptation else 1
     if method == "auto":
         together = settings.pool_adaptation or (settings.group_size or 1) > 1
-        together |= found[0].platform != "cpu" and settings.chains > 1
+        together |= devices[0].platform != "cpu" and settings.chains > 1
         method = "vectorized" if together else "parallel"
     if settings.pool_adaptation and method != "vectorized":
-        raise InputError("pool_adaptation needs chains that advance together: 'vectorized' ones.")
+        raise InputError(
+            "pool_adaptation needs chains that advance together. Use chain_method='vectorized'."
+        )
     if (settings.group_size or 1) > 1 and method != "vectorized":
         raise InputError(f"group_size is for 'vectorized' chains, and these are {method!r}.")
-    size = settings.group_size or math.ceil(settings.chains / len(found) / spread)
+    size = settings.group_size or math.ceil(settings.chains / len(devices) / spread)
     size = min(size, settings.chains) if method == "vectorized" else 1
-    adaptation = _adaptation(problem, size)
+    adaptation = _choose_adaptation(model, request, size)
     return dataclasses.replace(
         settings, chain_method=method, group_size=size, adaptation=adaptation
     )
 
 
-def _adaptation(problem: Problem, group_size: int) -> str:
-    request, settings = problem.request, problem.request.settings
-    obstacles = [name for name in request.nuts.changed() if name in _FOR_STAN]
-    obstacle = (
-        "a ready kernel" if problem.kernel is request.model else obstacles and listing(obstacles)
-    )
+def _choose_adaptation(model: Model, request: Request, batch_size: int) -> str:
+    """Return the warmup to use, or raise if the other settings rule out the one asked for."""
+    settings, obstacle = request.settings, None
+    if isinstance(request.model, MCMCKernel):
+        obstacle = "a ready kernel"
+    elif changed := [name for name in request.nuts.changed() if name in _ONLY_FOR_STAN]:
+        obstacle = listing(changed)
     if settings.adaptation == "stan" and settings.pool_adaptation:
         raise InputError("pool_adaptation needs the adaptation 'fisher' or 'low_rank'.")
     if obstacle and (settings.adaptation not in ("auto", "stan") or settings.pool_adaptation):
@@ -61,11 +72,11 @@ def _adaptation(problem: Problem, group_size: int) -> str:
         )
     if settings.adaptation != "auto":
         return settings.adaptation
-    if obstacle or (settings.warmup < _LEAST_WARMUP and not settings.pool_adaptation):
+    if obstacle or (settings.warmup < _MIN_WARMUP and not settings.pool_adaptation):
         return "stan"
-    size = sum(math.prod(problem.sites[name].shape or ()) for name in problem.names("continuous"))
-    # Decompositions grow with the cube of the size, and each chain of a group holds a buffer.
-    affordable = (
-        1 < size <= _LARGEST_FOR_LOW_RANK and size * group_size <= 8 * _LARGEST_FOR_LOW_RANK
+    suits_low_rank = (
+        1 < model.dimension <= _MAX_DIMENSION_FOR_LOW_RANK
+        and model.dimension * batch_size <= _MAX_BATCH_DIMENSION_FOR_LOW_RANK
+        and settings.warmup >= _MIN_WARMUP_FOR_LOW_RANK
     )
-    return "low_rank" if affordable and settings.warmup >= _LEAST_WARMUP_FOR_LOW_RANK else "fisher"
+    return "low_rank" if suits_low_rank else "fisher"

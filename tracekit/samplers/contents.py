@@ -1,48 +1,47 @@
 """The schema of a run: which of the model's values are stored, and under which dimensions."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.format.manifest import Manifest
 from tracekit.format.stat_names import SATURATED_IN_ARVIZ, with_both_names
-from tracekit.models.numpyro import Problem
-from tracekit.models.sites import Kind
+from tracekit.models.interface import Kind, Model
+from tracekit.models.variables import dimensions
 from tracekit.samplers.programs import Programs
-from tracekit.samplers.values import Values
+from tracekit.samplers.settings import Contents
+from tracekit.samplers.values import DrawValues
 from tracekit.schema import SAMPLE_DIMS, Schema, Variable
-from tracekit.validation import listing, suggestion
+from tracekit.validation import suggestion
 
-_Dims = list[str | None]
 _DATA_GROUPS: dict[Kind, str] = {"observed": "observed_data", "constant": "constant_data"}
 
 
-def build_schema(problem: Problem, programs: Programs, stored: Manifest | None) -> Schema:
+def build_schema(programs: Programs, contents: Contents, stored: Manifest | None) -> Schema:
     """Describe all that the run stores. `stored` is the trace that it resumes, if any."""
-    contents, settings = problem.request.contents, problem.request.settings
-    values = programs.values
+    model, settings, values = programs.kernel.model, programs.kernel.settings, programs.values
     data = {
-        name: _as_data(problem.sites[name].value)
-        for name in problem.names(*_DATA_GROUPS)
-        if problem.sites[name].value is not None
+        name: _as_data(model.sites[name].value)
+        for name in model.names(*_DATA_GROUPS)
+        if model.sites[name].value is not None
     }
     shapes = {name: value.shape for name, value in {**values.shapes, **data}.items()}
-    dims = dimensions(problem, shapes, contents.dims)
+    dims = dimensions(model, shapes, contents.dims)
     variables = [
         Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
-        for name in _chosen(problem, values)
+        for name in _posterior_names(model, values, contents.var_names)
     ]
     stats = programs.stats
     # A run that the first release began keeps the statistics that it has.
     if stored is None or any(a.label == SATURATED_IN_ARVIZ for a in stored.sampled_arrays()):
         stats = with_both_names(stats)
     variables += [
-        Variable(name, stat.shape, stat.dtype, group="sample_stats") for name, stat in stats.items()
+        Variable(name, stat.shape[2:], stat.dtype, group="sample_stats")
+        for name, stat in stats.items()
     ]
     variables += [
-        Variable(name, dims=dims[name], group=_DATA_GROUPS[problem.sites[name].kind], value=value)
+        Variable(name, dims=dims[name], group=_DATA_GROUPS[model.sites[name].kind], value=value)
         for name, value in data.items()
     ]
     if settings.log_likelihood and not programs.likelihoods:
@@ -62,28 +61,29 @@ def build_schema(problem: Problem, programs: Programs, stored: Manifest | None) 
         draws=settings.draws // settings.thin,
         warmup=settings.warmup // settings.thin if settings.save_warmup else 0,
         variables=variables,
-        coords={**problem.coords, **contents.coords},
-        attrs={"inference_library": problem.library, **contents.attrs},
+        coords={**model.coords, **contents.coords},
+        attrs={"inference_library": model.library, **contents.attrs},
     )
 
 
-def _as_data(value: Any) -> Any:
+def _as_data(value: object) -> np.ndarray:
+    """Return a site's data as an array that a sink can store. bfloat16 is widened."""
     data = np.asarray(value)
     return data.astype("float32") if data.dtype.kind == "V" else data
 
 
-def _chosen(problem: Problem, values: Values) -> list[str]:
+def _posterior_names(model: Model, values: DrawValues, asked: Sequence[str] | None) -> list[str]:
+    """Return the values that `var_names` asks for, or else all that can be stored."""
     unstorable = {
-        **dict.fromkeys(problem.names("deterministic"), "is not an array of numbers"),
-        **dict.fromkeys(problem.names("enumerated"), "is summed out"),
-        **dict.fromkeys(problem.names("observed"), "is data, which observed_data holds"),
+        **dict.fromkeys(model.names("deterministic"), "is not an array of numbers"),
+        **dict.fromkeys(model.names("enumerated"), "is summed out"),
+        **dict.fromkeys(model.names("observed"), "is data, which observed_data holds"),
     }
     unstorable = {name: why for name, why in unstorable.items() if name not in values.shapes}
     unstorable |= dict.fromkeys(values.from_enumerated, "depends on a site that is summed out")
     storable = [name for name in values.shapes if name not in unstorable]
-    asked = problem.request.contents.var_names
     if asked is None:
-        for name in problem.names("deterministic"):
+        for name in model.names("deterministic"):
             if name in unstorable:
                 warn(f"The site {name!r} {unstorable[name]}, so it is not stored.")
     for name in asked or ():
@@ -91,42 +91,9 @@ def _chosen(problem: Problem, values: Values) -> list[str]:
             why = unstorable.get(name, "is not a site of the model")
             raise InputError(f"var_names has {name!r}, which {why}. {suggestion(name, storable)}")
     chosen = [name for name in storable if asked is None or name in asked]
-    for name in set(chosen) & set(SAMPLE_DIMS):
+    if reserved := [name for name in chosen if name in SAMPLE_DIMS]:
         raise ModelError(
-            f"The site {name!r} has the name of a dimension that every trace has. "
+            f"The site {reserved[0]!r} has the name of a dimension that every trace has. "
             "Rename it, or leave it out with var_names."
         )
     return chosen
-
-
-def dimensions(
-    problem: Problem, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, Any]
-) -> dict[str, _Dims]:
-    for name in given.keys() - shapes.keys() - problem.sites.keys():
-        raise InputError(f"dims has {name!r}, which is not a site. {suggestion(name, shapes)}")
-    dims = {name: _given_dims(name, given[name], shapes[name]) for name in given if name in shapes}
-    # Names that the user did not choose must not get a run refused, so any that would clash
-    # give way to the default.
-    sizes = {dim: n for name in dims for dim, n in zip(dims[name], shapes[name], strict=True)}
-    for name, shape in shapes.items():
-        own = dims.setdefault(name, [None] * len(shape))
-        site = problem.sites.get(name)
-        # A log likelihood has the site's shape without its event axes.
-        fits = site is not None and (site.shape or ())[: len(shape)] == shape
-        for axis, dim in enumerate(site.dims[: len(shape)] if site and fits else ()):
-            free = own[axis] is None and dim not in (*SAMPLE_DIMS, *own) and dim not in shapes
-            if free and sizes.setdefault(dim, shape[axis]) == shape[axis]:
-                own[axis] = dim
-    return dims
-
-
-def _given_dims(name: str, given: Any, shape: tuple[int, ...]) -> _Dims:
-    dims = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if tuple(dims[:2]) == SAMPLE_DIMS:
-        dims = dims[2:]
-    if len(dims) > len(shape) or not all(dim is None or isinstance(dim, str) for dim in dims):
-        raise InputError(
-            f"dims gives {name!r} the dimensions {listing(dims)}, but one draw of it has the "
-            f"shape {shape}. Give at most one name for each axis."
-        )
-    return dims + [None] * (len(shape) - len(dims))

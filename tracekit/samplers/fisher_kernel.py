@@ -1,17 +1,18 @@
-"""NUTS as a NumPyro kernel, with its trees built in the space that the metric whitens."""
+"""tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from numpyro.infer import NUTS
 
+from tracekit.models.interface import Call, PyTree, Values
 from tracekit.samplers.adaptation.descent import Point, descend
 from tracekit.samplers.adaptation.warmup import CHAINS, AdaptationState, Outcome, Warmup
+from tracekit.samplers.kernels import StanNUTS
 from tracekit.samplers.nuts import transition
-from tracekit.samplers.states import PyTree, stored_as
+from tracekit.samplers.states import stored_as
 
 
 @stored_as(
@@ -41,37 +42,36 @@ class State(NamedTuple):
     rng_key: jax.Array
 
 
-class FisherNUTS(NUTS):  # type: ignore[misc]
-    low_rank = pooled = vectorized = False
+class FisherNUTS(StanNUTS):
+    """NUTS with the "fisher" or "low_rank" warmup. Only its start is NumPyro's."""
 
-    def init(
-        self, rng_key: Any, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
-    ) -> State:
-        first = super().init(rng_key, num_warmup, init_params, model_args, model_kwargs)
-        if num_warmup:
-            potential = self._potential_fn_gen(*model_args, **model_kwargs)
-            position, unravel = ravel_pytree(first.z)
-            start = Point(position, first.potential_energy, ravel_pytree(first.z_grad)[0])
+    def init(self, key: jax.Array, position: Values | None, call: Call) -> State:
+        first, settings = super().init(key, position, call), self.settings
+        if settings.warmup:
+            potential = self.potential(call)
+            flat, unravel = ravel_pytree(first.z)
+            start = Point(flat, first.potential_energy, ravel_pytree(first.z_grad)[0])
             lower = descend(lambda position: potential(unravel(position)), start)
             first = first._replace(
                 z=unravel(lower.position),
                 z_grad=unravel(lower.gradient),
                 potential_energy=lower.potential,
             )
-        self._warmup = Warmup(num_warmup, self._target_accept_prob, self.low_rank, self.pooled)
-        adaptation = self._warmup.start(ravel_pytree(first.z_grad)[0], self._step_size)
+        low_rank, pooled = settings.adaptation == "low_rank", settings.pool_adaptation
+        self._warmup = Warmup(settings.warmup, self.nuts.target_accept, low_rank, pooled)
+        adaptation = self._warmup.start(ravel_pytree(first.z_grad)[0], self.nuts.step_size)
         state = State(*(getattr(first, name) for name in State._fields))
         return state._replace(adapt_state=adaptation)
 
-    def sample(self, state: State, model_args: Any, model_kwargs: Any) -> State:
+    def step(self, state: State, call: Call) -> State:
         # The chains' counts are equal. Saying so keeps `cond` from running both branches.
-        done = (lax.pmax(state.i, CHAINS) if self.vectorized else state.i) + 1
-        potential = self._potential_fn_gen(*model_args, **model_kwargs)
+        done = (lax.pmax(state.i, CHAINS) if self.settings.vectorized else state.i) + 1
+        potential = self.potential(call)
         (start, unravel), metric = ravel_pytree(state.z), state.adapt_state.metric
         key, transition_key = jax.random.split(state.rng_key)
         gradient = ravel_pytree(state.z_grad)[0]
-        depths = self._max_tree_depth
-        early, late = depths if isinstance(depths, tuple) else (depths, depths)
+        assert self.depth_limits
+        early, late = self.depth_limits
         draw = transition(
             transition_key,
             lambda whitened: potential(unravel(start + metric.displacement(whitened))),

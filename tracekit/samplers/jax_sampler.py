@@ -1,27 +1,33 @@
 """The `Sampler` that runs compiled JAX programs, for every kind of model that `sample` takes."""
 
 import contextlib
+import dataclasses
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from tracekit.errors import ModelError
+from tracekit.errors import ModelError, warn
 from tracekit.format.manifest import Manifest
 from tracekit.format.run_record import environment
 from tracekit.format.stat_names import with_both_names
-from tracekit.models.compiling import preparing
-from tracekit.models.faults import bad_site, check_start, model_errors
-from tracekit.models.fingerprint import describe_run, fingerprint
-from tracekit.models.frontends import own_precision, problem_for
-from tracekit.models.indexes import warn_of_bad_indexes
-from tracekit.models.narrowing import warn_of_wrapped_integers
-from tracekit.samplers.checksum import Behaviour
-from tracekit.samplers.choices import choose, devices
+from tracekit.models.checks import explain_bad_start, model_errors, warn_of_bad_data
+from tracekit.models.compiling import compile_program, preparing
+from tracekit.models.fingerprint import digest, model_fingerprint
+from tracekit.models.frontends import load_model, own_precision
+from tracekit.models.interface import Call, PyTree
+from tracekit.models.variables import nbytes
+from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.contents import build_schema
-from tracekit.samplers.engines import Engine, Engines, free_memory, is_out_of_memory
+from tracekit.samplers.devices import (
+    CompiledPrograms,
+    free_memory,
+    is_out_of_memory,
+    local_devices,
+)
+from tracekit.samplers.fingerprint import ModelChecksum, describe_environment, kernel_settings
 from tracekit.samplers.interface import (
     Arrays,
     BatchTooLarge,
@@ -34,13 +40,13 @@ from tracekit.samplers.interface import (
     SamplerFactory,
     State,
 )
-from tracekit.samplers.programs import Limits, Stride, trace_programs
+from tracekit.samplers.kernels import energy_states
+from tracekit.samplers.programs import BlockSummary, LoopLimits, trace_programs
 from tracekit.samplers.settings import Request
 from tracekit.samplers.states import leaves_of, tree_of
-from tracekit.samplers.values import nbytes
 from tracekit.schema import Schema
 
-_USABLE = 0.8  # of a device's free memory; its allocator fragments the rest
+_USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 
 
 class JaxSamplerFactory(SamplerFactory):
@@ -67,44 +73,48 @@ class JaxSampler:
     """Implements `Sampler`, which documents the methods."""
 
     def __init__(self, request: Request, machines: int) -> None:
-        self._problem = problem_for(request)
-        self.settings = choose(self._problem, machines)
-        self._problem.settle(self.settings)
-        self._x64, self._devices = bool(jax.enable_x64.value), devices()
+        call, strategy = Call(request.args, request.kwargs), request.nuts.init_strategy
+        self._model = load_model(request.model, call, sampled=True, init_strategy=strategy)
+        self.settings = choose_settings(self._model, request, machines)
+        self._request = dataclasses.replace(request, settings=self.settings)
+        self._kernel = make_kernel(self._model, self._request)
+        self._x64, self._devices = bool(jax.enable_x64.value), local_devices()
+        self._lock = threading.Lock()
+        self._start: jax.stages.Compiled | None = None
 
-    def describe(self) -> dict[str, Any]:
-        left_out = {*vars(self.settings), "until"} - {"precision"}
-        return {k: v for k, v in describe_run(self._problem).items() if k not in left_out}
+    def describe(self) -> dict[str, object]:
+        return self._kernel.describe() | describe_environment(self._model, self._devices[0])
 
-    def fingerprint(self) -> dict[str, Any]:
-        return fingerprint(self._problem)
+    def fingerprint(self) -> dict[str, object]:
+        starts = {"initial_values": digest(self._kernel.initial_values)}
+        settings = kernel_settings(self._kernel.equivalent) | starts
+        return {"settings": settings, **model_fingerprint(self._model)}
 
     def schema(self, stored: Manifest | None) -> Schema:
-        problem = self._problem
         try:
-            self._programs = programs = trace_programs(problem)
+            self._programs = programs = trace_programs(self._kernel)
         except (ValueError, RuntimeError) as error:
             # NumPyro refuses an invalid constant without saying at which site.
-            if fault := bad_site(problem, chain=0):
+            if fault := explain_bad_start(self._model, self._kernel.start_hint(0)):
                 raise fault from error
             raise
-        schema = build_schema(problem, programs, stored)
+        schema = build_schema(programs, self._request.contents, stored)
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
-        self._stats = [v.name for v in schema.variables if v.group == "sample_stats"]
-        self._checksum = Behaviour(problem, programs, self._names, environment(self.describe()))
-        warn_of_wrapped_integers(problem)
-        warn_of_bad_indexes(problem, programs.arguments, latents={})
+        self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
+        self._checksum = ModelChecksum(programs, self._names, environment(self.describe()))
+        warn_of_bad_data(self._model, programs.arguments, latents={})
         return schema
 
     def max_tree_depth(self) -> int | None:
-        limits = self._programs.depth_limits
+        limits = self._kernel.depth_limits
         return None if limits is None else limits[1]
 
     def compile(self, *, may_shrink: bool) -> MemoryNeeds:
         programs, device, chains = self._programs, self._devices[0], self.settings.chains
         may_shrink = may_shrink and programs.width > 1
+        self._traced = programs.for_block(self._names, programs.capacity)
         try:
-            self._engines = Engines(programs, self._names, device)
+            self._compiled = self._compile_for([device])
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -115,47 +125,54 @@ class JaxSampler:
                 "max_tree_depth."
             ) from error
         free = free_memory(device)
-        # A second buffer of positions, as one block is stored while the next is computed.
-        spare = sum(map(nbytes, jax.tree.leaves(programs.positions(programs.capacity))))
-        needed = self._engines.first.device_bytes() + spare
-        if may_shrink and free is not None and needed > _USABLE * free:
-            fitting = max(int(programs.width * _USABLE * free / needed), 1)
+        # There is a second buffer of positions, as one block is stored while the next is computed.
+        needed = self._compiled[0].device_bytes() + nbytes(programs.positions(programs.capacity))
+        if may_shrink and free is not None and needed > _USABLE_SHARE * free:
+            fitting = max(int(programs.width * _USABLE_SHARE * free / needed), 1)
             raise BatchTooLarge(math.ceil(chains / math.ceil(chains / fitting)))  # equal batches
         return MemoryNeeds(
-            thread_bytes=self._engines.first.host_bytes(),
+            thread_bytes=self._compiled[0].host_bytes(),
             state_bytes=programs.state_bytes,
             devices=len(self._devices),
             on_cpu=device.platform == "cpu",
         )
 
     def use_devices(self, count: int) -> None:
-        for device in self._devices[1:count]:
-            self._engines.add(device)
+        self._compiled[1:] = self._compile_for(self._devices[1:count])
 
     def start(self, chains: range) -> State:
-        model = self._problem.request.model
-        with jax.enable_x64(self._x64), model_errors("Preparing the model", model):
-            state = self._engines.start(chains)
-            check_start(self._problem, state, chains)
+        programs = self._programs
+        with model_errors("Preparing the model", self._request.model), self._compiled[0].active():
+            if programs.start is None:
+                with self._lock:
+                    state = programs.start_eagerly(chains.start)
+            else:
+                with self._lock:  # It is compiled on first use, which a resumed run may not reach.
+                    self._start = self._start or compile_program(
+                        programs.start.lower(), runs_once=True
+                    )
+                state = self._start(*programs.start_inputs(chains.start), programs.data)
+            self._check_start(state, chains)
         return state
 
     def advance(
         self, state: State, limits: BlockLimits, device: int, spare: BlockResult | None
     ) -> tuple[State, BlockResult]:
-        engine = self._engines[self._devices[device]]
-        early, late = self._programs.depth_limits or (0, 0)
-        bounds = Limits(
+        compiled = self._compiled[device]
+        in_warmup, afterwards = self._kernel.depth_limits or (0, 0)
+        loop_limits = LoopLimits(
             first=limits.first,
             stop=limits.stop,
             keep_every=limits.keep_every,
-            work=limits.max_work,
-            tree_depth=early if limits.warmup else late,
+            max_work=limits.max_work,
+            tree_depth=in_warmup if limits.warmup else afterwards,
         )
-        reusable = isinstance(spare, JaxBlock) and spare.engine is engine
-        with self.running(engine):
-            buffer = spare.positions if isinstance(spare, JaxBlock) and reusable else None
-            state, positions, stride = engine.advance(state, bounds, buffer)
-        return state, JaxBlock(self, engine, positions, stride)
+        buffer = None
+        if isinstance(spare, JaxBlock) and spare.compiled is compiled:
+            buffer = spare.positions
+        with self.running(compiled):
+            state, positions, summary = compiled.advance(state, loop_limits, buffer)
+        return state, JaxBlock(self, compiled, positions, summary)
 
     def state_to_arrays(self, state: State) -> Arrays:
         with jax.enable_x64(self._x64):
@@ -174,34 +191,69 @@ class JaxSampler:
             return self._checksum.repeat(stored)
 
     @contextlib.contextmanager
-    def running(self, engine: Engine) -> Iterator[None]:
+    def running(self, compiled: CompiledPrograms) -> Iterator[None]:
         """Run on a device. If its memory runs out, shrink the blocks and raise `RepeatBlock`."""
-        with model_errors("Sampling"), engine.active():
+        with model_errors("Sampling"), compiled.active():
             try:
                 yield
             except jax.errors.JaxRuntimeError as error:
-                if is_out_of_memory(error) and self._engines.shrink(engine):
+                if is_out_of_memory(error) and self._shrink(compiled):
                     raise RepeatBlock from error
                 raise
+
+    def _compile_for(self, devices: Sequence[jax.Device]) -> list[CompiledPrograms]:
+        return [CompiledPrograms(self._programs, self._traced, self._names, d) for d in devices]
+
+    def _shrink(self, failed: CompiledPrograms) -> bool:
+        """Halve the blocks after running out of memory. Return False if they cannot be smaller."""
+        with self._lock:
+            if failed not in self._compiled:
+                return True  # Another thread has done it.
+            if failed.capacity == 1:
+                return False
+            with preparing():
+                self._traced = self._programs.for_block(self._names, failed.capacity // 2)
+                self._compiled = self._compile_for([each.device for each in self._compiled])
+        warn(
+            "The device ran out of memory, so the run continues in smaller blocks. The draws are "
+            "valid, but may not match those of another run exactly."
+        )
+        return True
+
+    def _check_start(self, state: State, chains: range) -> None:
+        """Refuse a start at which the density or its gradient is not finite."""
+        is_valid = np.ones(self._programs.width, bool)
+        for part in energy_states(state):
+            numbers = part.potential_energy, part.z, getattr(part, "z_grad", ())
+            for leaf in jax.tree.leaves(numbers):
+                is_valid &= np.isfinite(np.asarray(leaf)).reshape(len(is_valid), -1).all(axis=1)
+        if not is_valid[: len(chains)].all():  # The last batch may have spare chains.
+            chain = chains[int(is_valid.argmin())]
+            raise explain_bad_start(self._model, self._kernel.start_hint(chain)) or ModelError(
+                f"Chain {chain} found no start at which the log density and its gradient are "
+                "finite. Give initial_values that suit the model."
+            )
 
 
 class JaxBlock:
     """Implements `BlockResult`. The kept positions stay on the device until they are read."""
 
-    def __init__(self, sampler: JaxSampler, engine: Engine, positions: Any, stride: Stride) -> None:
-        self._sampler, self.engine, self.positions = sampler, engine, positions
-        self.iterations, self.kept, self.work = map(int, stride[:3])
-        self.divergences, self.saturated = stride.divergences, stride.saturated
-        self.step_size, self._stats = stride.step_size, with_both_names(stride.stats)
+    def __init__(
+        self, sampler: JaxSampler, compiled: CompiledPrograms, positions: PyTree, done: BlockSummary
+    ) -> None:
+        self._sampler, self.compiled, self.positions = sampler, compiled, positions
+        self.iterations, self.kept, self.work = int(done.iterations), int(done.kept), int(done.work)
+        self.divergences, self.saturated = done.divergences, done.saturated
+        self.step_size, self._stats = done.step_size, with_both_names(done.stats)
 
     def draws(self, skip: int) -> Iterator[dict[str, Arrays]]:
-        for first in range(skip, self.kept, self.engine.block):
-            yield self._part(first, min(self.engine.block, self.kept - first))
+        for first in range(skip, self.kept, self.compiled.block):
+            yield self._part(first, min(self.compiled.block, self.kept - first))
 
     def _part(self, first: int, count: int) -> dict[str, Arrays]:
-        with self._sampler.running(self.engine):
-            groups = self.engine.record(self.positions, first, count)
+        with self._sampler.running(self.compiled):
+            groups = self.compiled.record(self.positions, first, count)
         groups["sample_stats"] = {
-            name: self._stats[name][:, first : first + count] for name in self._sampler._stats
+            name: self._stats[name][:, first : first + count] for name in self._sampler.stat_names
         }
         return {group: values for group, values in groups.items() if values}

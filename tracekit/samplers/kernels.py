@@ -1,19 +1,27 @@
-"""NumPyro's kernels: making one, copying one, and reading ArviZ's statistics from its state."""
+"""The `Kernel` that moves one chain, and the two that NumPyro provides: its NUTS, and any other."""
 
+import abc
+import contextlib
 import copy
-from typing import Any
+import functools
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
-from jax import lax
-from numpyro.infer import NUTS, init_to_uniform
+from jax.typing import ArrayLike
+from numpyro.infer import HMC, NUTS, SA, BarkerMH, init_to_uniform
+from numpyro.infer.hmc import hmc
 from numpyro.infer.mcmc import MCMCKernel
 
-from tracekit.errors import InputError
-from tracekit.samplers.fisher_kernel import FisherNUTS
-from tracekit.samplers.settings import Nuts, Settings
+from tracekit.errors import InputError, ModelError
+from tracekit.models.interface import Call, Model, PyTree, Values, seeded_key
+from tracekit.models.numpyro import NumPyroModel
+from tracekit.models.numpyro_private import ParamInfo, kernel_option
+from tracekit.models.variables import named_leaves
+from tracekit.samplers.settings import Request
 from tracekit.validation import listing
 
-_STATS = {
+_FIELD_OF_STAT = {
     "energy": "energy",
     "acceptance_rate": "accept_prob",
     "n_steps": "num_steps",
@@ -21,100 +29,198 @@ _STATS = {
 }
 
 
-def make_kernel(model: Any, nuts: Nuts) -> Any:
-    """With NumPyro's own warmup; `with_adaptation` gives it another."""
-    if isinstance(model, MCMCKernel):
-        if changed := nuts.changed():
+class Kernel(abc.ABC):
+    """A Markov transition on a model, with its warmup. JAX traces `init` before `step`."""
+
+    def __init__(self, model: Model, request: Request, equivalent: MCMCKernel) -> None:
+        self.model, self.settings = model, request.settings
+        self.equivalent = equivalent
+        """The NumPyro kernel with the same settings, in whose terms a run records them."""
+        if (discrete := model.names("discrete")) and isinstance(equivalent, HMC | BarkerMH | SA):
+            raise ModelError(
+                f"The latent site {discrete[0]!r} is discrete, and {type(equivalent).__name__} "
+                "moves only continuous ones. Sum it out by marking it "
+                "infer={'enumerate': 'parallel'} (needs funsor), pass the kernel "
+                "DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
+            )
+        self.initial_values = list(map(model.check_initial_values, request.initial_values or ()))
+        self.start_hint = functools.cache(self._start_hint)  # PyMC compiles a function for each.
+        self.depth_limits: tuple[int, int] | None = None
+        """The greatest tree depth in warmup and after it, if the kernel builds trees."""
+        if isinstance(inner := getattr(equivalent, "inner_kernel", equivalent), NUTS):
+            limit = kernel_option(inner, "max_tree_depth")
+            self.depth_limits = limit if isinstance(limit, tuple) else (limit, limit)
+
+    def describe(self) -> dict[str, object]:
+        """Return the kernel's entries for `Trace.settings`."""
+        return {"kernel": type(self.equivalent).__name__}
+
+    def reset(self) -> None:  # noqa: B027
+        """Forget all that an earlier `init` has left in this object."""
+
+    def start(self, seed: PyTree, chain: PyTree, hint: PyTree, call: Call) -> PyTree:
+        """Return a chain's first state. It depends on the chain's number, not on their count."""
+        key, search_key = jax.random.split(jax.random.fold_in(seeded_key(seed), chain))
+        if hint and self.model.sites:
+            return self.init(key, self.model.find_start(search_key, hint, call).position, call)
+        return self.init(key, hint or None, call)
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, position: Values | None, call: Call) -> PyTree:
+        """Return the state at a position, or at a random start if there is none."""
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, call: Call) -> PyTree:
+        """Make one transition, and adapt if it is part of warmup."""
+
+    def position(self, state: PyTree) -> PyTree:
+        """Return the part of a state from which a draw follows."""
+        return getattr(state, self.equivalent.sample_field)
+
+    def values(self, position: PyTree, call: Call, key: jax.Array) -> Values:
+        """Return the model's values at a result of `position`."""
+        return self.model.values(position, call, key)
+
+    def _start_hint(self, chain: int) -> PyTree:
+        # The spare chains that fill a short batch start like the last real one.
+        given = self.initial_values[: chain + 1]
+        return self.model.start_hint(given[-1] if given else {}, self.settings.seed, chain)
+
+
+class StanNUTS(Kernel):
+    """NumPyro's NUTS with its own warmup, which is Stan's, on the log density of any model."""
+
+    def __init__(self, model: Model, request: Request) -> None:
+        self.nuts = nuts = request.nuts
+        self._options = {
+            "target_accept_prob": nuts.target_accept,
+            "max_tree_depth": nuts.max_tree_depth,
+            "step_size": nuts.step_size,
+            "adapt_step_size": nuts.adapt_step_size,
+            "adapt_mass_matrix": nuts.adapt_mass_matrix,
+            "dense_mass": nuts.dense_mass,
+            "inverse_mass_matrix": nuts.inverse_mass_matrix,
+        }
+        strategy = nuts.init_strategy or init_to_uniform
+        super().__init__(
+            model, request, NUTS(lambda: None, init_strategy=strategy, **self._options)
+        )
+        self._init, self._sample = hmc(
+            potential_fn_gen=lambda *args, **kwargs: self.potential(Call(args, kwargs))
+        )
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {
+            "target_accept": self.nuts.target_accept,
+            "max_tree_depth": self.nuts.max_tree_depth,
+            "step_size": self.nuts.step_size,
+            "adapt_step_size": self.nuts.adapt_step_size,
+            "adapt_mass_matrix": self.nuts.adapt_mass_matrix,
+            "dense_mass": self.nuts.dense_mass,
+        }
+
+    def potential(self, call: Call) -> Callable[[Values], jax.Array]:
+        """Return the function from a position to minus its log density."""
+        return lambda position: -self.model.log_density(position, call)
+
+    def init(self, key: jax.Array, position: Values | None, call: Call) -> PyTree:
+        key, search_key = jax.random.split(key)
+        start = position or ParamInfo(*self.model.find_start(search_key, {}, call))
+        dense = self.nuts.dense_mass
+        if isinstance(dense, bool):  # NumPyro's checkpoints hold a matrix for each block of sites.
+            dense = [tuple(sorted(self.model.names("continuous")))] if dense else []
+        return self._init(
+            start,
+            self.settings.warmup,
+            **self._options | {"dense_mass": dense},
+            trajectory_length=None,
+            model_args=call.args,
+            model_kwargs=call.kwargs,
+            rng_key=key,
+        )
+
+    def step(self, state: PyTree, call: Call) -> PyTree:
+        return self._sample(state, *call)
+
+
+class ReadyKernel(Kernel):
+    """Runs a copy of the user's own `MCMCKernel`, which calls its NumPyro model itself."""
+
+    def __init__(self, model: Model, request: Request) -> None:
+        kernel = request.model
+        if changed := request.nuts.changed():
             raise InputError(
                 f"{listing(changed)} cannot be applied to a ready kernel. "
                 "Give the setting to the kernel itself, or pass the model instead."
             )
-        if model.is_ensemble_kernel:
+        if kernel.is_ensemble_kernel:
             raise InputError(
-                f"{type(model).__name__} moves its chains as one ensemble, which tracekit cannot "
+                f"{type(kernel).__name__} moves its chains as one ensemble, which tracekit cannot "
                 "run. Use NUTS, or store its draws through tracekit.TraceWriter."
             )
-        return model
-    if not callable(model) or isinstance(model, type):
-        hint = " Pass its kernel: mcmc.sampler." if hasattr(model, "sampler") else ""
-        raise InputError(
-            "The model must be a NumPyro model (a function), an MCMCKernel such as NUTS(model), "
-            f"a PyMC model or a tracekit.LogDensity, not {type(model).__name__}.{hint}"
+        if isinstance(kernel, HMC | BarkerMH | SA) and not (model.sites or request.initial_values):
+            raise InputError(
+                "A kernel built from a potential_fn needs initial_values: a dict of arrays."
+            )
+        super().__init__(model, request, kernel)
+        self._holding_params = (
+            model.holding_params if isinstance(model, NumPyroModel) else contextlib.nullcontext
         )
-    return NUTS(
-        model,
-        target_accept_prob=nuts.target_accept,
-        max_tree_depth=nuts.max_tree_depth,
-        step_size=nuts.step_size,
-        adapt_step_size=nuts.adapt_step_size,
-        adapt_mass_matrix=nuts.adapt_mass_matrix,
-        dense_mass=nuts.dense_mass,
-        inverse_mass_matrix=nuts.inverse_mass_matrix,
-        init_strategy=nuts.init_strategy or init_to_uniform,
-    )
+
+    def reset(self) -> None:
+        self._kernel = _copy_kernel(self.equivalent, {})
+
+    def init(self, key: jax.Array, position: Values | None, call: Call) -> PyTree:
+        with self._holding_params():
+            state = self._kernel.init(key, self.settings.warmup, position, *call)
+        self._unconstrained = [
+            name
+            for name in self.model.names("continuous")
+            if any(name in part.z for part in energy_states(state))
+        ]
+        return state
+
+    def step(self, state: PyTree, call: Call) -> PyTree:
+        with self._holding_params():
+            return self._kernel.sample(state, *call)
+
+    def values(self, position: PyTree, call: Call, key: jax.Array) -> Values:
+        if isinstance(self.model, NumPyroModel) and self._unconstrained:
+            return self.model.values(position, call, key, self._unconstrained)
+        with self._holding_params():
+            values = self._kernel.postprocess_fn(*call)(position)
+        return dict(values) if self.model.sites else named_leaves(values)
 
 
-def with_adaptation(kernel: Any, settings: Settings) -> Any:
-    if settings.adaptation == "stan":
-        return kernel
-    fisher: Any = FisherNUTS.__new__(FisherNUTS)
-    vars(fisher).update(
-        vars(kernel),
-        low_rank=settings.adaptation == "low_rank",
-        pooled=settings.pool_adaptation,
-        vectorized=settings.vectorized,
-    )
-    return fisher
+def _copy_kernel(node: PyTree, copies: dict[int, MCMCKernel]) -> PyTree:
+    """Copy a kernel and the kernels inside it. Their models and data are shared."""
+    if type(node) in (list, tuple):
+        return type(node)(_copy_kernel(item, copies) for item in node)
+    if not isinstance(node, MCMCKernel):
+        return node
+    if id(node) not in copies:
+        copies[id(node)] = twin = copy.copy(node)
+        vars(twin).update({name: _copy_kernel(part, copies) for name, part in vars(twin).items()})
+    return copies[id(node)]
 
 
-def copy_kernel(kernel: Any) -> Any:
-    """A kernel to initialise in place of the user's. Its model and data are shared, not copied."""
-    copies: dict[int, Any] = {}
-
-    def visit(node: Any) -> Any:
-        if type(node) in (list, tuple):
-            return type(node)(map(visit, node))
-        if not isinstance(node, MCMCKernel):
-            return node
-        if id(node) not in copies:
-            copies[id(node)] = twin = copy.copy(node)
-            vars(twin).update({name: visit(value) for name, value in vars(twin).items()})
-        return copies[id(node)]
-
-    return visit(kernel)
-
-
-def init_strategy(kernel: Any) -> Any:
-    return getattr(kernel, "_init_strategy", init_to_uniform)
-
-
-def tree_depth_limits(kernel: Any) -> tuple[int, int] | None:
-    """The deepest tree in warmup and after it; None for a kernel that builds no trees."""
-    kernel = getattr(kernel, "inner_kernel", kernel)
-    if not isinstance(kernel, NUTS):
-        return None
-    limit = kernel._max_tree_depth
-    return limit if isinstance(limit, tuple) else (limit, limit)
-
-
-def energy_states(state: Any) -> list[Any]:
-    """The state itself, or the parts of a Gibbs state, that move in unconstrained space."""
+def energy_states(state: PyTree) -> list[PyTree]:
+    """Return the state itself, or the parts of a Gibbs state, that move in unconstrained space."""
     if hasattr(state, "potential_energy") and hasattr(state, "z"):
         return [state]
     parts = state if isinstance(state, tuple | list) else ()
     return [found for part in parts for found in energy_states(part)]
 
 
-def transition_stats(before: Any, after: Any, depth_limit: Any) -> dict[str, Any]:
-    """Those of ArviZ's sample statistics that this kernel's state can give."""
-    old, new = (energy_states(state) or [state] for state in (before, after))
-    stats = {name: getattr(new[-1], field, None) for name, field in _STATS.items()}
-    if hasattr(new[-1], "potential_energy"):
-        stats = {"lp": -new[-1].potential_energy, **stats}
+def transition_stats(before: PyTree, after: PyTree, depth_limit: ArrayLike | None) -> Values:
+    """Return those of ArviZ's sample statistics that a kernel's state can give."""
+    old, new = ((energy_states(state) or [state])[-1] for state in (before, after))
+    stats = {name: getattr(new, field, None) for name, field in _FIELD_OF_STAT.items()}
+    if hasattr(new, "potential_energy"):
+        stats = {"lp": -new.potential_energy, **stats}
     # In warmup the new state already holds the step size of the next transition.
-    stats["step_size"] = getattr(getattr(old[-1], "adapt_state", None), "step_size", None)
+    stats["step_size"] = getattr(getattr(old, "adapt_state", None), "step_size", None)
     if depth_limit is not None:
-        steps = new[-1].num_steps
-        stats["tree_depth"] = 8 * steps.dtype.itemsize - lax.clz(steps)
-        stats["reached_max_tree_depth"] = stats["tree_depth"] >= depth_limit
+        depth = 8 * new.num_steps.dtype.itemsize - jax.lax.clz(new.num_steps)
+        stats |= {"tree_depth": depth, "reached_max_tree_depth": depth >= depth_limit}
     return {name: jnp.asarray(value) for name, value in stats.items() if value is not None}

@@ -7,7 +7,14 @@ from typing import Any
 
 from tracekit.errors import InputError
 from tracekit.schema import MAX_CHAINS
-from tracekit.validation import mapping, names_of, real_between, suggestion, whole_number
+from tracekit.validation import (
+    check_model_args,
+    mapping,
+    names_of,
+    real_between,
+    suggestion,
+    whole_number,
+)
 
 MAX_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
 MAX_TREE_DEPTH = 30
@@ -176,11 +183,7 @@ class Request:
     contents: Contents
 
     def __post_init__(self) -> None:
-        if not isinstance(self.args, tuple | list):
-            raise InputError(
-                f"model_args must be a tuple, not {type(self.args).__name__}. "
-                "Write model_args=(x,) for one argument, or use model_kwargs for a dict."
-            )
+        check_model_args(self.args)
         values, chains = self.initial_values, self.settings.chains
         if values is None:
             return
@@ -194,12 +197,6 @@ class Request:
         if any(entry.keys() != each[0].keys() for entry in each):
             raise InputError("initial_values must name the same sites for every chain.")
         vars(self)["initial_values"] = each if each[0] else None
-
-
-def replay_request(model: Any, args: Any, kwargs: Any) -> Request:
-    """For running a model again, without sampling it."""
-    settings = Settings(1, 0, 1, 0, 1, False, "auto", "auto", None)
-    return Request(model, args, kwargs, None, settings, Nuts(), Contents(None, {}, {}, {}))
 
 
 def _choice(name: str, value: object, known: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ An array's name is its path in the state, such as ".adapt_state.step_size".
 
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,8 +13,8 @@ from jax.tree_util import GetAttrKey, keystr
 
 from tracekit.errors import ModelError, ResumeError
 from tracekit.format.arrays import NUMERIC_DTYPES
+from tracekit.models.interface import PyTree
 
-PyTree: TypeAlias = Any
 StateClass = TypeVar("StateClass", bound=type)
 
 
@@ -43,17 +43,6 @@ def leaves_of(tree: PyTree) -> dict[str, np.ndarray]:
         is_storable = array.dtype.name in NUMERIC_DTYPES
         leaves[keystr(path)] = array if is_storable else array.view(f"u{array.itemsize}")
     return leaves
-
-
-def named_leaves(tree: PyTree, bare: str = "x") -> dict[str, Any]:
-    """Return a tree's arrays under names for variables, such as "prior.scale".
-
-    A tree that is only one array gets the name `bare`.
-    """
-    return {
-        keystr(path, simple=True, separator=".") or bare: leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def tree_of(leaves: Mapping[str, np.ndarray], like: PyTree) -> PyTree:

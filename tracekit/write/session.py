@@ -21,9 +21,8 @@ from tracekit.supervision import open_reader
 from tracekit.write.destination import Destination
 from tracekit.write.integrity import kept_by_append, kept_by_resizing
 
-_MIN_FIRST_STATE_BYTES = (
-    64 * KIB
-)  # The first state sizes the stripes, and later ones may be larger.
+# The first state sizes the stripes, and later ones may be larger.
+_MIN_FIRST_STATE_BYTES = 64 * KIB
 
 
 class WriteSession:

@@ -1,0 +1,131 @@
+"""Every use of JAX's internals and experimental modules, so that one file changes when they move.
+
+tests/project/test_private_apis.py checks each of them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax._src import config
+from jax.experimental import checkify
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+from jax.extend.core import (  # type: ignore[attr-defined]
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+)
+
+from tracekit.models.interface import PyTree
+
+LIBRARY_KERNELS_OPTION = "xla_cpu_experimental_ynn_fusion_type"
+"""The option of XLA that chooses which operations YNNPACK runs."""
+
+CACHE_WARNING = "persistent compilation cache"
+"""What JAX's warning says when it cannot read or write an entry of its cache."""
+
+CACHE_ENTRIES = "*-cache"
+"""The pattern of the files in JAX's cache."""
+
+# These functions of JAX work by writing past the end of an array. `tril_indices` uses `nonzero`.
+_DROP_ON_PURPOSE = ("nonzero", "_repeat")
+_INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
+
+
+@contextlib.contextmanager
+def cache_in(folder: Path) -> Iterator[None]:
+    """Keep all that this thread compiles in a folder. JAX's global settings are not changed."""
+    with (
+        config.compilation_cache_dir(str(folder)),
+        config.persistent_cache_min_compile_time_secs(0),
+    ):
+        reset_cache()  # JAX remembers the folder that it first saw.
+        try:
+            yield
+        finally:
+            reset_cache()
+
+
+def first_bad_index(
+    function: Callable[..., None],
+    inputs: Sequence[PyTree],
+    compile_lowered: Callable[[jax.stages.Lowered], jax.stages.Compiled],
+) -> str | None:
+    """Run a function, and return JAX's description of its first index that is out of bounds."""
+    names = _operation_names(jax.make_jaxpr(function)(*inputs).jaxpr.eqns)
+    if not any(name.startswith(_INDEXING) for name in names):
+        return None
+    checked = jax.jit(checkify.checkify(function, checkify.index_checks))
+    error, _ = compile_lowered(checked.lower(*inputs))(*inputs)
+    if (fault := error.get_exception()) is None:
+        return None
+    for frame in fault.traceback_info.frames:
+        if frame.function_name in _DROP_ON_PURPOSE and frame.file_name.startswith(jax.__path__[0]):
+            return None
+    return str(fault)
+
+
+class SplitProgram(NamedTuple):
+    """A traced function of a random key and other inputs, cut where the key begins to matter."""
+
+    program: ClosedJaxpr
+    random_operations: list[str]
+    """The names of the operations that depend on the key, in order."""
+    operands: list[Var | Literal]
+    """What those operations, and the results, take from the rest of the program."""
+    is_random: list[bool]
+    """Whether each result depends on the key."""
+
+    @classmethod
+    def of(cls, program: ClosedJaxpr) -> "SplitProgram":
+        """Cut a program whose first input is the key."""
+        jaxpr = program.jaxpr
+        random = _depending_on(jaxpr, jaxpr.invars[:1])
+        after = [eqn for eqn in jaxpr.eqns if not random.isdisjoint(map(id, eqn.invars))]
+        used = [*(var for equation in after for var in equation.invars), *jaxpr.outvars]
+        return cls(
+            program,
+            random_operations=list(_operation_names(after)),
+            operands=[var for var in used if id(var) not in random],
+            is_random=[id(var) in random for var in jaxpr.outvars],
+        )
+
+    def computed_operands(self) -> list[int]:
+        """Return the places of the operands that are computed from the other inputs."""
+        _, *inputs = self.program.jaxpr.invars
+        computed = _depending_on(self.program.jaxpr, inputs) - set(map(id, inputs))
+        return [place for place, var in enumerate(self.operands) if id(var) in computed]
+
+    def evaluate(self, places: Sequence[int], *inputs: PyTree) -> list[jax.Array]:
+        """Return the operands at these places, running only the operations that they need."""
+        wanted = [self.operands[place] for place in places]
+        needed, equations = set(map(id, wanted)), []
+        for equation in reversed(self.program.jaxpr.eqns):
+            if not needed.isdisjoint(map(id, equation.outvars)):
+                equations.append(equation)
+                needed.update(map(id, equation.invars))
+        part = self.program.jaxpr.replace(eqns=equations[::-1], outvars=wanted)
+        return list(jaxpr_as_fun(ClosedJaxpr(part, self.program.consts))(*inputs))
+
+
+def _depending_on(jaxpr: Jaxpr, inputs: Sequence[Var]) -> set[int]:
+    """Return the ids of the inputs and of all that follows from them. A literal has no hash."""
+    found = set(map(id, inputs))
+    for equation in jaxpr.eqns:
+        if not found.isdisjoint(map(id, equation.invars)):
+            found.update(map(id, equation.outvars))
+    return found
+
+
+def _operation_names(equations: Sequence[JaxprEqn]) -> Iterator[str]:
+    """Yield the names of some operations, and of those inside their loops and calls."""
+    for equation in equations:
+        yield equation.primitive.name
+        for inner in jaxprs_in_params(equation.params):
+            yield from _operation_names(inner.eqns)

@@ -1,0 +1,53 @@
+"""Every use of PyMC's internals, so that one file has to change when they move.
+
+tests/project/test_private_apis.py checks each of them. Importing this file imports no JAX.
+"""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+
+import pymc.backends
+from pymc.backends.arviz import find_constants, find_observations
+from pymc.backends.base import IBaseTrace
+from pymc.initial_point import make_initial_point_fn
+from pymc.logprob.basic import transformed_conditional_logp
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pymc.util import is_transformed_name
+from pytensor.graph.basic import Variable
+
+__all__ = [
+    "IBaseTrace",
+    "ZarrTraceBase",
+    "find_constants",
+    "find_observations",
+    "is_transformed_name",
+    "local_check_parameter_to_ninf_switch",
+    "make_initial_point_fn",
+    "to_jax",
+    "transformed_conditional_logp",
+]
+
+ZarrTraceBase = getattr(pymc.backends, "_ZarrTraceBase", None) or pymc.backends.ZarrTrace
+"""`pm.sample` leaves the draws of a backend of this class where they are. PyMC 6 has split it."""
+
+
+def to_jax(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[object]]:
+    """Convert a graph to a JAX function, as PyMC does for its own JAX samplers.
+
+    Importing PyMC's converter asks XLA for 100 CPU devices, and sets JAX's precision for the whole
+    process. Both are put back.
+    """
+    import jax
+
+    flags, uses_x64 = os.environ.get("XLA_FLAGS"), jax.enable_x64.get_global()
+    try:
+        converter = importlib.import_module("pymc.sampling.jax")
+    finally:
+        jax.config.update("jax_enable_x64", uses_x64)
+        if flags is None:
+            os.environ.pop("XLA_FLAGS", None)
+        else:
+            os.environ["XLA_FLAGS"] = flags
+    function: Callable[..., Sequence[object]] = converter.get_jaxified_graph(inputs, outputs)
+    return function
