@@ -1,7 +1,5 @@
 import copy
-import importlib
 import pickle
-import re
 
 import numpy as np
 import pytest
@@ -10,12 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tracekit
-from support import ROOT, draws, schema, spy_sink, write
+from support import draws, schema, spy_sink, write
 
 WIDTH = 20_000
-XARRAY_PRIVATE = sorted(
-    set(re.findall(r"indexing\.(\w+)", (ROOT / "tracekit/read/xarray_private.py").read_text()))
-)
 
 
 @pytest.fixture(scope="module")
@@ -25,18 +20,6 @@ def stored(tmp_path_factory):
     write(target, 24, WIDTH, chains=3, warmup=6, memory_budget="8MiB")
     values = np.stack([draws(chain, -6, 24, WIDTH)["posterior"]["x"] for chain in range(3)])
     return target, values
-
-
-@pytest.mark.both
-@pytest.mark.parametrize("name", XARRAY_PRIVATE)
-def test_xarray_still_has_the_private_names_that_we_use(name):
-    indexing = importlib.import_module("xarray.core.indexing")
-    assert hasattr(indexing, name), f"xarray moved {name}: update tracekit/read/xarray_private.py"
-
-
-def test_one_module_uses_xarrays_private_names():
-    users = [path for path in ROOT.glob("tracekit/**/*.py") if "xarray.core" in path.read_text()]
-    assert [path.name for path in users] == ["xarray_private.py"]
 
 
 def indexers(size):

@@ -58,3 +58,24 @@ def test_sampling_works_off_the_main_thread(tmp_path, unbroken):
     for thread, target in zip(threads, targets, strict=True):
         thread.join()
         assert_same_run(tracekit.open(target), unbroken)
+
+
+def test_the_keys_of_a_runs_records_do_not_change(unbroken):
+    manifest = view_of(unbroken).manifest
+    assert set(manifest.run) == {
+        *("draws", "warmup", "chains", "seed", "thin", "save_warmup", "adaptation", "kernel"),
+        *("chain_method", "precision", "log_likelihood", "pool_adaptation", "group_size"),
+        *("target_accept", "max_tree_depth", "step_size", "adapt_step_size", "adapt_mass_matrix"),
+        *("dense_mass", "device", "processor", "versions", "runner_version"),
+    }
+    counters = {"warmup", "draws", "divergences", "saturated", "step_size"}
+    assert set(manifest.progress) == {*counters, "time", "reason"}
+    assert set(manifest.fingerprint) == {"settings", "sites", "data", "labels"}
+    assert manifest.fingerprint["sites"]["level"] == "continuous of shape (3,)"
+    for probe in state_of(unbroken, entry=0):
+        assert set(probe) == {"position", "digests", "environment", "cores", "runner_version"}
+        assert set(probe["position"]) == {"['mu']", "['level']"}
+        assert set(probe["digests"]) == {
+            *(f"the value of {name!r}" for name in ("mu", "level", "double")),
+            *(f"the density of {name!r}" for name in ("mu", "level", "y")),
+        }

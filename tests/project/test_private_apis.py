@@ -1,0 +1,132 @@
+"""Each library's private API is used in one file, and still does what that file expects of it.
+
+If a test fails after an upgrade, the library has changed: update the file that the test names.
+Dask's tests need a cluster, so they are in tests/cluster/test_dask_private.py.
+"""
+
+import ast
+import importlib
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import NUTS, init_to_median
+
+from support import ROOT
+
+PRIVATE_MODULES = {
+    "jax_private.py": ("jax._src", "jax.experimental", "jax.extend"),
+    "numpyro_private.py": ("numpyro.infer.util", "numpyro.infer.hmc_util"),
+    "pymc_private.py": (
+        *("pymc.backends.arviz", "pymc.backends.base", "pymc.initial_point", "pymc.logprob"),
+        *("pymc.sampling", "pymc.util"),
+    ),
+    "xarray_private.py": ("xarray.core",),
+}
+SOURCES = [path for folder in ("tracekit", "plugins") for path in (ROOT / folder).rglob("*.py")]
+NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("file", PRIVATE_MODULES)
+def test_one_file_imports_a_librarys_private_modules(file):
+    private = PRIVATE_MODULES[file]
+    users = {p.name for p in SOURCES if any(n.startswith(private) for n in imported_by(p))}
+    assert users == {file}
+
+
+def test_no_other_file_uses_a_private_name_that_tracekit_did_not_define():
+    used, defined = {}, {"_exit", *NAMED_TUPLE_METHODS}  # os._exit is public despite its name.
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                defined.add(node.name)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                defined.add(node.target.id)
+            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                if ast.unparse(node.value) == "self":
+                    defined.add(node.attr)
+                else:
+                    used[node.attr] = path.name
+    assert {file for name, file in used.items() if name not in defined} == {"numpyro_private.py"}
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["models.jax_private", "models.numpyro_private", "models.pymc_private", "read.xarray_private"],
+)
+def test_every_name_that_a_file_takes_from_its_library_exists(module):
+    if "pymc" in module:
+        pytest.importorskip("pymc")
+    loaded = importlib.import_module(f"tracekit.{module}")
+    source = inspect.getsource(loaded)
+    for owner, name in re.findall(r"\b(config|checkify|indexing|util)\.(\w+)", source):
+        if owner in vars(loaded):
+            assert hasattr(vars(loaded)[owner], name), f"{owner}.{name} has moved: update {module}"
+
+
+def test_numpyro_private_reads_a_kernels_options():
+    from tracekit.models.numpyro_private import kernel_option
+
+    options = {
+        "potential_fn": jnp.sum,
+        "init_strategy": init_to_median,
+        "max_tree_depth": 7,
+        "step_size": 0.25,
+        "target_accept_prob": 0.9,
+        "forward_mode_differentiation": True,
+    }
+    kernel = NUTS(**options)
+    assert {name: kernel_option(kernel, name) for name in options} == options
+
+
+def test_numpyro_private_tells_the_sites_that_a_scan_reports():
+    from tracekit.models.numpyro_private import is_after_scan
+
+    def model():
+        numpyro.sample("outside", dist.Normal())
+        scan(lambda _, __: (None, numpyro.sample("inside", dist.Normal())), None, None, length=2)
+
+    sites = numpyro.handlers.trace(numpyro.handlers.seed(model, 0)).get_trace()
+    assert [is_after_scan(sites[name]) for name in ("outside", "inside")] == [False, True]
+
+
+def test_jax_private_finds_an_index_that_is_out_of_bounds():
+    from tracekit.models.jax_private import first_bad_index
+
+    def look_up(index):
+        jnp.arange(3)[index]
+
+    def fault_at(index):
+        return first_bad_index(look_up, [np.array([index])], lambda lowered: lowered.compile())
+
+    assert fault_at(2) is None
+    assert "index 3 is out of bounds for axis 0 with size 3" in fault_at(3)
+
+
+def test_jax_private_cuts_a_program_where_its_key_begins_to_matter():
+    from tracekit.models.jax_private import SplitProgram
+
+    traced = jax.make_jaxpr(lambda key, data: (key * jnp.exp(data), data + 1))(1.0, 2.0)
+    split = SplitProgram.of(traced)
+    assert (split.is_random, split.random_operations) == ([True, False], ["mul"])
+    np.testing.assert_allclose(split.evaluate(split.computed_operands(), 1.0, 0.0), [1, 1])
+
+
+def test_xla_still_has_the_option_that_jax_private_names():
+    from tracekit.models.jax_private import LIBRARY_KERNELS_OPTION
+
+    assert jax.jit(jnp.negative).lower(1.0).compile({LIBRARY_KERNELS_OPTION: ""})(1.0) == -1
