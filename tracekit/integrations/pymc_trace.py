@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-class Backend(ZarrTraceBase):  # type: ignore[misc, valid-type]
+class Backend(ZarrTraceBase):  # type: ignore[misc]
     """Stores one run of PyMC's samplers. Only `sample` and `trace` are meant for users."""
 
     def __init__(self, options: RecordingOptions) -> None:
