@@ -18,8 +18,6 @@ import tracekit
 from support import SINKS, assert_same_bits, snapshot, store_arrays
 from tracekit.read.trace import view_of
 
-pytestmark = pytest.mark.both
-
 
 @pytest.fixture(params=["zarr", "hdf5", pytest.param("tensorstore", marks=pytest.mark.slow)])
 def sink(request):
@@ -33,6 +31,8 @@ def numpyro_log_likelihood(trace):
         return numpyro.infer.log_likelihood(model, latents, X, Y, batch_ndims=2)["y"]
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_the_log_likelihood_is_numpyros_on_every_sink(original, tmp_path, sink):
     copy = tmp_path / f"a{SINKS[sink]}"
     trace = tracekit.convert(original, copy, sink, progress=False)
@@ -163,6 +163,8 @@ def test_an_error_in_the_model_leaves_the_store_as_it_was(store, sink):
 
 
 @pytest.mark.parametrize("name", ["run.zarr", pytest.param("run.nc", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.both
 def test_a_group_is_added_on_s3(original, s3, name):
     url = f"{s3.prefix}/{name}"
     trace = tracekit.convert(original, url, storage_options=s3.options, progress=False)

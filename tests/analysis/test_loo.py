@@ -14,8 +14,6 @@ import tracekit
 from support import store_arrays
 from tracekit.read.trace import view_of
 
-pytestmark = pytest.mark.both
-
 ARVIZ_1 = version("arviz") >= "1"
 
 

@@ -22,8 +22,6 @@ from tracekit.cli import main
 from tracekit.diagnostics.series import BATCH_COPIES, Batch
 from tracekit.read.trace import view_of
 
-pytestmark = pytest.mark.both
-
 needs_arviz_1 = pytest.mark.skipif(version("arviz") < "1", reason="ArviZ 1 needs Python 3.12")
 
 

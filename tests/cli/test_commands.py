@@ -44,6 +44,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_draws_of_the_function(folder):
     flags = (
         "--data data.json --draws 60 --warmup 50 --chains 2 --seed 3 --thin 2 --save-warmup "
@@ -144,6 +145,7 @@ def test_sinks_lists_zarr(capsys):
         pytest.param(signal.SIGKILL, -9, "running", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_commits(target, sent, code, status):
     # A shell's background job would pass an ignored SIGINT on to the child.
     signal.signal(signal.SIGINT, signal.default_int_handler)

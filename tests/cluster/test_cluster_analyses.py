@@ -50,6 +50,7 @@ def test_the_summary_is_the_same_as_on_one_machine(client, trace):
 @pytest.mark.parametrize(
     "trace", ["disk", pytest.param("S3", marks=pytest.mark.slow)], indirect=True
 )
+@pytest.mark.slow
 def test_added_groups_and_loo_are_the_same_as_on_one_machine(client, trace, tmp_path):
     alone = draws_of_x(tmp_path / "alone.zarr")
     with jax.enable_x64():
@@ -79,7 +80,6 @@ def test_hdf5_is_read_by_the_commands_but_not_written(client, tmp_path, capsys):
         tracekit.log_likelihood(trace, model, (Y,), client=client)
 
 
-@pytest.mark.both
 def test_chunks_give_dask_arrays_along_the_stored_shards(target):
     pytest.importorskip("dask")
     trace = draws_of_x(target)

@@ -55,6 +55,7 @@ def test_the_verdict_names_a_chain_in_another_mode(client, target):
 
 
 @pytest.mark.parametrize("place", ["zarr", "tensorstore on S3"], indirect=True)
+@pytest.mark.slow
 def test_it_stops_and_resumes_with_and_without_the_cluster(client, alone, place):
     options = {**place, "resume": True, "commit_interval": 0.3}
     trace = run(**options, fake=SLOW, draws=400, client=client, callback=lambda t: t.draws > 0)

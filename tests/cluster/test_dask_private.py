@@ -1,10 +1,6 @@
 """Dask still has its private API. If a test fails, update tracekit/executors/dask_private.py."""
 
-import pytest
-
 from tracekit.executors import dask_private
-
-pytestmark = pytest.mark.both
 
 
 def test_the_scheduler_gives_each_workers_status(client):

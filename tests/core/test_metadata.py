@@ -14,8 +14,6 @@ import tracekit
 from support import write
 from tracekit import Manifest, Schema, TraceWriter, Variable
 
-pytestmark = pytest.mark.both
-
 
 def store(target, variables, **options):
     with TraceWriter(target, Schema(chains=1, draws=2, variables=variables, **options)) as writer:

@@ -275,6 +275,7 @@ def test_one_scalar_for_100_000_draws_writes_each_value_once_into_few_files(targ
     assert len(snapshot(target)) < 40
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_of_appending_leaves_the_writer_usable(target):
     """PyMC catches it and goes on, so no lock may be left taken and no draw half stored."""
     interrupts = python(

@@ -27,7 +27,7 @@ from support import (
 from tracekit import TracekitWarning, TraceWriter, convert
 from tracekit.cli import main
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("ignore::UserWarning:zarr")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:zarr")
 
 PRIOR = xr.Dataset(
     {
@@ -97,6 +97,8 @@ def test_additions_are_shown_and_outlive_an_extension_and_new_groups(store, sink
 
 
 @pytest.mark.parametrize("other", SINKS)
+@pytest.mark.slow
+@pytest.mark.both
 def test_additions_outlive_a_conversion_and_its_refresh(store, sink, other):
     with TraceWriter(store, schema(), sink) as writer:
         for chain in (0, 1):

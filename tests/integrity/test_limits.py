@@ -93,6 +93,7 @@ ODD_VALUES = [ABSENT, None, True, -1, 0, 3, 10**12, 10**400, 0.5, "x", "draws", 
 
 
 @given(st.data())
+@pytest.mark.slow
 def test_an_edited_manifest_works_or_is_refused_in_one_line(sampled, data):
     target, root = sampled[0], copy.deepcopy(sampled[1])
     node = manifest = json.loads(root["attributes"]["tracekit_manifest"])

@@ -157,6 +157,7 @@ def test_without_locks_a_write_that_has_begun_replaces_nothing(store, sink, no_l
 
 
 @pytest.mark.parametrize("races", [6, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_of_two_processes_without_locks_at_most_one_succeeds(store, sink, races):
     """Each stores its own values. Those before a takeover stay, so each says where it began."""
     outcomes = python(

@@ -71,6 +71,7 @@ def test_a_stall_is_reported_while_it_lasts_and_is_waited_out(target, released, 
         ("declare", signal.SIGTERM, SystemExit),
     ],
 )
+@pytest.mark.slow
 def test_a_stalled_store_is_given_up_after_a_request_to_stop(target, released, method, how, raised):
     def stall(_):
         if not released.is_set():

@@ -61,6 +61,7 @@ def test_every_kept_iteration_is_stored_once_in_its_place(
 
 
 @pytest.mark.parametrize(("cores", "threads"), [(3, 3), (16, 5)])
+@pytest.mark.slow
 def test_threads_give_the_same_draws_as_one(tmp_path, monkeypatch, capsys, cores, threads):
     """With 16 cores, each also appends on a second thread."""
     alone = run(tmp_path / "alone.zarr", chains=5, chain_method="sequential")

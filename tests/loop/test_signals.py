@@ -13,8 +13,6 @@ from fake_sampler import run
 from interruptions import after_each_iteration, assert_same_run
 from support import ROOT, committed, environment, spy_sink, wait_until
 
-pytestmark = pytest.mark.both
-
 SIGNALS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit, signal.SIGUSR1: SystemExit}
 
 

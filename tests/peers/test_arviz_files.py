@@ -16,7 +16,7 @@ import tracekit
 from support import snapshot
 from tracekit.cli import main
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("ignore:Consolidated metadata")]
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,6 @@ import zarr
 import tracekit
 from support import kill_once, python, snapshot
 
-pytestmark = pytest.mark.both
-
 STATS = {"lp", "tree_depth", "n_steps", "acceptance_rate", "diverging", "reached_max_tree_depth"}
 
 

@@ -20,6 +20,7 @@ def sample(target, fn=density, initial=INITIAL, y=(0.0, 0.0), derived=None, **op
     return tracekit.sample(model, target, model_kwargs={"y": np.array(y)}, **options)
 
 
+@pytest.mark.slow
 def test_a_pytree_is_stored_by_its_paths_with_derived_values_and_resumes(tmp_path, target):
     options = {
         "derived": lambda position, y: {"gap": position["mean"] - y},

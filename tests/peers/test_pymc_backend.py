@@ -14,7 +14,7 @@ from scipy import stats
 import tracekit
 from support import assert_same_bits, committed, kill_once, last_json, spy_sink
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +108,8 @@ def test_pymc_still_drives_a_zarrtrace_through_the_members_that_the_backend_has(
     assert f".{member}" in source, "Update tracekit/integrations/pymc_trace.py."
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_several_processes_give_the_same_draws(mixed, in_memory, target):
     command = [sys.executable, mixed.__file__, target, "{}"]
     assert last_json(subprocess.run(command, capture_output=True, text=True))["draw"] == 20

@@ -128,7 +128,7 @@ OTHERS = {
 }
 ONCE_WRONG = ("Categorical", "ZeroInflatedPoisson", "NormalMixture")
 CASES = [
-    pytest.param(name, marks=pytest.mark.both if name in ONCE_WRONG else pytest.mark.slow)
+    pytest.param(name, marks=[] if name in ONCE_WRONG else pytest.mark.slow)
     for name in [*PARAMETERS, *OTHERS]
 ]
 # These densities use erfcx, for which PyTensor 2 has no JAX version.

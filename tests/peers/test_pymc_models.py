@@ -14,7 +14,7 @@ import tracekit
 from support import ROOT, assert_same_bits, committed, kill_once, python, snapshot
 from tracekit.cli import main
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("ignore:.* transitions after warmup")]
+pytestmark = pytest.mark.filterwarnings("ignore:.* transitions after warmup")
 
 DAYS = pd.date_range("2026-01-01", periods=30)
 X = np.linspace(-1, 1, 30)
@@ -102,6 +102,8 @@ def test_the_result_goes_into_pymc_and_arviz(pm, whole):
     assert az.summary(data, var_names=["shares"]).index[0] == "shares[α]"
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_it_resumes_bit_for_bit_and_refuses_other_data_or_priors(pm, whole, target):
     options = {"log_likelihood": True, "resume": True, **OPTIONS}
     tracekit.sample(regression(pm), target, draws=30, **options)
@@ -118,6 +120,8 @@ def test_it_resumes_bit_for_bit_and_refuses_other_data_or_priors(pm, whole, targ
         assert_same_bits(whole[group], trace[group])
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_initial_values_are_constrained_and_may_differ_by_chain(pm, target):
     starts = [{"far": 50, "noise": 0.5}, {"far": -50, "noise": 2}]
     options = {"draws": 5, "log_likelihood": True, **OPTIONS}

@@ -6,7 +6,7 @@ import pytest
 import tracekit
 
 pm = pytest.importorskip("pymc")
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("error::tracekit.TracekitWarning")]
+pytestmark = pytest.mark.filterwarnings("error::tracekit.TracekitWarning")
 
 SALES = {"a": 10.0, "b": 20.0, "c": 30.0}
 

@@ -13,7 +13,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = ROOT / "docs/api.md"
 
 
-@pytest.mark.both
 def test_the_api_reference_matches_the_code():
     expected = runpy.run_path(str(ROOT / "docs/generate_api.py"))["page_text"]()
     is_current = REFERENCE.read_text("utf-8") == expected

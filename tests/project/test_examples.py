@@ -28,6 +28,7 @@ def run(*arguments, cwd):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_eight_schools_runs_as_a_script(tmp_path):
     run(ROOT / "examples/eight_schools.py", cwd=tmp_path)
     posterior = tracekit.open(tmp_path / "eight_schools.zarr").posterior

@@ -56,6 +56,7 @@ slow = pytest.mark.slow
         pytest.param({"chain_method": "vectorized", "dense_mass": True}, id="vectorized"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_resumes_with_identical_draws(tmp_path, monkeypatch, options):
     options = {"chains": 2 if "chain_method" in options else 1, **options}
     whole = run(tmp_path / "whole.zarr", **options)

@@ -14,8 +14,6 @@ from numpyro.infer import MCMC, NUTS
 import tracekit
 from support import python
 
-pytestmark = pytest.mark.both
-
 Y = np.arange(12.0).reshape(4, 3) / 7
 DAYS = pd.date_range("2024-01-01", periods=4)
 ATTRS = {"none": None, "flag": True, "nested": {"a": [1]}, "scalar": np.float32(2)}
@@ -46,6 +44,8 @@ def stored(tmp_path_factory):
     return target, tracekit.sample(model, target, (Y,), coords=coords, attrs=ATTRS, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_the_layout_is_that_of_from_numpyro_without_factors(stored):
     _, trace = stored
     mcmc = MCMC(NUTS(model), num_warmup=5, num_samples=5, progress_bar=False)
@@ -83,6 +83,8 @@ def test_coordinates_and_attributes_arrive(stored):
     assert {key: trace.posterior.attrs[key] for key in ATTRS} == ATTRS
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_arviz_summarises_and_plots_the_tree(stored):
     import matplotlib.pyplot as plt
 
@@ -118,6 +120,8 @@ def test_plain_xarray_reads_the_store_without_tracekit(stored):
     assert seen == [sorted(trace.groups), level, Y[3].tolist()]
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_awkward_site_names_come_back_exactly(sample):
     names = ["a.b", "a_b", "A_b", "θ"]
 

@@ -30,6 +30,7 @@ def alone(sample):
         return sample(model, chains=5, draws=300)
 
 
+@pytest.mark.slow
 def test_threads_give_the_same_draws_as_one(sample, alone, monkeypatch, capsys):
     """With 16 cores, each thread also appends on a second one."""
     monkeypatch.setattr(memory, "cores", lambda: 16)

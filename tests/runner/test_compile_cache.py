@@ -5,8 +5,6 @@ import pytest
 
 from tracekit.models.compiling import compile_cache
 
-pytestmark = pytest.mark.both
-
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ def test_arrays_are_arguments_and_the_rest_is_static(sample):
     assert trace.posterior["order"][0, 0].values.tolist() == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_model_may_call_numpy_and_pandas_on_its_data(sample):
     def model(group, x, frame):
         with numpyro.plate("group", len(np.unique(group))):
@@ -43,6 +44,7 @@ def test_a_model_may_call_numpy_and_pandas_on_its_data(sample):
     assert observed == {"y": [1, 5, 1], "logged": [0, 0, 0]}
 
 
+@pytest.mark.slow
 def test_scan_params_and_reparameterisation(sample):
     @numpyro.handlers.reparam(config={"drift": numpyro.infer.reparam.LocScaleReparam()})
     def model(y):
@@ -73,6 +75,7 @@ def bounded():
 
 
 @pytest.mark.parametrize("method", ["sequential", "vectorized"])
+@pytest.mark.slow
 def test_initial_values_are_constrained_and_may_differ_by_chain(sample, method):
     still = {"warmup": 0, "draws": 1, "step_size": 1e-6, "max_tree_depth": 1}
     starts = [{"top": 10, "under": 7}, {"top": 0.5, "under": [0.1, 0.4]}]
@@ -84,6 +87,7 @@ def test_initial_values_are_constrained_and_may_differ_by_chain(sample, method):
     np.testing.assert_allclose(first["free"], 50, atol=2)
 
 
+@pytest.mark.slow
 def test_nuts_settings_reach_the_sampler(sample):
     def correlated():
         numpyro.sample("x", dist.MultivariateNormal(0, jnp.array([[1, 0.999], [0.999, 1]])))
@@ -117,6 +121,7 @@ def test_dims_override_plates_and_unused_coords_are_reported(sample):
     assert [v.dims[2:] for v in trace.posterior.values()] == [("i", "k"), ("region",)]
 
 
+@pytest.mark.slow
 def test_var_names_spares_the_memory_of_a_huge_deterministic(sample):
     def model():
         x = numpyro.sample("x", dist.Normal().expand([4000]))
@@ -128,6 +133,7 @@ def test_var_names_spares_the_memory_of_a_huge_deterministic(sample):
     assert sample(model, var_names="x", **options).draws == 40
 
 
+@pytest.mark.slow
 def test_one_scalar_for_100_000_draws_makes_few_files(target):
     def model():
         numpyro.sample("x", dist.Normal())

@@ -60,6 +60,7 @@ def test_a_conjugate_model(sample, precision, method):
     ],
     ids=["NUTS", "HMC", "BarkerMH"],
 )
+@pytest.mark.slow
 def test_a_ready_kernel_is_sampled_and_left_untouched(sample, make):
     kernel = make()
     before = dict(vars(kernel))
@@ -94,6 +95,7 @@ def mixture(infer=None):
     numpyro.deterministic("double", 2 * scale)
 
 
+@pytest.mark.slow
 def test_the_ways_out_for_a_discrete_latent_work(sample):
     gibbs = sample(DiscreteHMCGibbs(NUTS(mixture)), **LONG).posterior
     assert_moments(gibbs["k"], 0.3, 0.21**0.5)

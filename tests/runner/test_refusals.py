@@ -107,6 +107,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("model", "options", "message"), CASES, ids=[case[2] for case in CASES])
+@pytest.mark.slow
 def test_a_mistake_is_named_and_leaves_no_store(tmp_path, capsys, model, options, message):
     with pytest.raises(tracekit.TracekitError, match=message):
         tracekit.sample(model, tmp_path / "runs" / "run.zarr", **options)

@@ -37,6 +37,7 @@ def full(sample):
     ],
     ids=["budget, progress, order", "var_names, commits, turns"],
 )
+@pytest.mark.slow
 def test_what_is_stored_and_shown_does_not_change_the_draws(sample, full, change):
     trace = sample(model, **OPTIONS | change)
     assert list(trace.posterior) == change.get("var_names", list(full.posterior))
@@ -45,6 +46,7 @@ def test_what_is_stored_and_shown_does_not_change_the_draws(sample, full, change
     assert_same_bits(trace.sample_stats, full.sample_stats)
 
 
+@pytest.mark.slow
 def test_the_smallest_budget_works_and_gives_the_same_draws(sample, full):
     with pytest.raises(tracekit.BudgetError, match=r"smallest that works is \d+MiB") as caught:
         sample(model, memory_budget="1MiB", **OPTIONS)

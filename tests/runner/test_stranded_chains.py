@@ -39,6 +39,7 @@ def poisson_regression(covariates, counts):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_poisson_regression_on_raw_covariates(sample, options):
     long = {"chains": 24, "warmup": 300, "draws": 100}
     trace = sample(poisson_regression, COVARIATES, COUNTS, **long, **options)

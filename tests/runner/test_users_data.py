@@ -13,7 +13,7 @@ import tracekit
 from support import store_arrays
 from workloads import irt, irt_data, logistic, logistic_data
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("error::tracekit.TracekitWarning")]
+pytestmark = pytest.mark.filterwarnings("error::tracekit.TracekitWarning")
 
 NOISE = np.random.default_rng(0).normal(size=40)
 REVENUE = (5e9 + 1e8 * NOISE).astype("int64")
@@ -38,6 +38,8 @@ def test_large_integers_do_not_wrap(sample):
     assert trace.posterior["mu"].mean() == pytest.approx(REVENUE.mean() / 1e9, abs=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_timestamps_keep_their_differences_in_sampling_and_in_every_analysis(sample):
     trace = sample(trend, TIMES, LEVELS, log_likelihood=True, **LONG)
     assert trace.posterior["slope"].mean() == pytest.approx(0.05, abs=0.001)
@@ -82,6 +84,8 @@ ARITHMETIC = {
 
 
 @pytest.mark.parametrize("case", ARITHMETIC)
+@pytest.mark.slow
+@pytest.mark.both
 def test_the_models_own_arithmetic_is_numpys(target, case):
     data, arithmetic = ARITHMETIC[case]
 
@@ -107,6 +111,8 @@ def harmless(group, x, counts):
         pytest.param(irt, irt_data(5, 4), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.both
 def test_arrays_stay_out_of_the_program_where_that_changes_nothing(sample, model, data):
     passed = []
 
@@ -150,6 +156,8 @@ def test_an_index_past_the_end_is_named_before_warmup(target, group, more, index
     assert not target.exists()
 
 
+@pytest.mark.slow
+@pytest.mark.both
 def test_an_index_past_the_end_is_named_in_every_analysis(target):
     effects = np.random.default_rng(0).normal(size=(2, 1000, 3)).astype("float32") / 10
     trace = store_arrays(target, {"effect": effects})
@@ -170,6 +178,7 @@ def test_a_samplers_own_indexing_is_not_taken_for_the_models(target):
     assert trace.posterior_predictive["y"].mean() == pytest.approx(500, abs=10)
 
 
+@pytest.mark.slow
 @pytest.mark.both
 def test_jaxs_own_writes_past_the_end_are_not_taken_for_the_models(sample):
     def model(counts):

@@ -56,6 +56,7 @@ def test_chains_in_separate_modes(split_run):
     assert "Try a longer warmup" in messages
 
 
+@pytest.mark.slow
 def test_summary_and_report_name_the_odd_chain(split_run, capsys, tmp_path):
     with pytest.warns(tracekit.TracekitWarning, match="In chain 2, 'level'"):
         tracekit.summary(split_run[0], progress=False)
@@ -79,6 +80,7 @@ def test_the_budget_and_the_sink_do_not_change_the_verdict(split_run, tmp_path):
     assert warnings_of(two_modes, tmp_path / "run.nc", **options) == split_run[1]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_judged_on_all_its_draws(split_run, target):
     options = {"initial_values": IN_TWO_MODES, "resume": True}
     assert warnings_of(two_modes, target, draws=50, **options) == ""

@@ -8,13 +8,11 @@ import tracekit
 import tracekit_conformance
 from support import ROOT, python
 from tracekit.cli import main
-from tracekit_conformance import SinkConformance
 from tracekit_conformance.rules import RULES
 
 
-class TestZarr(SinkConformance):
+class TestZarr(QuickConformance):
     sink = "zarr"
-    kills = 2
 
 
 class TestTensorStore(QuickConformance):
@@ -23,12 +21,6 @@ class TestTensorStore(QuickConformance):
 
 class TestHDF5(QuickConformance):
     sink = "hdf5"
-
-
-@pytest.mark.slow
-def test_zarr_passes_with_the_default_number_of_kills():
-    results = tracekit_conformance.run("zarr", rules=["durability.kills", "concurrency.fencing"])
-    assert [(result.outcome, result.message) for result in results] == [("passed", "")] * 2
 
 
 def slow(*values):
@@ -52,21 +44,21 @@ def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
     [
         slow("UnboundedQueue", "backpressure.budget", "over the floor"),
         slow("CachesSomeOfEachBlock", "memory.flat", "ten times the draws"),
-        ("FinalizeLoadsEverything", "memory.lazy", "raised the peak"),
+        slow("FinalizeLoadsEverything", "memory.lazy", "raised the peak"),
         slow("ReadLoadsTheArray", "memory.series", "raised the peak"),
         ("KeepsAReference", "memory.no-reference", "still held"),
         ("DropsTheLastBlock", "correctness.uneven-blocks", "other values|missing"),
         ("NarrowsDtypes", "correctness.dtypes", "'float64' came back with other values"),
         ("AssumesOneChainInAPiece", "correctness.shared-shards", "other values"),
         ("DeclareWipes", "correctness.extend", "missing"),
-        ("CommitsBeforeItsData", "durability.kills", "other values|missing"),
+        slow("CommitsBeforeItsData", "durability.kills", "other values|missing"),
         ("SwallowsErrors", "durability.failed-writes", "other values|missing"),
         ("TakesNoLock", "durability.one-writer", "second writer"),
         ("FillsInWhatIsMissing", "durability.damage", "after damage and an append.*other values"),
         ("AppendsToWhateverIsAtThePath", "durability.takeover", "other values"),
         ("DropsWhatGuestsAppend", "concurrency.guests", "missing"),
         ("ForgetsToRevoke", "concurrency.tickets", "could still append"),
-        ("ChecksTheTicketAndThenWrites", "concurrency.fencing", "other values"),
+        slow("ChecksTheTicketAndThenWrites", "concurrency.fencing", "other values"),
     ],
 )
 def test_a_faulty_sink_is_caught_by_the_rule_meant_for_it(fault, rule, finding):

@@ -60,6 +60,7 @@ def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
 
 
 @pytest.mark.parametrize("attempts", [5, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_full_disks_lose_no_committed_draw(tmp_path, sink, attempts):
     """The disk is a small tmpfs, which another file fills up during the run."""
     outcomes = python_on_small_disk(

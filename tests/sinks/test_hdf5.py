@@ -16,8 +16,6 @@ from tracekit import Variable
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.model import ModelledSink
 
-pytestmark = pytest.mark.both
-
 
 @pytest.fixture
 def target(tmp_path):

@@ -11,8 +11,6 @@ from support import assert_holds_its_draws, python, snapshot, write
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.model import ModelledSink
 
-pytestmark = pytest.mark.both
-
 PAIRS = [("zarr", "tensorstore"), ("tensorstore", "zarr")]
 
 

@@ -11,8 +11,6 @@ import zarr
 import tracekit
 from support import assert_holds_its_draws, draws, schema, write
 
-pytestmark = pytest.mark.both
-
 
 def test_plain_readers_see_exactly_the_committed_draws(target):
     with tracekit.TraceWriter(target, schema()) as writer:
