@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpyro.infer import NUTS
 
 import tracekit
-from efficiency import funnel
+from hierarchies import funnel_10
 from tracekit.models.frontends import load_model
 from tracekit.models.interface import Call
 from tracekit.samplers.adaptation.metric import estimate_low_rank, initial_metric
@@ -91,9 +91,16 @@ def test_on_a_funnel_the_default_is_no_worse_than_stans_warmup(sample):
     """A few stuck chains have most of the divergences, so this takes the typical chain's."""
     figures = {}
     for adaptation in ("auto", "stan"):
-        trace = sample(funnel, chains=48, warmup=1000, draws=1000, adaptation=adaptation)
+        trace = sample(
+            funnel_10,
+            chains=48,
+            warmup=1000,
+            draws=1000,
+            adaptation=adaptation,
+            reparameterize=False,
+        )
         diverged = trace.sample_stats["diverging"].sum("draw")
-        figures[adaptation] = np.median(diverged), trace.posterior["log_scale"].std().item()
+        figures[adaptation] = np.median(diverged), trace.posterior["log_variance"].std().item()
     (divergences, spread), (theirs, their_spread) = figures.values()
     assert divergences <= theirs + 1
     assert spread >= 0.9 * their_spread

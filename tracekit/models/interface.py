@@ -8,6 +8,7 @@ Every method that takes a `Call` can be traced by JAX, with the call's arrays as
 """
 
 import abc
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from tracekit.errors import InputError
+from tracekit.models.priors import Place
 from tracekit.validation import describe, suggestion
 
 PyTree: TypeAlias = Any
@@ -121,6 +123,25 @@ class Model(abc.ABC):
     def log_density(self, position: Values, call: Call) -> jax.Array:
         """Return the log density that the sampler targets, with the Jacobian of any transform."""
         return sum(map(jnp.sum, self.log_density_terms(position, call).values()), jnp.zeros(()))
+
+    # Learning the centring
+
+    @functools.cached_property
+    def hierarchical_sites(self) -> dict[str, str]:
+        """The sites that have a `Prior` whose location or scale depends on other latents.
+
+        Each key is the name that the user knows, and its value is the name in a position.
+        """
+        return {}
+
+    def log_density_without_priors(
+        self, position: Values, call: Call, names: Collection[str], place: Place
+    ) -> jax.Array:
+        """Return the log density without the priors and Jacobians of some hierarchical sites.
+
+        `place` is called for each of them, in the model's order, and gives its unconstrained value.
+        """
+        return self.log_density(position, call)
 
     # Starting a chain
 

@@ -4,7 +4,7 @@ tests/project/test_private_apis.py checks each of them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,6 +112,15 @@ class SplitProgram(NamedTuple):
                 needed.update(map(id, equation.invars))
         part = self.program.jaxpr.replace(eqns=equations[::-1], outvars=wanted)
         return list(jaxpr_as_fun(ClosedJaxpr(part, self.program.consts))(*inputs))
+
+
+def names_that_depend(function: Callable[[PyTree], Mapping[str, PyTree]], on: PyTree) -> set[str]:
+    """Trace a function, and return the names of those results that depend on its argument."""
+    program, results = jax.make_jaxpr(function, return_shape=True)(on)
+    dependent = _depending_on(program.jaxpr, program.jaxpr.invars)
+    flags = [id(var) in dependent for var in program.jaxpr.outvars]
+    by_name = jax.tree.unflatten(jax.tree.structure(results), flags)
+    return {name for name in by_name if any(jax.tree.leaves(by_name[name]))}
 
 
 def _depending_on(jaxpr: Jaxpr, inputs: Sequence[Var]) -> set[int]:

@@ -15,6 +15,7 @@ from numpyro.primitives import Message
 
 from tracekit.errors import InputError, ModelError
 from tracekit.models import numpyro_private
+from tracekit.models.arguments import numbers_in
 from tracekit.models.interface import (
     Call,
     HostValues,
@@ -27,6 +28,8 @@ from tracekit.models.interface import (
     initial_array,
     named_arguments,
 )
+from tracekit.models.jax_private import names_that_depend
+from tracekit.models.numpyro_priors import PlaceSites, prior_of
 from tracekit.models.numpyro_private import ModelFunction, kernel_option
 from tracekit.models.numpyro_sites import (
     AllRows,
@@ -35,6 +38,7 @@ from tracekit.models.numpyro_sites import (
     find_sites,
     prototype_trace,
 )
+from tracekit.models.priors import Place
 from tracekit.validation import listing
 
 
@@ -129,10 +133,32 @@ class NumPyroModel(Model):
         return {name: terms[name] for name in names or terms}
 
     def log_density(self, position: Values, call: Call) -> jax.Array:
-        trace = None
-        if self.names("enumerated"):
-            trace = prototype_trace(self._function, fixed_key(), init_to_uniform, call)
-        return -numpyro_private.potential(DefaultKey(self._function), call, position, trace)
+        return self._log_density_of(self._function, position, call)
+
+    @functools.cached_property
+    def hierarchical_sites(self) -> dict[str, str]:
+        continuous = self.names("continuous")
+
+        def prior_parameters(key: jax.Array) -> Mapping[str, PyTree]:
+            trace = prototype_trace(self._function, key, init_to_uniform, self.call)
+            found = {name: prior_of(trace[name]) for name in continuous}
+            return {name: prior.parameters() for name, prior in found.items() if prior}
+
+        def given_continuous(key: jax.Array) -> Mapping[str, PyTree]:
+            zeros = self._zero_position()
+            trace = prototype_trace(self._function, key, lambda s: zeros.get(s["name"]), self.call)
+            return {name: numbers_in(trace[name]["fn"]) for name in continuous}
+
+        names = names_that_depend(prior_parameters, fixed_key())
+        if names and self.names("enumerated"):  # Such a prior is part of what is summed out.
+            names -= names_that_depend(given_continuous, fixed_key())
+        return {name: name for name in continuous if name in names}
+
+    def log_density_without_priors(
+        self, position: Values, call: Call, names: Collection[str], place: Place
+    ) -> jax.Array:
+        rest = {name: value for name, value in position.items() if name not in names}
+        return self._log_density_of(PlaceSites(self._function, names, place), rest, call)
 
     def check_initial_values(self, given: Mapping[str, ArrayLike]) -> HostValues:
         if self.names("discrete"):
@@ -193,6 +219,12 @@ class NumPyroModel(Model):
                 outside_support[name] = ~jnp.all(site["fn"].support(value))
                 has_nan[name] = jnp.isnan(value).any()
         return outside_support, has_nan
+
+    def _log_density_of(self, function: ModelFunction, position: Values, call: Call) -> jax.Array:
+        trace = None
+        if self.names("enumerated"):
+            trace = prototype_trace(self._function, fixed_key(), init_to_uniform, call)
+        return -numpyro_private.potential(DefaultKey(function), call, position, trace)
 
     def _strategy(self, given: Values) -> PyTree:
         """Return the `init_strategy` that starts at the given values, where there are any."""

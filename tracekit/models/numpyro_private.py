@@ -6,6 +6,7 @@ tests/project/test_private_apis.py checks each of them.
 from collections.abc import Callable
 
 import jax
+from numpyro.distributions import MaskedDistribution
 from numpyro.infer import util
 from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.mcmc import MCMCKernel
@@ -27,6 +28,11 @@ def kernel_option(kernel: MCMCKernel, name: str) -> PyTree:
 def is_after_scan(message: Message) -> bool:
     """Return whether a site is being reported by a `scan` that has already run."""
     return bool(message.get("_control_flow_done"))
+
+
+def mask_of(distribution: MaskedDistribution) -> PyTree:
+    """Return a masked distribution's mask, which is a bool or an array of them."""
+    return distribution._mask
 
 
 def constrain(function: ModelFunction, call: Call, position: Values) -> Values:

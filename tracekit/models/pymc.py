@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,11 @@ from tracekit.models.interface import (
     Values,
     seed_words,
 )
+from tracekit.models.jax_private import names_that_depend
+from tracekit.models.priors import Place, Prior
 from tracekit.models.pymc_graphs import JaxFunction, Simulator, as_function
 from tracekit.models.pymc_labels import Labels
+from tracekit.models.pymc_priors import parents_first, prior_function
 from tracekit.models.pymc_private import make_initial_point_fn, transformed_conditional_logp
 from tracekit.models.variables import sites_of
 from tracekit.validation import listing
@@ -86,6 +89,25 @@ class PyMCModel(Model):
     ) -> Values:
         return self._terms(tuple(names or ()))(values)
 
+    @functools.cached_property
+    def hierarchical_sites(self) -> dict[str, str]:
+        def prior_parameters(position: Values) -> dict[str, PyTree]:
+            return {name: prior(position).parameters() for name, prior in self._priors.items()}
+
+        names = names_that_depend(prior_parameters, self._zero_position())
+        return {name: self._site_of(name) for name in self._priors if name in names}
+
+    def log_density_without_priors(
+        self, position: Values, call: Call, names: Collection[str], place: Place
+    ) -> jax.Array:
+        position, left_out = dict(position), set()
+        for name, prior_at in self._priors.items():
+            if (site := self._site_of(name)) in names:
+                position[site] = place(site, prior_at(position))
+                left_out.add(prior_term(name))
+        terms = self.log_density_terms(position, call)
+        return sum((terms[name] for name in terms if name not in left_out), jnp.zeros(()))
+
     def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
         """Return PyMC's initial point, split into what the user gave and what is to be jittered."""
         make_point = self._default_point
@@ -131,6 +153,17 @@ class PyMCModel(Model):
         else:  # The density may have no JAX version, and predictions do not need one.
             self._derive(self._zero_position())
             self._simulator(tuple(self.names("observed")), frozenset(latents)).parameters(latents)
+
+    @functools.cached_property
+    def _priors(self) -> dict[str, Callable[[Values], Prior]]:
+        """The functions that give the priors whose centring could be learnt, parents first."""
+        found = {name: prior_function(self._model, rv) for name, rv in self._free.items()}
+        order = parents_first({name: self._free[name] for name in found if found[name]})
+        return {name: function for name in order if (function := found[name])}
+
+    def _site_of(self, name: str) -> str:
+        """Return the name that a free variable has in a position."""
+        return str(self._model.rvs_to_values[self._free[name]].name)
 
     def _convert_terms(self, names: tuple[str, ...]) -> JaxFunction:
         """Convert these variables' terms of the log density, or all terms if there are no names."""

@@ -10,15 +10,22 @@ from collections.abc import Callable, Sequence
 import pymc.backends
 from pymc.backends.arviz import find_constants, find_observations
 from pymc.backends.base import IBaseTrace
+from pymc.distributions.timeseries import RandomWalkRV
+from pymc.distributions.transforms import ZeroSumTransform
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import transformed_conditional_logp
+from pymc.logprob.transforms import LogTransform
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
 
 __all__ = [
     "IBaseTrace",
+    "LogTransform",
+    "RandomWalkRV",
     "ZarrTraceBase",
+    "ZeroSumTransform",
+    "distribution_parameters",
     "find_constants",
     "find_observations",
     "is_transformed_name",
@@ -30,6 +37,11 @@ __all__ = [
 
 ZarrTraceBase = getattr(pymc.backends, "_ZarrTraceBase", None) or pymc.backends.ZarrTrace
 """`pm.sample` leaves the draws of a backend of this class where they are. PyMC 6 has split it."""
+
+
+def distribution_parameters(variable: Variable) -> list[Variable]:
+    """Return the graphs of a random variable's parameters, in PyTensor's form and order."""
+    return list(variable.owner.op.dist_params(variable.owner))
 
 
 def to_jax(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[object]]:

@@ -60,6 +60,7 @@ def sample(
     initial_values: Mapping[str, object] | Sequence[Mapping[str, object]] | None = None,
     adaptation: str = "auto",
     pool_adaptation: bool = False,
+    reparameterize: str | bool = "auto",
     chain_method: str = "auto",
     group_size: int | None = None,
     precision: str | None = None,
@@ -94,7 +95,9 @@ def sample(
             one dict for all chains, or a list with one for each.
         adaptation: How warmup learns the metric: "stan" is NumPyro's way, "fisher" a diagonal one
             from draws and gradients, "low_rank" adds correlations to that, and "auto" chooses.
-        pool_adaptation: Give vectorized chains one step size and metric.
+        pool_adaptation: Give vectorized chains one step size, metric and centring.
+        reparameterize: "auto" learns in warmup how far to centre each hierarchical site, and False
+            samples the model as it is written. What is stored refers to the model as written.
         chain_method: "parallel", "sequential", "vectorized", or "auto" to choose.
         group_size: How many vectorized chains advance together; by default, a device's share.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
@@ -124,6 +127,7 @@ def sample(
         log_likelihood=log_likelihood,
         pool_adaptation=pool_adaptation,
         group_size=group_size,
+        reparameterize=reparameterize,
     )
     nuts = Nuts(
         target_accept=target_accept,

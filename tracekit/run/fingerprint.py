@@ -63,6 +63,7 @@ def _settings(record: Record, fingerprint: Record) -> dict[str, object]:
     """Return all settings that decide the draws. Parallel and sequential chains are the same."""
     return {
         **{name: record[name] for name in FIXED_SETTINGS},
+        "reparameterized": list(record.get("reparameterized", ())),
         "chain_method": record["chain_method"].replace("parallel", "sequential"),
         **fingerprint["settings"],
     }

@@ -51,9 +51,24 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
     size = settings.group_size or math.ceil(settings.chains / len(devices) / spread)
     size = min(size, settings.chains) if method == "vectorized" else 1
     adaptation = _choose_adaptation(model, request, size)
+    # With "stan" the sampler is NumPyro's own, and any metric of the user's is the model's own.
+    reparameterize = settings.reparameterize if adaptation != "stan" else False
     return dataclasses.replace(
-        settings, chain_method=method, group_size=size, adaptation=adaptation
+        settings,
+        chain_method=method,
+        group_size=size,
+        adaptation=adaptation,
+        reparameterize=reparameterize,
+        reparameterized=_choose_sites(model, settings) if reparameterize else (),
     )
+
+
+def _choose_sites(model: Model, settings: Settings) -> tuple[str, ...]:
+    """Return the sites whose centring is to be learnt. A resumed run takes no further ones."""
+    if settings.reparameterized == () or settings.warmup < _MIN_WARMUP:
+        return ()
+    stored = settings.reparameterized
+    return tuple(name for name in model.hierarchical_sites if stored is None or name in stored)
 
 
 def _choose_adaptation(model: Model, request: Request, batch_size: int) -> str:

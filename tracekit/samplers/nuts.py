@@ -5,18 +5,17 @@ then close on itself between two tests, and a healthy chain runs to the maximum 
 tests across the seam of every two subtrees that it joins, and so does this tree.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tracekit.samplers.adaptation.descent import Point, Potential
+from tracekit.samplers.control_flow import choose
 
 MAX_ENERGY_ERROR = 1000.0
 """A step whose energy rises by more than this has diverged."""
-
-T = TypeVar("T")
 
 
 class Leaf(NamedTuple):
@@ -98,7 +97,7 @@ def transition(
         own_key, subtree_key = jax.random.split(jax.random.fold_in(tree_key, tree.depth))
         side, chance = jax.random.uniform(own_key, (2,), step_size.dtype)
         rightwards = side < 0.5
-        far, near = _where(rightwards, (tree.left, tree.right), (tree.right, tree.left))
+        far, near = choose(rightwards, (tree.left, tree.right), (tree.right, tree.left))
         step = jnp.where(rightwards, step_size, -step_size)
         new = _build_subtree(subtree_key, potential, near, step, energy, tree.depth, max_depth)
         old_span = Span(far.momentum, near.momentum, tree.momentum_sum)
@@ -109,7 +108,7 @@ def transition(
         # The new half is favoured, which moves the chain further than a fair choice would.
         is_chosen = jnp.log(chance) < new.draw.log_weight - tree.draw.log_weight
         draw = _merge(tree.draw, new.draw, is_chosen & ~new.draw.turned & ~new.draw.diverged)
-        left, right = _where(rightwards, (far, new.tip), (new.tip, far))
+        left, right = choose(rightwards, (far, new.tip), (new.tip, far))
         draw = draw._replace(turned=draw.turned | turned)
         return _Tree(draw, left, right, momentum_sum, tree.depth + 1)
 
@@ -215,7 +214,7 @@ def _leapfrog(potential: Potential, leaf: Leaf, step: jax.Array) -> Leaf:
 def _merge(old: Draw, new: Draw, is_chosen: jax.Array) -> Draw:
     """Combine two sets of leaves, taking the point of `new` if it `is_chosen`."""
     return Draw(
-        point=_where(is_chosen, new.point, old.point),
+        point=choose(is_chosen, new.point, old.point),
         energy=jnp.where(is_chosen, new.energy, old.energy),
         log_weight=jnp.logaddexp(old.log_weight, new.log_weight),
         acceptance_sum=old.acceptance_sum + new.acceptance_sum,
@@ -228,12 +227,6 @@ def _merge(old: Draw, new: Draw, is_chosen: jax.Array) -> Draw:
 def _energy(leaf: Leaf) -> jax.Array:
     """Return the potential plus the kinetic energy."""
     return leaf.point.potential + _dot(leaf.momentum, leaf.momentum) / 2
-
-
-def _where(condition: jax.Array, if_true: T, if_false: T) -> T:
-    """Choose between two trees of arrays."""
-    chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-    return chosen
 
 
 def _dot(left: jax.Array, right: jax.Array) -> jax.Array:

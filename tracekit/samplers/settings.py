@@ -39,6 +39,9 @@ class Settings:
     pool_adaptation: bool = False
     group_size: int | None = None
     """How many chains advance together."""
+    reparameterize: str | bool = "auto"
+    reparameterized: tuple[str, ...] | None = None
+    """The sites whose centring is learnt. It is None until the sampler has chosen them."""
 
     def __post_init__(self) -> None:
         method = "vectorized" if self.chain_method == "vectorised" else self.chain_method
@@ -57,6 +60,12 @@ class Settings:
         )
         if self.group_size is not None:
             vars(self)["group_size"] = whole_number("group_size", self.group_size, 1)
+        if self.reparameterize is True:
+            vars(self)["reparameterize"] = "auto"
+        if self.reparameterize is not False and self.reparameterize != "auto":
+            raise InputError(
+                f"reparameterize must be 'auto' or False, not {self.reparameterize!r}."
+            )
         if self.precision is not None:
             _choice("precision", self.precision, ("float32", "float64"))
 
@@ -75,6 +84,8 @@ class Settings:
             "log_likelihood": self.log_likelihood,
             "pool_adaptation": self.pool_adaptation,
             "group_size": self.group_size,
+            "reparameterize": self.reparameterize,
+            "reparameterized": list(self.reparameterized or ()),
         }
 
     def with_stored_choices(self, record: Mapping[str, Any]) -> "Settings":
@@ -86,8 +97,15 @@ class Settings:
             method = record.get("chain_method", method)
         if size is None and method == record.get("chain_method"):
             size = record.get("group_size")
-        return dataclasses.replace(
+        settings = dataclasses.replace(
             self, adaptation=adaptation, chain_method=method, group_size=size
+        )
+        if not self.reparameterize:
+            return settings
+        return dataclasses.replace(
+            settings,
+            reparameterize=record.get("reparameterize", False),
+            reparameterized=tuple(record.get("reparameterized", ())),
         )
 
     @property

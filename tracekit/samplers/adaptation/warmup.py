@@ -23,6 +23,7 @@ from tracekit.samplers.adaptation.metric import (
     estimate_scale,
     initial_metric,
 )
+from tracekit.samplers.control_flow import choose
 from tracekit.samplers.states import stored_as
 
 CHAINS = "chains"
@@ -35,6 +36,7 @@ _FIRST_LATE_WINDOW = 80
 _WINDOW_GROWTH = 1.5
 _FIRST_LOW_RANK_UPDATE = 5
 _LOW_RANK_UPDATE_EVERY = 40
+_CENTRING_SHARE = 0.5
 _STEP_SIZE_SHARE = 0.15
 _TUNING_AFTER_RESTART = 50
 _MAX_TRIAL = 10
@@ -112,6 +114,31 @@ def swaps(warmup: int) -> list[int]:
     return found
 
 
+def centring_updates(warmup: int) -> list[int]:
+    """Return the iterations after which the centring is estimated from the draws since the last.
+
+    The second half of warmup is left for the metric to settle in the final coordinates.
+    """
+    final, found, window = int(_CENTRING_SHARE * warmup), [0], float(_EARLY_WINDOW)
+    while found[-1] + int(window) + int(_WINDOW_GROWTH * window) <= final:
+        found.append(found[-1] + int(window))
+        window *= _WINDOW_GROWTH
+    return [*found[1:], final]
+
+
+def change_coordinates(state: AdaptationState, factor: Array, shift: Array) -> AdaptationState:
+    """Carry the metric and the windows over to the coordinates `shift + factor * position`."""
+    factors, shifts = jnp.stack([factor, 1 / factor]), jnp.stack([shift, 0 * shift])
+    history = state.history
+    if isinstance(history, RecentDraws):
+        history = history._replace(samples=shifts + factors * history.samples)
+    else:
+        mean, squares = shifts + factors * history.mean, factors**2 * history.squares
+        history = history._replace(mean=mean, squares=squares)
+    metric = state.metric._replace(scale=factor * state.metric.scale)
+    return state._replace(metric=metric, history=history)
+
+
 def _last_metric_update(warmup: int) -> int:
     """Return the iteration after which the metric is final."""
     return warmup - int(_STEP_SIZE_SHARE * warmup)
@@ -181,9 +208,9 @@ class Warmup:
         latest, mean = averaging[:2]
         restart_at = max(self._trial_start - _TUNING_AFTER_RESTART, self._metric_end)
         restart = has_diverged & (done == restart_at)
-        averaging = _where(restart, (mean, mean, *_start_averaging(mean)[2:]), averaging)
+        averaging = choose(restart, (mean, mean, *_start_averaging(mean)[2:]), averaging)
         in_trial = self._shrink_if_stuck(state.averaging, outcome)
-        averaging = _where(done > self._trial_start, in_trial, averaging)
+        averaging = choose(done > self._trial_start, in_trial, averaging)
         limits = np.finfo(mean.dtype)
         log_step = jnp.where(done >= self._trial_start, averaging[1], latest)
         if self.pooled:
@@ -292,7 +319,3 @@ class Warmup:
     def _recent_draws(self, size: int) -> int:
         """Return the length of the ring buffer, which is shorter for larger models."""
         return max(min(256 if size <= 128 else 128 if size <= 4096 else 48, self.length), 1)
-
-
-def _where(condition: Array, if_true: Averaging, if_false: Averaging) -> Averaging:
-    return tuple(jnp.where(condition, *pair) for pair in zip(if_true, if_false, strict=True))

@@ -1,0 +1,101 @@
+"""Recognising the priors of `tracekit.models.priors` among a NumPyro model's sites."""
+
+from collections.abc import Callable, Collection
+
+import jax.numpy as jnp
+from numpyro import distributions as dist
+from numpyro.distributions.transforms import (
+    ExpTransform,
+    IdentityTransform,
+    IndependentTransform,
+    ZeroSumTransform,
+    biject_to,
+)
+from numpyro.primitives import Message, Messenger
+
+from tracekit.models import priors
+from tracekit.models.numpyro_private import ModelFunction, is_after_scan, mask_of
+from tracekit.models.priors import Place, Prior
+
+_REPARAMETERISED_ENDINGS = ("_decentered", "_base")
+"""How NumPyro's `LocScaleReparam` and `TransformReparam` name the sites that they add."""
+
+_FAMILIES: dict[tuple[type, type], Callable[[dist.Distribution], Prior | None]] = {
+    (dist.Normal, IdentityTransform): lambda d: priors.normal(d.loc, d.scale),
+    (dist.StudentT, IdentityTransform): lambda d: priors.student_t(d.df, d.loc, d.scale),
+    (dist.Cauchy, IdentityTransform): lambda d: priors.cauchy(d.loc, d.scale),
+    (dist.Laplace, IdentityTransform): lambda d: priors.laplace(d.loc, d.scale),
+    (dist.Logistic, IdentityTransform): lambda d: priors.logistic(d.loc, d.scale),
+    (dist.Gumbel, IdentityTransform): lambda d: priors.gumbel(d.loc, d.scale),
+    (dist.LogNormal, ExpTransform): lambda d: priors.normal(d.loc, d.scale),
+    (dist.HalfNormal, ExpTransform): lambda d: priors.half_normal(d.scale),
+    (dist.HalfCauchy, ExpTransform): lambda d: priors.half_cauchy(d.scale),
+    (dist.Exponential, ExpTransform): lambda d: priors.exponential(1 / d.rate),
+    (dist.Weibull, ExpTransform): lambda d: priors.weibull(d.concentration, d.scale),
+    (dist.Gamma, ExpTransform): lambda d: priors.gamma(d.concentration, 1 / d.rate),
+    (dist.InverseGamma, ExpTransform): lambda d: priors.inverse_gamma(d.concentration, d.rate),
+    (dist.ZeroSumNormal, ZeroSumTransform): lambda d: priors.normal(0.0, d.scale),
+    (dist.GaussianRandomWalk, IdentityTransform): lambda d: priors.RandomWalk(
+        0.0, jnp.expand_dims(d.scale, -1)
+    ),
+    (dist.MultivariateNormal, IdentityTransform): lambda d: priors.multivariate_normal(
+        d.loc, d.scale_tril
+    ),
+}
+"""By the class of a distribution and of its map from the unconstrained space.
+
+A subclass does not match, since it may have another density.
+"""
+
+
+def prior_of(site: Message) -> Prior | None:
+    """Return the prior of a continuous latent site, or None if the site must be left alone."""
+    if site["scale"] is not None or is_after_scan(site):
+        return None
+    if site["name"].endswith(_REPARAMETERISED_ENDINGS):
+        return None
+    distribution, mask = site["fn"], None
+    while type(distribution) in (
+        dist.ExpandedDistribution,
+        dist.Independent,
+        dist.MaskedDistribution,
+    ):
+        if type(distribution) is dist.MaskedDistribution:
+            if (own := mask_of(distribution)) is False:
+                return None
+            own = jnp.reshape(own, jnp.shape(own) + (1,) * distribution.event_dim)
+            mask = own if mask is None else mask & own
+        distribution = distribution.base_dist
+    if not any(type(distribution) is family for family, _ in _FAMILIES):
+        return None
+    transform = biject_to(distribution.support)
+    while type(transform) is IndependentTransform:
+        transform = transform.base_transform
+    family = _FAMILIES.get((type(distribution), type(transform)))
+    prior = family(distribution) if family else None
+    if prior is None or mask is None:
+        return prior
+    # Whether a mask also hides the Jacobian of a logarithm depends on how it was applied.
+    return None if type(transform) is ExpTransform else prior.masked(mask)
+
+
+class PlaceSites(Messenger):  # type: ignore[misc]
+    """Takes the values of some sites from `place`, and keeps their priors out of the density."""
+
+    def __init__(self, fn: ModelFunction, names: Collection[str], place: Place) -> None:
+        super().__init__(fn)
+        self._names, self._place = names, place
+        self._hidden: dict[str, dist.Distribution] = {}
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "sample" and msg["name"] in self._names:
+            prior, distribution = prior_of(msg), msg["fn"]
+            assert prior is not None
+            value = biject_to(distribution.support)(self._place(msg["name"], prior))
+            self._hidden[msg["name"]] = distribution
+            msg.update(value=value, fn=distribution.mask(False))
+
+    def postprocess_message(self, msg: Message) -> None:
+        # The model's own handlers come after this one, and must see the site as it was written.
+        if msg["type"] == "sample" and msg["name"] in self._hidden:
+            msg["fn"] = self._hidden.pop(msg["name"])

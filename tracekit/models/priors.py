@@ -1,0 +1,195 @@
+"""The priors whose centring can be learnt, each as a location, a scale and a standard shape.
+
+All are on the unconstrained scale. For a positive variable that is its logarithm, so the scale of
+a half-normal, for example, becomes a location. Every model front end maps its own distributions to
+the functions here.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special, stats
+from jax.typing import ArrayLike
+
+LogDensityFunction: TypeAlias = Callable[[Array], Array]
+
+_MAX_UNROLLED_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A site's distribution given the sites before it. Each element is `location + scale * noise`.
+
+    Here the elements are independent. In the subclasses an element's location also depends on the
+    elements before it along the last axis.
+    """
+
+    loc: ArrayLike
+    scale: ArrayLike
+    noise_density: LogDensityFunction = stats.norm.logpdf
+    """The log density of each element's noise."""
+    mask: ArrayLike | None = None
+    """False for the elements at which the model leaves this prior out of its density."""
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether the noise is standard normal."""
+        return self.noise_density is stats.norm.logpdf
+
+    def locations(self, intercept: Array, slope: Array) -> Array:
+        """Return each element's location, where its noise is `intercept - slope * location`."""
+        return jnp.broadcast_to(self.loc, intercept.shape)
+
+    def parameters(self) -> list[ArrayLike]:
+        """Return the arrays that decide the locations and the scales."""
+        return [self.loc, self.scale]
+
+    def masked(self, mask: ArrayLike) -> "Prior":
+        """Leave out the elements where `mask` is False. They get a location 0 and a scale 1."""
+        loc, scale = jnp.where(mask, self.loc, 0), jnp.where(mask, self.scale, 1)
+        return dataclasses.replace(self, loc=loc, scale=scale, mask=mask)
+
+
+@dataclass(frozen=True)
+class RandomWalk(Prior):
+    """Normal steps along the last axis. An element's location is the one before it, plus `loc`."""
+
+    def locations(self, intercept: Array, slope: Array) -> Array:
+        def take_step(previous: Array, step: list[Array]) -> tuple[Array, Array]:
+            drift, share, shift = step
+            location = previous + drift
+            return share * location + shift, location
+
+        parts = self.loc, 1 - self.scale * slope, self.scale * intercept
+        steps = [_last_axis_first(part, intercept.shape) for part in parts]
+        _, locations = lax.scan(take_step, jnp.zeros_like(intercept[..., 0]), steps)
+        return jnp.moveaxis(locations, 0, -1)
+
+
+@dataclass(frozen=True)
+class Correlated(Prior):
+    """A multivariate normal along the last axis. `scale` is its Cholesky factor's diagonal."""
+
+    below_diagonal: ArrayLike = 0.0
+    """The rest of the Cholesky factor."""
+
+    def locations(self, intercept: Array, slope: Array) -> Array:
+        size = intercept.shape[-1]
+
+        def add_column(locations: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+            index, column, own_intercept, own_slope = step
+            noise = own_intercept - own_slope * locations[..., index]
+            return locations + column * noise[..., None], None
+
+        columns = jnp.moveaxis(jnp.asarray(self.below_diagonal), -1, 0)
+        own = (_last_axis_first(part, intercept.shape) for part in (intercept, slope))
+        start = jnp.broadcast_to(self.loc, intercept.shape).astype(intercept.dtype)
+        steps, unroll = (jnp.arange(size), columns, *own), size <= _MAX_UNROLLED_COLUMNS
+        return lax.scan(add_column, start, steps, unroll=unroll)[0]
+
+    def parameters(self) -> list[ArrayLike]:
+        return [*super().parameters(), self.below_diagonal]
+
+
+Place: TypeAlias = Callable[[str, Prior], Array]
+"""Takes a site's name and its prior, and returns the site's unconstrained value."""
+
+
+def normal(loc: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a normal variable, or of a log-normal one's logarithm."""
+    return Prior(loc, scale)
+
+
+def student_t(df: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a Student's t variable."""
+    return Prior(loc, scale, lambda noise: stats.t.logpdf(noise, df))
+
+
+def cauchy(loc: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a Cauchy variable."""
+    return Prior(loc, scale, stats.cauchy.logpdf)
+
+
+def laplace(loc: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a Laplace variable."""
+    return Prior(loc, scale, stats.laplace.logpdf)
+
+
+def logistic(loc: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a logistic variable."""
+    return Prior(loc, scale, stats.logistic.logpdf)
+
+
+def gumbel(loc: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a Gumbel variable."""
+    return Prior(loc, scale, lambda noise: _log_exponential_density(-noise))
+
+
+def half_normal(scale: ArrayLike) -> Prior:
+    """Return the prior of a half-normal variable's logarithm."""
+    return _folded(stats.norm.logpdf, scale)
+
+
+def half_cauchy(scale: ArrayLike) -> Prior:
+    """Return the prior of a half-Cauchy variable's logarithm."""
+    return _folded(stats.cauchy.logpdf, scale)
+
+
+def half_student_t(df: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a half-t variable's logarithm."""
+    return _folded(lambda value: stats.t.logpdf(value, df), scale)
+
+
+def exponential(scale: ArrayLike) -> Prior:
+    """Return the prior of an exponential variable's logarithm."""
+    return Prior(jnp.log(scale), 1.0, _log_exponential_density)
+
+
+def weibull(shape: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a Weibull variable's logarithm."""
+    return Prior(jnp.log(scale), 1 / jnp.asarray(shape), _log_exponential_density)
+
+
+def gamma(shape: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of a gamma variable's logarithm, which narrows as the shape grows."""
+    shape = jnp.asarray(shape, float)
+    width = lax.rsqrt(shape)
+
+    def noise_density(noise: Array) -> Array:
+        constant = (shape - 0.5) * jnp.log(shape) - shape - special.gammaln(shape)
+        return shape * (width * noise - jnp.expm1(width * noise)) + constant
+
+    return Prior(jnp.log(shape * scale), width, noise_density)
+
+
+def inverse_gamma(shape: ArrayLike, scale: ArrayLike) -> Prior:
+    """Return the prior of an inverse gamma variable's logarithm."""
+    mirrored = gamma(shape, 1 / jnp.asarray(scale))
+    loc = -jnp.asarray(mirrored.loc)
+    return Prior(loc, mirrored.scale, lambda noise: mirrored.noise_density(-noise))
+
+
+def multivariate_normal(loc: ArrayLike, cholesky: ArrayLike) -> Prior:
+    """Return the prior of a normal vector, given its covariance's lower Cholesky factor."""
+    diagonal = jnp.diagonal(cholesky, axis1=-2, axis2=-1)
+    return Correlated(loc, diagonal, below_diagonal=jnp.tril(cholesky, -1))
+
+
+def _folded(density: LogDensityFunction, scale: ArrayLike) -> Prior:
+    """Return the prior of the logarithm of a symmetric variable's absolute value."""
+    return Prior(jnp.log(scale), 1.0, lambda noise: math.log(2) + density(jnp.exp(noise)) + noise)
+
+
+def _log_exponential_density(noise: Array) -> Array:
+    """Return the log density of a standard exponential variable's logarithm."""
+    return noise - jnp.exp(noise)
+
+
+def _last_axis_first(array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.moveaxis(jnp.broadcast_to(array, shape), -1, 0)
