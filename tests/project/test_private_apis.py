@@ -104,6 +104,19 @@ def test_numpyro_private_tells_the_sites_that_a_scan_reports():
     assert [is_after_scan(sites[name]) for name in ("outside", "inside")] == [False, True]
 
 
+def test_numpyro_private_reads_a_mask():
+    from tracekit.models.numpyro_private import mask_of
+
+    assert mask_of(dist.Normal().mask(False)) is False
+    assert mask_of(dist.Normal().mask(np.array([True, False]))).tolist() == [True, False]
+
+
+def test_jax_private_finds_the_results_that_depend_on_an_argument():
+    from tracekit.models.jax_private import names_that_depend
+
+    assert names_that_depend(lambda x: {"a": [1.0, x + 1], "b": [jnp.ones(2)]}, 1.0) == {"a"}
+
+
 def test_jax_private_finds_an_index_that_is_out_of_bounds():
     from tracekit.models.jax_private import first_bad_index
 

@@ -21,12 +21,15 @@ def state_of(trace, entry=1):
 def test_stops_inside_an_adaptation_window_and_on_its_edges_change_nothing(
     tmp_path, monkeypatch, adaptation
 ):
-    """With 55 steps of warmup, Stan's window is steps 8 to 49. Ours swap at 10 and end at 47."""
+    """With 55 steps of warmup, Stan's window is steps 8 to 49. Ours swap at 10 and end at 47.
+
+    The centring changes at 10 and at 27.
+    """
     options = {"chains": 1, "save_warmup": False, "adaptation": adaptation}
     whole = run(tmp_path / "whole.zarr", **options)
-    stop_at(monkeypatch, 10, 30, 47, 50, 55)
+    stop_at(monkeypatch, 10, 20, 27, 30, 47, 50, 55)
     trace, stops = run_to_the_end(run, tmp_path / "broken.zarr", **options)
-    assert stops == 5
+    assert stops == 7
     assert_same_run(trace, whole)
     found, expected = state_of(trace), state_of(whole)
     assert any("inverse_mass_matrix" in name or "metric" in name for name in expected)
@@ -46,6 +49,10 @@ def test_the_keys_of_a_checkpoint_do_not_change(unbroken):
     adaptation = ["step_size", "troubled", *(f"averaging[{index}]" for index in range(5))]
     adaptation += ["metric.scale", "metric.directions", "metric.stretches"]
     adaptation += ["memory.count", "memory.mean", "memory.squares"]
+    centring = ["potential", "scores['level']"]
+    centring += [f"centrings['level'].{key}" for key in ("precision", "pull", "prior_weight")]
+    centring += [f"evidence['level'].{key}" for key in ("draws", "mean", "squares")]
+    chain += [f"reparameterization.{key}" for key in centring]
     expected = {f".{key}" for key in chain} | {f".adapt_state.{key}" for key in adaptation}
     assert set(state_of(unbroken)) == expected
 
@@ -67,6 +74,7 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
         *("chain_method", "precision", "log_likelihood", "pool_adaptation", "group_size"),
         *("target_accept", "max_tree_depth", "step_size", "adapt_step_size", "adapt_mass_matrix"),
         *("dense_mass", "device", "processor", "versions", "runner_version"),
+        *("reparameterize", "reparameterized"),
     }
     counters = {"warmup", "draws", "divergences", "saturated", "step_size"}
     assert set(manifest.progress) == {*counters, "time", "reason"}

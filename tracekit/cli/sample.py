@@ -60,6 +60,9 @@ def sample(
     pool_adaptation: Annotated[
         bool, typer.Option("--pool-adaptation", help="One step size and metric for all chains.")
     ] = False,
+    reparameterize: Annotated[
+        bool, _option("Learn the centring of hierarchical sites in warmup.")
+    ] = True,
     chain_method: Annotated[
         str, _option("auto, parallel, sequential or vectorized.", "METHOD")
     ] = "auto",

@@ -20,7 +20,9 @@ from tracekit.models.priors import Place, Prior
 _REPARAMETERISED_ENDINGS = ("_decentered", "_base")
 """How NumPyro's `LocScaleReparam` and `TransformReparam` name the sites that they add."""
 
-_FAMILIES: dict[tuple[type, type], Callable[[dist.Distribution], Prior | None]] = {
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+_FAMILIES: dict[tuple[type, type], Callable[[dist.Distribution], Prior]] = {
     (dist.Normal, IdentityTransform): lambda d: priors.normal(d.loc, d.scale),
     (dist.StudentT, IdentityTransform): lambda d: priors.student_t(d.df, d.loc, d.scale),
     (dist.Cauchy, IdentityTransform): lambda d: priors.cauchy(d.loc, d.scale),
@@ -55,11 +57,7 @@ def prior_of(site: Message) -> Prior | None:
     if site["name"].endswith(_REPARAMETERISED_ENDINGS):
         return None
     distribution, mask = site["fn"], None
-    while type(distribution) in (
-        dist.ExpandedDistribution,
-        dist.Independent,
-        dist.MaskedDistribution,
-    ):
+    while type(distribution) in _WRAPPERS:
         if type(distribution) is dist.MaskedDistribution:
             if (own := mask_of(distribution)) is False:
                 return None

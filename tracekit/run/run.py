@@ -23,7 +23,7 @@ from tracekit.run.status import RunProgress
 from tracekit.run.stopping import StopSignal
 from tracekit.run.until import CHECK_CUT_SHORT, Until, check_points
 from tracekit.samplers.interface import SamplerFactory
-from tracekit.validation import plural
+from tracekit.validation import listing, plural
 from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
 from tracekit.write.queue import WriteQueue
@@ -204,6 +204,11 @@ class Runner:
             self.display.warn(outcome)
             return
         self.display.say(outcome)
+        if sites := plan.settings.reparameterized:
+            self.display.say(
+                f"Warmup learnt the centring of {listing(sites)}. "
+                "The draws are those of the model as you wrote it."
+            )
         problems = progress.problems(plan.max_tree_depth)
         if not problems and plan.max_tree_depth:
             self.display.say("No divergences, and no tree reached the maximum depth.")

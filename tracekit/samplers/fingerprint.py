@@ -27,7 +27,7 @@ from tracekit.samplers.interface import Probe
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.states import leaves_of, tree_of
 
-RUNNER_VERSION = 2
+RUNNER_VERSION = 3
 """It rises when the same call would give other draws. The first release stored none, and is 1."""
 
 _MAX_PROBED_VALUES = 2**16
