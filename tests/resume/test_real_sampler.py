@@ -47,7 +47,7 @@ def test_the_keys_of_a_checkpoint_do_not_change(unbroken):
     chain = ["i", "potential_energy", "energy", "num_steps", "accept_prob", "diverging", "rng_key"]
     chain += [f"{name}['{site}']" for name in ("z", "z_grad") for site in ("mu", "level")]
     adaptation = ["step_size", "troubled", *(f"averaging[{index}]" for index in range(5))]
-    adaptation += ["metric.scale", "metric.directions", "metric.stretches"]
+    adaptation += ["metric.scale", "metric.rows", "metric.stretches"]
     adaptation += ["memory.count", "memory.mean", "memory.squares"]
     centring = ["potential", "scores['level']"]
     centring += [f"centrings['level'].{key}" for key in ("precision", "pull", "prior_weight")]
@@ -74,7 +74,7 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
         *("chain_method", "precision", "log_likelihood", "pool_adaptation", "group_size"),
         *("target_accept", "max_tree_depth", "step_size", "adapt_step_size", "adapt_mass_matrix"),
         *("dense_mass", "device", "processor", "versions", "runner_version"),
-        *("reparameterize", "reparameterized"),
+        *("max_rank", "reparameterize", "reparameterized"),
     }
     counters = {"warmup", "draws", "divergences", "saturated", "step_size"}
     assert set(manifest.progress) == {*counters, "time", "reason"}

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,8 +12,9 @@ import tracekit
 from hierarchies import funnel_10
 from tracekit.models.frontends import load_model
 from tracekit.models.interface import Call
-from tracekit.samplers.adaptation.metric import estimate_low_rank, initial_metric
-from tracekit.samplers.adaptation.warmup import swaps
+from tracekit.samplers.adaptation.low_rank import estimate_low_rank
+from tracekit.samplers.adaptation.metric import Metric, estimate_scale, initial_metric
+from tracekit.samplers.adaptation.warmup import centring_updates, swaps
 from tracekit.samplers.choices import choose_settings
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 
@@ -34,15 +36,27 @@ def correlated(inverse_root):
 def test_the_windows_swap_early_and_often_then_grow():
     assert swaps(1000) == [*range(10, 301, 10), 380, 500]
     assert swaps(10) == []
+    assert centring_updates(1000) == [10, 25, 47, 80, 130, 205, 318, 500]
+
+
+@jax.jit
+def metric_from(samples):
+    first = initial_metric(samples[0, 1], min(samples.shape[2], 64))
+    scale = estimate_scale(samples.var(axis=0), first.scale)
+    return estimate_low_rank(samples, jnp.ones(len(samples), bool), scale, first)
+
+
+def normal_samples(root, count, seed):
+    white = np.random.default_rng(seed).normal(size=(count, len(root)))
+    return jnp.asarray(np.stack([white @ root.T, white @ np.linalg.inv(root)], 1), "float32")
 
 
 @settings(max_examples=10)
 @given(st.integers(0, 999))
 def test_in_float32_a_few_draws_of_a_normal_whiten_it(seed):
     _, root = covariance(12, seed)
-    white = np.random.default_rng(seed).normal(size=(60, 12))
-    samples = jnp.asarray(np.stack([white @ root.T, white @ np.linalg.inv(root)], 1), "float32")
-    metric = estimate_low_rank(samples, jnp.ones(60, bool), initial_metric(samples[0, 1], 12))
+    samples = normal_samples(root, 60, seed)
+    metric = metric_from(samples)
     moves = np.stack([metric.displacement(column) for column in jnp.eye(12)], axis=1)
     assert np.linalg.cond(np.linalg.solve(root, moves)) < 2
     gradient = samples[0, 1]
@@ -50,10 +64,35 @@ def test_in_float32_a_few_draws_of_a_normal_whiten_it(seed):
     np.testing.assert_allclose(metric.whiten_gradient(back - gradient), 0, atol=0.01)
 
 
+@settings(max_examples=10)
+@given(st.integers(0, 999))
+def test_independent_parameters_that_are_not_normal_get_a_diagonal_metric(seed):
+    """Fitted to all of these draws, dozens of directions would look stretched."""
+    x = np.log(np.random.default_rng(seed).gamma(2, size=(128, 400)))
+    assert metric_from(jnp.stack([x, np.exp(x) - 2], axis=1)).rank == 0
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 999))
+def test_among_more_parameters_than_draws_a_stretched_direction_is_found(seed):
+    long = np.full(400, 400**-0.5)
+    metric = metric_from(normal_samples(np.eye(400) + 9 * np.outer(long, long), 128, seed))
+    assert metric.rank == 1
+    assert np.linalg.norm(metric.displacement(long)) == pytest.approx(10, rel=0.25)
+
+
+def test_directions_that_are_applied_in_blocks_all_count():
+    rng = np.random.default_rng(0)
+    rows, vector = np.linalg.qr(rng.normal(size=(300, 64)))[0].T, rng.normal(size=300)
+    stretches = np.where(np.arange(64) < 17, 3.0, 1.0)
+    found = Metric(*map(jnp.asarray, (np.ones(300), rows, stretches))).displacement(vector)
+    np.testing.assert_allclose(found, vector + 2 * rows[:17].T @ rows[:17] @ vector, atol=1e-4)
+
+
 def test_draws_that_never_moved_leave_the_metric_as_it_was():
     before = initial_metric(jnp.arange(4.0), 4)
     for counted in (True, False):
-        after = estimate_low_rank(jnp.ones((20, 2, 4)), jnp.full(20, counted), before)
+        after = estimate_low_rank(jnp.ones((20, 2, 4)), jnp.full(20, counted), before.scale, before)
         np.testing.assert_array_equal(
             after.displacement(jnp.ones(4)), before.displacement(jnp.ones(4))
         )
@@ -63,27 +102,35 @@ def test_draws_that_never_moved_leave_the_metric_as_it_was():
     ("size", "options"),
     [
         (20, {}),
-        pytest.param(300, {"precision": "float64", "chains": 3}, marks=pytest.mark.slow),
+        *(
+            pytest.param(300, {"precision": "float64", "seed": seed}, marks=pytest.mark.slow)
+            for seed in range(10)
+        ),
         pytest.param(20, {"pool_adaptation": True, "chains": 8}, marks=pytest.mark.slow),
     ],
 )
 def test_the_default_samples_a_correlated_normal_in_short_trees(sample, size, options):
-    trace = sample(
-        correlated,
-        np.linalg.inv(covariance(size)[1]),
-        warmup=600 if size < 300 else 1000,
-        draws=500,
-        **options,
-    )
+    trace = sample(correlated, np.linalg.inv(covariance(size)[1]), warmup=600, draws=500, **options)
     assert trace.settings["adaptation"] == "low_rank"
-    steps = trace.sample_stats["n_steps"]
-    # With more parameters than draws kept, rounding decides whether the odd chain needs more.
-    assert (steps.mean() if size < 300 else steps.mean("draw").median()) < 32
+    assert trace.sample_stats["n_steps"].mean() < 32
     table = tracekit.summary(trace, "white")
     assert (abs(table["mean"]) < 4.5 * table["mcse_mean"]).all()
     assert (abs(table["sd"] - 1) < 4.5 * table["mcse_sd"]).all()
     steps = np.unique(trace.sample_stats["step_size"])
     assert len(steps) == (1 if "pool_adaptation" in options else trace.chains)
+
+
+@pytest.mark.slow
+def test_a_large_model_gains_from_the_one_direction_that_its_data_pin_down(sample):
+    def pinned_sum():
+        x = numpyro.sample("x", dist.Normal().expand([3000]))
+        numpyro.sample("total", dist.Normal(x.sum(), 0.5), obs=0.0)
+
+    steps = {}
+    for adaptation in ("auto", "fisher"):
+        trace = sample(pinned_sum, warmup=400, chains=1, adaptation=adaptation, precision="float64")
+        steps[adaptation] = trace.sample_stats["n_steps"].mean().item()
+    assert steps["auto"] < steps["fisher"] / 3
 
 
 @pytest.mark.slow
@@ -118,8 +165,8 @@ def chosen(size=3, model=None, nuts=None, **options):
 
 
 def test_auto_goes_by_the_models_size_and_the_settings():
-    assert chosen() == chosen(500) == "low_rank"
-    assert chosen(501) == chosen(warmup=100) == "fisher"
+    assert chosen() == chosen(8192) == "low_rank"
+    assert chosen(8193) == chosen(warmup=100) == "fisher"
     assert chosen(100, chains=512, chain_method="vectorized") == "fisher"
     assert chosen(model=NUTS) == chosen(nuts={"dense_mass": True}) == chosen(warmup=5) == "stan"
 

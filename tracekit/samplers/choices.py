@@ -16,9 +16,11 @@ from tracekit.validation import listing
 _ONLY_FOR_STAN = ("adapt_step_size", "adapt_mass_matrix", "dense_mass", "inverse_mass_matrix")
 _MIN_WARMUP = 20
 _MIN_WARMUP_FOR_LOW_RANK = 150
-# Decompositions grow with the cube of the dimension, and each chain of a batch holds a buffer.
-_MAX_DIMENSION_FOR_LOW_RANK = 500
+# The low-rank warmup keeps draws and directions. These limits hold them to a few MiB in a state.
+_MAX_DIMENSION_FOR_FULL_RANK = 1024
+_MAX_DIMENSION_FOR_LOW_RANK = 8192
 _MAX_BATCH_DIMENSION_FOR_LOW_RANK = 4000
+_REDUCED_RANK = 16
 
 
 def make_kernel(model: Model, request: Request) -> Kernel:
@@ -58,6 +60,7 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
         chain_method=method,
         group_size=size,
         adaptation=adaptation,
+        max_rank=_choose_rank(model, settings, adaptation),
         reparameterize=reparameterize,
         reparameterized=_choose_sites(model, settings) if reparameterize else (),
     )
@@ -89,9 +92,14 @@ def _choose_adaptation(model: Model, request: Request, batch_size: int) -> str:
         return settings.adaptation
     if obstacle or (settings.warmup < _MIN_WARMUP and not settings.pool_adaptation):
         return "stan"
-    suits_low_rank = (
-        1 < model.dimension <= _MAX_DIMENSION_FOR_LOW_RANK
-        and model.dimension * batch_size <= _MAX_BATCH_DIMENSION_FOR_LOW_RANK
-        and settings.warmup >= _MIN_WARMUP_FOR_LOW_RANK
-    )
-    return "low_rank" if suits_low_rank else "fisher"
+    limit = _MAX_DIMENSION_FOR_LOW_RANK if batch_size == 1 else _MAX_BATCH_DIMENSION_FOR_LOW_RANK
+    fits = model.dimension > 1 and model.dimension * batch_size <= limit
+    return "low_rank" if fits and settings.warmup >= _MIN_WARMUP_FOR_LOW_RANK else "fisher"
+
+
+def _choose_rank(model: Model, settings: Settings, adaptation: str) -> int:
+    """Return the most directions that the metric may have. Warmup decides how many it uses."""
+    if adaptation != "low_rank":
+        return 0
+    is_large = model.dimension > _MAX_DIMENSION_FOR_FULL_RANK
+    return _REDUCED_RANK if is_large and settings.adaptation == "auto" else settings.max_rank

@@ -1,10 +1,11 @@
 """tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
@@ -89,8 +90,9 @@ class FisherNUTS(StanNUTS):
             state = self._descend(state, call)
         if settings.reparameterized:
             state = self._reparameterize(state, call)
-        low_rank, pooled = settings.adaptation == "low_rank", settings.pool_adaptation
-        self._warmup = Warmup(settings.warmup, self.nuts.target_accept, low_rank, pooled)
+        self._warmup = Warmup(
+            settings.warmup, self.nuts.target_accept, settings.max_rank, settings.pool_adaptation
+        )
         adaptation = self._warmup.start(ravel_pytree(state.z_grad)[0], self.nuts.step_size)
         return state._replace(adapt_state=adaptation)
 
@@ -105,9 +107,15 @@ class FisherNUTS(StanNUTS):
         key, transition_key = jax.random.split(state.rng_key)
         assert self.depth_limits
         early, late = self.depth_limits
+
+        def evaluate(whitened: jax.Array) -> Point:
+            position = start + metric.displacement(whitened)
+            value, gradient = jax.value_and_grad(lambda flat: potential(unravel(flat)))(position)
+            return Point(whitened, value, metric.whiten_gradient(gradient))
+
         draw = transition(
             transition_key,
-            lambda whitened: potential(unravel(start + metric.displacement(whitened))),
+            evaluate,
             Point(0 * start, first_potential, metric.whiten_gradient(gradient)),
             state.adapt_state.step_size,
             depth_limit=jnp.where(done <= self._warmup.length, early, late),
@@ -131,6 +139,21 @@ class FisherNUTS(StanNUTS):
             rng_key=key,
         )
         return self._finish_step(state, own, done, moved, call) if own else state
+
+    def upgrade(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """The first release kept directions as columns, and either moments or draws, not both."""
+        found, prefix = dict(arrays), ".adapt_state."
+        if (columns := found.pop(prefix + "metric.directions", None)) is None:
+            return arrays
+        found[prefix + "metric.rows"] = columns.swapaxes(-1, -2)
+        if prefix + "memory.samples" in found:
+            for name in ("samples", "moved"):
+                found[f"{prefix}recent.{name}"] = found.pop(f"{prefix}memory.{name}")
+            *chains, size, _ = columns.shape
+            zeros = np.zeros((*chains, 2, 2, size), columns.dtype)
+            empty = {"count": zeros[..., 0, 0], "mean": zeros, "squares": zeros}
+            found |= {f"{prefix}memory.{name}": array for name, array in empty.items()}
+        return found
 
     def _descend(self, state: State, call: Call) -> State:
         """Bring a start down from a steep slope."""

@@ -180,7 +180,7 @@ class JaxSampler:
 
     def state_from_arrays(self, arrays: Mapping[str, np.ndarray]) -> State:
         with jax.enable_x64(self._x64), jax.default_device(self._devices[0]):
-            return tree_of(arrays, self._programs.state)
+            return tree_of(self._kernel.upgrade(arrays), self._programs.state)
 
     def probe(self, state: State) -> Probe:
         with jax.enable_x64(self._x64), model_errors("Evaluating the model"):

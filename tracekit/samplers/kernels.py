@@ -4,10 +4,11 @@ import abc
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from numpyro.infer import HMC, NUTS, SA, BarkerMH, init_to_uniform
 from numpyro.infer.hmc import hmc
@@ -72,6 +73,10 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def step(self, state: PyTree, call: Call) -> PyTree:
         """Make one transition, and adapt if it is part of warmup."""
+
+    def upgrade(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Return the arrays of a stored state in today's form, whichever release stored them."""
+        return arrays
 
     def position(self, state: PyTree) -> PyTree:
         """Return the part of a state from which a draw follows."""

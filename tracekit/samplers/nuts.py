@@ -3,19 +3,29 @@
 NumPyro's tree tests only the two ends of each subtree. In a well whitened posterior the orbit can
 then close on itself between two tests, and a healthy chain runs to the maximum depth. Stan also
 tests across the seam of every two subtrees that it joins, and so does this tree.
+
+A transition has four pure parts: `_plant`, `_open_subtree`, `_add_leaf` and `_close_subtree`.
+`transition` runs them in nested loops. `begin` and `advance` run them one leapfrog step at a time,
+for chains that should not wait for each other's trees.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tracekit.samplers.adaptation.descent import Point, Potential
-from tracekit.samplers.control_flow import choose
+from tracekit.samplers.adaptation.descent import Point
+from tracekit.samplers.control_flow import choose, when
 
 MAX_ENERGY_ERROR = 1000.0
 """A step whose energy rises by more than this has diverged."""
+
+
+Evaluate: TypeAlias = Callable[[jax.Array], Point]
+"""Takes a position, and returns it with the potential and its gradient there."""
 
 
 class Leaf(NamedTuple):
@@ -46,13 +56,17 @@ class Draw(NamedTuple):
 
 
 class _Tree(NamedTuple):
-    """The whole trajectory so far."""
+    """The whole trajectory so far, apart from the subtree that is being built."""
 
     draw: Draw
     left: Leaf
     right: Leaf
     momentum_sum: jax.Array
     depth: jax.Array
+    first_energy: jax.Array
+    step_size: jax.Array
+    depth_limit: jax.Array
+    key: jax.Array
 
 
 class _SpanStart(NamedTuple):
@@ -71,11 +85,28 @@ class _Subtree(NamedTuple):
     momentum_sum: jax.Array
     span_starts: _SpanStart
     """A row for each span that is still open, the longest first."""
+    step: jax.Array
+    """The step size, which is negative if the subtree grows to the left."""
+    chance: jax.Array
+    """The uniform number that decides whether its draw replaces the tree's."""
+    key: jax.Array
+
+
+class Trajectory(NamedTuple):
+    """A transition between two of its leapfrog steps."""
+
+    tree: _Tree
+    subtree: _Subtree
+
+    @property
+    def is_finished(self) -> jax.Array:
+        """Whether `tree.draw` is the transition's result."""
+        return ~_tree_grows(self.tree)
 
 
 def transition(
     key: jax.Array,
-    potential: Potential,
+    evaluate: Evaluate,
     start: Point,
     step_size: jax.Array,
     depth_limit: jax.Array,
@@ -85,70 +116,118 @@ def transition(
 
     `max_depth` is the largest value that `depth_limit` can take.
     """
+
+    def double(tree: _Tree) -> _Tree:
+        grows, add_leaf = partial(_subtree_grows, tree), partial(_add_leaf, evaluate, tree)
+        return _close_subtree(tree, lax.while_loop(grows, add_leaf, _open_subtree(tree, max_depth)))
+
+    return lax.while_loop(_tree_grows, double, _plant(key, start, step_size, depth_limit)).draw
+
+
+def begin(
+    key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array, max_depth: int
+) -> Trajectory:
+    """Begin the transition that `transition` would make, without taking a step."""
+    tree = _plant(key, start, step_size, depth_limit)
+    return Trajectory(tree, _open_subtree(tree, max_depth))
+
+
+def advance(evaluate: Evaluate, trajectory: Trajectory, max_depth: int) -> Trajectory:
+    """Take one leapfrog step of an unfinished transition."""
+
+    def double(trajectory: Trajectory) -> Trajectory:
+        tree = _close_subtree(*trajectory)
+        return Trajectory(tree, _open_subtree(tree, max_depth))
+
+    tree, subtree = trajectory.tree, _add_leaf(evaluate, *trajectory)
+    return when(~_subtree_grows(tree, subtree), double, Trajectory(tree, subtree))
+
+
+def _plant(key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array) -> _Tree:
+    """Draw a momentum, and return the tree whose only leaf is the start."""
     momentum_key, tree_key = jax.random.split(key)
     origin = Leaf(start, jax.random.normal(momentum_key, start.position.shape, step_size.dtype))
     energy, zero, no = _energy(origin), jnp.zeros_like(step_size), jnp.array(False)
-    stay = Draw(start, energy, zero, zero, jnp.zeros((), int), no, no)
-
-    def grows(tree: _Tree) -> jax.Array:
-        return (tree.depth < depth_limit) & ~tree.draw.turned & ~tree.draw.diverged
-
-    def double(tree: _Tree) -> _Tree:
-        own_key, subtree_key = jax.random.split(jax.random.fold_in(tree_key, tree.depth))
-        side, chance = jax.random.uniform(own_key, (2,), step_size.dtype)
-        rightwards = side < 0.5
-        far, near = choose(rightwards, (tree.left, tree.right), (tree.right, tree.left))
-        step = jnp.where(rightwards, step_size, -step_size)
-        new = _build_subtree(subtree_key, potential, near, step, energy, tree.depth, max_depth)
-        old_span = Span(far.momentum, near.momentum, tree.momentum_sum)
-        new_span = Span(new.span_starts.momentum[0], new.tip.momentum, new.momentum_sum)
-        momentum_sum = old_span.total + new_span.total
-        turned = _turns(Span(far.momentum, new.tip.momentum, momentum_sum))
-        turned |= _turns_at_seam(old_span, new_span)
-        # The new half is favoured, which moves the chain further than a fair choice would.
-        is_chosen = jnp.log(chance) < new.draw.log_weight - tree.draw.log_weight
-        draw = _merge(tree.draw, new.draw, is_chosen & ~new.draw.turned & ~new.draw.diverged)
-        left, right = choose(rightwards, (far, new.tip), (new.tip, far))
-        draw = draw._replace(turned=draw.turned | turned)
-        return _Tree(draw, left, right, momentum_sum, tree.depth + 1)
-
-    seed = _Tree(stay, origin, origin, origin.momentum, jnp.zeros((), int))
-    return lax.while_loop(grows, double, seed).draw
+    return _Tree(
+        draw=Draw(start, energy, zero, zero, jnp.zeros((), int), no, no),
+        left=origin,
+        right=origin,
+        momentum_sum=origin.momentum,
+        depth=jnp.zeros((), int),
+        first_energy=energy,
+        step_size=step_size,
+        depth_limit=depth_limit,
+        key=tree_key,
+    )
 
 
-def _build_subtree(
-    key: jax.Array,
-    potential: Potential,
-    near: Leaf,
-    step: jax.Array,
-    first_energy: jax.Array,
-    depth: jax.Array,
-    max_depth: int,
-) -> _Subtree:
-    """Take 2**depth leapfrog steps from `near`, or fewer if they turn or diverge."""
+def _tree_grows(tree: _Tree) -> jax.Array:
+    return (tree.depth < tree.depth_limit) & ~tree.draw.turned & ~tree.draw.diverged
 
-    def grows(subtree: _Subtree) -> jax.Array:
-        return (subtree.draw.steps < 2**depth) & ~subtree.draw.turned & ~subtree.draw.diverged
 
-    def add_leaf(subtree: _Subtree) -> _Subtree:
-        so_far, leaf = subtree.draw, _leapfrog(potential, subtree.tip, step)
-        span_start = _SpanStart(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
-        span_starts = _remember(subtree.span_starts, span_start, so_far.steps)
-        momentum_sum = subtree.momentum_sum + leaf.momentum
-        turned = _completed_span_turns(span_starts, so_far.steps, leaf.momentum, momentum_sum)
-        energy = _energy(leaf)
-        error = jnp.where(jnp.isnan(energy - first_energy), jnp.inf, energy - first_energy)
-        acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
-        new = Draw(leaf.point, energy, -error, acceptance, one, error > MAX_ENERGY_ERROR, turned)
-        chance = jax.random.uniform(jax.random.fold_in(key, so_far.steps), dtype=step.dtype)
-        is_chosen = chance < jax.nn.sigmoid(new.log_weight - so_far.log_weight)
-        return _Subtree(_merge(so_far, new, is_chosen), leaf, momentum_sum, span_starts)
+def _subtree_grows(tree: _Tree, subtree: _Subtree) -> jax.Array:
+    return (subtree.draw.steps < 2**tree.depth) & ~subtree.draw.turned & ~subtree.draw.diverged
 
-    zero, no = jnp.zeros_like(step), jnp.array(False)
-    empty = Draw(near.point, first_energy, zero - jnp.inf, zero, jnp.zeros((), int), no, no)
-    rows = jnp.zeros((max(max_depth - 1, 1), near.momentum.size), step.dtype)
-    seed = _Subtree(empty, near, jnp.zeros_like(near.momentum), _SpanStart(rows, rows, rows))
-    return lax.while_loop(grows, add_leaf, seed)
+
+def _open_subtree(tree: _Tree, max_depth: int) -> _Subtree:
+    """Choose an end of the tree, and return a subtree there that has no leaves yet."""
+    own_key, leaves_key = jax.random.split(jax.random.fold_in(tree.key, tree.depth))
+    side, chance = jax.random.uniform(own_key, (2,), tree.step_size.dtype)
+    near = choose(side < 0.5, tree.right, tree.left)
+    zero, no = jnp.zeros_like(tree.step_size), jnp.array(False)
+    rows = jnp.zeros((max(max_depth - 1, 1), near.momentum.size), zero.dtype)
+    return _Subtree(
+        draw=Draw(near.point, tree.first_energy, zero - jnp.inf, zero, jnp.zeros((), int), no, no),
+        tip=near,
+        momentum_sum=jnp.zeros_like(near.momentum),
+        span_starts=_SpanStart(rows, rows, rows),
+        step=jnp.where(side < 0.5, tree.step_size, -tree.step_size),
+        chance=chance,
+        key=leaves_key,
+    )
+
+
+def _add_leaf(evaluate: Evaluate, tree: _Tree, subtree: _Subtree) -> _Subtree:
+    """Take one leapfrog step, and choose the new leaf in proportion to its weight."""
+    so_far, leaf = subtree.draw, _leapfrog(evaluate, subtree.tip, subtree.step)
+    span_start = _SpanStart(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
+    span_starts = _remember(subtree.span_starts, span_start, so_far.steps)
+    momentum_sum = subtree.momentum_sum + leaf.momentum
+    turned = _completed_span_turns(span_starts, so_far.steps, leaf.momentum, momentum_sum)
+    energy = _energy(leaf)
+    error = jnp.where(jnp.isnan(energy - tree.first_energy), jnp.inf, energy - tree.first_energy)
+    acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
+    new = Draw(leaf.point, energy, -error, acceptance, one, error > MAX_ENERGY_ERROR, turned)
+    chance = jax.random.uniform(jax.random.fold_in(subtree.key, so_far.steps), dtype=error.dtype)
+    draw = _merge(so_far, new, chance < _share_of(new, so_far))
+    return subtree._replace(draw=draw, tip=leaf, momentum_sum=momentum_sum, span_starts=span_starts)
+
+
+def _share_of(new: Draw, old: Draw) -> jax.Array:
+    """Return the share that `new` has of the weight of both."""
+    return jax.nn.sigmoid(new.log_weight - old.log_weight)
+
+
+def _close_subtree(tree: _Tree, new: _Subtree) -> _Tree:
+    """Join a finished subtree to the tree, and test the whole for a U-turn."""
+    rightwards = new.step > 0
+    far, near = choose(rightwards, (tree.left, tree.right), (tree.right, tree.left))
+    old_span = Span(far.momentum, near.momentum, tree.momentum_sum)
+    new_span = Span(new.span_starts.momentum[0], new.tip.momentum, new.momentum_sum)
+    momentum_sum = old_span.total + new_span.total
+    turned = _turns(Span(far.momentum, new.tip.momentum, momentum_sum))
+    turned |= _turns_at_seam(old_span, new_span)
+    # The new half is favoured, which moves the chain further than a fair choice would.
+    is_chosen = jnp.log(new.chance) < new.draw.log_weight - tree.draw.log_weight
+    draw = _merge(tree.draw, new.draw, is_chosen & ~new.draw.turned & ~new.draw.diverged)
+    left, right = choose(rightwards, (far, new.tip), (new.tip, far))
+    return tree._replace(
+        draw=draw._replace(turned=draw.turned | turned),
+        left=left,
+        right=right,
+        momentum_sum=momentum_sum,
+        depth=tree.depth + 1,
+    )
 
 
 def _remember(span_starts: _SpanStart, span_start: _SpanStart, number: jax.Array) -> _SpanStart:
@@ -203,11 +282,11 @@ def _turns(span: Span) -> jax.Array:
     return (_dot(displacement, span.first) <= 0) | (_dot(displacement, span.last) <= 0)
 
 
-def _leapfrog(potential: Potential, leaf: Leaf, step: jax.Array) -> Leaf:
+def _leapfrog(evaluate: Evaluate, leaf: Leaf, step: jax.Array) -> Leaf:
     """Take one leapfrog step."""
     momentum = leaf.momentum - step / 2 * leaf.point.gradient
     position = leaf.point.position + step * momentum
-    point = Point(position, *jax.value_and_grad(potential)(position))
+    point = evaluate(position)
     return Leaf(point, momentum - step / 2 * point.gradient)
 
 

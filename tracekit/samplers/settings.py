@@ -18,6 +18,7 @@ from tracekit.validation import (
 
 MAX_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
 MAX_TREE_DEPTH = 30
+FULL_RANK = 64  # the most directions of a low-rank metric
 ADAPTATIONS = ("auto", "stan", "fisher", "low_rank")
 CHAIN_METHODS = ("auto", "parallel", "sequential", "vectorized")
 
@@ -39,6 +40,8 @@ class Settings:
     pool_adaptation: bool = False
     group_size: int | None = None
     """How many chains advance together."""
+    max_rank: int = FULL_RANK
+    """The most directions that a low-rank metric may have."""
     reparameterize: str | bool = "auto"
     reparameterized: tuple[str, ...] | None = None
     """The sites whose centring is learnt. It is None until the sampler has chosen them."""
@@ -84,6 +87,7 @@ class Settings:
             "log_likelihood": self.log_likelihood,
             "pool_adaptation": self.pool_adaptation,
             "group_size": self.group_size,
+            "max_rank": self.max_rank,
             "reparameterize": self.reparameterize,
             "reparameterized": list(self.reparameterized or ()),
         }
@@ -98,7 +102,11 @@ class Settings:
         if size is None and method == record.get("chain_method"):
             size = record.get("group_size")
         settings = dataclasses.replace(
-            self, adaptation=adaptation, chain_method=method, group_size=size
+            self,
+            adaptation=adaptation,
+            chain_method=method,
+            group_size=size,
+            max_rank=record.get("max_rank") or FULL_RANK,
         )
         if not self.reparameterize:
             return settings

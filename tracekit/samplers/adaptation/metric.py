@@ -1,8 +1,7 @@
 """Estimating the metric: a linear map under which the posterior is close to a standard normal.
 
-The map minimises the Fisher divergence between the two. For normal draws x with gradients g, the
-covariance S solves S cov(g) S = cov(x) exactly, however few the draws are. So this needs far
-shorter windows than an estimate from cov(x) alone.
+The map minimises the Fisher divergence between the two, which is estimated from draws and their
+gradients. That needs far shorter windows than an estimate from the draws alone.
 """
 
 from typing import NamedTuple
@@ -15,21 +14,29 @@ from tracekit.samplers.states import stored_as
 MIN_DRAWS = 3
 """A metric is not estimated from fewer draws."""
 
-_RIDGE = {"float32": 1e-3, "float64": 1e-5}
+_BLOCK_ROWS = 8
+_MAX_UNBLOCKED = 2048
+"""Directions with more numbers than this are applied in blocks, so that unused ones are free."""
 _SCALE_LIMITS = (1e-10, 1e10)
 
 
-@stored_as(scale="scale", directions="directions", stretches="stretches")
+@stored_as(scale="scale", directions="rows", stretches="stretches")
 class Metric(NamedTuple):
     """The map from a whitened vector y to a displacement x in the model's coordinates.
 
-    x = scale * (y + directions @ ((stretches - 1) * (directions.T @ y)))
+    x = scale * (y + directions.T @ ((stretches - 1) * (directions @ y)))
     """
 
     scale: Array
     directions: Array
-    """Orthonormal columns. A diagonal metric has none."""
+    """Orthonormal rows. A diagonal metric has none."""
     stretches: Array
+    """A direction is unused if its stretch is 1. Those come last."""
+
+    @property
+    def rank(self) -> Array:
+        """How many of the directions are in use."""
+        return (self.stretches != 1).sum()
 
     def displacement(self, whitened: Array) -> Array:
         """Map a whitened displacement to the model's coordinates."""
@@ -43,17 +50,35 @@ class Metric(NamedTuple):
         """Undo `whiten_gradient`."""
         return self._stretch(whitened, 1 / self.stretches) / self.scale
 
+    def whiten_draws(self, displacements: Array, gradients: Array) -> tuple[Array, Array]:
+        """Map rows of displacements, and rows of gradients, to the whitened coordinates."""
+        displacements, gradients = displacements / self.scale, gradients * self.scale
+        return (
+            displacements + _correction(self.directions, 1 / self.stretches, displacements),
+            gradients + _correction(self.directions, self.stretches, gradients),
+        )
+
     def _stretch(self, vector: Array, factors: Array) -> Array:
         if not self.stretches.size:
             return vector
-        along = _product(vector, self.directions)
-        return vector + _product(self.directions, (factors - 1) * along)
+        if self.directions.size <= _MAX_UNBLOCKED or len(factors) % _BLOCK_ROWS:
+            return vector + _correction(self.directions, factors, vector)
+
+        def add_block(block: Array, total: Array) -> Array:
+            rows, own_factors = (
+                lax.dynamic_slice_in_dim(array, block * _BLOCK_ROWS, _BLOCK_ROWS)
+                for array in (self.directions, factors)
+            )
+            return total + _correction(rows, own_factors, vector)
+
+        stretched: Array = lax.fori_loop(0, -(-self.rank // _BLOCK_ROWS), add_block, vector)
+        return stretched
 
 
 def initial_metric(gradient: Array, rank: int) -> Metric:
     """Guess a diagonal metric from one gradient, with room for `rank` directions."""
     scale = jnp.where(gradient == 0, 1, lax.rsqrt(jnp.abs(gradient)))
-    directions = jnp.zeros((gradient.size, rank), gradient.dtype)
+    directions = jnp.zeros((rank, gradient.size), gradient.dtype)
     return Metric(jnp.clip(scale, *_SCALE_LIMITS), directions, jnp.ones(rank, gradient.dtype))
 
 
@@ -66,42 +91,11 @@ def estimate_scale(squares: Array, previous: Array) -> Array:
     return jnp.where(jnp.isfinite(scale) & (scale > 0), jnp.clip(scale, *_SCALE_LIMITS), previous)
 
 
-def estimate_low_rank(samples: Array, counted: Array, previous: Metric) -> Metric:
-    """Estimate a low-rank metric, or return the `previous` one if that fails.
-
-    `samples` holds positions and gradients, as (draw, 2, size). Only `counted` draws are used.
-    """
-    kept = counted[:, None, None]
-    mean = jnp.where(kept, samples, 0).sum(axis=0) / counted.sum()
-    centred = jnp.where(kept, samples - mean, 0)
-    scale = estimate_scale((centred**2).sum(axis=0), previous.scale)
-    draws, gradients = centred[:, 0] / scale, centred[:, 1] * scale
-    basis = None
-    if 2 * len(samples) < scale.size:  # Outside the samples' span there is nothing to correct.
-        basis = jnp.linalg.qr(jnp.concatenate([draws, gradients]).T)[0]
-        draws, gradients = _product(draws, basis), _product(gradients, basis)
-    # Covariances are too ill-conditioned for float32, so only their square roots are formed.
-    ridge = _RIDGE[scale.dtype.name] ** 0.5 * jnp.eye(draws.shape[1], dtype=scale.dtype)
-    draw_root, gradient_root = (
-        jnp.linalg.qr(jnp.concatenate([rows, ridge]), "r") for rows in (draws, gradients)
-    )
-    _, values, right = jnp.linalg.svd(_product(gradient_root, draw_root.T))
-    directions, stretches, _ = jnp.linalg.svd(_product(right, draw_root).T / jnp.sqrt(values))
-    rank = previous.stretches.size
-    strongest = jnp.argsort(-jnp.abs(jnp.log(stretches)))[:rank]
-    directions, stretches = directions[:, strongest], stretches[strongest]
-    directions = directions if basis is None else _product(basis, directions)
-    # A variance this near to 1 is left alone. The fewer the draws, the more of it is noise.
-    cutoff = 1 + jnp.minimum(2 * scale.size / counted.sum(), 1)
-    stretches = jnp.where(jnp.abs(jnp.log(stretches)) > jnp.log(cutoff) / 2, stretches, 1)
-    missing = rank - len(strongest)
-    directions = jnp.pad(directions, ((0, 0), (0, missing)))
-    found = Metric(scale, directions, jnp.pad(stretches, (0, missing), constant_values=1))
-    usable = (counted.sum() >= MIN_DRAWS) & jnp.isfinite(directions).all()
-    usable &= jnp.isfinite(jnp.log(stretches)).all()
-    return Metric(*(jnp.where(usable, new, old) for new, old in zip(found, previous, strict=True)))
-
-
-def _product(left: Array, right: Array) -> Array:
+def product(left: Array, right: Array) -> Array:
     """Multiply at full precision. With a GPU's ten bits, the map would not invert."""
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+
+
+def _correction(directions: Array, factors: Array, vector: Array) -> Array:
+    """Return what stretching along some directions adds to a vector, or to each row."""
+    return product((factors - 1) * product(vector, directions.T), directions)

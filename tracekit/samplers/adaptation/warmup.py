@@ -6,24 +6,24 @@ short trial of the final one.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from tracekit.models.numpyro_private import dual_averaging
+from tracekit.samplers.adaptation.low_rank import estimate_low_rank
 from tracekit.samplers.adaptation.metric import (
     MIN_DRAWS,
     Metric,
-    estimate_low_rank,
     estimate_scale,
     initial_metric,
 )
-from tracekit.samplers.control_flow import choose
+from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.settings import FULL_RANK
 from tracekit.samplers.states import stored_as
 
 CHAINS = "chains"
@@ -34,14 +34,12 @@ _EARLY_SHARE = 0.3
 _EARLY_WINDOW = 10
 _FIRST_LATE_WINDOW = 80
 _WINDOW_GROWTH = 1.5
-_FIRST_LOW_RANK_UPDATE = 5
-_LOW_RANK_UPDATE_EVERY = 40
+_LOW_RANK_GAP_GROWTH = 0.25
 _CENTRING_SHARE = 0.5
 _STEP_SIZE_SHARE = 0.15
 _TUNING_AFTER_RESTART = 50
 _MAX_TRIAL = 10
 
-_MAX_RANK = 64
 _STUCK_ACCEPTANCE = 0.01
 """A chain that accepts less than this counts as stuck."""
 _SHRINKAGE = 0.6
@@ -78,7 +76,8 @@ class RecentDraws(NamedTuple):
     metric="metric",
     averaging="averaging",
     has_diverged="troubled",
-    history="memory",
+    moments="memory",
+    recent="recent",
 )
 class AdaptationState(NamedTuple):
     """What one chain has learnt in warmup so far."""
@@ -88,8 +87,9 @@ class AdaptationState(NamedTuple):
     averaging: Averaging
     has_diverged: Array
     """Whether a transition has diverged since the early windows."""
-    history: Any
-    """`Moments` for a diagonal metric, and `RecentDraws` for a low-rank one."""
+    moments: Moments
+    recent: RecentDraws | None
+    """Only the low-rank warmup keeps draws."""
 
 
 class Outcome(NamedTuple):
@@ -129,14 +129,21 @@ def centring_updates(warmup: int) -> list[int]:
 def change_coordinates(state: AdaptationState, factor: Array, shift: Array) -> AdaptationState:
     """Carry the metric and the windows over to the coordinates `shift + factor * position`."""
     factors, shifts = jnp.stack([factor, 1 / factor]), jnp.stack([shift, 0 * shift])
-    history = state.history
-    if isinstance(history, RecentDraws):
-        history = history._replace(samples=shifts + factors * history.samples)
-    else:
-        mean, squares = shifts + factors * history.mean, factors**2 * history.squares
-        history = history._replace(mean=mean, squares=squares)
-    metric = state.metric._replace(scale=factor * state.metric.scale)
-    return state._replace(metric=metric, history=history)
+    count, mean, squares = state.moments
+    recent = state.recent
+    return state._replace(
+        metric=state.metric._replace(scale=factor * state.metric.scale),
+        moments=Moments(count, shifts + factors * mean, factors**2 * squares),
+        recent=recent and recent._replace(samples=shifts + factors * recent.samples),
+    )
+
+
+def low_rank_updates(warmup: int) -> list[int]:
+    """Return the iterations after which the directions are estimated, which is expensive."""
+    final, found = _last_metric_update(warmup), [_EARLY_WINDOW]
+    while (at := found[-1] + max(int(_LOW_RANK_GAP_GROWTH * found[-1]), _EARLY_WINDOW)) < final:
+        found.append(at)
+    return [*found, final]
 
 
 def _last_metric_update(warmup: int) -> int:
@@ -150,42 +157,48 @@ class Warmup:
 
     length: int
     target_accept: float
-    has_low_rank: bool
+    max_rank: int
+    """The most directions that the metric may have. With 0 it is diagonal."""
     pooled: bool
 
     def start(self, gradient: Array, step_size: float) -> AdaptationState:
         """Return the state before the first iteration."""
         size, dtype = gradient.size, gradient.dtype
-        history: RecentDraws | Moments
-        if self.has_low_rank:
+        moments, recent = Moments(jnp.zeros(2, dtype), *jnp.zeros((2, 2, 2, size), dtype)), None
+        if self.max_rank:
             rows = self._recent_draws(size)
-            history = RecentDraws(jnp.zeros((rows, 2, size), dtype), jnp.zeros(rows, bool))
-        else:
-            history = Moments(jnp.zeros(2, dtype), *jnp.zeros((2, 2, 2, size), dtype))
-        metric = initial_metric(gradient, min(size, _MAX_RANK) if self.has_low_rank else 0)
+            recent = RecentDraws(jnp.zeros((rows, 2, size), dtype), jnp.zeros(rows, bool))
+        metric = initial_metric(gradient, min(size, self.max_rank))
         if not self.length:
             metric = metric._replace(scale=jnp.ones_like(gradient))
         step = jnp.asarray(step_size, dtype)
         averaging = _start_averaging(jnp.log(10 * step))
-        return AdaptationState(step, metric, averaging, jnp.array(False), history)
+        return AdaptationState(step, metric, averaging, jnp.array(False), moments, recent)
 
     def update(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
         """Return the state after an iteration. After warmup, the step size and metric stay."""
         if not self.length:
             return state
-        if not self.has_low_rank:
-            adapt = partial(self._adapt_diagonal, state, done, outcome)
-            updated: AdaptationState = lax.cond(done <= self.length, adapt, lambda: state)
-            return updated
+        return when(done <= self.length, lambda state: self._adapt(state, done, outcome), state)
 
-        # The ring buffer stays outside the `cond`, which would copy it at every iteration.
-        samples, moved = state.history
-        row = (done - 1) % len(samples)
-        recent = RecentDraws(samples.at[row].set(outcome.sample), moved.at[row].set(outcome.moved))
-        rest = state._replace(history=None)
-        adapt = partial(self._adapt_low_rank, rest, recent, done, outcome)
-        updated = lax.cond(done <= self.length, adapt, lambda: rest)
-        return updated._replace(history=recent)
+    def _adapt(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
+        state = self._adapt_step_size(state, done, outcome)
+        moments = self._add_to_windows(state.moments, done, outcome)
+        count, squares = moments.draws[0], moments.squares[0]
+        if self.pooled:
+            count, squares = lax.psum((count, squares), CHAINS)
+        metric, recent = state.metric, state.recent
+        is_known = (count >= MIN_DRAWS) & (done <= self._metric_end)
+        scale = jnp.where(is_known, estimate_scale(squares, metric.scale), metric.scale)
+        # Directions suit only the diagonal that they were found for.
+        metric = metric._replace(scale=jnp.where(metric.rank == 0, scale, metric.scale))
+        if recent:
+            row = (done - 1) % len(recent.moved)
+            samples = recent.samples.at[row].set(outcome.sample)
+            recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
+            is_due = jnp.isin(done, jnp.array(low_rank_updates(self.length), done.dtype))
+            metric = when(is_due, partial(self._find_directions, recent, done, scale), metric)
+        return state._replace(metric=metric, moments=moments, recent=recent)
 
     def _adapt_step_size(
         self, state: AdaptationState, done: Array, outcome: Outcome
@@ -198,7 +211,7 @@ class Warmup:
         metric, divergences at such steps do not count.
         """
         tried, usual = state.averaging[:2]
-        counts = self.has_low_rank | (tried <= usual)
+        counts = bool(self.max_rank) | (tried <= usual)
         diverged = outcome.diverged & counts & (done > int(_EARLY_SHARE * self.length))
         error = self.target_accept - outcome.acceptance + diverged
         has_diverged = state.has_diverged | diverged
@@ -255,67 +268,32 @@ class Warmup:
         may_differ = (done > 1) & (done < self._metric_end)
         return jnp.where(may_differ, jnp.minimum(before + change, 0), 0)
 
-    def _adapt_diagonal(
-        self, state: AdaptationState, done: Array, outcome: Outcome
-    ) -> AdaptationState:
-        """Adapt the step size, add the draw to both windows, and estimate from the older one."""
-        state = self._adapt_step_size(state, done, outcome)
-        (count, mean, squares), sample, moved = state.history, outcome.sample, outcome.moved
+    def _add_to_windows(self, moments: Moments, done: Array, outcome: Outcome) -> Moments:
+        """Add a draw to both windows, and swap them if that is due."""
+        (count, mean, squares), sample, moved = moments, outcome.sample, outcome.moved
         count, deviation = count + moved, jnp.where(moved, sample - mean, 0)
         mean = mean + deviation / jnp.maximum(count, 1)[:, None, None]
         moments = Moments(count, mean, squares + deviation * jnp.where(moved, sample - mean, 0))
         swap = jnp.isin(done, jnp.array(swaps(self.length), done.dtype))
-        moments = Moments(*(jnp.where(swap, jnp.stack([m[1], 0 * m[1]]), m) for m in moments))
-        count, squares = moments.draws[0], moments.squares[0]
-        if self.pooled:
-            count, squares = lax.psum((count, squares), CHAINS)
-        scale = estimate_scale(squares, state.metric.scale)
-        updating = (count >= MIN_DRAWS) & (done <= self._metric_end)
-        metric = state.metric._replace(scale=jnp.where(updating, scale, state.metric.scale))
-        return state._replace(metric=metric, history=moments)
+        return Moments(*(jnp.where(swap, jnp.stack([m[1], 0 * m[1]]), m) for m in moments))
 
-    def _adapt_low_rank(
-        self, state: AdaptationState, recent: RecentDraws, done: Array, outcome: Outcome
-    ) -> AdaptationState:
-        """Adapt the step size, and estimate the metric if an update is due."""
-        state = self._adapt_step_size(state, done, outcome)
-        rows, updates = len(recent.samples), self._low_rank_updates()
-        windows = jnp.array(list(updates.values()))
-        window = jnp.where(jnp.array(list(updates)) == done, windows, 0).sum()
-
-        def estimate_from_last(count: int) -> Metric:
-            ages = jnp.arange(count)
-            samples, moved = (array[(done - 1 - ages) % rows] for array in recent)
-            counted = moved & (ages < window)
-            if self.pooled:  # Take the most recent draws of every chain.
-                each = max(count // lax.axis_size(CHAINS), 1)
-                samples, counted = (
-                    lax.all_gather(array[:each], CHAINS, tiled=True)[:count]
-                    for array in (samples, counted)
-                )
-            return estimate_low_rank(samples, counted, state.metric)
-
-        # A short window has a cheaper branch of its own, unless pooling fills the buffer anyway.
-        short = 2 * _EARLY_WINDOW
-        branches: list[Callable[[], Metric]] = [
-            lambda: state.metric,
-            partial(estimate_from_last, min(short, rows)),
-            partial(estimate_from_last, rows),
-        ]
-        branch = (window > 0).astype(int) + (window > (0 if self.pooled else short))
-        return state._replace(metric=lax.switch(branch, branches))
-
-    def _low_rank_updates(self) -> dict[int, int]:
-        """Return the iterations at which the metric is estimated, each with its window's length.
-
-        The decomposition is expensive, so it is done only at each swap and a few times between.
-        """
-        final, edges = self._metric_end, [0, 0, *swaps(self.length)]
-        early = int(_EARLY_SHARE * self.length) // _EARLY_WINDOW * _EARLY_WINDOW
-        regular = range(early + _LOW_RANK_UPDATE_EVERY, final, _LOW_RANK_UPDATE_EVERY)
-        times = {*edges[2:], _FIRST_LOW_RANK_UPDATE, *regular, final}
-        return {at: at - [e for e in edges if e <= at][-2] for at in times if at <= final}
+    def _find_directions(
+        self, recent: RecentDraws, done: Array, scale: Array, previous: Metric
+    ) -> Metric:
+        """Estimate the low-rank metric from the later half of the draws so far, or what is kept."""
+        rows = len(recent.moved)
+        ages = jnp.arange(rows)
+        samples, moved = (array[(done - 1 - ages) % rows] for array in recent)
+        counted = moved & (ages < jnp.maximum(done // 2, _EARLY_WINDOW))
+        if self.pooled:  # Take the most recent draws of every chain.
+            each = max(rows // lax.axis_size(CHAINS), 1)
+            samples, counted = (
+                lax.all_gather(array[:each], CHAINS, tiled=True)[:rows]
+                for array in (samples, counted)
+            )
+        return estimate_low_rank(samples, counted, scale, previous)
 
     def _recent_draws(self, size: int) -> int:
         """Return the length of the ring buffer, which is shorter for larger models."""
-        return max(min(256 if size <= 128 else 128 if size <= 4096 else 48, self.length), 1)
+        is_short = size > 4096 or self.max_rank < min(size, FULL_RANK)
+        return max(min(48 if is_short else 128 if size > 128 else 256, self.length), 1)
