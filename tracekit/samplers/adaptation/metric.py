@@ -14,7 +14,7 @@ from tracekit.samplers.states import stored_as
 MIN_DRAWS = 3
 """A metric is not estimated from fewer draws."""
 
-_BLOCK_ROWS = 8
+_BLOCK_ROWS = 4
 _MAX_UNBLOCKED = 2048
 """Directions with more numbers than this are applied in blocks, so that unused ones are free."""
 _SCALE_LIMITS = (1e-10, 1e10)
@@ -52,24 +52,28 @@ class Metric(NamedTuple):
 
     def whiten_draws(self, displacements: Array, gradients: Array) -> tuple[Array, Array]:
         """Map rows of displacements, and rows of gradients, to the whitened coordinates."""
-        displacements, gradients = displacements / self.scale, gradients * self.scale
-        return (
-            displacements + _correction(self.directions, 1 / self.stretches, displacements),
-            gradients + _correction(self.directions, self.stretches, gradients),
-        )
+
+        def stretch(rows: Array, factors: Array) -> Array:
+            return rows + product((factors - 1) * product(rows, self.directions.T), self.directions)
+
+        draws = stretch(displacements / self.scale, 1 / self.stretches)
+        return draws, stretch(gradients * self.scale, self.stretches)
 
     def _stretch(self, vector: Array, factors: Array) -> Array:
         if not self.stretches.size:
             return vector
         if self.directions.size <= _MAX_UNBLOCKED or len(factors) % _BLOCK_ROWS:
-            return vector + _correction(self.directions, factors, vector)
+            along = (factors - 1) * product(self.directions, vector)
+            return vector + product(along, self.directions)
 
         def add_block(block: Array, total: Array) -> Array:
             rows, own_factors = (
                 lax.dynamic_slice_in_dim(array, block * _BLOCK_ROWS, _BLOCK_ROWS)
                 for array in (self.directions, factors)
             )
-            return total + _correction(rows, own_factors, vector)
+            along = (own_factors - 1) * product(rows, vector)
+            # Written as a sum, this fuses into one pass over the vector.
+            return sum((along[row] * rows[row] for row in range(_BLOCK_ROWS)), total)
 
         stretched: Array = lax.fori_loop(0, -(-self.rank // _BLOCK_ROWS), add_block, vector)
         return stretched
@@ -94,8 +98,3 @@ def estimate_scale(squares: Array, previous: Array) -> Array:
 def product(left: Array, right: Array) -> Array:
     """Multiply at full precision. With a GPU's ten bits, the map would not invert."""
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
-
-
-def _correction(directions: Array, factors: Array, vector: Array) -> Array:
-    """Return what stretching along some directions adds to a vector, or to each row."""
-    return product((factors - 1) * product(vector, directions.T), directions)
