@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -12,8 +11,8 @@ import tracekit
 from hierarchies import funnel_10
 from tracekit.models.frontends import load_model
 from tracekit.models.interface import Call
-from tracekit.samplers.adaptation.low_rank import estimate_low_rank
-from tracekit.samplers.adaptation.metric import Metric, estimate_scale, initial_metric
+from tracekit.samplers.adaptation.low_rank import LowRank, estimate_low_rank
+from tracekit.samplers.adaptation.metric import Metric
 from tracekit.samplers.adaptation.warmup import centring_updates, swaps
 from tracekit.samplers.choices import choose_settings
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
@@ -39,24 +38,29 @@ def test_the_windows_swap_early_and_often_then_grow():
     assert centring_updates(1000) == [10, 25, 47, 80, 130, 205, 318, 500]
 
 
-@jax.jit
 def metric_from(samples):
-    first = initial_metric(samples[0, 1], min(samples.shape[2], 64))
-    scale = estimate_scale(samples.var(axis=0), first.scale)
-    return estimate_low_rank(samples, jnp.ones(len(samples), bool), scale, first)
+    spreads = samples.std(axis=0)
+    diagonal = LowRank(
+        np.sqrt(spreads[0] / spreads[1]), np.zeros((0, samples.shape[2])), np.ones(0)
+    )
+    return estimate_low_rank(samples, diagonal.scale, diagonal, max_rank=64)
+
+
+def on_device(metric):
+    return Metric(*map(jnp.asarray, metric))
 
 
 def normal_samples(root, count, seed):
     white = np.random.default_rng(seed).normal(size=(count, len(root)))
-    return jnp.asarray(np.stack([white @ root.T, white @ np.linalg.inv(root)], 1), "float32")
+    return np.stack([white @ root.T, white @ np.linalg.inv(root)], 1)
 
 
 @settings(max_examples=10)
 @given(st.integers(0, 999))
 def test_in_float32_a_few_draws_of_a_normal_whiten_it(seed):
     _, root = covariance(12, seed)
-    samples = normal_samples(root, 60, seed)
-    metric = metric_from(samples)
+    samples = normal_samples(root, 60, seed).astype("float32")
+    metric = on_device(metric_from(samples.astype(float)))
     moves = np.stack([metric.displacement(column) for column in jnp.eye(12)], axis=1)
     assert np.linalg.cond(np.linalg.solve(root, moves)) < 2
     gradient = samples[0, 1]
@@ -64,21 +68,19 @@ def test_in_float32_a_few_draws_of_a_normal_whiten_it(seed):
     np.testing.assert_allclose(metric.whiten_gradient(back - gradient), 0, atol=0.01)
 
 
-@settings(max_examples=10)
 @given(st.integers(0, 999))
 def test_independent_parameters_that_are_not_normal_get_a_diagonal_metric(seed):
     """Fitted to all of these draws, dozens of directions would look stretched."""
     x = np.log(np.random.default_rng(seed).gamma(2, size=(128, 400)))
-    assert metric_from(jnp.stack([x, np.exp(x) - 2], axis=1)).rank == 0
+    assert metric_from(np.stack([x, np.exp(x) - 2], axis=1)).stretches.size == 0
 
 
-@settings(max_examples=10)
 @given(st.integers(0, 999))
 def test_among_more_parameters_than_draws_a_stretched_direction_is_found(seed):
     long = np.full(400, 400**-0.5)
     metric = metric_from(normal_samples(np.eye(400) + 9 * np.outer(long, long), 128, seed))
-    assert metric.rank == 1
-    assert np.linalg.norm(metric.displacement(long)) == pytest.approx(10, rel=0.25)
+    assert metric.stretches.size == 1
+    assert np.linalg.norm(on_device(metric).displacement(long)) == pytest.approx(10, rel=0.25)
 
 
 def test_directions_that_are_applied_in_blocks_all_count():
@@ -89,13 +91,10 @@ def test_directions_that_are_applied_in_blocks_all_count():
     np.testing.assert_allclose(found, vector + 2 * rows[:17].T @ rows[:17] @ vector, atol=1e-4)
 
 
-def test_draws_that_never_moved_leave_the_metric_as_it_was():
-    before = initial_metric(jnp.arange(4.0), 4)
-    for counted in (True, False):
-        after = estimate_low_rank(jnp.ones((20, 2, 4)), jnp.full(20, counted), before.scale, before)
-        np.testing.assert_array_equal(
-            after.displacement(jnp.ones(4)), before.displacement(jnp.ones(4))
-        )
+@pytest.mark.parametrize("samples", [np.ones((0, 2, 4)), np.full((20, 2, 4), np.inf)])
+def test_without_usable_draws_the_metric_stays_as_it_was(samples):
+    before = LowRank(np.full(4, 2.0), np.eye(4)[:1], np.array([3.0]))
+    assert estimate_low_rank(samples, np.ones(4), before, max_rank=4) is before
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def model_errors(doing: str, model: object = None) -> Iterator[None]:
         where = ""
         for frame in traceback.extract_tb(error.__traceback__):
             if not frame.filename.startswith(_LIBRARY_FOLDERS):
-                where = printable(f" at {Path(frame.filename).name}, line {frame.lineno}")
+                where = f" at {printable(Path(frame.filename).name)}, line {frame.lineno}"
         advice = "Check the model and its arguments."
         if is_pymc(model):
             advice = (

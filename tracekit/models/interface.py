@@ -53,6 +53,8 @@ class Site:
     """The name of each axis, where the model gives one."""
     value: PyTree = None
     """The site's data, or the value at which a "param" is held."""
+    free_shape: Shape | None = None
+    """The shape that a NumPyro model's continuous site has in a position."""
 
 
 class Start(NamedTuple):
@@ -165,10 +167,16 @@ class Model(abc.ABC):
 
     def find_start(self, key: jax.Array, hint: PyTree, call: Call) -> Start:
         """Return the first candidate with a finite density and gradient, or else the last one."""
+        return self._search(key, lambda key: self.propose_start(key, hint, call), call)
 
+    def quick_start(self, key: jax.Array, hint: PyTree, call: Call) -> Start:
+        """Like `find_start`, for a sampler that need not start where the model's library would."""
+        return self.find_start(key, hint, call)
+
+    def _search(self, key: jax.Array, propose: Callable[[jax.Array], Values], call: Call) -> Start:
         def attempt(search: tuple[int, jax.Array, Start]) -> tuple[int, jax.Array, Start]:
             key, own_key = jax.random.split(search[1])
-            position = self.propose_start(own_key, hint, call)
+            position = propose(own_key)
             evaluate = jax.value_and_grad(lambda position: -self.log_density(position, call))
             return search[0] + 1, key, Start(position, *evaluate(position))
 
@@ -176,7 +184,8 @@ class Model(abc.ABC):
             numbers, _ = ravel_pytree((search[2].potential, search[2].gradient))
             return ~jnp.isfinite(numbers).all() & (search[0] < MAX_START_ATTEMPTS)
 
-        nothing_yet = Start(self._zero_position(), jnp.full((), np.nan), self._zero_position())
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(propose, key))
+        nothing_yet = Start(zeros, jnp.full((), np.nan), zeros)
         return jax.lax.while_loop(has_failed, attempt, (0, key, nothing_yet))[2]
 
     # Evaluating the model at stored draws

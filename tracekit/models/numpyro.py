@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from numpyro import handlers, validation_enabled
 from numpyro.infer import init_to_uniform
@@ -40,6 +41,8 @@ from tracekit.models.numpyro_sites import (
 )
 from tracekit.models.priors import Place
 from tracekit.validation import listing
+
+_START_RADIUS = 2  # as in NumPyro
 
 
 def load_numpyro(
@@ -176,6 +179,19 @@ class NumPyroModel(Model):
         return numpyro_private.find_start(
             key, self._function, call, self._strategy(hint), forward_mode=self._forward_mode
         )
+
+    def quick_start(self, key: jax.Array, hint: PyTree, call: Call) -> Start:
+        """Draw as `init_to_uniform` does, but all sites at once, which compiles much sooner."""
+        if hint or self._init_strategy is not init_to_uniform:
+            return self.find_start(key, hint, call)
+        names = self.names("continuous")
+        zeros, unravel = ravel_pytree({n: jnp.zeros(self.sites[n].free_shape) for n in names})
+
+        def propose(key: jax.Array) -> Values:
+            flat = jax.random.uniform(key, zeros.shape, minval=-_START_RADIUS, maxval=_START_RADIUS)
+            return dict(unravel(flat))
+
+        return self._search(key, propose, call)
 
     def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
         """As in NumPyro's `log_likelihood`, masked observations count 0 and `scale` is ignored."""

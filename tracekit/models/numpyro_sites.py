@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions, handlers, validation_enabled
+from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_uniform
 from numpyro.primitives import Message, Messenger
 
@@ -89,7 +90,10 @@ def find_sites(function: ModelFunction, call: Call) -> dict[str, Site]:
             if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
                 computed[name], value = value, None
             shape = shape_of(message["value"])
-            sites[name] = Site(kind, shape, _dims(message, shape or ()), value)
+            free_shape = None
+            if kind == "continuous":
+                free_shape = tuple(biject_to(message["fn"].support).inverse_shape(shape))
+            sites[name] = Site(kind, shape, _dims(message, shape or ()), value, free_shape)
         return computed
 
     program, key = jax.jit(computed_values), fixed_key()

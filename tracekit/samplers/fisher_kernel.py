@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from tracekit.models.interface import Call, PyTree, Values
+from tracekit.models.interface import Call, PyTree, Start, Values, seeded_key
 from tracekit.samplers.adaptation.centring import (
     CentredModel,
     Centring,
@@ -21,6 +21,7 @@ from tracekit.samplers.adaptation.centring import (
     rescore,
 )
 from tracekit.samplers.adaptation.descent import Point, descend
+from tracekit.samplers.adaptation.directions import direction_updates, update_directions
 from tracekit.samplers.adaptation.warmup import (
     CHAINS,
     AdaptationState,
@@ -77,24 +78,35 @@ class State(NamedTuple):
     diverging: jax.Array
     adapt_state: AdaptationState
     rng_key: jax.Array
-    reparameterization: Reparameterization | None = None
+    reparameterization: Reparameterization | None
 
 
 class FisherNUTS(StanNUTS):
-    """NUTS with the "fisher" or "low_rank" warmup. Only its start is NumPyro's."""
+    """NUTS with the "fisher" or "low_rank" warmup, and with learnt centring."""
 
-    def init(self, key: jax.Array, position: Values | None, call: Call) -> State:
-        first, settings = super().init(key, position, call), self.settings
-        state = State(*(getattr(first, name) for name in State._fields[:-1]))
+    def start(self, seed: PyTree, chain: PyTree, hint: PyTree, call: Call) -> State:
+        key, search_key = jax.random.split(jax.random.fold_in(seeded_key(seed), chain))
+        first, settings = self.model.quick_start(search_key, hint, call), self.settings
         if settings.warmup:
-            state = self._descend(state, call)
+            first = self._descend(first, call)
+        potential, gradient, own = first.potential.astype(float), first.gradient, None
         if settings.reparameterized:
-            state = self._reparameterize(state, call)
-        self._warmup = Warmup(
-            settings.warmup, self.nuts.target_accept, settings.max_rank, settings.pool_adaptation
+            uphill = jax.tree.map(jnp.negative, gradient)
+            centrings, scores = self._centred_model(call).first_centrings(first.position, uphill)
+            own, gradient = self._reparameterize(first.position, centrings, scores, call)
+        return State(
+            i=jnp.zeros((), int),
+            z=first.position,
+            z_grad=gradient,
+            potential_energy=potential,
+            energy=potential,
+            num_steps=jnp.zeros((), int),
+            accept_prob=jnp.zeros(()),
+            diverging=jnp.array(False),
+            adapt_state=self._warmup.start(ravel_pytree(gradient)[0], self.nuts.step_size),
+            rng_key=key,
+            reparameterization=own,
         )
-        adaptation = self._warmup.start(ravel_pytree(state.z_grad)[0], self.nuts.step_size)
-        return state._replace(adapt_state=adaptation)
 
     def step(self, state: State, call: Call) -> State:
         # The chains' counts are equal. Saying so keeps `cond` from running both branches.
@@ -104,7 +116,6 @@ class FisherNUTS(StanNUTS):
         start, unravel = ravel_pytree(state.z | own.scores if own else state.z)
         gradient = ravel_pytree(state.z_grad)[0]
         first_potential = own.potential if own else state.potential_energy
-        key, transition_key = jax.random.split(state.rng_key)
         assert self.depth_limits
         early, late = self.depth_limits
 
@@ -114,7 +125,7 @@ class FisherNUTS(StanNUTS):
             return Point(whitened, value, metric.whiten_gradient(gradient))
 
         draw = transition(
-            transition_key,
+            jax.random.fold_in(state.rng_key, done),
             evaluate,
             Point(0 * start, first_potential, metric.whiten_gradient(gradient)),
             state.adapt_state.step_size,
@@ -136,9 +147,17 @@ class FisherNUTS(StanNUTS):
             accept_prob=accepted,
             diverging=draw.diverged,
             adapt_state=self._warmup.update(state.adapt_state, done, outcome),
-            rng_key=key,
+            rng_key=state.rng_key,
+            reparameterization=own,
         )
         return self._finish_step(state, own, done, moved, call) if own else state
+
+    def pauses(self) -> list[int]:
+        return direction_updates(self.settings.warmup) if self.settings.max_rank else []
+
+    def adapt_on_host(self, state: State, done: int) -> State:
+        pooled = self.settings.pool_adaptation
+        return state._replace(adapt_state=update_directions(state.adapt_state, done, pooled=pooled))
 
     def upgrade(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """The first release kept directions as columns, and either moments or draws, not both."""
@@ -149,22 +168,24 @@ class FisherNUTS(StanNUTS):
         if prefix + "memory.samples" in found:
             for name in ("samples", "moved"):
                 found[f"{prefix}recent.{name}"] = found.pop(f"{prefix}memory.{name}")
+            found[prefix + "diagonal"] = found[prefix + "metric.scale"]
             *chains, size, _ = columns.shape
             zeros = np.zeros((*chains, 2, 2, size), columns.dtype)
             empty = {"count": zeros[..., 0, 0], "mean": zeros, "squares": zeros}
             found |= {f"{prefix}memory.{name}": array for name, array in empty.items()}
         return found
 
-    def _descend(self, state: State, call: Call) -> State:
+    @property
+    def _warmup(self) -> Warmup:
+        settings, target = self.settings, self.nuts.target_accept
+        return Warmup(settings.warmup, target, settings.max_rank, settings.pool_adaptation)
+
+    def _descend(self, start: Start, call: Call) -> Start:
         """Bring a start down from a steep slope."""
-        potential, (flat, unravel) = self.potential(call), ravel_pytree(state.z)
-        start = Point(flat, state.potential_energy, ravel_pytree(state.z_grad)[0])
-        lower = descend(lambda position: potential(unravel(position)), start)
-        return state._replace(
-            z=unravel(lower.position),
-            z_grad=unravel(lower.gradient),
-            potential_energy=lower.potential,
-        )
+        potential, (flat, unravel) = self.potential(call), ravel_pytree(start.position)
+        point = Point(flat, start.potential, ravel_pytree(start.gradient)[0])
+        lower = descend(lambda position: potential(unravel(position)), point)
+        return Start(unravel(lower.position), lower.potential, unravel(lower.gradient))
 
     def _centred_model(self, call: Call) -> CentredModel:
         sites = [
@@ -180,20 +201,14 @@ class FisherNUTS(StanNUTS):
             return self.potential(call)
         return lambda position: -self._centred_model(call).log_density(position, own.centrings)
 
-    def _reparameterize(self, state: State, call: Call) -> State:
-        """Give a new chain its first centrings."""
-        uphill = jax.tree.map(jnp.negative, state.z_grad)
-        centrings, scores = self._centred_model(call).first_centrings(state.z, uphill)
-        return self._with_centrings(state, centrings, scores, call)
-
-    def _with_centrings(
-        self, state: State, centrings: dict[str, Centring], scores: Values, call: Call
-    ) -> State:
-        """Return the state at the same point, with the gradient in new coordinates."""
+    def _reparameterize(
+        self, position: Values, centrings: dict[str, Centring], scores: Values, call: Call
+    ) -> tuple[Reparameterization, Values]:
+        """Begin to use some centrings. Also return the gradient in their coordinates."""
         evidence = {name: no_evidence(centring) for name, centring in centrings.items()}
-        own = Reparameterization(scores, state.potential_energy, centrings, evidence)
-        potential, gradient = jax.value_and_grad(self._potential_with(own, call))(state.z | scores)
-        return state._replace(z_grad=gradient, reparameterization=own._replace(potential=potential))
+        own = Reparameterization(scores, jnp.zeros(()), centrings, evidence)
+        potential, gradient = jax.value_and_grad(self._potential_with(own, call))(position | scores)
+        return own._replace(potential=potential), gradient
 
     def _finish_step(
         self, state: State, own: Reparameterization, done: jax.Array, moved: jax.Array, call: Call
@@ -237,5 +252,6 @@ class FisherNUTS(StanNUTS):
             scores[name], factors[name] = rescore(site, centrings[name])
             shifts[name] = scores[name] - factors[name] * own.scores[name]
         factor, shift = ravel_pytree(factors)[0], ravel_pytree(shifts)[0]
-        state = state._replace(adapt_state=change_coordinates(state.adapt_state, factor, shift))
-        return self._with_centrings(state, centrings, scores, call)
+        adaptation = change_coordinates(state.adapt_state, factor, shift)
+        own, gradient = self._reparameterize(state.z, centrings, scores, call)
+        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)

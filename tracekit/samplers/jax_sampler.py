@@ -160,9 +160,10 @@ class JaxSampler:
     ) -> tuple[State, BlockResult]:
         compiled = self._compiled[device]
         in_warmup, afterwards = self._kernel.depth_limits or (0, 0)
+        pauses = [at for at in self._kernel.pauses() if limits.warmup and at > limits.first]
         loop_limits = LoopLimits(
             first=limits.first,
-            stop=limits.stop,
+            stop=min([limits.stop, *pauses]),
             keep_every=limits.keep_every,
             max_work=limits.max_work,
             tree_depth=in_warmup if limits.warmup else afterwards,
@@ -172,6 +173,8 @@ class JaxSampler:
             buffer = spare.positions
         with self.running(compiled):
             state, positions, summary = compiled.advance(state, loop_limits, buffer)
+            if (done := int(summary.iterations)) in pauses:
+                state = self._kernel.adapt_on_host(state, done)
         return state, JaxBlock(self, compiled, positions, summary)
 
     def state_to_arrays(self, state: State) -> Arrays:

@@ -74,6 +74,14 @@ class Kernel(abc.ABC):
     def step(self, state: PyTree, call: Call) -> PyTree:
         """Make one transition, and adapt if it is part of warmup."""
 
+    def pauses(self) -> list[int]:
+        """Return, in order, the iterations of warmup after which `adapt_on_host` must be called."""
+        return []
+
+    def adapt_on_host(self, state: PyTree, done: int) -> PyTree:
+        """Do a part of warmup that is not compiled, for a whole batch of chains."""
+        return state
+
     def upgrade(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """Return the arrays of a stored state in today's form, whichever release stored them."""
         return arrays

@@ -66,6 +66,8 @@ class _Tree(NamedTuple):
     first_energy: jax.Array
     step_size: jax.Array
     depth_limit: jax.Array
+    chances: jax.Array
+    """For each depth, the uniform numbers that choose a subtree's side and its draw."""
     key: jax.Array
 
 
@@ -87,9 +89,6 @@ class _Subtree(NamedTuple):
     """A row for each span that is still open, the longest first."""
     step: jax.Array
     """The step size, which is negative if the subtree grows to the left."""
-    chance: jax.Array
-    """The uniform number that decides whether its draw replaces the tree's."""
-    key: jax.Array
 
 
 class Trajectory(NamedTuple):
@@ -119,33 +118,36 @@ def transition(
 
     def double(tree: _Tree) -> _Tree:
         grows, add_leaf = partial(_subtree_grows, tree), partial(_add_leaf, evaluate, tree)
-        return _close_subtree(tree, lax.while_loop(grows, add_leaf, _open_subtree(tree, max_depth)))
+        return _close_subtree(tree, lax.while_loop(grows, add_leaf, _open_subtree(tree)))
 
-    return lax.while_loop(_tree_grows, double, _plant(key, start, step_size, depth_limit)).draw
+    tree = _plant(key, start, step_size, depth_limit, max_depth)
+    return lax.while_loop(_tree_grows, double, tree).draw
 
 
 def begin(
     key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array, max_depth: int
 ) -> Trajectory:
     """Begin the transition that `transition` would make, without taking a step."""
-    tree = _plant(key, start, step_size, depth_limit)
-    return Trajectory(tree, _open_subtree(tree, max_depth))
+    tree = _plant(key, start, step_size, depth_limit, max_depth)
+    return Trajectory(tree, _open_subtree(tree))
 
 
-def advance(evaluate: Evaluate, trajectory: Trajectory, max_depth: int) -> Trajectory:
+def advance(evaluate: Evaluate, trajectory: Trajectory) -> Trajectory:
     """Take one leapfrog step of an unfinished transition."""
 
     def double(trajectory: Trajectory) -> Trajectory:
         tree = _close_subtree(*trajectory)
-        return Trajectory(tree, _open_subtree(tree, max_depth))
+        return Trajectory(tree, _open_subtree(tree))
 
     tree, subtree = trajectory.tree, _add_leaf(evaluate, *trajectory)
     return when(~_subtree_grows(tree, subtree), double, Trajectory(tree, subtree))
 
 
-def _plant(key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array) -> _Tree:
+def _plant(
+    key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array, max_depth: int
+) -> _Tree:
     """Draw a momentum, and return the tree whose only leaf is the start."""
-    momentum_key, tree_key = jax.random.split(key)
+    momentum_key, subtrees_key, leaves_key = jax.random.split(key, 3)
     origin = Leaf(start, jax.random.normal(momentum_key, start.position.shape, step_size.dtype))
     energy, zero, no = _energy(origin), jnp.zeros_like(step_size), jnp.array(False)
     return _Tree(
@@ -157,7 +159,8 @@ def _plant(key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.
         first_energy=energy,
         step_size=step_size,
         depth_limit=depth_limit,
-        key=tree_key,
+        chances=jax.random.uniform(subtrees_key, (max_depth, 2), step_size.dtype),
+        key=leaves_key,
     )
 
 
@@ -169,21 +172,18 @@ def _subtree_grows(tree: _Tree, subtree: _Subtree) -> jax.Array:
     return (subtree.draw.steps < 2**tree.depth) & ~subtree.draw.turned & ~subtree.draw.diverged
 
 
-def _open_subtree(tree: _Tree, max_depth: int) -> _Subtree:
+def _open_subtree(tree: _Tree) -> _Subtree:
     """Choose an end of the tree, and return a subtree there that has no leaves yet."""
-    own_key, leaves_key = jax.random.split(jax.random.fold_in(tree.key, tree.depth))
-    side, chance = jax.random.uniform(own_key, (2,), tree.step_size.dtype)
-    near = choose(side < 0.5, tree.right, tree.left)
+    rightwards = tree.chances[tree.depth, 0] < 0.5
+    near = choose(rightwards, tree.right, tree.left)
     zero, no = jnp.zeros_like(tree.step_size), jnp.array(False)
-    rows = jnp.zeros((max(max_depth - 1, 1), near.momentum.size), zero.dtype)
+    rows = jnp.zeros((max(len(tree.chances) - 1, 1), near.momentum.size), zero.dtype)
     return _Subtree(
         draw=Draw(near.point, tree.first_energy, zero - jnp.inf, zero, jnp.zeros((), int), no, no),
         tip=near,
         momentum_sum=jnp.zeros_like(near.momentum),
         span_starts=_SpanStart(rows, rows, rows),
-        step=jnp.where(side < 0.5, tree.step_size, -tree.step_size),
-        chance=chance,
-        key=leaves_key,
+        step=jnp.where(rightwards, tree.step_size, -tree.step_size),
     )
 
 
@@ -198,7 +198,8 @@ def _add_leaf(evaluate: Evaluate, tree: _Tree, subtree: _Subtree) -> _Subtree:
     error = jnp.where(jnp.isnan(energy - tree.first_energy), jnp.inf, energy - tree.first_energy)
     acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
     new = Draw(leaf.point, energy, -error, acceptance, one, error > MAX_ENERGY_ERROR, turned)
-    chance = jax.random.uniform(jax.random.fold_in(subtree.key, so_far.steps), dtype=error.dtype)
+    own_key = jax.random.fold_in(tree.key, tree.draw.steps + so_far.steps)
+    chance = jax.random.uniform(own_key, dtype=error.dtype)
     draw = _merge(so_far, new, chance < _share_of(new, so_far))
     return subtree._replace(draw=draw, tip=leaf, momentum_sum=momentum_sum, span_starts=span_starts)
 
@@ -218,7 +219,7 @@ def _close_subtree(tree: _Tree, new: _Subtree) -> _Tree:
     turned = _turns(Span(far.momentum, new.tip.momentum, momentum_sum))
     turned |= _turns_at_seam(old_span, new_span)
     # The new half is favoured, which moves the chain further than a fair choice would.
-    is_chosen = jnp.log(new.chance) < new.draw.log_weight - tree.draw.log_weight
+    is_chosen = jnp.log(tree.chances[tree.depth, 1]) < new.draw.log_weight - tree.draw.log_weight
     draw = _merge(tree.draw, new.draw, is_chosen & ~new.draw.turned & ~new.draw.diverged)
     left, right = choose(rightwards, (far, new.tip), (new.tip, far))
     return tree._replace(

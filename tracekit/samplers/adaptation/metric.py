@@ -50,28 +50,19 @@ class Metric(NamedTuple):
         """Undo `whiten_gradient`."""
         return self._stretch(whitened, 1 / self.stretches) / self.scale
 
-    def whiten_draws(self, displacements: Array, gradients: Array) -> tuple[Array, Array]:
-        """Map rows of displacements, and rows of gradients, to the whitened coordinates."""
-
-        def stretch(rows: Array, factors: Array) -> Array:
-            return rows + product((factors - 1) * product(rows, self.directions.T), self.directions)
-
-        draws = stretch(displacements / self.scale, 1 / self.stretches)
-        return draws, stretch(gradients * self.scale, self.stretches)
-
     def _stretch(self, vector: Array, factors: Array) -> Array:
         if not self.stretches.size:
             return vector
         if self.directions.size <= _MAX_UNBLOCKED or len(factors) % _BLOCK_ROWS:
-            along = (factors - 1) * product(self.directions, vector)
-            return vector + product(along, self.directions)
+            along = (factors - 1) * _product(self.directions, vector)
+            return vector + _product(along, self.directions)
 
         def add_block(block: Array, total: Array) -> Array:
             rows, own_factors = (
                 lax.dynamic_slice_in_dim(array, block * _BLOCK_ROWS, _BLOCK_ROWS)
                 for array in (self.directions, factors)
             )
-            along = (own_factors - 1) * product(rows, vector)
+            along = (own_factors - 1) * _product(rows, vector)
             # Written as a sum, this fuses into one pass over the vector.
             return sum((along[row] * rows[row] for row in range(_BLOCK_ROWS)), total)
 
@@ -95,6 +86,6 @@ def estimate_scale(squares: Array, previous: Array) -> Array:
     return jnp.where(jnp.isfinite(scale) & (scale > 0), jnp.clip(scale, *_SCALE_LIMITS), previous)
 
 
-def product(left: Array, right: Array) -> Array:
+def _product(left: Array, right: Array) -> Array:
     """Multiply at full precision. With a GPU's ten bits, the map would not invert."""
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)

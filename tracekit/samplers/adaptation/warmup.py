@@ -7,7 +7,6 @@ short trial of the final one.
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ import numpy as np
 from jax import Array, lax
 
 from tracekit.models.numpyro_private import dual_averaging
-from tracekit.samplers.adaptation.low_rank import estimate_low_rank
 from tracekit.samplers.adaptation.metric import (
     MIN_DRAWS,
     Metric,
@@ -34,7 +32,6 @@ _EARLY_SHARE = 0.3
 _EARLY_WINDOW = 10
 _FIRST_LATE_WINDOW = 80
 _WINDOW_GROWTH = 1.5
-_LOW_RANK_GAP_GROWTH = 0.25
 _CENTRING_SHARE = 0.5
 _STEP_SIZE_SHARE = 0.15
 _TUNING_AFTER_RESTART = 50
@@ -78,6 +75,7 @@ class RecentDraws(NamedTuple):
     has_diverged="troubled",
     moments="memory",
     recent="recent",
+    diagonal="diagonal",
 )
 class AdaptationState(NamedTuple):
     """What one chain has learnt in warmup so far."""
@@ -90,6 +88,8 @@ class AdaptationState(NamedTuple):
     moments: Moments
     recent: RecentDraws | None
     """Only the low-rank warmup keeps draws."""
+    diagonal: Array | None
+    """In the low-rank warmup, the scale that a metric with no directions would have."""
 
 
 class Outcome(NamedTuple):
@@ -104,7 +104,7 @@ class Outcome(NamedTuple):
 
 def swaps(warmup: int) -> list[int]:
     """Return the iterations after which the windows swap."""
-    early, final = int(_EARLY_SHARE * warmup), _last_metric_update(warmup)
+    early, final = int(_EARLY_SHARE * warmup), last_metric_update(warmup)
     found = list(range(_EARLY_WINDOW, early + 1, _EARLY_WINDOW))
     at, window = max(found, default=0), float(_FIRST_LATE_WINDOW)
     # The last window also takes what is too short to be another.
@@ -134,19 +134,12 @@ def change_coordinates(state: AdaptationState, factor: Array, shift: Array) -> A
     return state._replace(
         metric=state.metric._replace(scale=factor * state.metric.scale),
         moments=Moments(count, shifts + factors * mean, factors**2 * squares),
+        diagonal=None if state.diagonal is None else factor * state.diagonal,
         recent=recent and recent._replace(samples=shifts + factors * recent.samples),
     )
 
 
-def low_rank_updates(warmup: int) -> list[int]:
-    """Return the iterations after which the directions are estimated, which is expensive."""
-    final, found = _last_metric_update(warmup), [_EARLY_WINDOW]
-    while (at := found[-1] + max(int(_LOW_RANK_GAP_GROWTH * found[-1]), _EARLY_WINDOW)) < final:
-        found.append(at)
-    return [*found, final]
-
-
-def _last_metric_update(warmup: int) -> int:
+def last_metric_update(warmup: int) -> int:
     """Return the iteration after which the metric is final."""
     return warmup - int(_STEP_SIZE_SHARE * warmup)
 
@@ -173,7 +166,8 @@ class Warmup:
             metric = metric._replace(scale=jnp.ones_like(gradient))
         step = jnp.asarray(step_size, dtype)
         averaging = _start_averaging(jnp.log(10 * step))
-        return AdaptationState(step, metric, averaging, jnp.array(False), moments, recent)
+        diagonal = metric.scale if recent else None
+        return AdaptationState(step, metric, averaging, jnp.array(False), moments, recent, diagonal)
 
     def update(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
         """Return the state after an iteration. After warmup, the step size and metric stay."""
@@ -190,15 +184,14 @@ class Warmup:
         metric, recent = state.metric, state.recent
         is_known = (count >= MIN_DRAWS) & (done <= self._metric_end)
         scale = jnp.where(is_known, estimate_scale(squares, metric.scale), metric.scale)
+        if recent is None:
+            return state._replace(metric=metric._replace(scale=scale), moments=moments)
         # Directions suit only the diagonal that they were found for.
         metric = metric._replace(scale=jnp.where(metric.rank == 0, scale, metric.scale))
-        if recent:
-            row = (done - 1) % len(recent.moved)
-            samples = recent.samples.at[row].set(outcome.sample)
-            recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
-            is_due = jnp.isin(done, jnp.array(low_rank_updates(self.length), done.dtype))
-            metric = when(is_due, partial(self._find_directions, recent, done, scale), metric)
-        return state._replace(metric=metric, moments=moments, recent=recent)
+        row = (done - 1) % len(recent.moved)
+        samples = recent.samples.at[row].set(outcome.sample)
+        recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
+        return state._replace(metric=metric, moments=moments, recent=recent, diagonal=scale)
 
     def _adapt_step_size(
         self, state: AdaptationState, done: Array, outcome: Outcome
@@ -233,7 +226,7 @@ class Warmup:
 
     @property
     def _metric_end(self) -> int:
-        return _last_metric_update(self.length)
+        return last_metric_update(self.length)
 
     @property
     def _trial_start(self) -> int:
@@ -276,22 +269,6 @@ class Warmup:
         moments = Moments(count, mean, squares + deviation * jnp.where(moved, sample - mean, 0))
         swap = jnp.isin(done, jnp.array(swaps(self.length), done.dtype))
         return Moments(*(jnp.where(swap, jnp.stack([m[1], 0 * m[1]]), m) for m in moments))
-
-    def _find_directions(
-        self, recent: RecentDraws, done: Array, scale: Array, previous: Metric
-    ) -> Metric:
-        """Estimate the low-rank metric from the later half of the draws so far, or what is kept."""
-        rows = len(recent.moved)
-        ages = jnp.arange(rows)
-        samples, moved = (array[(done - 1 - ages) % rows] for array in recent)
-        counted = moved & (ages < jnp.maximum(done // 2, _EARLY_WINDOW))
-        if self.pooled:  # Take the most recent draws of every chain.
-            each = max(rows // lax.axis_size(CHAINS), 1)
-            samples, counted = (
-                lax.all_gather(array[:each], CHAINS, tiled=True)[:rows]
-                for array in (samples, counted)
-            )
-        return estimate_low_rank(samples, counted, scale, previous)
 
     def _recent_draws(self, size: int) -> int:
         """Return the length of the ring buffer, which is shorter for larger models."""
