@@ -20,6 +20,7 @@ def when(condition: jax.Array, change: Callable[[T], T], state: T) -> T:
     """Return `change(state)` if the condition holds, and otherwise the state.
 
     This is a loop that runs at most once. `lax.cond` would copy the state even to leave it alone.
+    But XLA compiles a small loop on one core, so keep the change short.
     """
     return lax.while_loop(
         lambda carry: carry[0],

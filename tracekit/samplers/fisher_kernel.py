@@ -1,6 +1,7 @@
 """tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -224,34 +225,42 @@ class FisherNUTS(StanNUTS):
         own = own._replace(
             scores={name: state.z[name] for name in sites},
             potential=state.potential_energy,
-            evidence=when(done <= updates[-1], learn, own.evidence),
+            evidence=lax.cond(done <= updates[-1], learn, lambda same: same, own.evidence),
         )
         log_jacobian = sum(jnp.log(site.width).sum() for site in sites.values())
         state = state._replace(
             z=state.z | {name: site.value for name, site in sites.items()},
             potential_energy=own.potential + log_jacobian,
-            reparameterization=own,
         )
         is_due = jnp.isin(done, jnp.array(updates, done.dtype))
-        return when(is_due, lambda state: self._recentre(state, sites, call), state)
+        flat = ravel_pytree(state.z)[0]
+        own, gradient, factor, shift = lax.cond(
+            is_due,
+            lambda: self._recentre(state.z, own, sites, call),
+            lambda: (own, state.z_grad, flat, flat),
+        )
+        carry_over = partial(change_coordinates, factor=factor, shift=shift)
+        adaptation = when(is_due, carry_over, state.adapt_state)
+        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
 
-    def _recentre(self, state: State, sites: dict[str, Placed], call: Call) -> State:
-        """Estimate the centrings anew, and carry the chain and its metric over to them."""
-        own = state.reparameterization
-        assert own
+    def _recentre(
+        self, position: Values, own: Reparameterization, sites: dict[str, Placed], call: Call
+    ) -> tuple[Reparameterization, Values, jax.Array, jax.Array]:
+        """Estimate the centrings anew, and return the results of `_reparameterize`.
+
+        Also return the factor and the shift that take nearby positions to the new coordinates.
+        """
 
         def total(array: jax.Array) -> jax.Array:
             summed: jax.Array = lax.psum(array, CHAINS) if self.settings.pool_adaptation else array
             return summed
 
         centrings, scores = {}, {}
-        factors = jax.tree.map(jnp.ones_like, state.z)
-        shifts = jax.tree.map(jnp.zeros_like, state.z)
+        factors = jax.tree.map(jnp.ones_like, position)
+        shifts = jax.tree.map(jnp.zeros_like, position)
         for name, site in sites.items():
             centrings[name] = estimate_centring(own.evidence[name], own.centrings[name], total)
             scores[name], factors[name] = rescore(site, centrings[name])
             shifts[name] = scores[name] - factors[name] * own.scores[name]
-        factor, shift = ravel_pytree(factors)[0], ravel_pytree(shifts)[0]
-        adaptation = change_coordinates(state.adapt_state, factor, shift)
-        own, gradient = self._reparameterize(state.z, centrings, scores, call)
-        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
+        own, gradient = self._reparameterize(position, centrings, scores, call)
+        return own, gradient, ravel_pytree(factors)[0], ravel_pytree(shifts)[0]

@@ -7,6 +7,7 @@ short trial of the final one.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from tracekit.samplers.adaptation.metric import (
     estimate_scale,
     initial_metric,
 )
-from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.control_flow import choose
 from tracekit.samplers.settings import FULL_RANK
 from tracekit.samplers.states import stored_as
 
@@ -173,25 +174,30 @@ class Warmup:
         """Return the state after an iteration. After warmup, the step size and metric stay."""
         if not self.length:
             return state
-        return when(done <= self.length, lambda state: self._adapt(state, done, outcome), state)
+        # The draws and the directions stay outside the `cond`, which would copy them every time.
+        rest = state._replace(recent=None, metric=state.metric._replace(directions=jnp.zeros(0)))
+        adapt = partial(self._adapt, done=done, outcome=outcome)
+        updated: AdaptationState = lax.cond(done <= self.length, adapt, lambda same: same, rest)
+        if recent := state.recent:
+            row = (done - 1) % len(recent.moved)
+            samples = recent.samples.at[row].set(outcome.sample)
+            recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
+        metric = updated.metric._replace(directions=state.metric.directions)
+        return updated._replace(metric=metric, recent=recent)
 
     def _adapt(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
+        """Adapt the step size, add the draw to both windows, and estimate from the older one."""
         state = self._adapt_step_size(state, done, outcome)
         moments = self._add_to_windows(state.moments, done, outcome)
         count, squares = moments.draws[0], moments.squares[0]
         if self.pooled:
             count, squares = lax.psum((count, squares), CHAINS)
-        metric, recent = state.metric, state.recent
-        is_known = (count >= MIN_DRAWS) & (done <= self._metric_end)
-        scale = jnp.where(is_known, estimate_scale(squares, metric.scale), metric.scale)
-        if recent is None:
-            return state._replace(metric=metric._replace(scale=scale), moments=moments)
+        metric, is_known = state.metric, (count >= MIN_DRAWS) & (done <= self._metric_end)
+        diagonal = jnp.where(is_known, estimate_scale(squares, metric.scale), metric.scale)
         # Directions suit only the diagonal that they were found for.
-        metric = metric._replace(scale=jnp.where(metric.rank == 0, scale, metric.scale))
-        row = (done - 1) % len(recent.moved)
-        samples = recent.samples.at[row].set(outcome.sample)
-        recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
-        return state._replace(metric=metric, moments=moments, recent=recent, diagonal=scale)
+        metric = metric._replace(scale=jnp.where(metric.rank == 0, diagonal, metric.scale))
+        state = state._replace(metric=metric, moments=moments)
+        return state._replace(diagonal=diagonal) if self.max_rank else state
 
     def _adapt_step_size(
         self, state: AdaptationState, done: Array, outcome: Outcome

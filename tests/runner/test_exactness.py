@@ -1,0 +1,79 @@
+"""The default sampler's draws have the right distribution, and these tests can tell if not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from exactness import calibration, centred, errors_of_known_targets, nested
+from tracekit.samplers import nuts
+from tracekit.samplers.adaptation import centring
+from tracekit.samplers.adaptation.descent import Point
+
+LIMIT = 4  # standard errors
+
+
+def biased(errors):
+    return [name for name, (error, mcse) in errors.items() if abs(error) > LIMIT * mcse]
+
+
+def miscalibrated(p_values):
+    return [name for name, p in p_values.items() if p < 0.001 / len(p_values)]
+
+
+@pytest.fixture
+def dropped_jacobian(monkeypatch):
+    place = centring._place
+
+    def without_jacobian(*arguments):
+        site, term = place(*arguments)
+        return site, term - jnp.log(site.width / site.scale).sum()
+
+    monkeypatch.setattr(centring, "_place", without_jacobian)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_known_targets_show_no_bias_of_two_percent_of_a_standard_deviation(precision):
+    errors = errors_of_known_targets(40_000, precision=precision)
+    assert max(mcse for _, mcse in errors.values()) < 0.02 / LIMIT
+    assert biased(errors) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [centred, nested])
+def test_true_values_rank_uniformly_among_the_draws(model):
+    assert miscalibrated(calibration(model, 1000)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("dropped_jacobian")
+def test_a_dropped_jacobian_is_caught():
+    assert "mean of tau" in biased(errors_of_known_targets(2000))
+    assert "tau[0]" in miscalibrated(calibration(centred, 300))
+
+
+@pytest.mark.slow
+def test_a_choice_within_the_tree_that_ignores_the_weights_is_caught(monkeypatch):
+    monkeypatch.setattr(nuts, "_share_of", lambda new, old: 1 / (old.steps + 1))
+    assert biased(errors_of_known_targets(40_000))
+
+
+def test_a_transition_is_the_same_one_leapfrog_step_at_a_time():
+    def evaluate(x):
+        return Point(x, *jax.value_and_grad(lambda x: (jnp.arange(1, 4) * x**4).sum())(x))
+
+    def both_ways(key, step_size):
+        arguments = evaluate(jnp.ones(3) / 2), step_size, jnp.array(6), 6
+        trajectory, steps = jax.lax.while_loop(
+            lambda carry: ~carry[0].is_finished,
+            lambda carry: (nuts.advance(evaluate, carry[0]), carry[1] + 1),
+            (nuts.begin(key, *arguments), 0),
+        )
+        return nuts.transition(key, evaluate, *arguments), trajectory.tree.draw, steps
+
+    keys, step_sizes = jax.random.split(jax.random.key(0), 60), jnp.geomspace(0.003, 3, 60)
+    whole, stepwise, steps = jax.jit(jax.vmap(both_ways))(keys, step_sizes)
+    assert whole.diverged.any() & whole.turned.any() & (whole.steps == 63).any()
+    np.testing.assert_array_equal(steps, whole.steps)
+    np.testing.assert_allclose(stepwise.point.position, whole.point.position, atol=1e-5)
