@@ -6,7 +6,7 @@ tests/project/test_private_apis.py checks each of them.
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax._src import config
@@ -23,6 +23,8 @@ from jax.extend.core import (  # type: ignore[attr-defined]
 )
 
 from tracekit.models.interface import PyTree
+
+T = TypeVar("T")
 
 LIBRARY_KERNELS_OPTION = "xla_cpu_experimental_ynn_fusion_type"
 """The option of XLA that chooses which operations YNNPACK runs."""
@@ -50,6 +52,21 @@ def cache_in(folder: Path) -> Iterator[None]:
             yield
         finally:
             reset_cache()
+
+
+def with_this_cache(function: Callable[[], T]) -> Callable[[], T]:
+    """Return a function that uses this thread's compile cache in whichever thread it runs."""
+    folder = config.compilation_cache_dir.value
+    min_seconds = config.persistent_cache_min_compile_time_secs.value
+
+    def run() -> T:
+        with (
+            config.compilation_cache_dir(folder),
+            config.persistent_cache_min_compile_time_secs(min_seconds),
+        ):
+            return function()
+
+    return run
 
 
 def first_bad_index(

@@ -22,6 +22,8 @@ ALLOCATOR_FACTOR = 2
 CPU_DEVICE_FACTOR = 2
 # Saving a state from an accelerator copies it to the host, and encodes that copy.
 SAVED_STATE_COPIES = 2
+# A thread holds three states, and its program needs a little more for what they have learnt.
+LEARNING_COPIES = 3.5
 
 # Each extra may take at most this fraction of what is still free. The writer gets the rest.
 SHARE_FOR_THREADS = 1 / 2
@@ -61,7 +63,10 @@ def plan_memory(
     computing = needs.thread_bytes + (0 if needs.on_cpu else SAVED_STATE_COPIES * needs.state_bytes)
     storing = smallest_budget(schema, WritePattern(size, size), stored_shard)
     together = f" of {size} vectorized chains" if size > 1 else ""
-    budget = budget.reserve(computing, f"computing a draw{together}").reserve(storing, "storing it")
+    # What warmup learns is in the floor too, so it counts only as far as the budget has room.
+    learning = min(int(LEARNING_COPIES * needs.learning_bytes), computing)
+    budget = budget.reserve(computing - learning, f"computing a draw{together}")
+    budget = budget.reserve(storing, "storing it")
     checking = 0
     if has_until:
         from tracekit.diagnostics.batches import smallest_batch_budget
@@ -69,6 +74,7 @@ def plan_memory(
         checking = smallest_batch_budget(schema.chains * schema.draws)
         budget = budget.reserve(checking, "checking for convergence")
     budget.check(about_stored_shards(stored_shard))
+    budget = budget.reserve(min(learning, budget.free))
 
     batch_draw = size * draw_bytes(schema)
     per_thread = ALLOCATOR_FACTOR * computing + batch_draw

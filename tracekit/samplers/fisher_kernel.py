@@ -153,6 +153,10 @@ class FisherNUTS(StanNUTS):
         )
         return self._finish_step(state, own, done, moved, call) if own else state
 
+    def learning_state(self, state: State) -> PyTree:
+        adaptation = state.adapt_state
+        return state.reparameterization, adaptation.recent, adaptation.metric.directions
+
     def pauses(self) -> list[int]:
         return direction_updates(self.settings.warmup) if self.settings.max_rank else []
 

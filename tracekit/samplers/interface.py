@@ -88,6 +88,8 @@ class MemoryNeeds(NamedTuple):
     """The size of one batch's state."""
     devices: int
     on_cpu: bool
+    learning_bytes: int = 0
+    """The part of a state that holds the centring, and the metric's directions and draws."""
 
 
 class BatchTooLarge(TracekitError):

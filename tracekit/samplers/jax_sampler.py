@@ -5,6 +5,8 @@ import dataclasses
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
@@ -18,6 +20,7 @@ from tracekit.models.compiling import compile_program, preparing
 from tracekit.models.fingerprint import digest, model_fingerprint
 from tracekit.models.frontends import load_model, own_precision
 from tracekit.models.interface import Call, PyTree
+from tracekit.models.jax_private import with_this_cache
 from tracekit.models.variables import nbytes
 from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.contents import build_schema
@@ -111,10 +114,17 @@ class JaxSampler:
 
     def compile(self, *, may_shrink: bool) -> MemoryNeeds:
         programs, device, chains = self._programs, self._devices[0], self.settings.chains
-        may_shrink = may_shrink and programs.width > 1
+        is_new_run, may_shrink = may_shrink, may_shrink and programs.width > 1
         self._traced = programs.for_block(self._names, programs.capacity)
         try:
-            self._compiled = self._compile_for([device])
+            # The main program's compilation leaves a core idle. A resumed run may need no start.
+            with ThreadPoolExecutor(1, "tracekit-compile") as beside:
+                starting = None
+                if is_new_run and programs.start:
+                    task = partial(compile_program, programs.start.lower(), runs_once=True)
+                    starting = beside.submit(with_this_cache(task))
+                self._compiled = self._compile_for([device])
+                self._start = starting.result() if starting else None
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -135,6 +145,7 @@ class JaxSampler:
             state_bytes=programs.state_bytes,
             devices=len(self._devices),
             on_cpu=device.platform == "cpu",
+            learning_bytes=nbytes(self._kernel.learning_state(programs.state)),
         )
 
     def use_devices(self, count: int) -> None:

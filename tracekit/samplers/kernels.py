@@ -74,6 +74,10 @@ class Kernel(abc.ABC):
     def step(self, state: PyTree, call: Call) -> PyTree:
         """Make one transition, and adapt if it is part of warmup."""
 
+    def learning_state(self, state: PyTree) -> PyTree:
+        """Return the part of a state that holds the centring, and a metric's directions."""
+        return ()
+
     def pauses(self) -> list[int]:
         """Return, in order, the iterations of warmup after which `adapt_on_host` must be called."""
         return []
