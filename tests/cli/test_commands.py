@@ -80,6 +80,8 @@ def test_flags_mirror_the_function():
     function, command = (inspect.signature(f).parameters for f in (tracekit.sample, sample))
     python_only = {"model_args", "model_kwargs", "inverse_mass_matrix", "init_strategy", "callback"}
     flags = {name.replace("scheduler", "client"): p.default for name, p in command.items()}
+    assert flags["reparameterize"] is True  # which the function takes as "auto"
+    flags["reparameterize"] = "auto"
     assert {name: default for name, default in flags.items() if name != "data"} == {
         name: p.default for name, p in function.items() if name not in python_only
     }

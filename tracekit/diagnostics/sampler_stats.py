@@ -64,7 +64,8 @@ def bfmi_problems(trace: Trace) -> list[str]:
     return [
         f"E-BFMI is below {MIN_BFMI} in {name_chains(trace, low)}, down to "
         f"{bfmi[low].min():.2g}, so the sampler may miss the posterior's tails. "
-        "Reparameterise the model: a hierarchy often needs its non-centred form."
+        "Reparameterise the model: a hierarchy whose centring was not learnt may need its "
+        "non-centred form."
     ]
 
 
