@@ -22,16 +22,21 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# About three hours on two cores. docs/development.md describes the two folders of data.
+HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentred
+
+# About four hours on two cores. docs/development.md describes the two folders of data.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/against_commit.py 9618ee1
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
+	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models funnels,hierarchies
+	$(BIN)/python benchmarks/exactness.py
+	$(BIN)/python benchmarks/correctness.py orbits
 	$(BIN)/python benchmarks/verdict.py false-alarms
 	$(BIN)/python benchmarks/verdict.py cost
 ifdef TRACEKIT_HARD_POSTERIORS
-	$(BIN)/python benchmarks/efficiency.py --samplers auto,stan --models lsat,traffic_accident_nyc
+	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models hard
 	$(BIN)/python benchmarks/correctness.py stranded
 	$(BIN)/python benchmarks/correctness.py agreement
 endif

@@ -25,6 +25,7 @@ CASES = {
             *(f"numpyro-{m}" for m in ("sequential", "parallel", "vectorized")),
         ],
     ),
+    "nested": (1000, ["tracekit-cold", "tracekit", "nutpie", "numpyro-parallel"]),
 }
 RUN_ONCE = ("numpyro", "pymc")  # on outer each takes a minute, and gigabytes
 CHART_DRAWS = (100, 400)
@@ -98,7 +99,7 @@ def draw_chart(peaks, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", default="outer,logistic")
+    parser.add_argument("--workloads", default=",".join(CASES))
     parser.add_argument("--samplers", help="only these")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", metavar="FILE", help="also draw memory against draws")

@@ -1,6 +1,7 @@
 """Whether default settings sample the hard posteriors correctly, or warn. Prints lines of JSON.
 
 python benchmarks/correctness.py stranded
+python benchmarks/correctness.py orbits
 python benchmarks/correctness.py agreement --references FOLDER
 """
 
@@ -18,6 +19,7 @@ from numpyro.infer.reparam import LocScaleReparam
 
 import hard_posteriors
 import tracekit
+import workloads
 from hard_posteriors import CENTRED_SITES, MODELS, data_of
 
 STRANDED_BELOW = 1000
@@ -84,13 +86,23 @@ def measure(model, question, references, **options):
     }
 
 
+def most_steps(size):
+    """Return the most steps a draw that any of 48 chains averages on independent normals."""
+    with tempfile.TemporaryDirectory() as folder:
+        trace, _ = sample(workloads.plain, f"{folder}/run.zarr", {"size": size}, chains=48)
+        return trace.sample_stats["n_steps"].mean("draw").max().item()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("question", choices=["stranded", "agreement"])
+    parser.add_argument("question", choices=["stranded", "agreement", "orbits"])
     parser.add_argument("--models", default=",".join(model.__name__ for model in MODELS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--references", default=".references", help="where they are kept")
     given = parser.parse_args()
+    if given.question == "orbits":
+        print(json.dumps({size: most_steps(size) for size in range(2, 21)}))
+        return
     cases = given.models.split(","), ("float32", "float64"), range(given.seeds)
     for name, precision, seed in itertools.product(*cases):
         model, options = getattr(hard_posteriors, name), {"precision": precision, "seed": seed}

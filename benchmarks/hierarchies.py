@@ -9,6 +9,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from school_data import school_results
+
 GROUPS = 40
 
 
@@ -59,10 +61,7 @@ def mixed():
 
 def nested():
     """Pass rates of classes within schools, with 2 to 200 pupils in a class."""
-    rng = np.random.default_rng(2)
-    school, pupils = np.repeat(np.arange(12), 6), np.geomspace(2, 200, 72).astype(int)
-    logits = 0.5 * rng.normal(size=12)[school] + 0.2 * rng.normal(size=72)
-    passed = rng.binomial(pupils, 1 / (1 + np.exp(-logits)))
+    school, pupils, passed = school_results()
     mu = numpyro.sample("mu", dist.Normal(0, 2))
     tau = numpyro.sample("tau", dist.HalfNormal(1).expand([2]))
     schools = numpyro.sample("schools", dist.Normal(mu, tau[0]).expand([12]))
