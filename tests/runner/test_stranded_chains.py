@@ -101,7 +101,8 @@ def test_a_chain_that_ends_warmup_in_a_funnels_neck_can_leave_it(sample):
     """One chain in 70 ends there with steps much shorter than their average."""
     model = hard_posteriors.eight_schools
     data = hard_posteriors.data_of(model)
-    trace = sample(model, model_kwargs=data, chains=256, warmup=1000, draws=1000)
+    options = {"chains": 256, "warmup": 1000, "draws": 1000, "reparameterize": False}
+    trace = sample(model, model_kwargs=data, **options)
     assert stranded_chains(trace) == []
 
 
@@ -110,7 +111,7 @@ def test_a_chain_that_ends_warmup_in_a_funnels_neck_can_leave_it(sample):
 def test_the_commands_give_the_references_means_on_real_data(target, tmp_path, capsys):
     model, data = f"{hard_posteriors.__file__}:GLMM_Poisson", "GLMM_Poisson.data.json"
     assert main(["sample", model, str(target), "--data", f"{hard_posteriors.FOLDER}/{data}"]) == 0
-    assert "E-BFMI is below 0.3" in capsys.readouterr().err  # as written, it has a funnel
+    assert "Warmup learnt the centring of 'noise'" in capsys.readouterr().err
     assert main(["summary", str(target), "-o", str(tmp_path / "summary.csv")]) == 0
     table = pd.read_csv(tmp_path / "summary.csv", index_col=0)
     assert errors_from(make_reference(hard_posteriors.GLMM_Poisson), table).max() < 5

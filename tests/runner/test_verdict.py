@@ -154,7 +154,9 @@ def test_low_bfmi_in_a_centred_hierarchy(target):
         scale = numpyro.sample("scale", dist.LogNormal(0, 1.5))
         numpyro.sample("x", dist.Normal(0, scale).expand([100]))
 
-    assert "E-BFMI is below 0.3 in chains 0, 1, 2 and 3" in warnings_of(funnel, target)
+    assert "E-BFMI is below 0.3 in chains 0, 1, 2 and 3" in warnings_of(
+        funnel, target, reparameterize=False
+    )
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ from tracekit.samplers.adaptation.metric import MIN_DRAWS
 from tracekit.samplers.states import stored_as
 
 _MIN_PRIOR_WEIGHT = 1e-6
+_ROUNDING = 64
+"""A gradient is taken to be exact to this many times its type's epsilon."""
 
 
 @stored_as(precision="precision", pull="pull", prior_weight="prior_weight")
@@ -153,7 +155,10 @@ def no_evidence(centring: Centring) -> Evidence:
 
 def add_draw(evidence: Evidence, site: Placed, gradient: Array) -> Evidence:
     """Add a draw to the sums. `gradient` is the log density's, with respect to the score."""
-    sample = jnp.stack([site.value, gradient / site.width - site.noise_gradient / site.scale])
+    rest = gradient - site.noise_gradient * (site.width / site.scale)
+    # Deep in a funnel's neck only rounding is left, and the width would magnify it without bound.
+    is_rounding = jnp.abs(rest) < _ROUNDING * jnp.finfo(rest.dtype).eps * jnp.abs(gradient)
+    sample = jnp.stack([site.value, jnp.where(is_rounding, 0, rest / site.width)])
     draws, deviation = evidence.draws + 1, sample - evidence.mean
     mean = evidence.mean + deviation / draws
     noise_squares = evidence.noise_squares
