@@ -50,6 +50,15 @@ def early_s3_server(request):
         request.getfixturevalue("s3_port")
 
 
+@pytest.fixture(autouse=True)
+def same_precision_in_children():
+    """A command with `--precision float64` sets this variable, as its process is its own."""
+    before = os.environ.get("JAX_ENABLE_X64")
+    yield
+    if before is None:
+        os.environ.pop("JAX_ENABLE_X64", None)
+
+
 @pytest.fixture
 def target(tmp_path):
     return tmp_path / "run.zarr"

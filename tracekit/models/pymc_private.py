@@ -3,9 +3,12 @@
 tests/project/test_private_apis.py checks each of them. Importing this file imports no JAX.
 """
 
+import contextlib
 import importlib
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 
 import pymc.backends
 from pymc.backends.arviz import find_constants, find_observations
@@ -38,6 +41,9 @@ __all__ = [
 ZarrTraceBase = getattr(pymc.backends, "_ZarrTraceBase", None) or pymc.backends.ZarrTrace
 """`pm.sample` leaves the draws of a backend of this class where they are. PyMC 6 has split it."""
 
+_CONVERTER, _DISPATCH = "pymc.sampling.jax", "pytensor.link.jax.dispatch"
+_put_aside: dict[str, ModuleType] = {}
+
 
 def distribution_parameters(variable: Variable) -> list[Variable]:
     """Return the graphs of a random variable's parameters, in PyTensor's form and order."""
@@ -45,21 +51,44 @@ def distribution_parameters(variable: Variable) -> list[Variable]:
 
 
 def to_jax(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[object]]:
-    """Convert a graph to a JAX function, as PyMC does for its own JAX samplers.
+    """Convert a graph to a JAX function, as PyMC does for its own JAX samplers."""
+    with _settings_restored(), _converter_imported() as converter:
+        function: Callable[..., Sequence[object]] = converter.get_jaxified_graph(inputs, outputs)
+    return function
 
-    Importing PyMC's converter asks XLA for 100 CPU devices, and sets JAX's precision for the whole
-    process. Both are put back.
-    """
+
+@contextlib.contextmanager
+def _settings_restored() -> Iterator[None]:
+    """Undo what importing the converter does: it asks for 100 CPU devices, and sets a precision."""
     import jax
 
     flags, uses_x64 = os.environ.get("XLA_FLAGS"), jax.enable_x64.get_global()
     try:
-        converter = importlib.import_module("pymc.sampling.jax")
+        yield
     finally:
         jax.config.update("jax_enable_x64", uses_x64)
         if flags is None:
             os.environ.pop("XLA_FLAGS", None)
         else:
             os.environ["XLA_FLAGS"] = flags
-    function: Callable[..., Sequence[object]] = converter.get_jaxified_graph(inputs, outputs)
-    return function
+
+
+@contextlib.contextmanager
+def _converter_imported() -> Iterator[ModuleType]:
+    """Import PyMC's converter, and leave it unimported afterwards if the user has not imported it.
+
+    PyTensor sets JAX's precision only on its first import. If that were ours, which is undone,
+    the user's own conversions would later run in float32.
+    """
+    if _DISPATCH in sys.modules:
+        yield importlib.import_module(_CONVERTER)
+        return
+    sys.modules.update(_put_aside)
+    try:
+        yield importlib.import_module(_CONVERTER)
+    finally:
+        for name in [name for name in sys.modules if name.startswith((_DISPATCH, _CONVERTER))]:
+            _put_aside[name] = sys.modules.pop(name)
+        for name in (_DISPATCH, _CONVERTER):
+            package, _, attribute = name.rpartition(".")
+            getattr(sys.modules.get(package), "__dict__", {}).pop(attribute, None)
