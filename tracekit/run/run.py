@@ -12,6 +12,7 @@ from tracekit.errors import FormatError, StalledError, TargetError, TracekitErro
 from tracekit.executors.dask import DaskExecutor
 from tracekit.executors.interface import Executor, TaskContext
 from tracekit.format.run_record import FIRST_BATCH_ENTRY, sampled_sites
+from tracekit.machine import release_free_memory
 from tracekit.progress import Display
 from tracekit.read.source import Source
 from tracekit.read.trace import Trace, view_of
@@ -242,6 +243,7 @@ class Runner:
 
 def judge_run(trace: Trace, budget: Budget, context: TaskContext) -> Verdict:
     """Read some of a complete run's latents back from the sink, and judge their convergence."""
+    release_free_memory()  # what sampling has freed would otherwise add to the peak
     view = view_of(trace)
     stored, latents = list(view.variables("posterior")), sampled_sites(view.manifest)
     # Where some latents are not stored, the deterministics are the best sign of them.

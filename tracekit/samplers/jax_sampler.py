@@ -11,10 +11,12 @@ from functools import partial
 import jax
 import numpy as np
 
+from tracekit.budget import MIB
 from tracekit.errors import ModelError, warn
 from tracekit.format.manifest import Manifest
 from tracekit.format.run_record import environment
 from tracekit.format.stat_names import with_both_names
+from tracekit.machine import release_free_memory
 from tracekit.models.checks import explain_bad_start, model_errors, warn_of_bad_data
 from tracekit.models.compiling import compile_program, preparing
 from tracekit.models.fingerprint import digest, model_fingerprint
@@ -50,6 +52,7 @@ from tracekit.samplers.states import leaves_of, tree_of
 from tracekit.schema import Schema
 
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
+_LARGE_STATE = 16 * MIB
 
 
 class JaxSamplerFactory(SamplerFactory):
@@ -170,6 +173,8 @@ class JaxSampler:
         self, state: State, limits: BlockLimits, device: int, spare: BlockResult | None
     ) -> tuple[State, BlockResult]:
         compiled = self._compiled[device]
+        if self._programs.state_bytes > _LARGE_STATE:
+            release_free_memory()  # or each of XLA's threads would keep the states that it made
         in_warmup, afterwards = self._kernel.depth_limits or (0, 0)
         pauses = [at for at in self._kernel.pauses() if limits.warmup and at > limits.first]
         loop_limits = LoopLimits(
