@@ -32,7 +32,6 @@ def numpyro_log_likelihood(trace):
 
 
 @pytest.mark.slow
-@pytest.mark.both
 def test_the_log_likelihood_is_numpyros_on_every_sink(original, tmp_path, sink):
     copy = tmp_path / f"a{SINKS[sink]}"
     trace = tracekit.convert(original, copy, sink, progress=False)
@@ -164,7 +163,6 @@ def test_an_error_in_the_model_leaves_the_store_as_it_was(store, sink):
 
 @pytest.mark.parametrize("name", ["run.zarr", pytest.param("run.nc", marks=pytest.mark.slow)])
 @pytest.mark.slow
-@pytest.mark.both
 def test_a_group_is_added_on_s3(original, s3, name):
     url = f"{s3.prefix}/{name}"
     trace = tracekit.convert(original, url, storage_options=s3.options, progress=False)

@@ -98,7 +98,6 @@ def test_additions_are_shown_and_outlive_an_extension_and_new_groups(store, sink
 
 @pytest.mark.parametrize("other", SINKS)
 @pytest.mark.slow
-@pytest.mark.both
 def test_additions_outlive_a_conversion_and_its_refresh(store, sink, other):
     with TraceWriter(store, schema(), sink) as writer:
         for chain in (0, 1):

@@ -89,6 +89,7 @@ def test_a_stalled_store_is_given_up_after_a_request_to_stop(target, released, m
     assert tracekit.verify(target, progress=False).draws == before.draws
 
 
+@pytest.mark.slow
 def test_a_slow_store_that_is_getting_on_may_finish(target):
     def slowly(manifest):
         for _ in range(10):  # twice as long as a stall is allowed

@@ -109,7 +109,6 @@ def test_pymc_still_drives_a_zarrtrace_through_the_members_that_the_backend_has(
 
 
 @pytest.mark.slow
-@pytest.mark.both
 def test_several_processes_give_the_same_draws(mixed, in_memory, target):
     command = [sys.executable, mixed.__file__, target, "{}"]
     assert last_json(subprocess.run(command, capture_output=True, text=True))["draw"] == 20

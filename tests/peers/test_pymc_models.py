@@ -103,7 +103,6 @@ def test_the_result_goes_into_pymc_and_arviz(pm, whole):
 
 
 @pytest.mark.slow
-@pytest.mark.both
 def test_it_resumes_bit_for_bit_and_refuses_other_data_or_priors(pm, whole, target):
     options = {"log_likelihood": True, "resume": True, **OPTIONS}
     tracekit.sample(regression(pm), target, draws=30, **options)
@@ -121,7 +120,6 @@ def test_it_resumes_bit_for_bit_and_refuses_other_data_or_priors(pm, whole, targ
 
 
 @pytest.mark.slow
-@pytest.mark.both
 def test_initial_values_are_constrained_and_may_differ_by_chain(pm, target):
     starts = [{"far": 50, "noise": 0.5}, {"far": -50, "noise": 2}]
     options = {"draws": 5, "log_likelihood": True, **OPTIONS}

@@ -59,6 +59,7 @@ def test_a_choice_within_the_tree_that_ignores_the_weights_is_caught(monkeypatch
     assert biased(errors_of_known_targets(40_000))
 
 
+@pytest.mark.slow
 def test_a_transition_is_the_same_one_leapfrog_step_at_a_time():
     def evaluate(x):
         return Point(x, *jax.value_and_grad(lambda x: (jnp.arange(1, 4) * x**4).sum())(x))

@@ -117,6 +117,7 @@ def test_the_commands_give_the_references_means_on_real_data(target, tmp_path, c
     assert errors_from(make_reference(hard_posteriors.GLMM_Poisson), table).max() < 5
 
 
+@pytest.mark.slow
 def test_no_orbit_closes_on_itself_and_the_draws_have_the_right_distribution(sample):
     """Ten normals get a step near 0.87, at which seven leapfrog steps are one whole turn."""
 

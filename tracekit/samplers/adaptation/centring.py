@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tracekit.models.interface import Call, Model, Values
@@ -157,7 +158,7 @@ def add_draw(evidence: Evidence, site: Placed, gradient: Array) -> Evidence:
     """Add a draw to the sums. `gradient` is the log density's, with respect to the score."""
     rest = gradient - site.noise_gradient * (site.width / site.scale)
     # Deep in a funnel's neck only rounding is left, and the width would magnify it without bound.
-    is_rounding = jnp.abs(rest) < _ROUNDING * jnp.finfo(rest.dtype).eps * jnp.abs(gradient)
+    is_rounding = jnp.abs(rest) < _ROUNDING * np.finfo(rest.dtype).eps * jnp.abs(gradient)
     sample = jnp.stack([site.value, jnp.where(is_rounding, 0, rest / site.width)])
     draws, deviation = evidence.draws + 1, sample - evidence.mean
     mean = evidence.mean + deviation / draws
