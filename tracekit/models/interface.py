@@ -58,7 +58,7 @@ class Site:
 
 
 class Start(NamedTuple):
-    """A first position, with the potential (minus the log density) and its gradient there."""
+    """A position, with the potential (minus the log density) and its gradient there."""
 
     position: Values
     potential: jax.Array

@@ -1,7 +1,6 @@
 """tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,42 +10,14 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from tracekit.models.interface import Call, PyTree, Start, Values, seeded_key
-from tracekit.samplers.adaptation.centring import (
-    CentredModel,
-    Centring,
-    Evidence,
-    Placed,
-    add_draw,
-    estimate_centring,
-    no_evidence,
-    rescore,
-)
+from tracekit.samplers.adaptation.centring import CentredModel
 from tracekit.samplers.adaptation.descent import Point, descend
 from tracekit.samplers.adaptation.directions import direction_updates, update_directions
-from tracekit.samplers.adaptation.warmup import (
-    CHAINS,
-    AdaptationState,
-    Outcome,
-    Warmup,
-    centring_updates,
-    change_coordinates,
-)
-from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.adaptation.reparameterization import Reparameterization, Reparameterizer
+from tracekit.samplers.adaptation.warmup import CHAINS, AdaptationState, Outcome, Warmup
 from tracekit.samplers.kernels import StanNUTS
 from tracekit.samplers.nuts import transition
 from tracekit.samplers.states import stored_as
-
-
-@stored_as(scores="scores", potential="potential", centrings="centrings", evidence="evidence")
-class Reparameterization(NamedTuple):
-    """The part of a chain's state that belongs to its hierarchical sites, each by its name."""
-
-    scores: Values
-    """What the chain moves in, in place of those sites' values."""
-    potential: jax.Array
-    """Minus the log density in those coordinates."""
-    centrings: dict[str, Centring]
-    evidence: dict[str, Evidence]
 
 
 @stored_as(
@@ -92,9 +63,7 @@ class FisherNUTS(StanNUTS):
             first = self._descend(first, call)
         potential, gradient, own = first.potential.astype(float), first.gradient, None
         if settings.reparameterized:
-            uphill = jax.tree.map(jnp.negative, gradient)
-            centrings, scores = self._centred_model(call).first_centrings(first.position, uphill)
-            own, gradient = self._reparameterize(first.position, centrings, scores, call)
+            own, gradient = self._reparameterizer(call).start(first)
         return State(
             i=jnp.zeros((), int),
             z=first.position,
@@ -138,20 +107,25 @@ class FisherNUTS(StanNUTS):
         gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
         accepted = draw.acceptance_sum / draw.steps
         outcome = Outcome(jnp.stack([position, gradient]), moved, accepted, draw.diverged)
-        state = State(
+        point = Start(unravel(position), draw.point.potential, unravel(gradient))
+        adaptation = self._warmup.update(state.adapt_state, done, outcome)
+        if own:
+            after = self._reparameterizer(call).after_draw(point, own, adaptation, done, moved)
+            point = Start(after.position, after.potential, after.gradient)
+            own, adaptation = after.reparameterization, after.adaptation
+        return State(
             i=state.i + 1,
-            z=unravel(position),
-            z_grad=unravel(gradient),
-            potential_energy=draw.point.potential,
+            z=point.position,
+            z_grad=point.gradient,
+            potential_energy=point.potential,
             energy=draw.energy,
             num_steps=draw.steps,
             accept_prob=accepted,
             diverging=draw.diverged,
-            adapt_state=self._warmup.update(state.adapt_state, done, outcome),
+            adapt_state=adaptation,
             rng_key=state.rng_key,
             reparameterization=own,
         )
-        return self._finish_step(state, own, done, moved, call) if own else state
 
     def learning_state(self, state: State) -> PyTree:
         adaptation = state.adapt_state
@@ -192,11 +166,10 @@ class FisherNUTS(StanNUTS):
         lower = descend(lambda position: potential(unravel(position)), point)
         return Start(unravel(lower.position), lower.potential, unravel(lower.gradient))
 
-    def _centred_model(self, call: Call) -> CentredModel:
-        sites = [
-            self.model.hierarchical_sites[name] for name in self.settings.reparameterized or ()
-        ]
-        return CentredModel(self.model, sites, call)
+    def _reparameterizer(self, call: Call) -> Reparameterizer:
+        names = self.settings.reparameterized or ()
+        sites = [self.model.hierarchical_sites[name] for name in names]
+        return Reparameterizer(CentredModel(self.model, sites, call), self._warmup)
 
     def _potential_with(
         self, own: Reparameterization | None, call: Call
@@ -204,67 +177,5 @@ class FisherNUTS(StanNUTS):
         """Return minus the log density, in the coordinates that the chain moves in."""
         if own is None:
             return self.potential(call)
-        return lambda position: -self._centred_model(call).log_density(position, own.centrings)
-
-    def _reparameterize(
-        self, position: Values, centrings: dict[str, Centring], scores: Values, call: Call
-    ) -> tuple[Reparameterization, Values]:
-        """Begin to use some centrings. Also return the gradient in their coordinates."""
-        evidence = {name: no_evidence(centring) for name, centring in centrings.items()}
-        own = Reparameterization(scores, jnp.zeros(()), centrings, evidence)
-        potential, gradient = jax.value_and_grad(self._potential_with(own, call))(position | scores)
-        return own._replace(potential=potential), gradient
-
-    def _finish_step(
-        self, state: State, own: Reparameterization, done: jax.Array, moved: jax.Array, call: Call
-    ) -> State:
-        """Turn the scores in a new draw's `z` into values. In warmup, also learn from the draw."""
-        sites = self._centred_model(call).place(state.z, own.centrings)
-        updates = centring_updates(self.settings.warmup)
-
-        def learn(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
-            added = {n: add_draw(evidence[n], sites[n], -state.z_grad[n]) for n in sites}
-            return choose(moved, added, evidence)
-
-        own = own._replace(
-            scores={name: state.z[name] for name in sites},
-            potential=state.potential_energy,
-            evidence=lax.cond(done <= updates[-1], learn, lambda same: same, own.evidence),
-        )
-        log_jacobian = sum(jnp.log(site.width).sum() for site in sites.values())
-        state = state._replace(
-            z=state.z | {name: site.value for name, site in sites.items()},
-            potential_energy=own.potential + log_jacobian,
-        )
-        is_due = jnp.isin(done, jnp.array(updates, done.dtype))
-        flat = ravel_pytree(state.z)[0]
-        own, gradient, factor, shift = lax.cond(
-            is_due,
-            lambda: self._recentre(state.z, own, sites, call),
-            lambda: (own, state.z_grad, flat, flat),
-        )
-        carry_over = partial(change_coordinates, factor=factor, shift=shift)
-        adaptation = when(is_due, carry_over, state.adapt_state)
-        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
-
-    def _recentre(
-        self, position: Values, own: Reparameterization, sites: dict[str, Placed], call: Call
-    ) -> tuple[Reparameterization, Values, jax.Array, jax.Array]:
-        """Estimate the centrings anew, and return the results of `_reparameterize`.
-
-        Also return the factor and the shift that take nearby positions to the new coordinates.
-        """
-
-        def total(array: jax.Array) -> jax.Array:
-            summed: jax.Array = lax.psum(array, CHAINS) if self.settings.pool_adaptation else array
-            return summed
-
-        centrings, scores = {}, {}
-        factors = jax.tree.map(jnp.ones_like, position)
-        shifts = jax.tree.map(jnp.zeros_like, position)
-        for name, site in sites.items():
-            centrings[name] = estimate_centring(own.evidence[name], own.centrings[name], total)
-            scores[name], factors[name] = rescore(site, centrings[name])
-            shifts[name] = scores[name] - factors[name] * own.scores[name]
-        own, gradient = self._reparameterize(position, centrings, scores, call)
-        return own, gradient, ravel_pytree(factors)[0], ravel_pytree(shifts)[0]
+        model = self._reparameterizer(call).model
+        return lambda position: -model.log_density(position, own.centrings)

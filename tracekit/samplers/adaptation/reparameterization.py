@@ -1,0 +1,131 @@
+"""A chain's centrings as part of its state, and when warmup changes them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from tracekit.models.interface import Start, Values
+from tracekit.samplers.adaptation.centring import (
+    CentredModel,
+    Centring,
+    Evidence,
+    Placed,
+    add_draw,
+    estimate_centring,
+    no_evidence,
+    rescore,
+)
+from tracekit.samplers.adaptation.warmup import (
+    CHAINS,
+    AdaptationState,
+    Warmup,
+    centring_updates,
+    change_coordinates,
+)
+from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.states import stored_as
+
+
+@stored_as(scores="scores", potential="potential", centrings="centrings", evidence="evidence")
+class Reparameterization(NamedTuple):
+    """The part of a chain's state that belongs to its hierarchical sites, each by its name."""
+
+    scores: Values
+    """What the chain moves in, in place of those sites' values."""
+    potential: jax.Array
+    """Minus the log density in those coordinates."""
+    centrings: dict[str, Centring]
+    evidence: dict[str, Evidence]
+
+
+class AfterDraw(NamedTuple):
+    """The parts of a chain's state that depend on its centrings."""
+
+    position: Values
+    potential: jax.Array
+    """The position and the potential refer to the model as it was written."""
+    gradient: Values
+    reparameterization: Reparameterization
+    adaptation: AdaptationState
+
+
+@dataclass(frozen=True)
+class Reparameterizer:
+    """Pure functions that carry a chain's `Reparameterization` from draw to draw."""
+
+    model: CentredModel
+    warmup: Warmup
+
+    def start(self, start: Start) -> tuple[Reparameterization, Values]:
+        """Guess the first centrings. Also return the potential's gradient in their coordinates."""
+        uphill = jax.tree.map(jnp.negative, start.gradient)
+        return self._adopt(start.position, *self.model.first_centrings(start.position, uphill))
+
+    def after_draw(
+        self,
+        draw: Start,
+        own: Reparameterization,
+        adaptation: AdaptationState,
+        done: jax.Array,
+        moved: jax.Array,
+    ) -> AfterDraw:
+        """Turn the scores in a new draw into values. In warmup, also learn from the draw."""
+        sites = self.model.place(draw.position, own.centrings)
+        updates = centring_updates(self.warmup.length)
+
+        def learn(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
+            added = {n: add_draw(evidence[n], sites[n], -draw.gradient[n]) for n in sites}
+            return choose(moved, added, evidence)
+
+        own = own._replace(
+            scores={name: draw.position[name] for name in sites},
+            potential=draw.potential,
+            evidence=lax.cond(done <= updates[-1], learn, lambda same: same, own.evidence),
+        )
+        position = draw.position | {name: site.value for name, site in sites.items()}
+        potential = draw.potential + sum(jnp.log(site.width).sum() for site in sites.values())
+        is_due = jnp.isin(done, jnp.array(updates, done.dtype))
+        unused = ravel_pytree(position)[0]
+        own, gradient, factor, shift = lax.cond(
+            is_due,
+            lambda: self._recentre(position, own, sites),
+            lambda: (own, draw.gradient, unused, unused),
+        )
+        carry_over = partial(change_coordinates, factor=factor, shift=shift)
+        return AfterDraw(position, potential, gradient, own, when(is_due, carry_over, adaptation))
+
+    def _recentre(
+        self, position: Values, own: Reparameterization, sites: dict[str, Placed]
+    ) -> tuple[Reparameterization, Values, jax.Array, jax.Array]:
+        """Estimate the centrings anew, and return the results of `_adopt`.
+
+        Also return the factor and the shift that take nearby positions to the new coordinates.
+        """
+
+        def total(array: jax.Array) -> jax.Array:
+            summed: jax.Array = lax.psum(array, CHAINS) if self.warmup.pooled else array
+            return summed
+
+        centrings, scores = {}, {}
+        factors = jax.tree.map(jnp.ones_like, position)
+        shifts = jax.tree.map(jnp.zeros_like, position)
+        for name, site in sites.items():
+            centrings[name] = estimate_centring(own.evidence[name], own.centrings[name], total)
+            scores[name], factors[name] = rescore(site, centrings[name])
+            shifts[name] = scores[name] - factors[name] * own.scores[name]
+        own, gradient = self._adopt(position, centrings, scores)
+        return own, gradient, ravel_pytree(factors)[0], ravel_pytree(shifts)[0]
+
+    def _adopt(
+        self, position: Values, centrings: dict[str, Centring], scores: Values
+    ) -> tuple[Reparameterization, Values]:
+        """Begin to use some centrings. Also return the gradient in their coordinates."""
+        evidence = {name: no_evidence(centring) for name, centring in centrings.items()}
+        evaluate = jax.value_and_grad(lambda scored: -self.model.log_density(scored, centrings))
+        potential, gradient = evaluate(position | scores)
+        return Reparameterization(scores, potential, centrings, evidence), gradient
