@@ -110,10 +110,10 @@ def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(client, alone, ta
 def test_after_the_client_is_killed_its_run_resumes_while_its_workers_still_write(
     client, alone, target, tmp_path
 ):
-    (tmp_path / "neighbour.py").write_text("import time\ndef pause(*_): time.sleep(0.005)")
+    (tmp_path / "pausing_neighbour.py").write_text("import time\ndef pause(*_): time.sleep(0.005)")
     (file := tmp_path / "model.py").write_text(
-        "import fake_sampler, neighbour\n"
-        "model = fake_sampler.Fake(before_iteration=neighbour.pause)"
+        "import fake_sampler, pausing_neighbour\n"
+        "model = fake_sampler.Fake(before_iteration=pausing_neighbour.pause)"
     )
     flags = ["--warmup=100", "--draws=600", "--chains=3", "--save-warmup", "--precision=float64"]
     command = ["sample", str(file), str(target), *flags, "--resume", "--no-progress"]
