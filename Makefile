@@ -14,7 +14,8 @@ demo: $(VENV)/.core
 test: $(VENV)/.test
 	@# Tests start hundreds of interpreters, which may be told to write no bytecode themselves.
 	@$(BIN)/python -m compileall -q tracekit plugins conformance benchmarks tests
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(TESTS)"
+	@# The two workers fill both cores, so more threads for linear algebra would only wait.
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "$(TESTS)"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
