@@ -14,7 +14,8 @@ LIMIT = 4  # standard errors
 
 
 def biased(errors):
-    return [name for name, (error, mcse) in errors.items() if abs(error) > LIMIT * mcse]
+    """A draw beyond the whole of its true distribution gives NaN, which counts too."""
+    return [name for name, (error, mcse) in errors.items() if not abs(error) <= LIMIT * mcse]
 
 
 def miscalibrated(p_values):
