@@ -10,6 +10,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 core_limit: ContextVar[int | None] = ContextVar("core_limit", default=None)
 """Set where a process shares its machine, as a Dask worker does."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 
 
 def cores() -> int:
@@ -20,6 +21,16 @@ def cores() -> int:
 def all_cores() -> int:
     """Return how many cores this process may run on. A scheduler often grants only some."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def stop_keeping_large_blocks() -> None:
+    """Have glibc return each block of 1 MiB or more when it is freed, for the rest of the process.
+
+    By default each thread's heap keeps up to 64 MiB, which `release_free_memory` cannot reach.
+    """
+    if _malloc_trim is not None:  # which shows that this is glibc
+        for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**20)
 
 
 def release_free_memory() -> None:

@@ -16,7 +16,7 @@ from tracekit.errors import ModelError, warn
 from tracekit.format.manifest import Manifest
 from tracekit.format.run_record import environment
 from tracekit.format.stat_names import with_both_names
-from tracekit.machine import release_free_memory
+from tracekit.machine import stop_keeping_large_blocks
 from tracekit.models.checks import explain_bad_start, model_errors, warn_of_bad_data
 from tracekit.models.compiling import compile_program, preparing
 from tracekit.models.fingerprint import digest, model_fingerprint
@@ -117,6 +117,8 @@ class JaxSampler:
 
     def compile(self, *, may_shrink: bool) -> MemoryNeeds:
         programs, device, chains = self._programs, self._devices[0], self.settings.chains
+        if programs.state_bytes > _LARGE_STATE:
+            stop_keeping_large_blocks()  # or each thread would keep the states that it made
         is_new_run, may_shrink = may_shrink, may_shrink and programs.width > 1
         self._traced = programs.for_block(self._names, programs.capacity)
         try:
@@ -173,8 +175,6 @@ class JaxSampler:
         self, state: State, limits: BlockLimits, device: int, spare: BlockResult | None
     ) -> tuple[State, BlockResult]:
         compiled = self._compiled[device]
-        if self._programs.state_bytes > _LARGE_STATE:
-            release_free_memory()  # or each of XLA's threads would keep the states that it made
         in_warmup, afterwards = self._kernel.depth_limits or (0, 0)
         pauses = [at for at in self._kernel.pauses() if limits.warmup and at > limits.first]
         loop_limits = LoopLimits(
