@@ -117,6 +117,15 @@ def test_the_commands_give_the_references_means_on_real_data(target, tmp_path, c
     assert errors_from(make_reference(hard_posteriors.GLMM_Poisson), table).max() < 5
 
 
+@needs_data
+@pytest.mark.slow
+def test_without_learnt_centring_the_command_warns_of_a_funnel_in_real_data(target, capsys):
+    model = f"{hard_posteriors.__file__}:GLMM_Poisson"
+    data = f"{hard_posteriors.FOLDER}/GLMM_Poisson.data.json"
+    assert main(["sample", model, str(target), "--data", data, "--no-reparameterize"]) == 0
+    assert "E-BFMI is below 0.3" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_no_orbit_closes_on_itself_and_the_draws_have_the_right_distribution(sample):
     """Ten normals get a step near 0.87, at which seven leapfrog steps are one whole turn."""

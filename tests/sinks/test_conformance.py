@@ -23,6 +23,12 @@ class TestHDF5(QuickConformance):
     sink = "hdf5"
 
 
+@pytest.mark.slow
+def test_zarr_passes_with_the_default_number_of_kills():
+    results = tracekit_conformance.run("zarr", rules=["durability.kills", "concurrency.fencing"])
+    assert [(result.outcome, result.message) for result in results] == [("passed", "")] * 2
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
