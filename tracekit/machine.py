@@ -6,11 +6,11 @@ from contextvars import ContextVar
 
 # glibc keeps what is freed in an arena for each thread. Other C libraries have no such call.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 
 
 core_limit: ContextVar[int | None] = ContextVar("core_limit", default=None)
 """Set where a process shares its machine, as a Dask worker does."""
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 
 
 def cores() -> int:

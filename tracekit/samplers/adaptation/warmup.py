@@ -278,5 +278,11 @@ class Warmup:
 
     def _recent_draws(self, size: int) -> int:
         """Return the length of the ring buffer, which is shorter for larger models."""
-        is_short = size > 4096 or self.max_rank < min(size, FULL_RANK)
-        return max(min(48 if is_short else 128 if size > 128 else 256, self.length), 1)
+        has_reduced_rank = self.max_rank < min(size, FULL_RANK)
+        if size > 4096 or has_reduced_rank:
+            draws = 48
+        elif size > 128:
+            draws = 128
+        else:
+            draws = 256
+        return max(min(draws, self.length), 1)
