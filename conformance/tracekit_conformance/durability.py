@@ -10,7 +10,7 @@ import numpy as np
 
 import tracekit
 from tracekit_conformance import samples, tasks
-from tracekit_conformance.harness import Harness
+from tracekit_conformance.harness import Child, Harness
 from tracekit_conformance.rules import NotApplicable, RuleFailed, require, require_same, rule
 from tracekit_conformance.samples import STEP, WIDTH
 
@@ -27,7 +27,7 @@ def kills(harness: Harness) -> None:
             promised = child.receive()
             time.sleep(moments.random() / 4)
             if attempt % 2:  # the worst moment is just as a commit appears, if it came too early
-                _await_commit(harness)
+                _await_commit(harness, child)
             child.process.kill()
             promised = max([promised, *child.reports()])
         with harness.open() as trace:
@@ -60,7 +60,7 @@ def live_readers(harness: Harness) -> None:
         with harness.open() as held:
             seen = held.draws
             for _ in range(10):
-                _await_commit(harness)
+                _await_commit(harness, child)
                 with harness.open() as trace:
                     require(trace.draws > seen, f"a reader went from {seen} to {trace.draws} draws")
                     samples.require_draws(trace, last=2 * STEP)
@@ -76,19 +76,26 @@ def live_readers(harness: Harness) -> None:
 
 @rule("durability.one-writer", "Take a lock that dies with its process, or else raise TargetError.")
 def one_writer(harness: Harness) -> None:
-    """Start a second writer while the first is at work."""
+    """Start a second writer between two commits of the first, which must then finish unharmed.
+
+    The first waits meanwhile. If it kept committing, the two might notice each other by chance.
+    """
     if harness.is_remote:
         raise NotApplicable("object stores have no locks")
-    with harness.start_child(tasks.write_until_killed) as child:
-        child.receive()
+    with harness.start_child(tasks.write_with_a_pause) as child:
+        require((first := child.receive()) == "paused", f"the first writer failed: {first}")
         try:
             harness.writer(samples.schema(1, 1, 1), overwrite=True).finalize()
         except tracekit.TargetError:
-            _await_commit(harness)
+            pass
         except tracekit.SinkError as error:
             raise RuleFailed(f"a second writer did not get a TargetError, but: {error}") from error
         else:
             raise RuleFailed("a second writer replaced a trace that was being written")
+        child.send("go on")
+        error_of_first = child.receive()
+    require(not error_of_first, f"a second writer was refused too late: {error_of_first}")
+    samples.require_trace(harness, "complete", 2 * STEP)
 
 
 @rule("durability.damage", "In `read`, raise for a bad or missing chunk.", needs="detects_damage")
@@ -136,11 +143,12 @@ def takeover(harness: Harness) -> None:
     samples.require_trace(harness, "complete", 2 * STEP)
 
 
-def _await_commit(harness: Harness) -> None:
-    """Wait until one open reader sees a new commit."""
+def _await_commit(harness: Harness, writer: Child) -> None:
+    """Wait until one open reader sees a new commit of this writer's."""
     with harness.open_sink(writable=False) as reader:
         first, deadline = reader.manifest(), time.monotonic() + _COMMIT_TIMEOUT
         while reader.manifest() == first:
+            require(writer.process.poll() is None, "the writing process has ended")
             require(time.monotonic() < deadline, f"a reader saw no commit for {_COMMIT_TIMEOUT} s")
 
 

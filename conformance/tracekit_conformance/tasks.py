@@ -47,6 +47,21 @@ def write_until_killed(harness: Harness) -> None:
             time.sleep(0.002 if start < 1000 * STEP else 0.1)
 
 
+def write_with_a_pause(harness: Harness) -> None:
+    """Commit once, and finish after the next line of input. Report any error's text, or ""."""
+    try:
+        with harness.writer(samples.schema(1, 2 * STEP)) as writer:
+            writer.append(**samples.draws(0, 0, STEP))
+            writer.flush()
+            _report("paused")
+            input()
+            writer.append(**samples.draws(0, STEP, 2 * STEP))
+    except tracekit.TracekitError as error:
+        _report(str(error))
+    else:
+        _report("")
+
+
 def write_while_refused(harness: Harness, during: list[str]) -> None:
     """After one commit, have the system refuse writes in these methods. Report if that raised."""
     usual, refusing = resource.getrlimit(resource.RLIMIT_FSIZE), False

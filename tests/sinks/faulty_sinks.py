@@ -162,6 +162,16 @@ class TakesNoLock(Wrapper):
 
 
 @faulty
+class ClearsWhatItRefuses(Wrapper):
+    def __init__(self, target, writable):
+        try:
+            super().__init__(target, writable)
+        except tracekit.TargetError:
+            ZARR.open(target, False).clear()
+            raise
+
+
+@faulty
 class DropsWhatGuestsAppend(Wrapper):
     def join(self, ticket):
         self.sink.join(ticket)
