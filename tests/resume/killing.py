@@ -1,9 +1,10 @@
-"""Run `resumable` again and again, with a SIGKILL each time, until it finishes.
+"""Call a module's `run` again and again, with a SIGKILL each time, until it finishes.
 
 Prints what was committed after each kill. Each life is a fork, which saves importing JAX.
 """
 
 import dataclasses
+import importlib
 import itertools
 import json
 import os
@@ -12,15 +13,14 @@ import signal
 import sys
 import time
 
-import resumable
-
 import tracekit
 import tracekit.run.run
 import tracekit.samplers.jax_sampler
 from interruptions import after_each_iteration
 from support import wait_until
 
-target, sink, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+module, target, sink, options = *sys.argv[1:4], json.loads(sys.argv[4])
+run = importlib.import_module(module).run
 info = tracekit.sinks()[sink].info
 
 
@@ -70,7 +70,7 @@ def live(life, report):
 
     after_each_iteration(setattr, action)
     mortal = dataclasses.replace(info, open=Mortal)
-    resumable.run(target, sink=mortal, storage_options=options, commit_interval=0)
+    run(target, sink=mortal, storage_options=options, commit_interval=0)
 
 
 lives = []

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 from resumable import OPTIONS
 
+import fake_sampler
 import tracekit
 from interruptions import assert_same_run
 from support import SINKS, environment, last_json
 
 
-def kill_until_finished(target, sink, options, unbroken, tmp_path):
-    command = [sys.executable, Path(__file__).with_name("killing.py"), target, sink]
+def kill_until_finished(module, target, sink, options, unbroken, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("killing.py"), module, target, sink]
     variables = environment(MARKERS=str(tmp_path))
     done = subprocess.run(
         [*command, json.dumps(options)], env=variables, capture_output=True, text=True
@@ -31,11 +32,17 @@ def kill_until_finished(target, sink, options, unbroken, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_killed_over_twenty_times_equals_the_unbroken_one(store, sink, unbroken, tmp_path):
-    kill_until_finished(store, sink, None, unbroken, tmp_path)
+def test_a_run_killed_over_twenty_times_equals_the_unbroken_one(target, unbroken, tmp_path):
+    kill_until_finished("resumable", target, "zarr", None, unbroken, tmp_path)
 
 
 @pytest.mark.slow
-def test_the_same_on_s3(s3, unbroken, tmp_path):
-    url = f"{s3.prefix}/run{SINKS['tensorstore']}"
-    kill_until_finished(url, "tensorstore", s3.options, unbroken, tmp_path)
+def test_the_same_in_every_sink(store, sink, tmp_path):
+    unbroken = fake_sampler.run(tmp_path / "unbroken.zarr")
+    kill_until_finished("fake_sampler", store, sink, None, unbroken, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_same_on_s3(s3, tmp_path):
+    url, unbroken = f"{s3.prefix}/run{SINKS['tensorstore']}", fake_sampler.run(tmp_path / "a.zarr")
+    kill_until_finished("fake_sampler", url, "tensorstore", s3.options, unbroken, tmp_path)
