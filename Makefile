@@ -5,7 +5,7 @@ TESTS ?= not slow
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench gpu-compile gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -40,12 +40,20 @@ ifdef TRACEKIT_HARD_POSTERIORS
 	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models hard
 	$(BIN)/python benchmarks/correctness.py stranded
 	$(BIN)/python benchmarks/correctness.py agreement
+	$(BIN)/python benchmarks/many_chains.py
 endif
 
-gpu-check: $(VENV)/.test $(VENV)/.cuda
-	TRACEKIT_NEEDS_GPU=1 $(BIN)/python -m pytest tests/gpu
-	$(BIN)/python benchmarks/compare.py --workloads logistic \
-		--samplers tracekit-cold,tracekit,numpyro-sequential,numpyro-vectorized
+# It needs no card. JAX's CUDA plugin would slow every other test, so it has its own environment.
+gpu-compile:
+	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/.gpu-compile
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 TRACEKIT_COMPILE_CACHE=off \
+		$(VENV)-gpu/bin/python -m pytest -n 2 --dist loadgroup --confcutdir tests/gpu --tb=line \
+		tests/gpu/compile_for_h100.py
+
+# If PYTHON has JAX, it is used as it is. `make gpu-check FLAGS=--cpu` rehearses on the CPU.
+gpu-check:
+	@if $(PYTHON) -c 'import jax' 2>/dev/null; then $(PYTHON) benchmarks/gpu_check.py $(FLAGS); \
+	else $(MAKE) $(VENV)/.test $(VENV)/.cuda && $(BIN)/python benchmarks/gpu_check.py $(FLAGS); fi
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: set PYTHON=..." if sys.version_info < (3, 11) else 0)'
@@ -53,6 +61,6 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(INSTALL) -c constraints.txt -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda $(VENV)/.gpu-compile: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) -c constraints.txt -e ".[$*]"
 	@touch $@

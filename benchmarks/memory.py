@@ -120,6 +120,7 @@ def sample_model(options, stretches):
             warmup=options.warmup,
             chains=options.chains,
             chain_method=options.chain_method,
+            adaptation=options.adaptation,
             max_tree_depth=options.max_tree_depth,
             memory_budget=options.budget,
             precision="float64",
@@ -178,6 +179,7 @@ def main():
     parser.add_argument(
         "--chain-method", default="auto", help="`sequential` gives figures by chain"
     )
+    parser.add_argument("--adaptation", default="auto")
     parser.add_argument("--max-tree-depth", type=int, default=10)
     parser.add_argument("--commit-interval", type=float, default=30)
     parser.add_argument("--budget", default="256MiB")

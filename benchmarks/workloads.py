@@ -57,6 +57,11 @@ def plain(size=20_000):
     numpyro.sample("x", dist.Normal().expand([size]))
 
 
+def thousand():
+    """`plain` at a size for a thousand chains."""
+    plain(1000)
+
+
 def small():
     """`outer` at 3 kB a draw, for runs of many batches."""
     outer(20)

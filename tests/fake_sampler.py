@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tracekit
-from tracekit.samplers.interface import MemoryNeeds, SamplerFactory
+from tracekit.samplers.interface import BLOCK_SECONDS, MemoryNeeds, SamplerFactory
 
 MAX_BLOCK = 50
 MAX_TREE_DEPTH = 4
@@ -85,6 +85,9 @@ class FakeSampler:
 
     def max_tree_depth(self):
         return MAX_TREE_DEPTH
+
+    def block_seconds(self):
+        return BLOCK_SECONDS
 
     def compile(self, *, may_shrink):
         state_bytes = 8 * self.fake.size * self.settings.batch_size

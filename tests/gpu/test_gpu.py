@@ -1,52 +1,62 @@
-"""What only a CUDA machine can show. `make gpu-check` runs these."""
+"""What only a GPU can show. `make gpu-check` runs these, each in a process of its own."""
 
 import os
 
-import jax
-import numpy as np
 import pytest
 
-import tracekit
-import workloads
-from support import assert_same_bits, environment, python
+from support import environment, python
 
-# With TRACEKIT_NEEDS_GPU set, a missing GPU fails the tests rather than skipping them.
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() == "cpu" and not os.environ.get("TRACEKIT_NEEDS_GPU"),
-    reason="there is no GPU",
-)
+PLATFORM = os.environ.get("TRACEKIT_GPU_PLATFORM")
+pytestmark = pytest.mark.skipif(not PLATFORM, reason="`make gpu-check` runs it")
 
-OPTIONS = {"model_args": (50,), "warmup": 200, "chains": 64, "progress": False}
+PRELUDE = """
+        import json, sys, numpy as np, tracekit
+        from gpu_models import MODELS
 
-
-def test_chains_are_vectorized_right_and_resume_bit_for_bit(tmp_path):
-    whole = tracekit.sample(workloads.outer, tmp_path / "whole.zarr", draws=200, **OPTIONS)
-    assert whole.settings["chain_method"] == "vectorized"
-    assert whole.settings["device"] != "cpu"
-    table = tracekit.summary(whole, "x")
-    assert (abs(table["mean"]) < 4.5 * table["mcse_mean"]).all()
-    for draws, budget in ((70, "1GiB"), (200, "256MiB")):
-        options = {"draws": draws, "memory_budget": budget, "resume": True, **OPTIONS}
-        parts = tracekit.sample(workloads.outer, tmp_path / "parts.zarr", **options)
-    assert_same_bits(whole.posterior, parts.posterior)
+        def sample(name, target, **options):
+            options |= {"warmup": 100, "chains": 64, "progress": False, "resume": True}
+            options["chain_method"] = "vectorized" if sys.argv[2] == "cpu" else "auto"
+            model, data = MODELS[name]
+            return tracekit.sample(model, f"{sys.argv[1]}/{target}", (), data, **options)
+"""
 
 
-def test_the_device_holds_no_more_for_ten_times_the_draws(tmp_path):
-    peaks = []
-    for draws in (100, 1000):
-        tracekit.sample(workloads.outer, tmp_path / f"{draws}.zarr", draws=draws, **OPTIONS)
-        peaks.append(jax.devices()[0].memory_stats()["peak_bytes_in_use"])
-    assert peaks[1] <= 1.05 * peaks[0]
+def on_the_device(code, folder):
+    """With no other backend to fall back on."""
+    return python(PRELUDE + code, folder, PLATFORM, env=environment(JAX_PLATFORMS=PLATFORM))
 
 
-def test_sampling_and_predicting_need_no_cpu_backend(target):
+def test_a_regression_and_its_log_likelihood_are_right(tmp_path):
+    """In TF32, its trees would reach their greatest depth."""
     code = """
-        import sys, tracekit, workloads
-        data = workloads.logistic_data(200, 5)
-        trace = tracekit.sample(workloads.logistic, sys.argv[1], model_kwargs=data, draws=100)
-        tracekit.posterior_predictive(trace, workloads.logistic, model_kwargs=data)
-        print(trace.posterior_predictive["y"].mean().item())
+        trace, (model, data) = sample("regression", "run.zarr", draws=50), MODELS["regression"]
+        x, y, beta = data["x"], data["y"], trace.posterior["beta"].values
+        covariance = np.linalg.inv(x.T @ x / 0.1**2 + np.eye(x.shape[1]) / 10**2)
+        scores = (beta - covariance @ x.T @ y / 0.1**2) / np.sqrt(np.diag(covariance))
+        tracekit.log_likelihood(trace, model, model_kwargs=data, progress=False)
+        expected = -((y - beta[0] @ x.T) / 0.1) ** 2 / 2 - np.log(0.1 * np.sqrt(2 * np.pi))
+        print(json.dumps({
+            "method": trace.settings["chain_method"],
+            "steps": trace.sample_stats["n_steps"].mean().item(),
+            "largest_error": abs(scores.mean(axis=(0, 1))).max(),
+            "spread": scores.std(),
+            "likelihood_error": abs(trace.log_likelihood["y"][0].values - expected).max(),
+        }))
     """
-    variables = environment(JAX_PLATFORMS="cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    expected = np.mean(workloads.logistic_data(200, 5)["y"])
-    assert python(code, target, env=variables) == pytest.approx(expected, abs=0.05)
+    found = on_the_device(code, tmp_path)
+    assert found["method"] == "vectorized"
+    assert found["steps"] < 30
+    assert found["largest_error"] < 0.1
+    assert found["spread"] == pytest.approx(1, abs=0.03)
+    assert found["likelihood_error"] < 0.02
+
+
+def test_an_indexed_model_gives_the_same_draws_in_one_part_or_two(tmp_path):
+    """With atomic additions in its gradient, no two runs would agree."""
+    code = """
+        whole = sample("indexed", "whole.zarr", draws=50)
+        sample("indexed", "parts.zarr", draws=20, memory_budget="1GiB")
+        parts = sample("indexed", "parts.zarr", draws=50, memory_budget="128MiB")
+        print(json.dumps([whole[group].equals(parts[group]) for group in whole.groups]))
+    """
+    assert set(on_the_device(code, tmp_path)) == {True}

@@ -102,7 +102,9 @@ def test_a_batch_that_does_not_fit_the_device_is_made_smaller(target, unbroken):
         def prepare(self, request, machines):
             yield SmallDevice(self, request.settings)
 
-    trace = run(target, Factory(), chains=9, group_size=9)
+    with pytest.warns(tracekit.TracekitWarning, match="do not fit the device") as caught:
+        trace = run(target, Factory(), chains=9, group_size=9)
+    assert "pass group_size=2" in str(caught[-1].message)
     assert trace.settings["group_size"] == 2
     assert_same_bits(unbroken.posterior, trace.select_chains([0, 1]).posterior)
 
@@ -144,6 +146,8 @@ def test_the_stored_keys_of_a_run_do_not_change(target):
         "reparameterized": [],
         "pool_adaptation": False,
         "group_size": 1,
+        "reproducible": True,
+        "superchains": 2,
         "until": {"ess_bulk": 2, "ess_tail": 2, "r_hat": 3, "var_names": None},
         "kernel": "AR(1)",
         "device": "cpu",

@@ -25,6 +25,7 @@ def measure(tmp_path):
         environment = os.environ | ({} if cached else {"TRACEKIT_COMPILE_CACHE": "off"})
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         figures = last_json(done)
+        figures["files"] = sum(path.is_file() for path in target.parent.rglob("*"))
         shutil.rmtree(target.parent)
         assert figures["status"] == "complete"
         # Compiling peaks above sampling, so the overall peak alone would let growth hide.
@@ -88,6 +89,16 @@ def test_nothing_grows_from_chain_to_chain(measure, workload, draws):
     assert 0 < max(device) <= 1.001 * device[0]
     assert max(host[4:]) <= 1.05 * max(host[:4])
     assert run["sampling"] - run["at_start"] <= 256
+
+
+@pytest.mark.slow
+def test_1024_vectorized_chains_of_1000_parameters_fit_in_1_gib(measure):
+    """The floor is not counted at all: this is the growth from before the chains start."""
+    options = {"chains": 1024, "chain_method": "vectorized", "warmup": 10, "max_tree_depth": 2}
+    run = measure("thousand", draws=160, budget="1GiB", adaptation="fisher", **options)
+    assert run["trace"] > 1024
+    assert run["sampling"] - run["at_start"] <= 1024
+    assert run["files"] < 200
 
 
 @pytest.mark.slow

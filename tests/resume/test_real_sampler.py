@@ -75,6 +75,7 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
         *("target_accept", "max_tree_depth", "step_size", "adapt_step_size", "adapt_mass_matrix"),
         *("dense_mass", "device", "processor", "versions", "runner_version"),
         *("max_rank", "reparameterize", "reparameterized"),
+        *("reproducible", "matmul_precision", "superchains"),
     }
     counters = {"warmup", "draws", "divergences", "saturated", "step_size"}
     assert set(manifest.progress) == {*counters, "time", "reason"}

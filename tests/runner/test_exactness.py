@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from exactness import calibration, centred, errors_of_known_targets, nested
+from tracekit.models import compiling
 from tracekit.samplers import nuts
 from tracekit.samplers.adaptation import centring
 from tracekit.samplers.adaptation.descent import Point
@@ -42,6 +43,17 @@ def test_known_targets_show_no_bias_of_two_percent_of_a_standard_deviation(preci
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("platform", "pooled"), [("cpu", False), ("gpu", True)])
+def test_nor_do_they_in_desynchronised_chains(monkeypatch, platform, pooled):
+    """The programs for a GPU, which have no branches, run on the CPU here."""
+    monkeypatch.setattr(compiling, "target_platform", lambda: platform)
+    options = {"chains": 32, "chain_method": "vectorized", "pool_adaptation": pooled}
+    errors = errors_of_known_targets(5000, **options)
+    assert max(mcse for _, mcse in errors.values()) < 0.02 / LIMIT
+    assert biased(errors) == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [centred, nested])
 def test_true_values_rank_uniformly_among_the_draws(model):
     assert miscalibrated(calibration(model, 1000)) == []
@@ -61,21 +73,24 @@ def test_a_choice_within_the_tree_that_ignores_the_weights_is_caught(monkeypatch
 
 
 @pytest.mark.slow
-def test_a_transition_is_the_same_one_leapfrog_step_at_a_time():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_transition_is_the_same_two_leapfrog_steps_at_a_time(monkeypatch, platform):
+    monkeypatch.setattr(compiling, "target_platform", lambda: platform)
+
     def evaluate(x):
         return Point(x, *jax.value_and_grad(lambda x: (jnp.arange(1, 4) * x**4).sum())(x))
 
     def both_ways(key, step_size):
         arguments = evaluate(jnp.ones(3) / 2), step_size, jnp.array(6), 6
-        trajectory, steps = jax.lax.while_loop(
-            lambda carry: ~carry[0].is_finished,
-            lambda carry: (nuts.advance(evaluate, carry[0]), carry[1] + 1),
-            (nuts.begin(key, *arguments), 0),
+        trajectory = jax.lax.fori_loop(
+            0, 40, lambda _, so_far: nuts.advance(evaluate, so_far), nuts.begin(key, *arguments)
         )
-        return nuts.transition(key, evaluate, *arguments), trajectory.tree.draw, steps
+        with monkeypatch.context() as patch:
+            patch.setattr(compiling, "target_platform", lambda: "cpu")
+            return nuts.transition(key, evaluate, *arguments), trajectory.tree.draw
 
     keys, step_sizes = jax.random.split(jax.random.key(0), 60), jnp.geomspace(0.003, 3, 60)
-    whole, stepwise, steps = jax.jit(jax.vmap(both_ways))(keys, step_sizes)
+    whole, stepwise = jax.jit(jax.vmap(both_ways))(keys, step_sizes)
     assert whole.diverged.any() & whole.turned.any() & (whole.steps == 63).any()
-    np.testing.assert_array_equal(steps, whole.steps)
+    np.testing.assert_array_equal(stepwise.steps, whole.steps)
     np.testing.assert_allclose(stepwise.point.position, whole.point.position, atol=1e-5)

@@ -67,7 +67,9 @@ def sample(
         str, _option("auto, parallel, sequential or vectorized.", "METHOD")
     ] = "auto",
     group_size: Annotated[int | None, _option("Vectorized chains in a group.", "N")] = None,
+    superchains: Annotated[int | None, _option("Groups of chains that share a start.", "N")] = None,
     precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
+    reproducible: Annotated[bool, _option("On a GPU, use only deterministic kernels.")] = True,
     resume: Annotated[
         bool, typer.Option("--resume", help="Resume the run at TARGET, if there is one.")
     ] = False,

@@ -71,7 +71,8 @@ def _chain_table(trace: tracekit.Trace) -> ChainTable:
     """Return where each chain is: from the checkpoint if there is one, or else from the draws."""
     manifest = view_of(trace).manifest
     if manifest.fingerprint and manifest.checkpoint:
-        return ChainTable(manifest.run["warmup"], manifest.run["draws"], decode_progress(manifest))
+        run, chains = manifest.run, decode_progress(manifest)
+        return ChainTable(run["warmup"], run["draws"], chains, run.get("group_size") or 1)
     planned = {array.group: array.shape[1] for array in manifest.sampled_arrays()}
     warmups = manifest.counts.get("warmup_posterior", [0] * trace.chains)
     chains = []

@@ -25,7 +25,7 @@ _MIN_ITERATIONS_OF_MANY_CHAINS = 40
 _MIN_TOTAL_ITERATIONS = 1000
 
 _MAX_EXPLAINED_VARIABLES = 6
-_LOG_DENSITY = "the log density"
+LOG_DENSITY = "the log density"
 
 
 def is_long_enough(trace: Trace) -> bool:
@@ -79,8 +79,8 @@ class ChainComparison:
         self.parameter_count = 0
         """How many parameters have been added."""
         if (stored := scalar_stats(trace).get("lp")) is not None:
-            log_density = {_LOG_DENSITY: thin_draws(stored)}
-            self._worst[_LOG_DENSITY] = _WorstParameters(log_density[_LOG_DENSITY])
+            log_density = {LOG_DENSITY: thin_draws(stored)}
+            self._worst[LOG_DENSITY] = _WorstParameters(log_density[LOG_DENSITY])
             plan = plan_thinned_batches(log_density, budget)
             for batch in each_batch(log_density, measure_disagreement, plan):
                 self._keep_worst(*batch)
@@ -121,7 +121,7 @@ class ChainComparison:
 
     def _frozen_chains(self) -> list[str]:
         # Without the log density, constants may be all that was looked at.
-        if self._has_moved.all() or not (self._has_moved.any() or _LOG_DENSITY in self._worst):
+        if self._has_moved.all() or not (self._has_moved.any() or LOG_DENSITY in self._worst):
             return []
         return [
             f"The draws of {name_chains(self._trace, np.flatnonzero(~self._has_moved))} never "

@@ -7,13 +7,16 @@ from tracekit.budget import Budget
 from tracekit.diagnostics.agreement import measure_disagreement
 from tracekit.diagnostics.batches import each_batch, plan_thinned_batches
 from tracekit.diagnostics.comparison import (
+    LOG_DENSITY,
     MIN_ITERATIONS,
     MIN_STORED_DRAWS,
     ChainComparison,
     is_long_enough,
 )
 from tracekit.diagnostics.sampler_stats import bfmi_problems, scalar_stats
+from tracekit.diagnostics.series import MIN_DRAWS
 from tracekit.diagnostics.subsample import choose_parameters, thin_draws
+from tracekit.diagnostics.superchains import SuperchainComparison, count_superchains
 from tracekit.diagnostics.wording import join_words
 from tracekit.read.draws import Draws
 from tracekit.read.trace import Trace, view_of
@@ -29,20 +32,36 @@ class Verdict(NamedTuple):
 
 
 CUT_SHORT = Verdict("The check of convergence was cut short.", [])
+_TOO_SHORT_TO_COMPARE = "The chains are too short to be compared one by one."
 
 
 def judge(
     trace: Trace, names: Sequence[str], budget: int, should_stop: Callable[[], bool]
 ) -> Verdict:
     """Check the sampler's statistics, and a bounded sample of the named variables."""
-    if not is_long_enough(trace):
+    superchains = count_superchains(trace)
+    if not is_long_enough(trace) and not superchains:
         return Verdict(
             f"The run is too short to judge its convergence, which takes {MIN_ITERATIONS} "
-            f"iterations after warmup in each chain, with {MIN_STORED_DRAWS} of them stored.",
+            f"iterations after warmup in each chain, with {MIN_STORED_DRAWS} of them stored, or "
+            f"{MIN_DRAWS} draws of many chains in superchains.",
             [],
         )
     stored = view_of(trace).real_variables("posterior")
     variables = {name: thin_draws(stored[name]) for name in names if name in stored}
+    checks: list[str] = []
+    problems: list[str] = []
+    if superchains:
+        labelled = {repr(name): draws for name, draws in variables.items()}
+        if (log_density := scalar_stats(trace).get("lp")) is not None:
+            labelled[LOG_DENSITY] = thin_draws(log_density)
+        nested = SuperchainComparison(trace.chains, superchains)
+        nested.measure(labelled, Budget(budget), should_stop)
+        if should_stop():
+            return CUT_SHORT
+        checks, problems = [nested.describe()], nested.problems()
+    if not is_long_enough(trace):
+        return Verdict(f"Checked {join_words(checks)}. {_TOO_SHORT_TO_COMPARE}", problems)
     comparison = ChainComparison(trace, variables, Budget(budget))
     if regions := choose_parameters(variables):
         plan = plan_thinned_batches(variables, Budget(budget))
@@ -50,23 +69,25 @@ def judge(
             comparison.add(*batch)
             if should_stop():
                 return CUT_SHORT
-    problems = comparison.problems() + bfmi_problems(trace)
+    problems += comparison.problems() + bfmi_problems(trace)
     if with_nan := comparison.variables_with_nan:
         problems.append(f"Some draws of {join_words(with_nan)} are NaN, and go unchecked.")
-    return Verdict(_describe_checks(trace, variables, comparison), problems)
+    if not (checks := checks + _list_checks(trace, variables, comparison)):
+        return Verdict("Nothing is stored by which to judge convergence.", problems)
+    return Verdict(f"Checked {join_words(checks)}.", problems)
 
 
-def _describe_checks(
+def _list_checks(
     trace: Trace, variables: Mapping[str, Draws], comparison: ChainComparison
-) -> str:
-    """Return a sentence that lists the checks that this trace allowed."""
+) -> list[str]:
+    """Return a phrase for each comparison of single chains that this trace allowed."""
     stats, compared = scalar_stats(trace), comparison.parameter_count
-    subjects = ["the log density"] if "lp" in stats else []
+    subjects = [LOG_DENSITY] if "lp" in stats else []
     if total := sum(draws.size for draws in variables.values()):
         share = f"{compared:,} of " if compared < total else ""
         subjects.append(share + plural(total, "parameter"))
     if not subjects:
-        return "Nothing is stored by which to judge convergence."
+        return []
     checks = [f"split R-hat of {join_words(subjects)} (largest {comparison.largest_r_hat:.3f})"]
     if trace.chains > 1:
         checks.append("each chain against the others")
@@ -74,4 +95,4 @@ def _describe_checks(
             checks.append("step sizes")
     if "energy" in stats:
         checks.append("E-BFMI")
-    return f"Checked {join_words(checks)}."
+    return checks

@@ -24,6 +24,8 @@ class ModelCall:
     kwargs: Mapping[str, object]
     coords: Mapping[str, object] = field(default_factory=dict)
     """The labels of new data."""
+    matmul_precision: str | None = None
+    """On a worker, the precision of matrix products where the analysis was called."""
 
     def replaying(self, trace: Trace) -> AbstractContextManager["Replay"]:
         """Return the context in which the model can be run at a trace's draws."""
@@ -32,7 +34,10 @@ class ModelCall:
         return replaying(trace, self)
 
     def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
-        return _unpickle, (pack((self.model, self.args, self.kwargs, self.coords)),)
+        from tracekit.models.arithmetic import Arithmetic
+
+        precision = self.matmul_precision or Arithmetic.current().matmul_precision
+        return _unpickle, (pack((self.model, self.args, self.kwargs, self.coords, precision)),)
 
 
 def _unpickle(packed: bytes) -> ModelCall:

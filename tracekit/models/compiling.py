@@ -24,6 +24,13 @@ from tracekit.models.jax_private import (
 
 MAX_CACHE_BYTES = 512 * MIB
 
+REPRODUCIBLE_ON_GPU = {
+    # Atomic additions, as in the gradient of `a[group]`, land in another order each time.
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    # Autotuning chooses kernels by timing them, and they round differently.
+    "xla_gpu_autotune_level": 0,
+}
+
 _TRACING = threading.RLock()  # NumPyro has one stack of handlers for all threads.
 
 
@@ -43,9 +50,13 @@ def preparing() -> Iterator[None]:
     release_free_memory()
 
 
-def compile_program(lowered: jax.stages.Lowered, *, runs_once: bool = False) -> jax.stages.Compiled:
+def compile_program(
+    lowered: jax.stages.Lowered, *, runs_once: bool = False, reproducible: bool = True
+) -> jax.stages.Compiled:
     """Compile a program. One that `runs_once` for each chain or commit is not worth optimising."""
     options: dict[str, str | int] = {"xla_backend_optimization_level": 0} if runs_once else {}
+    if reproducible and target_platform() == "gpu":
+        options |= REPRODUCIBLE_ON_GPU
     # YNNPACK's sums and products allocate at each call, unseen by memory_analysis(). That
     # fragments glibc's heap, by over 500 MiB for 20,000 normals on one core.
     is_users_choice = LIBRARY_KERNELS_OPTION in os.environ.get("XLA_FLAGS", "")
@@ -67,9 +78,22 @@ def memory_of(program: jax.stages.Compiled) -> ProgramMemory:
     return ProgramMemory(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
 
 
+def local_devices() -> list[jax.Device]:
+    """Return all of JAX's devices on this machine, or only the default if the user has set one."""
+    chosen = jax.config.values["jax_default_device"]
+    if isinstance(chosen, str):
+        return list(jax.local_devices(backend=chosen))
+    return [chosen] if chosen else list(jax.local_devices())
+
+
+def target_platform() -> str:
+    """Return the platform that programs are traced and compiled for, such as "cpu" or "gpu"."""
+    return str(local_devices()[0].platform)
+
+
 def runs_on_cpu() -> bool:
     """Return whether this thread's default device is the CPU."""
-    return all(device.platform == "cpu" for device in jax.random.key(0).devices())
+    return target_platform() == "cpu"
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ class Tolerances(NamedTuple):
 
     same_program: float
     other_cores: float
-    """With another number of cores or another program, which may split sums differently."""
+    """On an accelerator, or with other cores or another program, which may reorder a sum."""
     other_machine: float
     """With other hardware or libraries."""
 

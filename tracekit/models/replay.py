@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-import jax
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
+from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
 from tracekit.models.compiling import preparing
@@ -23,7 +23,8 @@ from tracekit.validation import check_model_args, listing, suggestion
 def replaying(trace: Trace, call: ModelCall) -> Iterator["Replay"]:
     """Yield a `Replay` in the precision of the stored draws, whatever JAX's own setting is."""
     stored = view_of(trace).variables("posterior").values()
-    with jax.enable_x64(any(draws.dtype == "float64" for draws in stored)):
+    products = call.matmul_precision or Arithmetic.current().matmul_precision
+    with Arithmetic(any(draws.dtype == "float64" for draws in stored), products).active():
         with preparing(), model_errors("Preparing the model"):
             replay = Replay(trace, call)
         yield replay

@@ -63,7 +63,9 @@ def sample(
     reparameterize: str | bool = "auto",
     chain_method: str = "auto",
     group_size: int | None = None,
+    superchains: int | None = None,
     precision: str | None = None,
+    reproducible: bool = True,
     resume: bool = False,
     overwrite: bool = False,
     commit_interval: float = 30.0,
@@ -100,7 +102,10 @@ def sample(
             samples the model as it is written. What is stored refers to the model as written.
         chain_method: "parallel", "sequential", "vectorized", or "auto" to choose.
         group_size: How many vectorized chains advance together; by default, a device's share.
+        superchains: Start this many equal groups of chains at one point each, so that nested R-hat
+            can judge very short chains. The default is about 16 for 64 or more pooled chains.
         precision: "float32" or "float64" for this call; by default, as JAX is configured.
+        reproducible: False lets a GPU use faster kernels, with which no two runs are the same.
         resume: Continue the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
         commit_interval: The most seconds between commits.
@@ -128,6 +133,8 @@ def sample(
         pool_adaptation=pool_adaptation,
         group_size=group_size,
         reparameterize=reparameterize,
+        reproducible=reproducible,
+        superchains=superchains,
     )
     nuts = Nuts(
         target_accept=target_accept,

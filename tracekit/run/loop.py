@@ -26,7 +26,6 @@ from tracekit.samplers.settings import MAX_ITERATIONS
 from tracekit.write.queue import WriteQueue
 from tracekit.write.writer import writer_into
 
-BLOCK_SECONDS = 0.2  # short enough for prompt signals and commits, long enough to cost nothing
 MIN_BLOCK_SECONDS = 0.01
 MAX_BLOCK_GROWTH = 4  # from one block to the next, in case the last was quick by chance
 MAX_BLOCK_WORK = 2**29  # a sampler may count its work in 32 bits
@@ -268,7 +267,7 @@ class ChainThread:
 
     def resize_blocks(self, run: RunContext, last: BlockLimits, work: int, seconds: float) -> None:
         """Set the next block's work from the time that the last took, appending included."""
-        wanted = min(max(run.commit_interval / 2, MIN_BLOCK_SECONDS), BLOCK_SECONDS)
+        wanted = min(max(run.commit_interval / 2, MIN_BLOCK_SECONDS), self._sampler.block_seconds())
         fitting = max(int(work * wanted / max(seconds, 1e-6)), 1)
         phase = "warmup" if last.warmup else "sampling"
         self.max_work[phase] = min(fitting, MAX_BLOCK_GROWTH * last.max_work, MAX_BLOCK_WORK)

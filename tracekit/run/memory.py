@@ -1,8 +1,10 @@
 """Sharing the budget between the threads that compute, the chains' states and the writer."""
 
+import math
 from dataclasses import dataclass
 
-from tracekit.budget import Budget
+from tracekit.budget import MIB, Budget
+from tracekit.errors import warn
 from tracekit.format.chunks import (
     WritePattern,
     WritePlan,
@@ -22,8 +24,6 @@ ALLOCATOR_FACTOR = 2
 CPU_DEVICE_FACTOR = 2
 # Saving a state from an accelerator copies it to the host, and encodes that copy.
 SAVED_STATE_COPIES = 2
-# A thread holds three states, and its program needs a little more for what they have learnt.
-LEARNING_COPIES = 3.5
 
 # Each extra may take at most this fraction of what is still free. The writer gets the rest.
 SHARE_FOR_THREADS = 1 / 2
@@ -63,9 +63,8 @@ def plan_memory(
     computing = needs.thread_bytes + (0 if needs.on_cpu else SAVED_STATE_COPIES * needs.state_bytes)
     storing = smallest_budget(schema, WritePattern(size, size), stored_shard)
     together = f" of {size} vectorized chains" if size > 1 else ""
-    # What warmup learns is in the floor too, so it counts only as far as the budget has room.
-    learning = min(int(LEARNING_COPIES * needs.learning_bytes), computing)
-    budget = budget.reserve(computing - learning, f"computing a draw{together}")
+    in_floor = min(needs.floor_bytes, computing)  # It counts only as far as the budget has room.
+    budget = budget.reserve(computing - in_floor, f"computing a draw{together}")
     budget = budget.reserve(storing, "storing it")
     checking = 0
     if has_until:
@@ -74,12 +73,20 @@ def plan_memory(
         checking = smallest_batch_budget(schema.chains * schema.draws)
         budget = budget.reserve(checking, "checking for convergence")
     budget.check(about_stored_shards(stored_shard))
-    budget = budget.reserve(min(learning, budget.free))
+    budget = budget.reserve(min(in_floor, budget.free))
 
     batch_draw = size * draw_bytes(schema)
     per_thread = ALLOCATOR_FACTOR * computing + batch_draw
     affordable = 1 + int(SHARE_FOR_THREADS * budget.free) // per_thread
-    threads = min(_useful_threads(settings, needs), affordable)
+    threads = min(useful := _useful_threads(settings, needs), affordable)
+    if threads < useful and not needs.on_cpu:
+        further = (useful - 1) * per_thread
+        wanted = max(further / SHARE_FOR_THREADS, further + useful * computing / SHARE_FOR_OVERLAP)
+        enough = math.ceil((budget.total - budget.free + wanted + in_floor) / MIB)
+        warn(
+            f"The memory budget has room for the draws of only {threads} of {useful} devices, so "
+            f"the others stay idle. memory_budget='{enough}MiB' would keep all of them busy."
+        )
     budget = budget.reserve((threads - 1) * per_thread)
     if needs.on_cpu:
         kept = min(CPU_DEVICE_FACTOR * computing, int(SHARE_FOR_CPU_DEVICE * budget.free))

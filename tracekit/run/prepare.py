@@ -1,6 +1,7 @@
 """All that comes before the first draw. The target is touched only after every check has passed."""
 
 import dataclasses
+import gc
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,6 +92,11 @@ def prepare_run(
             needs = sampler.compile(may_shrink=existing is None)
         except BatchTooLarge as too_large:
             smaller = dataclasses.replace(settings, group_size=too_large.size)
+            warn(
+                f"{settings.batch_size} chains do not fit the device's free memory together, so "
+                f"they run in groups of {too_large.size}. To get the same draws in another run, "
+                f"pass group_size={too_large.size}."
+            )
         else:
             memory = _plan_memory(spec, sampler, schema, needs, manifest)
             probes, entry_bytes = _check_starts(sampler, manifest, probes)
@@ -105,7 +111,8 @@ def prepare_run(
                 max_tree_depth=sampler.max_tree_depth(),
             )
             return PreparedRun(sampler, plan)
-    del sampler  # its programs would take up the device's memory
+    del sampler
+    gc.collect()  # Cycles would keep its programs, and its copy of the data, on the device.
     return prepare_run(factory, spec.with_settings(smaller), existing)
 
 

@@ -22,20 +22,27 @@ class ChainTable:
     warmup: int
     draws: int
     chains: list[ChainProgress]
+    group_size: int = 1
+    """How many chains advance together. If there are many chains, each group gets one row."""
     latest: int = 0
-    """The chain that moved last. If there are too many to list, the table shows those near it."""
+    """The chain that moved last. If there are too many rows, the table shows those near it."""
 
     def fraction_done(self) -> float:
         """Return the share of all iterations that are done."""
         return self._fraction(self.chains)
 
     def status(self, *footer: str) -> Status:
-        """Return a row for each chain, or for some of them and one that sums up the others."""
-        count = len(self.chains)
+        """Return a row for each chain or group, or for some and one that sums up the others."""
+        size = self.group_size if len(self.chains) > MAX_ROWS else 1
+        count = math.ceil(len(self.chains) / size)
         shown = count if count <= MAX_ROWS else MAX_ROWS - 1
-        first = min(max(self.latest - 1, 0), count - shown)
-        rows = [self._row(str(i), [self.chains[i]]) for i in range(first, first + shown)]
-        if others := self.chains[:first] + self.chains[first + shown :]:
+        first = size * min(max(self.latest // size - 1, 0), count - shown)
+        end, rows = first + size * shown, []
+        for start in range(first, end, size):
+            group = self.chains[start : start + size]
+            name = f"{start}-{start + len(group) - 1}" if len(group) > 1 else str(start)
+            rows.append(self._row(name, group))
+        if others := self.chains[:first] + self.chains[end:]:
             rows.append(self._row(f"+{plural(len(others), 'other')}", others))
         columns = [
             Column("chain"),
@@ -50,13 +57,17 @@ class ChainTable:
     def _row(self, name: str, chains: Sequence[ChainProgress]) -> Row:
         phases = {self._phase(chain) for chain in chains}
         phase = phases.pop() if len(phases) == 1 else "mixed"
-        count = f"{sum(chain.draws for chain in chains):,}/{len(chains) * self.draws:,}"
-        if phase == "warmup":
-            count = f"{sum(chain.warmup for chain in chains):,}/{len(chains) * self.warmup:,}"
+        # Chains that are level with each other, as those of a group are, show what each has done.
+        done = [chain.warmup if phase == "warmup" else chain.draws for chain in chains]
+        counted = done[:1] if len(set(done)) == 1 else done
+        planned = self.warmup if phase == "warmup" else self.draws
+        count = f"{sum(counted):,}/{len(counted) * planned:,}"
         divergences = f"{sum(chain.divergences for chain in chains):,}"
-        line, step_size = f"chain {name}: {phase}, {count} draws, {divergences} divergent", ""
-        if len(chains) == 1 and chains[0].step_size is not None:
-            step_size = f"{chains[0].step_size:.3g}"
+        line = f"chain {name}: {phase}, {count} draws, {divergences} divergent"
+        if len(chains) > 1 and (affected := sum(chain.divergences > 0 for chain in chains)):
+            line += (where := f" in {plural(affected, 'chain')}")
+            divergences += where
+        if step_size := _range_of_step_sizes(chains):
             line += f", step size {step_size}"
         if divergences != "0":
             divergences = Alert(divergences)
@@ -75,13 +86,20 @@ class ChainTable:
         return done / (len(chains) * (self.warmup + self.draws))
 
 
+def _range_of_step_sizes(chains: Sequence[ChainProgress]) -> str:
+    """Return text such as "0.4" or "0.31 to 0.52", which is empty if no chain has a step size."""
+    sizes = sorted(chain.step_size for chain in chains if chain.step_size is not None)
+    return " to ".join(dict.fromkeys(f"{size:.3g}" for size in sizes[:1] + sizes[-1:]))
+
+
 class RunProgress(ChainTable):
     """The chains of the run that this process drives, with the bytes written and the time spent."""
 
     def __init__(self, settings: Settings, queue: WriteQueue) -> None:
         manifest = queue.session.committed
         arrays = manifest.sampled_arrays()
-        super().__init__(settings.warmup, settings.draws, decode_progress(manifest))
+        chains = decode_progress(manifest)
+        super().__init__(settings.warmup, settings.draws, chains, settings.batch_size)
         self.bytes_written_by_workers, self.seconds_waited_by_workers = 0, 0.0
         self._queue = queue
         self._started, self._done_at_start = time.monotonic(), self.fraction_done()

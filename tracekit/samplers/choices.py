@@ -6,8 +6,9 @@ import math
 from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError
+from tracekit.models.compiling import local_devices
+from tracekit.models.fingerprint import digest
 from tracekit.models.interface import Model
-from tracekit.samplers.devices import local_devices
 from tracekit.samplers.fisher_kernel import FisherNUTS
 from tracekit.samplers.kernels import Kernel, ReadyKernel, StanNUTS
 from tracekit.samplers.settings import Request, Settings
@@ -21,6 +22,8 @@ _MAX_DIMENSION_FOR_FULL_RANK = 1024
 _MAX_DIMENSION_FOR_LOW_RANK = 8192
 _MAX_BATCH_DIMENSION_FOR_LOW_RANK = 4000
 _REDUCED_RANK = 16
+_MIN_CHAINS_FOR_SUPERCHAINS = 64
+_USUAL_SUPERCHAINS = 16
 
 
 def make_kernel(model: Model, request: Request) -> Kernel:
@@ -59,11 +62,33 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
         settings,
         chain_method=method,
         group_size=size,
+        superchains=_choose_superchains(request),
         adaptation=adaptation,
         max_rank=_choose_rank(model, settings, adaptation),
         reparameterize=reparameterize,
         reparameterized=_choose_sites(model, settings) if reparameterize else (),
     )
+
+
+def _choose_superchains(request: Request) -> int:
+    """Return the number of starting points. Many pooled chains share them, for nested R-hat."""
+    settings, chains = request.settings, request.settings.chains
+    count = settings.superchains or chains
+    is_many = settings.pool_adaptation and chains >= _MIN_CHAINS_FOR_SUPERCHAINS
+    if is_many and settings.superchains is None:
+        divisors = (n for n in range(4, chains // 4 + 1) if chains % n == 0)
+        count = min(divisors, key=lambda n: abs(n - _USUAL_SUPERCHAINS), default=chains)
+    if count == chains or not request.initial_values:
+        return count
+    starts, size = [digest(values) for values in request.initial_values], chains // count
+    if all(start == starts[chain - chain % size] for chain, start in enumerate(starts)):
+        return count
+    if settings.superchains:
+        raise InputError(
+            f"The chains of a superchain start together, so with superchains={count}, each "
+            f"{size} consecutive entries of initial_values must be the same."
+        )
+    return chains
 
 
 def _choose_sites(model: Model, settings: Settings) -> tuple[str, ...]:

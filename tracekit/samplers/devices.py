@@ -4,19 +4,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.compiling import compile_program, memory_of
 from tracekit.models.interface import HostValues, PyTree
-from tracekit.samplers.programs import BlockPrograms, BlockSummary, LoopLimits, Programs
-
-
-def local_devices() -> list[jax.Device]:
-    """Return all of JAX's devices on this machine, or only the default if the user has set one."""
-    chosen = jax.config.values["jax_default_device"]
-    if isinstance(chosen, str):
-        return list(jax.local_devices(backend=chosen))
-    return [chosen] if chosen else list(jax.local_devices())
+from tracekit.samplers.blocks import BlockSummary, LoopLimits
+from tracekit.samplers.programs import BlockPrograms, Programs
 
 
 def free_memory(device: jax.Device) -> int | None:
@@ -25,8 +20,8 @@ def free_memory(device: jax.Device) -> int | None:
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
 
 
-def is_out_of_memory(error: jax.errors.JaxRuntimeError) -> bool:
-    """Return whether an error means that a device's memory ran out."""
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an error means that a device's memory ran out. Its class does not tell."""
     return "RESOURCE_EXHAUSTED" in str(error)
 
 
@@ -36,12 +31,13 @@ class CompiledPrograms:
     def __init__(
         self, programs: Programs, traced: BlockPrograms, names: Sequence[str], device: jax.Device
     ) -> None:
-        self.device, self.capacity, self._names = device, traced.capacity, names
-        self._x64, self._state_bytes = jax.enable_x64.value, programs.state_bytes
-        self._positions = programs.positions(traced.capacity)
+        self.device, self.size, self._names = device, traced.size, names
+        self._arithmetic, self._state_bytes = Arithmetic.current(), programs.state_bytes
+        self._positions = programs.positions(traced.size.capacity)
         self._data = jax.device_put(programs.data, device)
+        reproducible = programs.kernel.settings.reproducible
         with self.active():
-            self._advance = compile_program(traced.advance.lower())
+            self._advance = compile_program(traced.advance.lower(), reproducible=reproducible)
             self._recorders = [
                 (recorder.group, compile_program(recorder.program.lower()))
                 for recorder in traced.recorders
@@ -52,7 +48,7 @@ class CompiledPrograms:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Set this thread's precision and default device."""
-        with jax.enable_x64(self._x64), jax.default_device(self.device):
+        with self._arithmetic.active(), jax.default_device(self.device):
             yield
 
     def host_bytes(self) -> int:
@@ -79,7 +75,9 @@ class CompiledPrograms:
         `spare` is None, or earlier positions whose memory is used again.
         """
         if spare is None:
-            spare = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self._positions)
+            # On the CPU, NumPy's zeros save compiling a program that makes them.
+            zeros = np.zeros if self.device.platform == "cpu" else jnp.zeros
+            spare = jax.tree.map(lambda like: zeros(like.shape, like.dtype), self._positions)
         if jax.tree.leaves(state)[0].devices() != {self.device}:
             state = jax.device_put(state, self.device)
         limits = jax.tree.map(np.int32, limits)

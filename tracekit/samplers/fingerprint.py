@@ -18,7 +18,8 @@ from tracekit.format.fingerprint import WHOLE_DENSITY, digest_key, parse_digest_
 from tracekit.format.run_record import runner_version
 from tracekit.machine import all_cores
 from tracekit.models.arguments import Data
-from tracekit.models.compiling import compile_program, processor
+from tracekit.models.arithmetic import Arithmetic
+from tracekit.models.compiling import compile_program, processor, runs_on_cpu
 from tracekit.models.fingerprint import checksum, checksums_agree, digest, tolerances
 from tracekit.models.interface import Model, PyTree, Values, fixed_key
 from tracekit.models.numpyro import KernelWithoutModel
@@ -39,6 +40,7 @@ def describe_environment(model: Model, device: jax.Device) -> dict[str, object]:
     """Return the entries of `Trace.settings` for the precision, the hardware and the libraries."""
     return {
         "precision": jnp.result_type(float).name,
+        "matmul_precision": Arithmetic.current().matmul_precision,
         "device": device.device_kind,
         "processor": processor(),
         "versions": {name: version(name) for name in (model.library, "numpyro", "jax", "jaxlib")},
@@ -116,7 +118,7 @@ class ModelChecksum:
         tolerance, floor = tolerances().same_program, 0
         if was["environment"] != now["environment"]:
             tolerance, floor = tolerances().other_machine, 1
-        elif was["cores"] != now["cores"]:
+        elif was["cores"] != now["cores"] or not runs_on_cpu():
             tolerance, floor = tolerances().other_cores, 1
         was_narrowed = runner_version(was) == 1 and self._programs.needs_own_arrays
         if was_narrowed:

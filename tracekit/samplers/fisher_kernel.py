@@ -6,17 +6,21 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from tracekit.models.interface import Call, PyTree, Start, Values, seeded_key
+from tracekit.models.interface import Call, PyTree, Start, Values
+from tracekit.samplers import nuts
 from tracekit.samplers.adaptation.centring import CentredModel
 from tracekit.samplers.adaptation.descent import Point, descend
 from tracekit.samplers.adaptation.directions import direction_updates, update_directions
-from tracekit.samplers.adaptation.reparameterization import Reparameterization, Reparameterizer
-from tracekit.samplers.adaptation.warmup import CHAINS, AdaptationState, Outcome, Warmup
+from tracekit.samplers.adaptation.reparameterization import (
+    AfterDraw,
+    Reparameterization,
+    Reparameterizer,
+)
+from tracekit.samplers.adaptation.warmup import AdaptationState, Outcome, Warmup, centring_updates
+from tracekit.samplers.control_flow import choose
 from tracekit.samplers.kernels import StanNUTS
-from tracekit.samplers.nuts import transition
 from tracekit.samplers.states import stored_as
 
 
@@ -57,7 +61,7 @@ class FisherNUTS(StanNUTS):
     """NUTS with the "fisher" or "low_rank" warmup, and with learnt centring."""
 
     def start(self, seed: PyTree, chain: PyTree, hint: PyTree, call: Call) -> State:
-        key, search_key = jax.random.split(jax.random.fold_in(seeded_key(seed), chain))
+        key, search_key = self._keys(seed, chain)
         first, settings = self.model.quick_start(search_key, hint, call), self.settings
         if settings.warmup:
             first = self._descend(first, call)
@@ -79,53 +83,40 @@ class FisherNUTS(StanNUTS):
         )
 
     def step(self, state: State, call: Call) -> State:
-        # The chains' counts are equal. Saying so keeps `cond` from running both branches.
-        done = (lax.pmax(state.i, CHAINS) if self.settings.vectorized else state.i) + 1
-        own, metric = state.reparameterization, state.adapt_state.metric
-        potential = self._potential_with(own, call)
-        start, unravel = ravel_pytree(state.z | own.scores if own else state.z)
-        gradient = ravel_pytree(state.z_grad)[0]
-        first_potential = own.potential if own else state.potential_energy
-        assert self.depth_limits
-        early, late = self.depth_limits
+        key, start, step_size, depth_limit, max_depth = self._tree_start(state)
+        evaluate = self._evaluator(state, call)
+        draw = nuts.transition(key, evaluate, start, step_size, depth_limit, max_depth)
+        state, placed = self._accept(state, draw, call, has_ended=True)
+        return self._recentre_if_due(state, placed, state.i, call) if placed else state
 
-        def evaluate(whitened: jax.Array) -> Point:
-            position = start + metric.displacement(whitened)
-            value, gradient = jax.value_and_grad(lambda flat: potential(unravel(flat)))(position)
-            return Point(whitened, value, metric.whiten_gradient(gradient))
+    # Vectorized chains do not call `step`. They run its parts, each chain at its own pace.
 
-        draw = transition(
-            jax.random.fold_in(state.rng_key, done),
-            evaluate,
-            Point(0 * start, first_potential, metric.whiten_gradient(gradient)),
-            state.adapt_state.step_size,
-            depth_limit=jnp.where(done <= self._warmup.length, early, late),
-            max_depth=max(early, late),
-        )
-        moved = (draw.point.position != 0).any()
-        position = jnp.where(moved, start + metric.displacement(draw.point.position), start)
-        gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
-        accepted = draw.acceptance_sum / draw.steps
-        outcome = Outcome(jnp.stack([position, gradient]), moved, accepted, draw.diverged)
-        point = Start(unravel(position), draw.point.potential, unravel(gradient))
-        adaptation = self._warmup.update(state.adapt_state, done, outcome)
-        if own:
-            after = self._reparameterizer(call).after_draw(point, own, adaptation, done, moved)
-            point = Start(after.position, after.potential, after.gradient)
-            own, adaptation = after.reparameterization, after.adaptation
-        return State(
-            i=state.i + 1,
-            z=point.position,
-            z_grad=point.gradient,
-            potential_energy=point.potential,
-            energy=draw.energy,
-            num_steps=draw.steps,
-            accept_prob=accepted,
-            diverging=draw.diverged,
-            adapt_state=adaptation,
-            rng_key=state.rng_key,
-            reparameterization=own,
-        )
+    def begin(self, state: State) -> nuts.Trajectory:
+        """Begin the next transition."""
+        return nuts.begin(*self._tree_start(state))
+
+    def advance(self, state: State, trajectory: nuts.Trajectory, call: Call) -> nuts.Trajectory:
+        """Take the next two leapfrog steps of the transition that began at `state`."""
+        return nuts.advance(self._evaluator(state, call), trajectory)
+
+    def finish(self, state: State, draw: nuts.Draw, call: Call, has_ended: jax.Array) -> State:
+        """Return the state after a transition if that has ended, and otherwise the same state."""
+        after, _ = self._accept(state, draw, call, has_ended)
+        chosen = choose(has_ended, after, state)
+        adaptation = chosen.adapt_state._replace(recent=after.adapt_state.recent)
+        return chosen._replace(adapt_state=adaptation)
+
+    def meetings(self) -> list[int]:
+        """Return, in order, the iterations of warmup after which `meet` must be called."""
+        return centring_updates(self.settings.warmup) if self.settings.reparameterized else []
+
+    def meet(self, state: State, done: jax.Array, call: Call) -> State:
+        """Do the costly part of warmup, if it is due, when all chains have `done` iterations."""
+        if (own := state.reparameterization) is None:
+            return state
+        sites = self._reparameterizer(call).model.place(state.z | own.scores, own.centrings)
+        placed = AfterDraw(state.z, state.potential_energy, own, sites)
+        return self._recentre_if_due(state, placed, done, call)
 
     def learning_state(self, state: State) -> PyTree:
         adaptation = state.adapt_state
@@ -157,7 +148,73 @@ class FisherNUTS(StanNUTS):
     @property
     def _warmup(self) -> Warmup:
         settings, target = self.settings, self.nuts.target_accept
-        return Warmup(settings.warmup, target, settings.max_rank, settings.pool_adaptation)
+        pooled, vectorized = settings.pool_adaptation, settings.vectorized
+        return Warmup(settings.warmup, target, settings.max_rank, pooled, vectorized)
+
+    def _tree_start(self, state: State) -> tuple[jax.Array, Point, jax.Array, jax.Array, int]:
+        """Return the arguments of `nuts.begin` for the next transition."""
+        assert self.depth_limits
+        (early, late), done, own = self.depth_limits, state.i + 1, state.reparameterization
+        gradient = state.adapt_state.metric.whiten_gradient(ravel_pytree(state.z_grad)[0])
+        potential = own.potential if own else state.potential_energy
+        return (
+            jax.random.fold_in(state.rng_key, done),
+            Point(0 * _flat_position(state)[0], potential, gradient),
+            state.adapt_state.step_size,
+            jnp.where(done <= self._warmup.length, early, late),
+            max(early, late),
+        )
+
+    def _evaluator(self, state: State, call: Call) -> nuts.Evaluate:
+        """Return the potential as a function of a whitened displacement from the state."""
+        potential = self._potential_with(state.reparameterization, call)
+        (start, unravel), metric = _flat_position(state), state.adapt_state.metric
+
+        def evaluate(whitened: jax.Array) -> Point:
+            position = start + metric.displacement(whitened)
+            value, gradient = jax.value_and_grad(lambda flat: potential(unravel(flat)))(position)
+            return Point(whitened, value, metric.whiten_gradient(gradient))
+
+        return evaluate
+
+    def _accept(
+        self, state: State, draw: nuts.Draw, call: Call, has_ended: jax.Array | bool
+    ) -> tuple[State, AfterDraw | None]:
+        """Move to a tree's draw, and adapt. Also return where any hierarchical sites now are."""
+        (start, unravel), metric = _flat_position(state), state.adapt_state.metric
+        done, own, placed = state.i + 1, state.reparameterization, None
+        moved, gradient = (draw.point.position != 0).any(), ravel_pytree(state.z_grad)[0]
+        position = jnp.where(moved, start + metric.displacement(draw.point.position), start)
+        gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
+        accepted, sample = draw.acceptance_sum / draw.steps, jnp.stack([position, gradient])
+        outcome = Outcome(sample, moved, accepted, draw.diverged, has_ended)
+        point = Start(unravel(position), draw.point.potential, unravel(gradient))
+        if own:
+            placed = self._reparameterizer(call).after_draw(point, own, done, moved)
+            point = Start(placed.position, placed.potential, point.gradient)
+            own = placed.reparameterization
+        after = State(
+            i=done,
+            z=point.position,
+            z_grad=point.gradient,
+            potential_energy=point.potential,
+            energy=draw.energy,
+            num_steps=draw.steps,
+            accept_prob=accepted,
+            diverging=draw.diverged,
+            adapt_state=self._warmup.update(state.adapt_state, done, outcome),
+            rng_key=state.rng_key,
+            reparameterization=own,
+        )
+        return after, placed
+
+    def _recentre_if_due(
+        self, state: State, placed: AfterDraw, done: jax.Array, call: Call
+    ) -> State:
+        own, gradient, adaptation = self._reparameterizer(call).recentre_if_due(
+            placed, state.z_grad, state.adapt_state, done
+        )
+        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
 
     def _descend(self, start: Start, call: Call) -> Start:
         """Bring a start down from a steep slope."""
@@ -179,3 +236,10 @@ class FisherNUTS(StanNUTS):
             return self.potential(call)
         model = self._reparameterizer(call).model
         return lambda position: -model.log_density(position, own.centrings)
+
+
+def _flat_position(state: State) -> tuple[jax.Array, Callable[[jax.Array], Values]]:
+    """Return the position in the coordinates that the chain moves in, and how to unflatten it."""
+    own = state.reparameterization
+    flat, unravel = ravel_pytree(state.z | own.scores if own else state.z)
+    return flat, unravel

@@ -18,6 +18,9 @@ from tracekit.format.manifest import Manifest
 from tracekit.samplers.settings import Request, Settings
 from tracekit.schema import Schema
 
+BLOCK_SECONDS = 0.2
+"""A block this long keeps signals and commits prompt, and costs next to nothing to start."""
+
 State: TypeAlias = object
 """The state of one batch of chains. Only its sampler looks inside. It is never changed in place."""
 
@@ -88,8 +91,8 @@ class MemoryNeeds(NamedTuple):
     """The size of one batch's state."""
     devices: int
     on_cpu: bool
-    learning_bytes: int = 0
-    """The part of a state that holds the centring, and the metric's directions and draws."""
+    floor_bytes: int = 0
+    """A part of `thread_bytes` that even the shortest run uses, so no budget is refused for it."""
 
 
 class BatchTooLarge(TracekitError):
@@ -133,10 +136,13 @@ class Sampler(Protocol):
     def max_tree_depth(self) -> int | None:
         """Return the depth limit after warmup, or None for a sampler that builds no trees."""
 
+    def block_seconds(self) -> float:
+        """Return how long a block should take. Most samplers return `BLOCK_SECONDS`."""
+
     def compile(self, *, may_shrink: bool) -> MemoryNeeds:
         """Get ready to run on the first device.
 
-        If a batch does not fit there and `may_shrink` is true, raise `BatchTooLarge`.
+        If a batch does not fit there and `may_shrink` is true, it may raise `BatchTooLarge`.
         """
 
     def use_devices(self, count: int) -> None:

@@ -17,23 +17,26 @@ from tracekit.format.manifest import Manifest
 from tracekit.format.run_record import environment
 from tracekit.format.stat_names import with_both_names
 from tracekit.machine import stop_keeping_large_blocks
+from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.checks import explain_bad_start, model_errors, warn_of_bad_data
-from tracekit.models.compiling import compile_program, preparing
+from tracekit.models.compiling import compile_program, local_devices, preparing, runs_on_cpu
 from tracekit.models.fingerprint import digest, model_fingerprint
 from tracekit.models.frontends import load_model, own_precision
 from tracekit.models.interface import Call, PyTree
 from tracekit.models.jax_private import with_this_cache
 from tracekit.models.variables import nbytes
+from tracekit.samplers.blocks import BlockSummary, LoopLimits
 from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.contents import build_schema
+from tracekit.samplers.desynchronised import DESYNCHRONISED_BLOCK_SECONDS
 from tracekit.samplers.devices import (
     CompiledPrograms,
     free_memory,
     is_out_of_memory,
-    local_devices,
 )
 from tracekit.samplers.fingerprint import ModelChecksum, describe_environment, kernel_settings
 from tracekit.samplers.interface import (
+    BLOCK_SECONDS,
     Arrays,
     BatchTooLarge,
     BlockLimits,
@@ -46,13 +49,14 @@ from tracekit.samplers.interface import (
     State,
 )
 from tracekit.samplers.kernels import energy_states
-from tracekit.samplers.programs import BlockSummary, LoopLimits, trace_programs
+from tracekit.samplers.programs import BlockSize, trace_programs
 from tracekit.samplers.settings import Request
 from tracekit.samplers.states import leaves_of, tree_of
 from tracekit.schema import Schema
 
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB
+_LEARNING_COPIES = 3.5
 
 
 class JaxSamplerFactory(SamplerFactory):
@@ -60,13 +64,13 @@ class JaxSamplerFactory(SamplerFactory):
 
     def __init__(self, model: object, precision: str | None = None) -> None:
         """Use `precision` if it is given, or else a PyMC model's own, or else JAX's present one."""
-        precision = precision or own_precision(model)
-        self._x64 = precision == "float64" if precision else bool(jax.enable_x64.value)
+        self._arithmetic = Arithmetic.current()
+        if precision := precision or own_precision(model):
+            self._arithmetic = self._arithmetic._replace(x64=precision == "float64")
 
     def activate(self) -> contextlib.AbstractContextManager[object]:
         """Return the context that sets JAX's precision in this thread."""
-        context: contextlib.AbstractContextManager[object] = jax.enable_x64(self._x64)
-        return context
+        return self._arithmetic.active()
 
     @contextlib.contextmanager
     def prepare(self, request: Request, machines: int) -> Iterator[Sampler]:
@@ -84,7 +88,8 @@ class JaxSampler:
         self.settings = choose_settings(self._model, request, machines)
         self._request = dataclasses.replace(request, settings=self.settings)
         self._kernel = make_kernel(self._model, self._request)
-        self._x64, self._devices = bool(jax.enable_x64.value), local_devices()
+        self._arithmetic, self._devices = Arithmetic.current(), local_devices()
+        self._may_regroup = request.settings.group_size is None
         self._lock = threading.Lock()
         self._start: jax.stages.Compiled | None = None
 
@@ -115,42 +120,28 @@ class JaxSampler:
         limits = self._kernel.depth_limits
         return None if limits is None else limits[1]
 
+    def block_seconds(self) -> float:
+        return DESYNCHRONISED_BLOCK_SECONDS if self._programs.is_desynchronised else BLOCK_SECONDS
+
     def compile(self, *, may_shrink: bool) -> MemoryNeeds:
-        programs, device, chains = self._programs, self._devices[0], self.settings.chains
+        programs, chains = self._programs, self.settings.chains
         if programs.state_bytes > _LARGE_STATE:
             stop_keeping_large_blocks()  # or each thread would keep the states that it made
-        is_new_run, may_shrink = may_shrink, may_shrink and programs.width > 1
-        self._traced = programs.for_block(self._names, programs.capacity)
-        try:
-            # The main program's compilation leaves a core idle. A resumed run may need no start.
-            with ThreadPoolExecutor(1, "tracekit-compile") as beside:
-                starting = None
-                if is_new_run and programs.start:
-                    task = partial(compile_program, programs.start.lower(), runs_once=True)
-                    starting = beside.submit(with_this_cache(task))
-                self._compiled = self._compile_for([device])
-                self._start = starting.result() if starting else None
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            if may_shrink:
-                raise BatchTooLarge(programs.width // 2) from error
-            raise ModelError(
-                "The device has too little free memory for this run's chains. Free some, or lower "
-                "max_tree_depth."
-            ) from error
-        free = free_memory(device)
-        # There is a second buffer of positions, as one block is stored while the next is computed.
-        needed = self._compiled[0].device_bytes() + nbytes(programs.positions(programs.capacity))
-        if may_shrink and free is not None and needed > _USABLE_SHARE * free:
-            fitting = max(int(programs.width * _USABLE_SHARE * free / needed), 1)
-            raise BatchTooLarge(math.ceil(chains / math.ceil(chains / fitting)))  # equal batches
+        size, with_start = programs.size, may_shrink  # A resumed run may need no start.
+        while (fitting := self._compile_if_it_fits(size, with_start)) < size.part_size:
+            if may_shrink and self._may_regroup:
+                raise BatchTooLarge(math.ceil(chains / math.ceil(chains / fitting)))  # equal ones
+            size = size._replace(part_size=fitting)
+        if size != programs.size:
+            warn(f"The device has too little free memory, so {_describe_size(size, programs.size)}")
+        # A thread holds three states, and needs a little more for what they have learnt.
+        learnt = int(_LEARNING_COPIES * nbytes(self._kernel.learning_state(programs.state)))
         return MemoryNeeds(
             thread_bytes=self._compiled[0].host_bytes(),
             state_bytes=programs.state_bytes,
             devices=len(self._devices),
-            on_cpu=device.platform == "cpu",
-            learning_bytes=nbytes(self._kernel.learning_state(programs.state)),
+            on_cpu=runs_on_cpu(),
+            floor_bytes=learnt + (programs.bytes_for_speed(self._traced) if runs_on_cpu() else 0),
         )
 
     def use_devices(self, count: int) -> None:
@@ -194,19 +185,19 @@ class JaxSampler:
         return state, JaxBlock(self, compiled, positions, summary)
 
     def state_to_arrays(self, state: State) -> Arrays:
-        with jax.enable_x64(self._x64):
+        with self._arithmetic.active():
             return leaves_of(state)
 
     def state_from_arrays(self, arrays: Mapping[str, np.ndarray]) -> State:
-        with jax.enable_x64(self._x64), jax.default_device(self._devices[0]):
+        with self._arithmetic.active(), jax.default_device(self._devices[0]):
             return tree_of(self._kernel.upgrade(arrays), self._programs.state)
 
     def probe(self, state: State) -> Probe:
-        with jax.enable_x64(self._x64), model_errors("Evaluating the model"):
+        with self._arithmetic.active(), model_errors("Evaluating the model"):
             return self._checksum.probe(self._programs.first_position(state))
 
     def repeat_probes(self, stored: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
-        with jax.enable_x64(self._x64):
+        with self._arithmetic.active():
             return self._checksum.repeat(stored)
 
     @contextlib.contextmanager
@@ -215,7 +206,7 @@ class JaxSampler:
         with model_errors("Sampling"), compiled.active():
             try:
                 yield
-            except jax.errors.JaxRuntimeError as error:
+            except Exception as error:
                 if is_out_of_memory(error) and self._shrink(compiled):
                     raise RepeatBlock from error
                 raise
@@ -223,20 +214,45 @@ class JaxSampler:
     def _compile_for(self, devices: Sequence[jax.Device]) -> list[CompiledPrograms]:
         return [CompiledPrograms(self._programs, self._traced, self._names, d) for d in devices]
 
+    def _compile_if_it_fits(self, size: BlockSize, with_start: bool) -> int:
+        """Compile for the first device. Return how many chains it has room to compute at once."""
+        programs, device = self._programs, self._devices[0]
+        self._traced = programs.for_block(self._names, size)
+        try:
+            with ThreadPoolExecutor(1, "tracekit-compile") as beside:  # on a core that is idle
+                starting = None
+                if with_start and programs.start and not self._start:
+                    task = partial(compile_program, programs.start.lower(), runs_once=True)
+                    starting = beside.submit(with_this_cache(task))
+                self._compiled = self._compile_for([device])
+                self._start = starting.result() if starting else self._start
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if size.part_size > 1:
+                return size.part_size // 2
+            raise ModelError(
+                "The device has too little free memory for this run's chains. Free some, or lower "
+                "max_tree_depth."
+            ) from error
+        # There is a second buffer of positions, as one block is stored while the next is computed.
+        needed = self._compiled[0].device_bytes() + nbytes(programs.positions(size.capacity))
+        if (free := free_memory(device)) is None or needed <= _USABLE_SHARE * free:
+            return size.part_size
+        return max(int(size.part_size * _USABLE_SHARE * free / needed), 1)
+
     def _shrink(self, failed: CompiledPrograms) -> bool:
-        """Halve the blocks after running out of memory. Return False if they cannot be smaller."""
+        """Halve a block's memory after running out. Return False if it cannot be smaller."""
         with self._lock:
             if failed not in self._compiled:
                 return True  # Another thread has done it.
-            if failed.capacity == 1:
+            size = BlockSize(*(math.ceil(number / 2) for number in failed.size))
+            if size == failed.size:
                 return False
             with preparing():
-                self._traced = self._programs.for_block(self._names, failed.capacity // 2)
+                self._traced = self._programs.for_block(self._names, size)
                 self._compiled = self._compile_for([each.device for each in self._compiled])
-        warn(
-            "The device ran out of memory, so the run continues in smaller blocks. The draws are "
-            "valid, but may not match those of another run exactly."
-        )
+        warn(f"The device ran out of memory, so {_describe_size(size, self._programs.size)}")
         return True
 
     def _check_start(self, state: State, chains: range) -> None:
@@ -252,6 +268,17 @@ class JaxSampler:
                 f"Chain {chain} found no start at which the log density and its gradient are "
                 "finite. Give initial_values that suit the model."
             )
+
+
+def _describe_size(size: BlockSize, usual: BlockSize) -> str:
+    """Say how a run goes on with less of a device's memory, and what that means for its draws."""
+    how = "in smaller blocks"
+    if size.part_size < usual.part_size:
+        how += f", computing {size.part_size} of a group's {usual.part_size} chains at a time"
+    return (
+        f"the run continues {how}. The draws are valid, but may not match those of another run "
+        "exactly."
+    )
 
 
 class JaxBlock:

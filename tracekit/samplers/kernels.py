@@ -60,9 +60,9 @@ class Kernel(abc.ABC):
         """Forget all that an earlier `init` has left in this object."""
 
     def start(self, seed: PyTree, chain: PyTree, hint: PyTree, call: Call) -> PyTree:
-        """Return a chain's first state. It depends on the chain's number, not on their count."""
-        key, search_key = jax.random.split(jax.random.fold_in(seeded_key(seed), chain))
-        if hint and self.model.sites:
+        """Return a chain's first state."""
+        key, search_key = self._keys(seed, chain)
+        if (hint or self.settings.chains_per_start > 1) and self.model.sites:
             return self.init(key, self.model.find_start(search_key, hint, call).position, call)
         return self.init(key, hint or None, call)
 
@@ -98,7 +98,16 @@ class Kernel(abc.ABC):
         """Return the model's values at a result of `position`."""
         return self.model.values(position, call, key)
 
+    def _keys(self, seed: PyTree, chain: PyTree) -> tuple[jax.Array, jax.Array]:
+        """Return a chain's own key, and the key with which its superchain searches for a start."""
+        own, shared = (
+            jax.random.split(jax.random.fold_in(seeded_key(seed), number))
+            for number in (chain, chain - chain % self.settings.chains_per_start)
+        )
+        return own[0], shared[1]
+
     def _start_hint(self, chain: int) -> PyTree:
+        chain -= chain % self.settings.chains_per_start
         # The spare chains that fill a short batch start like the last real one.
         given = self.initial_values[: chain + 1]
         return self.model.start_hint(given[-1] if given else {}, self.settings.seed, chain)

@@ -5,8 +5,8 @@ then close on itself between two tests, and a healthy chain runs to the maximum 
 tests across the seam of every two subtrees that it joins, and so does this tree.
 
 A transition has four pure parts: `_plant`, `_open_subtree`, `_add_leaf` and `_close_subtree`.
-`transition` runs them in nested loops. `begin` and `advance` run them one leapfrog step at a time,
-for chains that should not wait for each other's trees.
+`transition` runs them in nested loops. `begin` and `advance` run them two leapfrog steps at a time,
+with no branch, for vectorized chains that should not wait for each other's trees.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.adaptation.descent import Point
-from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.control_flow import choose
 
 MAX_ENERGY_ERROR = 1000.0
 """A step whose energy rises by more than this has diverged."""
@@ -92,7 +93,7 @@ class _Subtree(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """A transition between two of its leapfrog steps."""
+    """A transition between two calls of `advance`."""
 
     tree: _Tree
     subtree: _Subtree
@@ -132,15 +133,29 @@ def begin(
     return Trajectory(tree, _open_subtree(tree))
 
 
+def replace_if(condition: jax.Array, begun: Trajectory, old: Trajectory) -> Trajectory:
+    """Return a result of `begin` if the condition holds, and otherwise the old trajectory."""
+    tree = choose(condition, begun.tree, old.tree)
+    return Trajectory(tree, _subtree_if(condition, begun.subtree, old.subtree))
+
+
 def advance(evaluate: Evaluate, trajectory: Trajectory) -> Trajectory:
-    """Take one leapfrog step of an unfinished transition."""
+    """Take two leapfrog steps, or one if that ends a subtree. A finished tree stays as it is.
 
-    def double(trajectory: Trajectory) -> Trajectory:
-        tree = _close_subtree(*trajectory)
-        return Trajectory(tree, _open_subtree(tree))
+    So the first leaf is even in every chain, and only begins spans. The second only ends them.
+    """
+    tree, subtree = trajectory
+    subtree = _add_leaf(evaluate, tree, subtree, is_odd=False)
+    longer = _add_leaf(evaluate, tree, subtree, is_odd=True)
+    subtree = _subtree_if(_subtree_grows(tree, subtree), longer, subtree)
+    has_ended = ~_subtree_grows(tree, subtree)
+    tree = choose(has_ended & _tree_grows(tree), _close_subtree(tree, subtree), tree)
+    return Trajectory(tree, _subtree_if(has_ended, _open_subtree(tree), subtree))
 
-    tree, subtree = trajectory.tree, _add_leaf(evaluate, *trajectory)
-    return when(~_subtree_grows(tree, subtree), double, Trajectory(tree, subtree))
+
+def _subtree_if(condition: jax.Array, new: _Subtree, old: _Subtree) -> _Subtree:
+    """Choose a subtree. The old span starts serve either, as a row is written before it is read."""
+    return choose(condition, new, old)._replace(span_starts=old.span_starts)
 
 
 def _plant(
@@ -187,13 +202,23 @@ def _open_subtree(tree: _Tree) -> _Subtree:
     )
 
 
-def _add_leaf(evaluate: Evaluate, tree: _Tree, subtree: _Subtree) -> _Subtree:
-    """Take one leapfrog step, and choose the new leaf in proportion to its weight."""
+def _add_leaf(
+    evaluate: Evaluate, tree: _Tree, subtree: _Subtree, *, is_odd: bool | None = None
+) -> _Subtree:
+    """Take one leapfrog step, and choose the new leaf in proportion to its weight.
+
+    Leaves are numbered from 0 in each subtree. `is_odd` is None if that is not known in tracing.
+    """
     so_far, leaf = subtree.draw, _leapfrog(evaluate, subtree.tip, subtree.step)
     span_start = _SpanStart(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
-    span_starts = _remember(subtree.span_starts, span_start, so_far.steps)
-    momentum_sum = subtree.momentum_sum + leaf.momentum
-    turned = _completed_span_turns(span_starts, so_far.steps, leaf.momentum, momentum_sum)
+    span_starts, remember = subtree.span_starts, partial(_remember, span_start, so_far.steps)
+    if is_odd is None:
+        span_starts = lax.cond(so_far.steps % 2 == 0, remember, lambda same: same, span_starts)
+    elif not is_odd:
+        span_starts = remember(span_starts)
+    momentum_sum, turned = subtree.momentum_sum + leaf.momentum, jnp.array(False)
+    if is_odd is not False:
+        turned = _completed_span_turns(span_starts, so_far.steps, leaf.momentum, momentum_sum)
     energy = _energy(leaf)
     error = jnp.where(jnp.isnan(energy - tree.first_energy), jnp.inf, energy - tree.first_energy)
     acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
@@ -231,15 +256,10 @@ def _close_subtree(tree: _Tree, new: _Subtree) -> _Tree:
     )
 
 
-def _remember(span_starts: _SpanStart, span_start: _SpanStart, number: jax.Array) -> _SpanStart:
-    """Keep leaf `number`, counted from 0, if it is even: only those begin a span."""
-
-    def keep(span_starts: _SpanStart) -> _SpanStart:
-        row = lax.population_count(number >> 1)
-        return _SpanStart(*(a.at[row].set(b) for a, b in zip(span_starts, span_start, strict=True)))
-
-    kept: _SpanStart = lax.cond(number % 2 == 0, keep, lambda same: same, span_starts)
-    return kept
+def _remember(span_start: _SpanStart, number: jax.Array, span_starts: _SpanStart) -> _SpanStart:
+    """Keep the even leaf with this number, which begins a span."""
+    row = lax.population_count(number >> 1)
+    return _SpanStart(*(a.at[row].set(b) for a, b in zip(span_starts, span_start, strict=True)))
 
 
 def _completed_span_turns(
@@ -267,7 +287,12 @@ def _completed_span_turns(
         at_seam = lax.cond(level > 0, seam_turns, lambda _: False, level)
         return level + 1, _turns(ending_here(level)[0]) | at_seam
 
-    return lax.while_loop(is_complete, test, (jnp.zeros_like(number), jnp.array(False)))[1]
+    if runs_on_cpu():
+        return lax.while_loop(is_complete, test, (jnp.zeros_like(number), jnp.array(False)))[1]
+    # An accelerator tests all levels at once, since a loop would make it wait for the host.
+    levels = jnp.arange(len(span_starts.momentum), dtype=number.dtype)
+    _, turned = jax.vmap(test)((levels, jnp.zeros(len(levels), bool)))
+    return (turned & ((number + 1) % (2 << levels) == 0)).any()
 
 
 def _turns_at_seam(earlier: Span, later: Span) -> jax.Array:

@@ -4,7 +4,6 @@ The budget and the choice of what to store do not enter them, so neither can cha
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,50 +16,43 @@ from jax.stages import Traced
 from tracekit.budget import MIB
 from tracekit.models.arguments import Arguments, Data, passing_changes_nothing, ways_to_pass
 from tracekit.models.checks import may_fail
-from tracekit.models.compiling import runs_on_cpu
+from tracekit.models.compiling import local_devices, runs_on_cpu
 from tracekit.models.interface import PyTree, Values, fixed_key, seed_words
 from tracekit.models.variables import nbytes
-from tracekit.samplers.adaptation.warmup import CHAINS
-from tracekit.samplers.kernels import Kernel, transition_stats
+from tracekit.samplers.blocks import (
+    Block,
+    LoopLimits,
+    advance_in_lockstep,
+    advance_in_parts,
+    empty_buffers,
+    over_chains,
+    store_draw,
+)
+from tracekit.samplers.desynchronised import advance_desynchronised
+from tracekit.samplers.fisher_kernel import FisherNUTS
+from tracekit.samplers.kernels import Kernel
 from tracekit.samplers.states import check_is_arrays
 from tracekit.samplers.values import DrawValues
 
 _MAX_POSITIONS = 1024
 _STATS_BYTES = 64  # the statistics of one transition
+_DRAWS_TO_EVEN_OUT = 64
+"""Over so many draws, desynchronised chains do nearly equal work."""
 
 
 class _BufferSizes(NamedTuple):
     """The bytes of positions that `advance` may keep, and of values that a recorder may return."""
 
     positions: int
+    desynchronised_positions: tuple[int, int]
+    """The least and the most. Between them, there is room for `_DRAWS_TO_EVEN_OUT`."""
     values: int
 
 
-_ON_CPU = _BufferSizes(positions=2 * MIB, values=1 * MIB)
-_ON_ACCELERATOR = _BufferSizes(positions=64 * MIB, values=8 * MIB)  # Each call costs more there.
-
-
-class LoopLimits(NamedTuple):
-    """`BlockLimits` as the inputs of a program. The phase has become its greatest tree depth."""
-
-    first: int
-    stop: int
-    keep_every: int
-    max_work: int
-    tree_depth: int
-
-
-class BlockSummary(NamedTuple):
-    """What one call of `advance` did. `BlockResult` documents the fields."""
-
-    iterations: PyTree
-    kept: PyTree
-    work: PyTree
-    divergences: PyTree
-    saturated: PyTree
-    step_size: PyTree
-    stats: PyTree
-    """The sample statistics by name, each as (chain, kept draw)."""
+_ON_CPU = _BufferSizes(2 * MIB, (8 * MIB, 64 * MIB), values=4 * MIB)
+_ON_ACCELERATOR = _BufferSizes(64 * MIB, (64 * MIB, 1024 * MIB), values=8 * MIB)
+_BUDGETED_VALUES = 1 * MIB
+"""A budget need not have room for more of a recorder's values than this, or than one draw."""
 
 
 class Recorder(NamedTuple):
@@ -71,15 +63,21 @@ class Recorder(NamedTuple):
     program: Traced
 
 
-class BlockPrograms(NamedTuple):
-    """All that a block runs, for a buffer of `capacity` positions of each chain."""
+class BlockSize(NamedTuple):
+    """What decides the memory that a block takes on its device."""
 
     capacity: int
+    """How many positions of each chain one call of `advance` can keep."""
+    part_size: int
+    """How many of the batch's chains are computed at once: all, unless memory has run out."""
+
+
+class BlockPrograms(NamedTuple):
+    """All that a block runs."""
+
+    size: BlockSize
     advance: Traced
     recorders: list[Recorder]
-
-
-_Carry = tuple[PyTree, PyTree, BlockSummary]  # the state, the kept positions, and the rest
 
 
 class Programs:
@@ -105,10 +103,16 @@ class Programs:
         self.state_bytes = nbytes(self.state)
         self.position = jax.eval_shape(lambda s: self._first_chain(kernel.position(s)), self.state)
         self._sizes = _ON_CPU if runs_on_cpu() else _ON_ACCELERATOR
-        iteration_bytes = self.width * (nbytes(self.position) + _STATS_BYTES)
-        self.capacity = min(max(self._sizes.positions // iteration_bytes, 1), _MAX_POSITIONS)
-        """How many positions of each chain one call of `advance` can keep."""
-        self._advance = self._trace_advance(self.capacity)
+        self._iteration_bytes = self.width * (nbytes(self.position) + _STATS_BYTES)
+        self.is_desynchronised = self._vectorized and isinstance(kernel, FisherNUTS)
+        self._loop: Callable[..., Block] = advance_in_lockstep
+        room = self._sizes.positions
+        if self.is_desynchronised:
+            self._loop = advance_desynchronised
+            least, most = self._sizes.desynchronised_positions
+            room = min(max(_DRAWS_TO_EVEN_OUT * self._iteration_bytes, least), most)
+        self.size = BlockSize(self._capacity_of(room), part_size=self.width)
+        self._advance = self._trace_advance(*self.size)
         self.stats = self._advance.out_info[2].stats
         self.values = DrawValues(kernel, arguments, self.position)
         self.likelihoods: Values = {}
@@ -117,24 +121,31 @@ class Programs:
             inputs = self.position, self._data_shapes
             self.likelihoods = jax.eval_shape(self.values.log_likelihoods, *inputs)
 
-    def for_block(self, names: Sequence[str], capacity: int) -> BlockPrograms:
+    def for_block(self, names: Sequence[str], size: BlockSize) -> BlockPrograms:
         """Return what advances a batch and computes the posterior values with these names."""
         at = functools.partial(self.values.at, fixed_key())
         recorders = [
-            self._trace_recorder(
-                "posterior", at, {n: self.values.shapes[n] for n in batch}, capacity
-            )
+            self._trace_recorder("posterior", at, {n: self.values.shapes[n] for n in batch}, size)
             for batch in self.values.batches(names)
         ]
         if shapes := self.likelihoods:
             compute = self.values.log_likelihoods
-            recorders.append(self._trace_recorder("log_likelihood", compute, shapes, capacity))
-        advance = self._advance if capacity == self.capacity else self._trace_advance(capacity)
-        return BlockPrograms(capacity, advance, recorders)
+            recorders.append(self._trace_recorder("log_likelihood", compute, shapes, size))
+        advance = self._advance if size == self.size else self._trace_advance(*size)
+        return BlockPrograms(size, advance, recorders)
+
+    def bytes_for_speed(self, traced: BlockPrograms) -> int:
+        """Return how much of a block's memory only makes it faster, and is part of the floor."""
+        further = max(traced.size.capacity - self._capacity_of(self._sizes.positions), 0)
+        total = further * self._iteration_bytes
+        for recorder in traced.recorders:
+            results = nbytes(recorder.program.out_info)
+            total += max(results - max(_BUDGETED_VALUES, results // recorder.block), 0)
+        return total
 
     def positions(self, capacity: int) -> PyTree:
         """Return the shapes of a buffer of positions, which lead with (chain, draw)."""
-        return jax.eval_shape(lambda: self._buffers(self.position, capacity))
+        return jax.eval_shape(lambda: empty_buffers(self.position, self.width, capacity))
 
     def start_inputs(self, first: int) -> tuple[PyTree, ...]:
         """Return the inputs of `start`. Spare chains fill a short batch, so one program serves."""
@@ -161,62 +172,38 @@ class Programs:
             np.array, self._first_chain(jax.device_get(self.kernel.position(state)))
         )
 
+    def _capacity_of(self, room: int) -> int:
+        """Return how many positions of each chain fit in so many bytes."""
+        return min(max(room // self._iteration_bytes, 1), _MAX_POSITIONS)
+
     def _start_chains(
         self, seed: jax.Array, chains: jax.Array, hints: PyTree, data: Data
     ) -> PyTree:
         start = functools.partial(self.kernel.start, seed, call=self.arguments.with_arrays(data))
-        return self._over_chains(start)(chains, hints)
+        return over_chains(self.kernel, start)(chains, hints)
 
-    def _trace_advance(self, capacity: int) -> Traced:
+    def _trace_advance(self, capacity: int, part_size: int) -> Traced:
+        def advance(state: PyTree, limits: LoopLimits, data: Data, spare: PyTree) -> Block:
+            loop = functools.partial(self._loop, self.kernel, self.arguments.with_arrays(data))
+            if part_size < self.width:
+                return advance_in_parts(loop, part_size, state, limits, spare)
+            return loop(state, limits, spare)
+
         limits = LoopLimits(*jax.tree.map(np.int32, [0] * len(LoopLimits._fields)))
         inputs = (self.state, limits, self._data_shapes, self.positions(capacity))
         # The buffer is donated. The state is not, since it is what is committed if the call fails.
-        traced = jax.jit(self._advance_chains, donate_argnums=3).trace(*inputs)
+        traced = jax.jit(advance, donate_argnums=3).trace(*inputs)
         if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(inputs)):
             raise TypeError("the kernel kept a traced value from its init")
         return traced
 
-    def _advance_chains(
-        self, state: PyTree, limits: LoopLimits, data: Data, spare: PyTree
-    ) -> _Carry:
-        capacity, call = jax.tree.leaves(spare)[0].shape[1], self.arguments.with_arrays(data)
-        depth_limit = limits.tree_depth if self.kernel.depth_limits else None
-
-        def transition(before: PyTree) -> tuple[PyTree, Values]:
-            after = self.kernel.step(before, call)
-            return after, transition_stats(before, after, depth_limit)
-
-        def is_unfinished(carry: _Carry) -> PyTree:
-            _, _, done = carry
-            has_room = (done.kept < capacity) & (done.work < limits.max_work)
-            return has_room & (done.iterations < limits.stop)
-
-        def iterate(carry: _Carry) -> _Carry:
-            state, positions, done = carry
-            state, stats = self._over_chains(transition)(state)
-            # Every iteration is written to the next slot. Only a kept one moves past it.
-            positions = self._store(positions, done.kept, self.kernel.position(state))
-            summary = BlockSummary(
-                iterations=done.iterations + 1,
-                kept=done.kept + ((done.iterations + 1) % limits.keep_every == 0),
-                work=done.work + 1 + jnp.max(stats.get("n_steps", 0)).astype("int32"),
-                divergences=done.divergences + stats.get("diverging", False),
-                saturated=done.saturated + stats.get("reached_max_tree_depth", False),
-                step_size=jnp.full_like(done.step_size, stats.get("step_size", math.nan)),
-                stats=self._store(done.stats, done.kept, stats),
-            )
-            return state, positions, summary
-
-        stats = self._over_chains(lambda one: transition_stats(one, one, depth_limit))(state)
-        buffers = self._buffers(self._first_chain(stats), capacity)
-        zero, zeros = jnp.zeros((), "int32"), jnp.zeros(self.width, "int32")
-        nothing = BlockSummary(limits.first, zero, zero, zeros, zeros, zeros * 0.0, buffers)
-        return lax.while_loop(is_unfinished, iterate, (state, spare, nothing))
-
     def _trace_recorder(
-        self, group: str, compute: Callable[[PyTree, Data], Values], shapes: Values, capacity: int
+        self, group: str, compute: Callable[[PyTree, Data], Values], shapes: Values, size: BlockSize
     ) -> Recorder:
-        room = self._sizes.values * capacity // self.capacity
+        capacity, part_size = size
+        # The threads of all the devices share the host's budget.
+        share = max(self._sizes.values // len(local_devices()), _BUDGETED_VALUES)
+        room = share * capacity // self.size.capacity
         block = min(max(room // max(self.width * nbytes(shapes), 1), 1), capacity)
 
         def record(positions: PyTree, first: jax.Array, count: jax.Array, data: Data) -> PyTree:
@@ -228,28 +215,17 @@ class Programs:
             def add_draw(i: jax.Array, draws: Values) -> PyTree:
                 chains = slice(None) if self._vectorized else 0
                 position = jax.tree.map(lambda buffer: buffer[chains, first + i], positions)
-                return self._store(draws, i, self._over_chains(chosen)(position))
+                if part_size < self.width:
+                    return store_draw(draws, i, lax.map(chosen, position, batch_size=part_size))
+                return store_draw(draws, i, over_chains(self.kernel, chosen)(position))
 
-            return lax.fori_loop(0, count, add_draw, self._buffers(shapes, block))
+            return lax.fori_loop(0, count, add_draw, empty_buffers(shapes, self.width, block))
 
         inputs = self.positions(capacity), np.int32(0), np.int32(0), self._data_shapes
         return Recorder(group, block, jax.jit(record).trace(*inputs))
 
-    def _over_chains(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        return jax.vmap(function, axis_name=CHAINS) if self._vectorized else function
-
     def _first_chain(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[0], tree) if self._vectorized else tree
-
-    def _buffers(self, like: PyTree, draws: int) -> PyTree:
-        return jax.tree.map(lambda one: jnp.zeros((self.width, draws, *one.shape), one.dtype), like)
-
-    def _store(self, buffers: PyTree, slot: jax.Array, values: PyTree) -> PyTree:
-        def store(buffer: jax.Array, value: jax.Array) -> PyTree:
-            value = jnp.reshape(value, (self.width, *buffer.shape[2:])).astype(buffer.dtype)
-            return lax.dynamic_update_index_in_dim(buffer, value, slot, axis=1)
-
-        return jax.tree.map(store, buffers, values)
 
 
 def trace_programs(kernel: Kernel) -> Programs:

@@ -45,6 +45,9 @@ class Settings:
     reparameterize: str | bool = "auto"
     reparameterized: tuple[str, ...] | None = None
     """The sites whose centring is learnt. It is None until the sampler has chosen them."""
+    reproducible: bool = True
+    superchains: int | None = None
+    """How many starting points the chains share. It is None until the sampler has chosen."""
 
     def __post_init__(self) -> None:
         method = "vectorized" if self.chain_method == "vectorised" else self.chain_method
@@ -58,11 +61,20 @@ class Settings:
             save_warmup=bool(self.save_warmup),
             log_likelihood=bool(self.log_likelihood),
             pool_adaptation=bool(self.pool_adaptation),
+            reproducible=bool(self.reproducible),
             adaptation=_choice("adaptation", self.adaptation, ADAPTATIONS),
             chain_method=_choice("chain_method", method, CHAIN_METHODS),
         )
         if self.group_size is not None:
             vars(self)["group_size"] = whole_number("group_size", self.group_size, 1)
+        if self.superchains is not None:
+            count = whole_number("superchains", self.superchains, min(2, self.chains))
+            if self.chains % count:
+                raise InputError(
+                    f"superchains must split the {self.chains} chains into equal groups, and "
+                    f"{count} does not."
+                )
+            vars(self)["superchains"] = count
         if self.reparameterize is True:
             vars(self)["reparameterize"] = "auto"
         if self.reparameterize is not False and self.reparameterize != "auto":
@@ -90,6 +102,8 @@ class Settings:
             "max_rank": self.max_rank,
             "reparameterize": self.reparameterize,
             "reparameterized": list(self.reparameterized or ()),
+            "reproducible": self.reproducible,
+            "superchains": self.superchains or self.chains,
         }
 
     def with_stored_choices(self, record: Mapping[str, Any]) -> "Settings":
@@ -101,8 +115,12 @@ class Settings:
             method = record.get("chain_method", method)
         if size is None and method == record.get("chain_method"):
             size = record.get("group_size")
+        superchains = self.superchains
+        if superchains is None and self.chains == record.get("chains"):
+            superchains = record.get("superchains", self.chains)
         settings = dataclasses.replace(
             self,
+            superchains=superchains,
             adaptation=adaptation,
             chain_method=method,
             group_size=size,
@@ -120,6 +138,11 @@ class Settings:
     def vectorized(self) -> bool:
         """Whether several chains advance in one compiled program."""
         return self.chain_method == "vectorized"
+
+    @property
+    def chains_per_start(self) -> int:
+        """How many consecutive chains begin at the same point."""
+        return self.chains // (self.superchains or self.chains)
 
     @property
     def batch_size(self) -> int:

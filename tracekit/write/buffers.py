@@ -4,8 +4,10 @@ A *lane* is a range of chains that receive the same draws at the same time. It h
 each array. To *seal* a buffer is to stop filling it, and pass it on to be written.
 """
 
+import contextlib
 import math
 import mmap
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -135,4 +137,8 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < MIB:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":  # Faults of small pages would take longer than the copying does.
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)

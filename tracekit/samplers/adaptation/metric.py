@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.states import stored_as
 
 MIN_DRAWS = 3
@@ -16,7 +17,7 @@ MIN_DRAWS = 3
 
 _BLOCK_ROWS = 4
 _MAX_UNBLOCKED = 2048
-"""Directions with more numbers than this are applied in blocks, so that unused ones are free."""
+"""On the CPU, directions with more numbers are applied in blocks, so that unused ones are free."""
 _SCALE_LIMITS = (1e-10, 1e10)
 
 
@@ -53,7 +54,8 @@ class Metric(NamedTuple):
     def _stretch(self, vector: Array, factors: Array) -> Array:
         if not self.stretches.size:
             return vector
-        if self.directions.size <= _MAX_UNBLOCKED or len(factors) % _BLOCK_ROWS:
+        is_small = self.directions.size <= _MAX_UNBLOCKED
+        if is_small or len(factors) % _BLOCK_ROWS or not runs_on_cpu():
             along = (factors - 1) * _product(self.directions, vector)
             return vector + _product(along, self.directions)
 

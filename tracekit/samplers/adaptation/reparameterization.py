@@ -44,14 +44,13 @@ class Reparameterization(NamedTuple):
 
 
 class AfterDraw(NamedTuple):
-    """The parts of a chain's state that depend on its centrings."""
+    """A new draw, as a chain's state holds it."""
 
     position: Values
     potential: jax.Array
     """The position and the potential refer to the model as it was written."""
-    gradient: Values
     reparameterization: Reparameterization
-    adaptation: AdaptationState
+    sites: dict[str, Placed]
 
 
 @dataclass(frozen=True)
@@ -67,16 +66,11 @@ class Reparameterizer:
         return self._adopt(start.position, *self.model.first_centrings(start.position, uphill))
 
     def after_draw(
-        self,
-        draw: Start,
-        own: Reparameterization,
-        adaptation: AdaptationState,
-        done: jax.Array,
-        moved: jax.Array,
+        self, draw: Start, own: Reparameterization, done: jax.Array, moved: jax.Array
     ) -> AfterDraw:
         """Turn the scores in a new draw into values. In warmup, also learn from the draw."""
         sites = self.model.place(draw.position, own.centrings)
-        updates = centring_updates(self.warmup.length)
+        last_update = centring_updates(self.warmup.length)[-1]
 
         def learn(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
             added = {n: add_draw(evidence[n], sites[n], -draw.gradient[n]) for n in sites}
@@ -85,19 +79,25 @@ class Reparameterizer:
         own = own._replace(
             scores={name: draw.position[name] for name in sites},
             potential=draw.potential,
-            evidence=lax.cond(done <= updates[-1], learn, lambda same: same, own.evidence),
+            evidence=self.warmup.up_to(last_update, done, learn, own.evidence),
         )
         position = draw.position | {name: site.value for name, site in sites.items()}
         potential = draw.potential + sum(jnp.log(site.width).sum() for site in sites.values())
-        is_due = jnp.isin(done, jnp.array(updates, done.dtype))
-        unused = ravel_pytree(position)[0]
+        return AfterDraw(position, potential, own, sites)
+
+    def recentre_if_due(
+        self, after: AfterDraw, gradient: Values, adaptation: AdaptationState, done: jax.Array
+    ) -> tuple[Reparameterization, Values, AdaptationState]:
+        """Change the centrings if that is due, and carry the gradient and the metric over."""
+        is_due = jnp.isin(done, jnp.array(centring_updates(self.warmup.length), done.dtype))
+        unused = ravel_pytree(after.position)[0]
         own, gradient, factor, shift = lax.cond(
             is_due,
-            lambda: self._recentre(position, own, sites),
-            lambda: (own, draw.gradient, unused, unused),
+            lambda: self._recentre(after.position, after.reparameterization, after.sites),
+            lambda: (after.reparameterization, gradient, unused, unused),
         )
         carry_over = partial(change_coordinates, factor=factor, shift=shift)
-        return AfterDraw(position, potential, gradient, own, when(is_due, carry_over, adaptation))
+        return own, gradient, when(is_due, carry_over, adaptation)
 
     def _recentre(
         self, position: Values, own: Reparameterization, sites: dict[str, Placed]

@@ -6,14 +6,16 @@ short trial of the final one.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tracekit.models.compiling import runs_on_cpu
 from tracekit.models.numpyro_private import dual_averaging
 from tracekit.samplers.adaptation.metric import (
     MIN_DRAWS,
@@ -24,6 +26,8 @@ from tracekit.samplers.adaptation.metric import (
 from tracekit.samplers.control_flow import choose
 from tracekit.samplers.settings import FULL_RANK
 from tracekit.samplers.states import stored_as
+
+T = TypeVar("T")
 
 CHAINS = "chains"
 """The name of the axis over which chains are vectorized."""
@@ -101,6 +105,8 @@ class Outcome(NamedTuple):
     moved: Array
     acceptance: Array
     diverged: Array
+    has_ended: Array | bool = True
+    """False for a vectorized chain that is still in its tree. Its new state will be discarded."""
 
 
 def swaps(warmup: int) -> list[int]:
@@ -154,6 +160,7 @@ class Warmup:
     max_rank: int
     """The most directions that the metric may have. With 0 it is diagonal."""
     pooled: bool
+    vectorized: bool = False
 
     def start(self, gradient: Array, step_size: float) -> AdaptationState:
         """Return the state before the first iteration."""
@@ -177,13 +184,23 @@ class Warmup:
         # The draws and the directions stay outside the `cond`, which would copy them every time.
         rest = state._replace(recent=None, metric=state.metric._replace(directions=jnp.zeros(0)))
         adapt = partial(self._adapt, done=done, outcome=outcome)
-        updated: AdaptationState = lax.cond(done <= self.length, adapt, lambda same: same, rest)
+        updated = self.up_to(self.length, done, adapt, rest)
         if recent := state.recent:
-            row = (done - 1) % len(recent.moved)
+            # JAX drops a write past the end, which is far cheaper than discarding it later.
+            row = jnp.where(outcome.has_ended, (done - 1) % len(recent.moved), len(recent.moved))
             samples = recent.samples.at[row].set(outcome.sample)
             recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
         metric = updated.metric._replace(directions=state.metric.directions)
         return updated._replace(metric=metric, recent=recent)
+
+    def up_to(self, last: int, done: Array, change: Callable[[T], T], state: T) -> T:
+        """Apply a change up to iteration `last`, at which vectorized chains wait for each other."""
+        if not runs_on_cpu():  # A branch would make the device wait for the host.
+            return choose(done <= last, change(state), state)
+        # With one condition for all chains, `cond` does not run both branches.
+        slowest = lax.pmin(done, CHAINS) if self.vectorized else done
+        changed: T = lax.cond(slowest <= last, change, lambda same: same, state)
+        return changed
 
     def _adapt(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
         """Adapt the step size, add the draw to both windows, and estimate from the older one."""

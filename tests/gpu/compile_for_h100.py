@@ -1,0 +1,113 @@
+"""What the programs that tracekit compiles for an H100 contain. `make gpu-compile` runs this.
+
+For each fault, a second test removes its remedy and finds the fault again.
+"""
+
+import functools
+import tempfile
+
+import jax
+import numpyro
+import pytest
+from h100 import collecting_programs
+
+import tracekit
+from gpu_models import MODELS
+from tracekit.samplers import programs as tracing
+from tracekit.samplers.desynchronised import ROUNDS_PER_CHECK, STEPS_PER_ROUND
+
+pytestmark = pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
+
+# Warmup is long enough for the default metric and centring. It shares `advance` with sampling.
+OPTIONS = {"chains": 64, "chain_method": "vectorized", "warmup": 150, "draws": 2, "progress": False}
+
+
+def programs_of_run(model, data, stop_at=None, **options):
+    with tempfile.TemporaryDirectory() as folder, collecting_programs(stop_at=stop_at) as found:
+        tracekit.sample(model, f"{folder}/run.zarr", (), data, **OPTIONS | options)
+    return found
+
+
+@functools.cache
+def all_programs(name):
+    """Return the programs of a run and of its analyses. Shallow trees keep warmup short."""
+    model, data = MODELS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        with collecting_programs() as found:
+            options = OPTIONS | {"max_tree_depth": (1, 10), "draws": 1}
+            trace = tracekit.sample(model, f"{folder}/run.zarr", (), data, **options)
+        for analysis in (tracekit.log_likelihood, tracekit.posterior_predictive):
+            with collecting_programs(stop_at="run") as its_own:
+                analysis(trace, model, model_kwargs=data, progress=False)
+            found[analysis.__name__] = its_own["run"]
+    assert {"_start_chains", "advance", "record", "_checksums"} < found.keys()
+    return found
+
+
+def for_model(name):
+    """Keep a model's tests on one worker, which then compiles its programs once."""
+    return pytest.mark.xdist_group(name)
+
+
+EACH_MODEL = [pytest.param(name, marks=for_model(name)) for name in MODELS]
+
+
+@pytest.mark.parametrize("fault", ["tf32", "atomics", "host_callbacks"])
+@pytest.mark.parametrize("name", EACH_MODEL)
+def test_no_program_has(name, fault):
+    found = {title: getattr(program, fault)() for title, program in all_programs(name).items()}
+    assert not any(found.values()), found
+
+
+@pytest.mark.parametrize("name", EACH_MODEL)
+def test_the_device_waits_for_the_host_at_most_every_fourth_step(name, record_property):
+    cost = all_programs(name)["advance"].cost_of_leapfrog_loop()
+    steps = ROUNDS_PER_CHECK * STEPS_PER_ROUND
+    record_property("step", (name, cost["kernels"] / steps, cost["waits"] / steps))
+    assert cost["waits"] / steps <= 1 / 4
+
+
+@for_model("regression")
+def test_device_memory_does_not_depend_on_the_number_of_draws():
+    few = all_programs("regression")
+    many = programs_of_run(*MODELS["regression"], stop_at="record", draws=10**6)
+    for title in ("advance", "record"):
+        assert many[title].device_bytes() == few[title].device_bytes()
+
+
+@for_model("without remedies")
+def test_numpyros_tree_waits_at_every_step_and_has_atomics_if_not_reproducible(record_property):
+    options = {"adaptation": "stan", "reproducible": False}
+    program = programs_of_run(*MODELS["indexed"], stop_at="advance", **options)["advance"]
+    cost = program.cost_of_leapfrog_loop()
+    record_property("step", ("indexed, NumPyro's tree", cost["kernels"], cost["waits"]))
+    assert cost["waits"] >= 2
+    assert program.atomics()
+
+
+@for_model("without remedies")
+def test_with_jaxs_own_precision_a_product_rounds_to_tf32():
+    with jax.default_matmul_precision("default"):
+        options = {"adaptation": "stan", "reproducible": False}
+        found = programs_of_run(*MODELS["regression"], stop_at="advance", **options)
+    assert found["advance"].tf32() > {"allowed"}
+
+
+@for_model("without remedies")
+def test_a_host_callback_is_found():
+    def printing():
+        jax.debug.print("{}", numpyro.sample("x", numpyro.distributions.Normal()))
+
+    found = programs_of_run(printing, {}, stop_at="advance", chains=2, adaptation="stan")
+    assert found["advance"].host_callbacks()
+
+
+@for_model("without remedies")
+def test_a_buffer_that_holds_all_draws_is_found(monkeypatch):
+    def device_bytes(draws):
+        monkeypatch.setattr(tracing, "_MAX_POSITIONS", draws)
+        options = {"adaptation": "stan", "draws": draws}
+        found = programs_of_run(*MODELS["regression"], stop_at="record", **options)
+        return found["record"].device_bytes()
+
+    assert device_bytes(100) < device_bytes(200)

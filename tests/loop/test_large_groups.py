@@ -1,0 +1,66 @@
+"""Runs of hundreds of chains, and of several devices, with a sampler that compiles nothing."""
+
+import contextlib
+import re
+import warnings
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tracekit
+from fake_sampler import Fake, FakeSampler, run
+from tracekit.budget import MIB
+from tracekit.format.run_record import ChainProgress
+from tracekit.run.status import MAX_ROWS, ChainTable
+
+
+def test_a_group_of_chains_has_one_row():
+    chains = [ChainProgress(100, 30, step_size=0.2 + chain / 1000) for chain in range(256)]
+    chains[7] = chains[9] = ChainProgress(100, 30, divergences=2, step_size=0.3)
+    table = ChainTable(100, 50, chains + [ChainProgress(40, step_size=0.5)] * 200, group_size=256)
+    assert [row.line for row in table.status().rows] == [
+        "chain 0-255: sampling, 30/50 draws, 4 divergent in 2 chains, step size 0.2 to 0.455",
+        "chain 256-455: warmup, 40/100 draws, 0 divergent, step size 0.5",
+    ]
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.data())
+def test_every_chain_counts_in_exactly_one_row(chains, group_size, data):
+    latest = data.draw(st.integers(0, chains - 1))
+    table = ChainTable(5, 5, [ChainProgress(5, 2, divergences=1)] * chains, group_size, latest)
+    rows = table.status().rows
+    assert len(rows) <= MAX_ROWS
+    assert sum(int(re.search(r"(\d+) divergent", row.line)[1]) for row in rows) == chains
+
+
+def test_healthy_superchains_of_four_draws_get_a_verdict_and_no_warning(target, capsys):
+    run(target, chains=64, group_size=64, superchains=8, warmup=10, draws=4, progress=True)
+    said = capsys.readouterr().err
+    assert "Checked nested R-hat across 8 superchains" in said
+    assert "Warning" not in said
+
+
+def test_a_budget_that_leaves_devices_idle_is_warned_of_with_one_that_does_not(tmp_path):
+    used = []
+
+    class EightCards(FakeSampler):
+        def compile(self, *, may_shrink):
+            needs = super().compile(may_shrink=may_shrink)
+            return needs._replace(devices=8, on_cpu=False, thread_bytes=20 * MIB)
+
+        def use_devices(self, count):
+            used.append(count)
+
+    class Factory(Fake):
+        @contextlib.contextmanager
+        def prepare(self, request, machines):
+            yield EightCards(self, request.settings)
+
+    options = {"chains": 8, "warmup": 2, "draws": 2}
+    with pytest.warns(tracekit.TracekitWarning, match=r"only \d of 8 devices") as caught:
+        run(tmp_path / "few.zarr", Factory(), **options)
+    (enough,) = re.findall(r"memory_budget='(\w+)'", str(caught[0].message))
+    with warnings.catch_warnings(action="error"):
+        run(tmp_path / "all.zarr", Factory(), memory_budget=enough, **options)
+    assert used[0] < used[1] == 8
