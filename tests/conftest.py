@@ -51,11 +51,14 @@ def early_s3_server(request):
 
 
 @pytest.fixture(autouse=True)
-def same_precision_in_children():
-    """A command with `--precision float64` sets this variable, as its process is its own."""
-    before = os.environ.get("JAX_ENABLE_X64")
+def same_precision_afterwards():
+    """Commands and examples that run in this process may set float64, as if it were their own."""
+    import jax  # only now that XLA_FLAGS is set
+
+    variable, uses_x64 = os.environ.get("JAX_ENABLE_X64"), jax.enable_x64.get_global()
     yield
-    if before is None:
+    jax.config.update("jax_enable_x64", uses_x64)
+    if variable is None:
         os.environ.pop("JAX_ENABLE_X64", None)
 
 

@@ -138,6 +138,17 @@ def test_a_long_run_reads_each_value_once(target):
     assert len(regions) == math.ceil(4000 / chunks[1]) * 200 // chunks[2]
 
 
+def test_chains_that_share_their_chunks_are_read_together(target):
+    x = np.random.default_rng(0).normal(size=(40, 100, 200))
+    stored = store_arrays(target, {"x": x}, lockstep=True, memory_budget="4MiB")
+    assert view_of(stored).variables("posterior")["x"].chunks[0] == 40
+    regions = []
+    trace = tracekit.open(target, spy_sink(read=lambda array, region: regions.append(region)))
+    table = tracekit.summary(trace, memory_budget="10MiB")
+    np.testing.assert_allclose(table["ess_bulk"], Batch(x.transpose(2, 0, 1).copy()).ess_bulk())
+    assert {region[0] for region in regions if len(region) == 3} == {slice(0, 40)}
+
+
 def test_a_batch_needs_no_more_copies_than_are_planned_for():
     values = np.random.default_rng(0).integers(9, size=(1, 4, 20_001)).astype(float)
     tracemalloc.start()

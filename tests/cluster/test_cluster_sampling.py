@@ -81,7 +81,8 @@ def test_the_chains_of_a_killed_worker_continue_elsewhere(client, alone, place):
 
 
 @pytest.mark.slow
-def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(client, alone, target):
+def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(own_client, alone, target):
+    client = own_client
     (address, pid), frozen = next(iter(pids(client).items())), []
 
     async def give_up(dask_scheduler):
@@ -97,7 +98,6 @@ def test_a_worker_that_is_wrongly_thought_dead_damages_nothing(client, alone, ta
         before = snapshot(target)
         os.kill(pid, signal.SIGCONT)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
-        client.cluster.scale(len(client.cluster.workers) + 1)
     finally:
         if os.path.exists(f"/proc/{pid}"):
             os.kill(pid, signal.SIGCONT)

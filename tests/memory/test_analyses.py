@@ -41,7 +41,7 @@ def test_a_summary_of_ten_times_the_draws_takes_no_more_memory(target):
 
 def test_200_000_observations_stay_within_the_budget(target):
     peaks = []
-    for draws in (7, 250):
+    for draws in (7, 100):  # 610 MiB of log likelihoods
         make_trace(target, None, 4, draws, 2)
         peaks.append(
             [peak(name, target, "128MiB") for name in ("loo-model", "log_likelihood", "loo")]

@@ -119,8 +119,9 @@ def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikeli
 
     def strips(region: Region) -> Iterator[np.ndarray]:
         draw_bytes = region_size(region) * draws.dtype.itemsize
-        for chain, span in draws.strips(strip_bytes // draw_bytes):
-            yield draws.read(range(chain, chain + 1), span, region)[0]
+        for chain in range(draws.chains):
+            for span in draws.spans(strip_bytes // draw_bytes):
+                yield draws.read(range(chain, chain + 1), span, region)[0]
 
     dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
     coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}

@@ -22,6 +22,9 @@ _MAX_SCRATCH_BYTES = 4096 * MIB
 _SCRATCH_SHARE = 4  # The temporary file takes at most this fraction of the free disk space.
 _STRIP_SHARE = 4  # Transposing reads this fraction of a slab at a time, as it makes copies.
 
+_Strip = tuple[range, range]
+"""Some chains, and some of their draws."""
+
 
 def read_slabs(
     draws: Draws, within: Region, slab_bytes: int
@@ -40,12 +43,16 @@ def read_slabs(
             if len(positions) <= width or scratch is None:
                 yield positions, draws.read(range(draws.chains), range(draws.count), region)
                 continue
-            _transpose_into(scratch, draws, region, width=width, slab_bytes=slab_bytes)
+            strips = _strips(draws, len(positions), slab_bytes)
+            _transpose_into(scratch, draws, region, strips, width)
             scratch.seek(0)
             for first in range(0, len(positions), width):
                 part = positions[first : first + width]
                 values = np.empty((draws.chains, draws.count, len(part)), draws.dtype)
-                scratch.readinto(values.data)
+                for chains, span in strips:
+                    place = values[chains.start : chains.stop, span.start : span.stop]
+                    stored = np.frombuffer(scratch.read(place.nbytes), draws.dtype)
+                    place[...] = stored.reshape(place.shape)
                 yield part, values
 
 
@@ -67,17 +74,24 @@ def _open_scratch(stack: contextlib.ExitStack) -> tuple[io.BufferedRandom | None
     return file, min(free // _SCRATCH_SHARE, _MAX_SCRATCH_BYTES)
 
 
+def _strips(draws: Draws, size: int, slab_bytes: int) -> list[_Strip]:
+    """Cover all draws of `size` parameters. Chains that share their chunks are read together."""
+    chains, together = range(draws.chains), min(draws.chunks[0], draws.chains)
+    height = slab_bytes // _STRIP_SHARE // (together * size * draws.dtype.itemsize)
+    spans = draws.spans(max(height, draws.chunks[1]))
+    return [(chains[at : at + together], span) for at in chains[::together] for span in spans]
+
+
 def _transpose_into(
-    scratch: io.BufferedRandom, draws: Draws, region: Region, *, width: int, slab_bytes: int
+    scratch: io.BufferedRandom, draws: Draws, region: Region, strips: list[_Strip], width: int
 ) -> None:
-    """Write a region's values to the file as one slab after another, each of `width` parameters."""
-    size, itemsize = region_size(region), draws.dtype.itemsize
-    height = max(slab_bytes // _STRIP_SHARE // (size * itemsize), draws.chunks[1])
-    for chain, span in draws.strips(height):
-        (strip,) = draws.read(range(chain, chain + 1), span, region)
-        for first in range(0, size, width):
-            part = np.ascontiguousarray(strip[:, first : first + width])
-            row = chain * draws.count + span.start
-            scratch.seek(first * draws.series_bytes + row * part.shape[1] * itemsize)
+    """Write a region as slabs of `width` parameters. Each holds one strip after another."""
+    rows = 0
+    for chains, span in strips:
+        strip = draws.read(chains, span, region)
+        for first in range(0, region_size(region), width):
+            part = np.ascontiguousarray(strip[..., first : first + width])
+            scratch.seek(first * draws.series_bytes + rows * part.shape[2] * part.itemsize)
             scratch.write(part.data)
+        rows += len(chains) * len(span)
         del strip, part

@@ -1,7 +1,7 @@
 """One variable's draws in a view of a trace, read as plain arrays."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -107,14 +107,12 @@ class Draws:
         )
         return lengths or (0,)
 
-    def strips(self, max_draws: int) -> Iterator[tuple[int, range]]:
-        """Yield (chain, draws) to cover every draw, in ranges that end with chunks if they can."""
+    def spans(self, max_draws: int) -> list[range]:
+        """Split a chain's draws into ranges, which end with chunks if they can."""
         whole_chunks = max_draws - max_draws % self.chunks[1]
         height = max(whole_chunks or max_draws, 1)
-        offset = self.ranges[0].draws.start % height
-        for chain in range(self.chains):
-            for start in range(-offset, self.count, height):
-                yield chain, range(max(start, 0), min(start + height, self.count))
+        starts = range(-(self.ranges[0].draws.start % height), self.count, height)
+        return [range(max(start, 0), min(start + height, self.count)) for start in starts]
 
 
 def _as_range(positions: np.ndarray) -> Positions:
