@@ -5,10 +5,13 @@ import pickle
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
 from clusters import Y, model
+from numpyro.infer import BarkerMH
 
 import tracekit
 from support import assert_same_bits, spy_sink, store_arrays
@@ -107,3 +110,17 @@ def test_a_cluster_computes_with_a_traces_dask_arrays(client, target):
     np.testing.assert_allclose(
         client.compute(mean.data).result(), trace.posterior["wide"].mean(["chain", "draw"])
     )
+
+
+@pytest.mark.slow
+def test_workers_multiply_at_the_precision_that_the_client_chose(client, target):
+    def model():
+        assert jax.default_matmul_precision.value == "bfloat16"
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=0.0)
+
+    options = {"client": client, "progress": False}
+    with jax.default_matmul_precision("bfloat16"):
+        trace = tracekit.sample(BarkerMH(model), target, warmup=0, draws=2, chains=2, **options)
+        tracekit.log_likelihood(trace, model, **options)
+    assert trace.settings["matmul_precision"] == "bfloat16"
+    assert trace.log_likelihood["y"].shape == (2, 2)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tracekit
 from fake_sampler import Fake, FakeSampler, run
 from tracekit.budget import MIB
+from tracekit.cli import main
 from tracekit.format.run_record import ChainProgress
 from tracekit.run.status import MAX_ROWS, ChainTable
 
@@ -39,6 +40,19 @@ def test_healthy_superchains_of_four_draws_get_a_verdict_and_no_warning(target, 
     said = capsys.readouterr().err
     assert "Checked nested R-hat across 8 superchains" in said
     assert "Warning" not in said
+
+
+def test_the_summary_of_short_superchains_goes_by_nested_r_hat(tmp_path, capsys):
+    options = {"chains": 64, "group_size": 64, "superchains": 2, "warmup": 10, "draws": 4}
+    trace = run(tmp_path / "agree.zarr", **options)
+    assert tracekit.summary(trace)["r_hat"].min() > 1.1
+    assert "r_hat_nested" not in tracekit.summary(trace.select_chains(range(32)))
+    assert main(["summary", str(tmp_path / "agree.zarr")]) == 0
+    assert "do not agree" not in capsys.readouterr().out
+    with pytest.warns(tracekit.TracekitWarning, match="superchains disagree"):
+        run(tmp_path / "apart.zarr", Fake(means=(10,) * 32 + (-10,) * 32), **options)
+    assert main(["summary", str(tmp_path / "apart.zarr")]) == 0
+    assert "Nested R-hat is above" in capsys.readouterr().out
 
 
 def test_a_budget_that_leaves_devices_idle_is_warned_of_with_one_that_does_not(tmp_path):

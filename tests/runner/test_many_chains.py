@@ -11,7 +11,7 @@ import pytest
 import tracekit
 from interruptions import assert_same_run, run_to_the_end, stop_at
 from support import assert_same_bits
-from tracekit.samplers import devices
+from tracekit.samplers import devices, jax_sampler
 from tracekit.samplers.jax_sampler import JaxSampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* transitions after warmup|Stopped by")
@@ -92,6 +92,15 @@ def test_after_running_out_of_memory_a_group_is_computed_in_parts(unbroken, targ
     assert (calls[-1], trace.settings["group_size"], trace.status) == (4, 8, "complete")
     first, expected = (each.posterior["effect"][:, :2] for each in (trace, unbroken))
     np.testing.assert_allclose(first, expected, atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_group_size_that_the_user_gave_is_kept_on_a_small_device(target, monkeypatch):
+    monkeypatch.setattr(jax_sampler, "free_memory", lambda _: 1000)
+    with pytest.warns(tracekit.TracekitWarning, match=r"computing \d of a group's 8 chains"):
+        trace = run(target, group_size=8, adaptation="stan", draws=4, warmup=4)
+    assert trace.settings["group_size"] == 8
+    assert len(np.unique(trace.posterior["scale"][:, -1])) == 8
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
 
+    from tracekit.read.trace import Trace
+
 # These are the limits that Vehtari et al. (2021) recommend.
 MAX_R_HAT = 1.01
 MIN_ESS = 400
@@ -33,7 +35,7 @@ def formatted(table: "pd.DataFrame") -> list[list[str]]:
     return [[label, *map(format, values, formats)] for label, values in rows]
 
 
-def convergence_problems(table: "pd.DataFrame") -> list[str]:
+def convergence_problems(table: "pd.DataFrame", trace: "Trace") -> list[str]:
     """Return a sentence for each kind of problem that the table shows."""
     moving, total = table[table["sd"] != 0], f"of {len(table):,} parameters"
     ess = moving[["ess_bulk", "ess_tail"]].min(axis=1)
@@ -42,10 +44,11 @@ def convergence_problems(table: "pd.DataFrame") -> list[str]:
         problems.append("Every parameter is constant: no chain has moved.")
     if count := int((~np.isfinite(table["mean"])).sum()):
         problems.append(f"Draws are NaN or infinite for {count:,} {total}.")
-    if count := int((moving["r_hat"] > MAX_R_HAT).sum()):
+    name, r_hat, limit = _decisive_r_hat(moving, trace)
+    if count := int((r_hat > limit).sum()):
         problems.append(
-            f"R-hat is above {MAX_R_HAT} for {count:,} {total}, up to "
-            f"{moving['r_hat'].max():.3f}: the chains do not agree yet."
+            f"{name} is above {limit:.3g} for {count:,} {total}, up to "
+            f"{r_hat.max():.3f}: the chains do not agree yet."
         )
     if count := int((ess < MIN_ESS).sum()):
         problems.append(
@@ -57,3 +60,14 @@ def convergence_problems(table: "pd.DataFrame") -> list[str]:
             "R-hat needs at least two chains of four draws, so convergence is unchecked."
         )
     return problems
+
+
+def _decisive_r_hat(table: "pd.DataFrame", trace: "Trace") -> tuple[str, "pd.Series[float]", float]:
+    """Return the R-hat to go by: its name, values and limit. Short chains inflate the plain one."""
+    from tracekit.diagnostics.comparison import MIN_ITERATIONS
+    from tracekit.diagnostics.superchains import count_superchains, nested_r_hat_limit
+
+    if (count := count_superchains(trace)) and trace.draws < MIN_ITERATIONS:
+        limit = nested_r_hat_limit(trace.chains, count, len(table))
+        return "Nested R-hat", table["r_hat_nested"], limit
+    return "R-hat", table["r_hat"], MAX_R_HAT

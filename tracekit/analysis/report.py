@@ -81,7 +81,7 @@ def _page_contents(
         "name": str(view.source.target).rstrip("/").rpartition("/")[2],
         "size": f"{plural(trace.chains, 'chain')} of {plural(trace.draws, 'draw')}; "
         f"{plural(len(table), 'parameter')}; {status}.",
-        "problems": odd_chains + findings.convergence_problems(table) + sampler_problems,
+        "problems": odd_chains + findings.convergence_problems(table, trace) + sampler_problems,
         "passed": [
             f"Every parameter has R-hat of at most {findings.MAX_R_HAT} and ESS of at least "
             f"{findings.MIN_ESS}.",

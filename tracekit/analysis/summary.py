@@ -45,7 +45,7 @@ def summary(
         var_names: The variables to summarise. "~name" leaves one out.
         ci_prob, ci_kind: The credible interval: "eti" has equal tails, and "hdi" is the shortest.
         superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
-            chains, or each chain's group.
+            chains, or each chain's group. By default they are those of the run, if it has any.
         client: A Dask client. Its workers then do the work, each within the budget.
     """
     table, problems = summarise(
@@ -83,11 +83,14 @@ def summarise(
     from tracekit.diagnostics.agreement import Disagreement, measure_disagreement
     from tracekit.diagnostics.comparison import ChainComparison, is_long_enough
     from tracekit.diagnostics.series import MIN_DRAWS, Batch
+    from tracekit.diagnostics.superchains import count_superchains
 
     view, budget = view_of(trace), Budget.parse(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
+    if superchains is None:
+        superchains = count_superchains(trace) or None
     chain_groups = _parse_superchains(superchains, trace.chains)
     variables = view.real_variables(group, var_names)
     for name in view.variables(group, var_names):

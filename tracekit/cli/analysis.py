@@ -78,7 +78,7 @@ def summary(
     part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
     size = plural(trace.chains, "chain"), plural(view_of(trace).common_draws(group), "draw")
     print(f"\n{part}{len(table):,} rows, from {' of '.join(size)} ({trace.status}).")
-    for line in findings.convergence_problems(table) + odd_chains:
+    for line in findings.convergence_problems(table, trace) + odd_chains:
         print(line)
     if output:
         print(f"Wrote all rows to {printable(output)}.")

@@ -22,8 +22,10 @@ from tracekit.read.trace import Trace, view_of
 
 def count_superchains(trace: Trace) -> int:
     """Return how many superchains a run has, or 0 if nested R-hat cannot judge it."""
-    count = int(view_of(trace).manifest.run.get("superchains", trace.chains))
-    return count if count < trace.chains and trace.draws >= MIN_DRAWS else 0
+    view = view_of(trace)
+    count, chains = (int(view.manifest.run.get(key, 0)) for key in ("superchains", "chains"))
+    has_all_chains = list(view.stored_chains) == list(range(chains))
+    return count if has_all_chains and count < chains and trace.draws >= MIN_DRAWS else 0
 
 
 def nested_r_hat_limit(chains: int, superchains: int, parameters: int) -> float:
