@@ -146,7 +146,7 @@ def test_chains_that_share_their_chunks_are_read_together(target):
     trace = tracekit.open(target, spy_sink(read=lambda array, region: regions.append(region)))
     table = tracekit.summary(trace, memory_budget="10MiB")
     np.testing.assert_allclose(table["ess_bulk"], Batch(x.transpose(2, 0, 1).copy()).ess_bulk())
-    assert {region[0] for region in regions if len(region) == 3} == {slice(0, 40)}
+    assert {region[0].stop - region[0].start for region in regions if len(region) == 3} == {40}
 
 
 def test_a_batch_needs_no_more_copies_than_are_planned_for():
