@@ -112,7 +112,7 @@ def calibration(model, fits):
 
     def fit(chain):
         call = Call((data[chain],), {})
-        first = kernel.start(seed_words(0), chain, {}, call)
+        first = kernel.start(seed_words(0), chain, {}, None, call)
         length = WARMUP + (RANKS - 1) * THINNING
         _, path = jax.lax.scan(lambda s, _: (kernel.step(s, call), s.z), first, length=length)
         kept = jax.tree.map(lambda series: series[WARMUP::THINNING], path)

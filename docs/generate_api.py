@@ -32,12 +32,12 @@ SECTIONS = [
         "tracekit",
         "sample LogDensity pymc_backend",
     ),
-    ("Reading a trace", "See [Traces](traces.md).", "tracekit", "open Trace"),
+    ("Reading a trace", "See [Traces](traces.md).", "tracekit", "open concat Trace"),
     (
         "Analysing a trace",
         "See [Analysis](analysis.md).",
         "tracekit",
-        "summary report log_likelihood posterior_predictive loo",
+        "summary report log_likelihood posterior_predictive loo prior_predictive log_prior export",
     ),
     (
         "Copying and checking a trace",

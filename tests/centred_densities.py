@@ -49,7 +49,7 @@ def both_ways(centred, position, centrings):
 
     written, sites = unravel(as_written(flat)), centred.place(position, centrings)
     log_jacobian = jnp.linalg.slogdet(jax.jacfwd(as_written)(flat))[1]
-    first, scores = centred.first_centrings(written, jax.tree.map(jnp.cos, written))
+    first, scores = centred.first_centrings(written, jax.tree.map(jnp.cos, written), {})
     rescored = {name: rescore(site, first[name])[0] for name, site in sites.items()}
     return {
         "density": (

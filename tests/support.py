@@ -172,13 +172,14 @@ def snapshot(folder):
 
 
 def store_arrays(target, posterior, coords=None, dims=None, attrs=None, **options):
-    """Store arrays that lead with (chain, draw) as a trace. Other groups go in `groups`."""
+    """Store arrays that lead with (chain, draw) as a trace. `groups` and `constants` add more."""
     groups = {"posterior": posterior, **options.pop("groups", {})}
     variables = [
         tracekit.Variable(name, v.shape[2:], v.dtype, (dims or {}).get(name), group)
         for group, values in groups.items()
         for name, v in values.items()
     ]
+    variables += [tracekit.Variable(n, value=v) for n, v in options.pop("constants", {}).items()]
     chains, count = next(iter(posterior.values())).shape[:2]
     plan = tracekit.Schema(
         chains=chains, draws=count, variables=variables, coords=coords, attrs=attrs

@@ -3,7 +3,13 @@
 import importlib
 import typing
 
-from tracekit.analysis.derived import log_likelihood, posterior_predictive
+from tracekit.analysis.derived import (
+    log_likelihood,
+    log_prior,
+    posterior_predictive,
+    prior_predictive,
+)
+from tracekit.analysis.export import export
 from tracekit.analysis.loo import loo
 from tracekit.analysis.report import report
 from tracekit.analysis.summary import summary
@@ -32,7 +38,7 @@ from tracekit.protocol import (
     TraceSink,
     hookimpl,
 )
-from tracekit.read.opening import open
+from tracekit.read.opening import concat, open
 from tracekit.read.trace import Trace
 from tracekit.registry import sinks
 from tracekit.run.api import sample
@@ -72,13 +78,17 @@ __all__ = [
     "TracekitError",
     "TracekitWarning",
     "Variable",
+    "concat",
     "convert",
+    "export",
     "hookimpl",
     "log_likelihood",
+    "log_prior",
     "loo",
     "note_progress",
     "open",
     "posterior_predictive",
+    "prior_predictive",
     "pymc_backend",
     "report",
     "sample",

@@ -76,6 +76,10 @@ class MissingGroupError(TracekitError, KeyError, AttributeError):
         return Exception.__str__(self)  # KeyError would put the message in quotes
 
 
+class MissingVariableError(MissingGroupError):
+    """A group lacks a variable that the run did not store."""
+
+
 class TracekitWarning(UserWarning):
     """The call could continue, but something about it or its result should be checked."""
 

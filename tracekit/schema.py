@@ -85,7 +85,11 @@ class Variable:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Schema:
-    """A description of a whole trace. `draws` and `warmup` count what is stored for each chain."""
+    """A description of a whole trace. `draws` and `warmup` count what is stored for each chain.
+
+    `unstored` are variables of the posterior that can be computed from the others. Only the labels
+    of their dimensions are stored.
+    """
 
     chains: int
     draws: int
@@ -93,6 +97,7 @@ class Schema:
     warmup: int = 0
     coords: Mapping[str, object] | None = None
     attrs: Mapping[str, object] | None = None
+    unstored: Sequence[Variable] = ()
 
     _labels: dict[str, dict[str, "Labels"]] = field(init=False, repr=False)
     _tagged_attrs: dict[str, object] = field(init=False, repr=False)
@@ -139,7 +144,7 @@ def dim_labels(schema: Schema, dim: str) -> Mapping[str, "Labels"]:
 def dim_sizes(schema: Schema, group: str) -> dict[str, int]:
     """Return the length of each dimension of a group's variables, apart from chain and draw."""
     found: dict[str, tuple[int, str]] = {}
-    for variable in (v for v in schema.variables if v.group == group):
+    for variable in (v for v in (*schema.variables, *schema.unstored) if v.group == group):
         for dim, size in zip(variable.dims, variable.shape, strict=True):
             known, owner = found.setdefault(dim, (size, variable.name))
             if known != size:
@@ -147,7 +152,8 @@ def dim_sizes(schema: Schema, group: str) -> dict[str, int]:
                     f"The dimension {dim!r} has length {known} in {owner!r} but {size} in "
                     f"{variable.name!r}. Give one of them another name in dims."
                 )
-    return {dim: size for dim, (size, _) in found.items()}
+    used = {dim for v in schema.variables if v.group == group for dim in v.dims}
+    return {dim: n for dim, (n, _) in found.items() if dim in used or dim_labels(schema, dim)}
 
 
 def _checked_dtype(name: str, dtype: DTypeLike) -> np.dtype:
@@ -193,7 +199,7 @@ def _encode_coords(schema: Schema) -> dict[str, dict[str, "Labels"]]:
     coords = mapping("coords", schema.coords)
     if "draw" in coords:
         raise InputError("Draws are always numbered from 0. Leave 'draw' out of coords.")
-    used = {"chain", *(dim for variable in schema.variables for dim in variable.dims)}
+    used = {"chain", *(dim for v in (*schema.variables, *schema.unstored) for dim in v.dims)}
     if not used & coords.keys():
         return {}
     from tracekit.format.coords import encode_coord  # pandas is slow to import

@@ -124,3 +124,21 @@ def test_workers_multiply_at_the_precision_that_the_client_chose(client, target)
         tracekit.log_likelihood(trace, model, **options)
     assert trace.settings["matmul_precision"] == "bfloat16"
     assert trace.log_likelihood["y"].shape == (2, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trace", ["disk"], indirect=True)
+def test_workers_compute_a_views_variables(client, trace):
+    def with_total():
+        x = numpyro.sample("x", dist.Normal().expand([40]))
+        numpyro.deterministic("total", x.sum())
+
+    view = tracekit.concat([trace.select_chains([chain]) for chain in (2, 0)]).select("x")
+    view = view.with_model(with_total).derive(lambda p: {"share": p["x"] / p["total"]})
+    for kind in ("all", "moments"):
+        trace.roles.clear()
+        found = tracekit.summary(view, kind=kind, client=client)
+        assert "draws" not in trace.roles
+        pd.testing.assert_frame_equal(found, tracekit.summary(view, kind=kind))
+    share = view.to_datatree(chunks={})["posterior"]["share"]
+    np.testing.assert_allclose(client.compute(share.data).result().sum(axis=-1), 1)

@@ -43,7 +43,8 @@ def shards_in(folder):
 
 
 def planned_shards(trace):
-    return sum(map(shard_count, view_of(trace).manifest.layout.arrays))
+    (store,) = view_of(trace).source.stores
+    return sum(map(shard_count, store.manifest.layout.arrays))
 
 
 def together(chains, start, stop, width=3):

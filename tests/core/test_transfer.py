@@ -65,8 +65,8 @@ def test_convert_never_harms_its_source_or_another_trace(target):
             tracekit.convert(target, place, overwrite=True)
     with pytest.raises(tracekit.TargetError, match="already holds"):
         tracekit.convert(target, other)
-    with pytest.raises(tracekit.InputError, match="not a view"):
-        tracekit.convert(trace.split_warmup(3), other, overwrite=True)
+    with pytest.raises(tracekit.InputError, match="is the source"):
+        tracekit.convert(trace.split_warmup(3), target, overwrite=True)
     assert snapshot(target.parent) == before
 
 

@@ -111,7 +111,7 @@ def test_sample_refuses_to_resume_over_a_missing_shard(target):
 
     options = {"draws": 10**6, "warmup": 10, "chains": 2, "resume": True}
     tracekit.sample(model, target, **options, commit_interval=0, callback=lambda t: t.draws > 0)
-    height = view_of(tracekit.open(target)).variables("posterior")["x"].ranges[0].array.shards[1]
+    height = view_of(tracekit.open(target)).variables("posterior")["x"].array.shards[1]
     last = (tracekit.open(target).chain_draws[1] - 1) // height
     (target / f"posterior/x/c.1.{last}").unlink()
     with pytest.raises(FormatError, match="'x' of posterior, chains 1 to 1, draws"):

@@ -1,6 +1,7 @@
 """What the analyses share: their executor and budget, and a pass over every parameter's draws."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -45,16 +46,18 @@ def analysis_context(
 ) -> Iterator[AnalysisContext]:
     """Yield the context for one analysis, after checking that any workers can read the trace."""
 
+    stores = view_of(trace).source.stores
+
     def check_visible(_: TaskContext) -> None:
-        source = view_of(trace).source
-        try:
-            with trace:
-                source.check_unchanged()
-        except TargetError as error:
-            raise TargetError(
-                f"A worker cannot see the trace at {source.target}. Keep it on a file system "
-                "that every machine mounts at the same path, or in a bucket."
-            ) from error
+        for store in stores:
+            try:
+                with contextlib.closing(store):
+                    store.check_unchanged()
+            except TargetError as error:
+                raise TargetError(
+                    f"A worker cannot see the trace at {store.target}. Keep it on a file system "
+                    "that every machine mounts at the same path, or in a bucket."
+                ) from error
 
     with executor_for(client) as executor:
         if executor.is_remote:
@@ -78,22 +81,56 @@ def map_parameters(
     budget = context.budget.free
     plan_batches(variables, budget)  # Refuse a budget that is too small before any task starts.
 
-    def make_task(regions: list["VariableRegion"]) -> Task[Iterator[tuple[str, np.ndarray, T]]]:
-        own = {name: variables[name] for name, _ in regions}
+    def of_regions(
+        own: Mapping[str, Draws], regions: list["VariableRegion"], caller: TaskContext
+    ) -> Iterator[tuple[str, np.ndarray, T]]:
+        plan = plan_batches(own, budget)  # for the cores that this worker has
+        for name, positions, result in each_batch(own, function, plan, regions):
+            yield name, positions, result
+            caller.advance(len(positions) * own[name].series_bytes)
 
-        def task(caller: TaskContext) -> Iterator[tuple[str, np.ndarray, T]]:
-            plan = plan_batches(own, budget)  # for the cores that this worker has
-            for name, positions, result in each_batch(own, function, plan, regions):
-                yield name, positions, result
-                caller.advance(len(positions) * own[name].series_bytes)
+    return _map_regions(variables, of_regions, context, label)
 
-        return task
+
+def map_moments(
+    variables: Mapping[str, Draws], context: AnalysisContext
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Like `map_parameters`, with the results of `moments`. No series is held whole."""
+    from tracekit.diagnostics.moments import moments, plan_moments
+    from tracekit.diagnostics.slabs import flat_positions
+
+    plans = {name: plan_moments(draws, context.budget) for name, draws in variables.items()}
+
+    def of_regions(
+        own: Mapping[str, Draws], regions: list["VariableRegion"], caller: TaskContext
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        for name, within in regions:
+            draws, plan = own[name], plans[name]
+            for region in split_along_chunks(
+                within, draws.shape, draws.chunks[2:], plan.parameters
+            ):
+                found = moments(draws, region, plan, caller.advance)
+                yield name, flat_positions(region, draws.shape), found
+
+    return _map_regions(variables, of_regions, context, "Summarising")
+
+
+def _map_regions(
+    variables: Mapping[str, Draws],
+    function: Callable[[Mapping[str, Draws], list["VariableRegion"], TaskContext], Iterator[T]],
+    context: AnalysisContext,
+    label: str,
+) -> Iterator[T]:
+    """Share all parameters between tasks, and yield what a function yields for each task's own."""
+
+    def make_task(regions: list["VariableRegion"]) -> Task[Iterator[T]]:
+        return functools.partial(function, {name: variables[name] for name, _ in regions}, regions)
 
     parts = _split_into_tasks(variables, context.executor.worker_count())
     total = sum(draws.size * draws.series_bytes for draws in variables.values())
     with byte_progress(label, total, context.progress) as advance:
-        for _, batches in context.executor.map(parts, make_task, advance):
-            yield from batches
+        for _, results in context.executor.map(parts, make_task, advance):
+            yield from results
 
 
 def split_along_chunks(

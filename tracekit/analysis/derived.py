@@ -1,4 +1,4 @@
-"""Running a model at a trace's draws, and storing its log likelihood or predictions as a group."""
+"""Running a model at a trace's draws, and storing its log densities or predictions as a group."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,10 +10,12 @@ from tracekit.analysis.context import AnalysisContext, analysis_context
 from tracekit.budget import Budget
 from tracekit.errors import InputError
 from tracekit.executors.interface import TaskContext
-from tracekit.format.chunks import WritePattern, plan_writes, smallest_budget
+from tracekit.format.chunks import WritePattern, WritePlan, plan_writes, smallest_budget
+from tracekit.format.manifest import Manifest
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
 from tracekit.read.opening import as_trace
+from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, move_to_commit, view_of
 from tracekit.schema import Schema, Variable
 from tracekit.target import Location
@@ -64,6 +66,34 @@ def log_likelihood(
 
 
 @preserve_interrupts()
+def log_prior(
+    trace: Trace | Location,
+    model: object,
+    model_args: Sequence[object] = (),
+    model_kwargs: Mapping[str, object] | None = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    memory_budget: int | str = "256MiB",
+    progress: bool = True,
+    client: "Client | None" = None,
+) -> Trace:
+    """Store each latent site's log prior density at every draw, and return the trace.
+
+    ArviZ's analysis of prior sensitivity takes this group, `log_prior`, with the log likelihood.
+
+    Args:
+        var_names: The latent sites to store. The default is all of them.
+        client: A Dask client. Its workers then compute and store the values.
+    """
+    names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
+    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
+    with analysis_context(trace := as_trace(trace), budget, progress, client) as context:
+        return _store_group(
+            trace, "log_prior", call, lambda replay: replay.log_prior(names, budget.total), context
+        )
+
+
+@preserve_interrupts()
 def posterior_predictive(
     trace: Trace | Location,
     model: object,
@@ -95,10 +125,59 @@ def posterior_predictive(
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."
         )
-    with analysis_context(trace := as_trace(trace), budget, progress, client) as context:
-        return _store_group(
-            trace, group, call, lambda replay: replay.predictive(names, budget.total, seed), context
-        )
+    trace = as_trace(trace)
+    stores = [store.manifest.id for store in view_of(trace).source.stores]
+
+    def compile_program(replay: "Replay") -> "ReplayProgram":
+        # Each of several joined traces numbers its chains from 0, so they cannot share a seed.
+        own_seed = (seed + stores.index(view_of(replay.trace).manifest.id)) % 2**64
+        return replay.predictive(names, budget.total, own_seed)
+
+    with analysis_context(trace, budget, progress, client) as context:
+        return _store_group(trace, group, call, compile_program, context)
+
+
+@preserve_interrupts()
+def prior_predictive(
+    trace: Trace | Location,
+    model: object,
+    model_args: Sequence[object] = (),
+    model_kwargs: Mapping[str, object] | None = None,
+    draws: int = 1000,
+    seed: int = 0,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    memory_budget: int | str = "256MiB",
+    progress: bool = True,
+) -> Trace:
+    """Store one chain of draws from the model's prior, and return the trace.
+
+    The observed sites go to the group `prior_predictive`, and all others to `prior`. The two
+    appear whole or not at all, and replace earlier ones only once they are whole.
+
+    Args:
+        model_args, model_kwargs: The data. Sites with `obs=` are drawn afresh too.
+        var_names: The sites to store. The default is all of them, deterministics included.
+    """
+    names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
+    draws, seed = whole_number("draws", draws, 1, 2**31), whole_number("seed", seed, 0, 2**64 - 1)
+    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
+    store = view_of(trace := as_trace(trace)).source.stores[0]
+    with adding_to(store) as addition, call.replaying(Trace(addition.source), draws) as replay:
+        program = replay.predictive(names, budget.total, seed)
+        outline = program.outline()
+        first_group = outline.variables[0].group  # A schema must have a "posterior".
+        variables = [
+            Variable(v.name, v.shape, v.dtype, v.dims, None if v.group == first_group else v.group)
+            for v in outline.variables
+        ]
+        schema = Schema(chains=1, draws=draws, variables=variables, coords=outline.coords)
+        plan = _plan_writes(schema, outline, budget)
+        with byte_progress("Drawing from the prior", schema.nbytes, progress) as advance:
+            group_names = {"posterior": first_group}
+            manifest = addition.add_prior(schema, group_names, plan, program.of_chains, advance)
+    move_to_commit(trace, manifest)
+    return trace
 
 
 def _store_group(
@@ -108,9 +187,22 @@ def _store_group(
     compile_program: Callable[["Replay"], "ReplayProgram"],
     context: AnalysisContext,
 ) -> Trace:
-    """Run a program at every draw of the latest commit, and add its results to the trace."""
+    """Add a program's results to each store behind a trace, for all its chains and draws."""
     if Variable("x", group=group).group in _GROUPS_OF_THE_RUN:  # `Variable` checks the name.
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
+    for store in {store.manifest.id: store for store in view_of(trace).source.stores}.values():
+        move_to_commit(trace, _add_to(store, group, call, compile_program, context))
+    return trace
+
+
+def _add_to(
+    source: StoredSource,
+    group: str,
+    call: ModelCall,
+    compile_program: Callable[["Replay"], "ReplayProgram"],
+    context: AnalysisContext,
+) -> Manifest:
+    """Run a program at every draw of a store's latest commit, and add its results as a group."""
 
     @contextlib.contextmanager
     def open_program() -> Iterator["ReplayProgram"]:
@@ -125,7 +217,7 @@ def _store_group(
         with open_in_task() as program:
             yield from program.of_chains(chains, advance)
 
-    executor, source = context.executor, view_of(trace).source
+    executor = context.executor
     with adding_to(source) as addition:
         latest = Trace(addition.source)
         if not any(counts := latest.chain_draws):
@@ -140,12 +232,10 @@ def _store_group(
                 variables=outline.variables,
                 coords={**outline.coords, **call.coords},
             )
-            budget = context.budget.reserve(outline.host_bytes, "computing a draw")
-            budget.reserve(smallest_budget(schema, WritePattern(1)), "storing it").check()
-            plan = plan_writes(schema, budget.free, WritePattern(1))
+            plan = _plan_writes(schema, outline, context.budget)
             total = sum(counts) * sum(variable.nbytes for variable in outline.variables)
             with byte_progress(f"Storing {group}", total, context.progress) as advance:
-                manifest = addition.add(
+                return addition.add(
                     group,
                     schema,
                     plan,
@@ -154,5 +244,10 @@ def _store_group(
                     executor=executor,
                     advance=advance,
                 )
-    move_to_commit(trace, manifest)
-    return trace
+
+
+def _plan_writes(schema: Schema, outline: "GroupOutline", budget: Budget) -> WritePlan:
+    """Share the budget between computing and storing, or raise a `BudgetError`."""
+    budget = budget.reserve(outline.host_bytes, "computing a draw")
+    budget.reserve(smallest_budget(schema, WritePattern(1)), "storing it").check()
+    return plan_writes(schema, budget.free, WritePattern(1))

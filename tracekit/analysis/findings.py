@@ -22,7 +22,7 @@ def worst_first(table: "pd.DataFrame") -> np.ndarray:
 
     Rows with NaN come first, and constants last.
     """
-    r_hat, ess = table["r_hat"].to_numpy(), table[["ess_bulk", "ess_tail"]].to_numpy().min(axis=1)
+    r_hat, ess = table["r_hat"].to_numpy(), _smallest_ess(table)
     score = np.fmax((r_hat - 1) / (MAX_R_HAT - 1), MIN_ESS / ess)
     score = np.where(np.isnan(score), np.inf, np.where(table["sd"] == 0, 0, score))
     return np.argsort(-score, kind="stable")
@@ -38,7 +38,7 @@ def formatted(table: "pd.DataFrame") -> list[list[str]]:
 def convergence_problems(table: "pd.DataFrame", trace: "Trace") -> list[str]:
     """Return a sentence for each kind of problem that the table shows."""
     moving, total = table[table["sd"] != 0], f"of {len(table):,} parameters"
-    ess = moving[["ess_bulk", "ess_tail"]].min(axis=1)
+    ess = _smallest_ess(moving)
     problems = []
     if len(table) and not len(moving):
         problems.append("Every parameter is constant: no chain has moved.")
@@ -52,7 +52,7 @@ def convergence_problems(table: "pd.DataFrame", trace: "Trace") -> list[str]:
         )
     if count := int((ess < MIN_ESS).sum()):
         problems.append(
-            f"ESS is below {MIN_ESS} for {count:,} {total}, down to {ess.min():,.0f}: "
+            f"ESS is below {MIN_ESS} for {count:,} {total}, down to {np.nanmin(ess):,.0f}: "
             "estimates of them are noisy."
         )
     if len(moving) and moving["r_hat"].isna().all():
@@ -62,12 +62,20 @@ def convergence_problems(table: "pd.DataFrame", trace: "Trace") -> list[str]:
     return problems
 
 
+def _smallest_ess(table: "pd.DataFrame") -> np.ndarray:
+    """Return each row's smaller ESS or, in a table of moments, the one that its MCSE implies."""
+    if "ess_bulk" in table:
+        return np.asarray(np.fmin(table["ess_bulk"], table["ess_tail"]))
+    return np.asarray((table["sd"] / table["mcse_mean"]) ** 2)
+
+
 def _decisive_r_hat(table: "pd.DataFrame", trace: "Trace") -> tuple[str, "pd.Series[float]", float]:
     """Return the R-hat to go by: its name, values and limit. Short chains inflate the plain one."""
     from tracekit.diagnostics.comparison import MIN_ITERATIONS
     from tracekit.diagnostics.superchains import count_superchains, nested_r_hat_limit
 
-    if (count := count_superchains(trace)) and trace.draws < MIN_ITERATIONS:
+    count = count_superchains(trace)
+    if count and trace.draws < MIN_ITERATIONS and "r_hat_nested" in table:
         limit = nested_r_hat_limit(trace.chains, count, len(table))
         return "Nested R-hat", table["r_hat_nested"], limit
     return "R-hat", table["r_hat"], MAX_R_HAT

@@ -1,18 +1,20 @@
 """The summary table of a trace: means, intervals, effective sample sizes and R-hat."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tracekit.analysis.context import analysis_context, map_parameters
+from tracekit.analysis.context import AnalysisContext, analysis_context, map_moments, map_parameters
 from tracekit.budget import Budget
-from tracekit.errors import InputError, warn
+from tracekit.errors import BudgetError, InputError, warn
+from tracekit.read.draws import Draws
 from tracekit.read.opening import as_trace
 from tracekit.read.trace import Trace, view_of
+from tracekit.schema import is_prior
 from tracekit.target import Location
-from tracekit.validation import real_between, whole_number
+from tracekit.validation import listing, real_between, whole_number
 from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ def summary(
     memory_budget: int | str = "256MiB",
     *,
     group: str = "posterior",
+    kind: str = "all",
     ci_prob: float = 0.89,
     ci_kind: str = "eti",
     superchains: int | Sequence[int] | None = None,
@@ -43,6 +46,8 @@ def summary(
     Args:
         trace: A trace or its location. It may be unfinished.
         var_names: The variables to summarise. "~name" leaves one out.
+        kind: "moments" gives only the mean, the sd, a batch-means `mcse_mean` and plain split
+            R-hat. It ranks nothing, so it is far faster, and its memory is the same for any length.
         ci_prob, ci_kind: The credible interval: "eti" has equal tails, and "hdi" is the shortest.
         superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
             chains, or each chain's group. By default they are those of the run, if it has any.
@@ -53,6 +58,7 @@ def summary(
         var_names,
         memory_budget,
         group=group,
+        kind=kind,
         ci_prob=ci_prob,
         ci_kind=ci_kind,
         superchains=superchains,
@@ -71,6 +77,7 @@ def summarise(
     memory_budget: int | str,
     *,
     group: str = "posterior",
+    kind: str = "all",
     ci_prob: float = 0.89,
     ci_kind: str = "eti",
     superchains: int | Sequence[int] | None = None,
@@ -80,52 +87,118 @@ def summarise(
     """Return the table, and sentences that name the chains which disagree with the others."""
     import pandas as pd
 
-    from tracekit.diagnostics.agreement import Disagreement, measure_disagreement
-    from tracekit.diagnostics.comparison import ChainComparison, is_long_enough
-    from tracekit.diagnostics.series import MIN_DRAWS, Batch
-    from tracekit.diagnostics.superchains import count_superchains
-
     view, budget = view_of(trace), Budget.parse(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
-    if superchains is None:
-        superchains = count_superchains(trace) or None
-    chain_groups = _parse_superchains(superchains, trace.chains)
+    if kind not in ("all", "moments"):
+        raise InputError(f"kind must be 'all' or 'moments', not {kind!r}.")
+    if kind == "moments" and superchains is not None:
+        raise InputError("Nested R-hat is of ranks, so superchains needs kind='all'.")
     variables = view.real_variables(group, var_names)
     for name in view.variables(group, var_names):
         if name not in variables:
             warn(f"{name!r} is complex, so it is left out.")
     view.common_draws(group)  # This raises if a chain has no draws yet.
+    with analysis_context(trace, budget, progress, client) as context:
+        if kind == "moments":
+            table, problems = _moments(trace, variables, context, group)
+        else:
+            interval = _Interval(ci_kind, ci_prob)
+            table, problems = _ranked(trace, variables, context, group, interval, superchains)
+    if trace[group].sizes["chain"] == 1:  # as in ArviZ
+        table.values[table.columns.index("r_hat")] = np.nan
+    labels = [label for name in variables for label in _row_labels(trace[group][name])]
+    return pd.DataFrame(table.values.T, labels, table.columns, copy=False), problems
+
+
+class _Interval(NamedTuple):
+    """The kind of a credible interval, and its probability."""
+
+    kind: str
+    probability: float
+
+
+class _Table:
+    """Statistics as (column, parameter), filled in as they come. The rest stay NaN."""
+
+    def __init__(self, variables: Mapping[str, Draws], columns: Sequence[str]) -> None:
+        sizes = [draws.size for draws in variables.values()]
+        self._first = dict(zip(variables, itertools.accumulate(sizes, initial=0), strict=False))
+        self.columns, self.values = list(columns), np.full((len(columns), sum(sizes)), np.nan)
+
+    def fill(self, name: str, positions: np.ndarray, statistics: np.ndarray) -> None:
+        """Set the leading columns for the parameters at these flat positions of a variable."""
+        self.values[: len(statistics), self._first[name] + positions] = statistics
+
+
+def _ranked(
+    trace: Trace,
+    variables: Mapping[str, Draws],
+    context: AnalysisContext,
+    group: str,
+    interval: _Interval,
+    superchains: int | Sequence[int] | None,
+) -> tuple[_Table, list[str]]:
+    """Return ArviZ's columns, and the problems that comparing the chains shows."""
+    from tracekit.diagnostics.agreement import Disagreement, measure_disagreement
+    from tracekit.diagnostics.comparison import ChainComparison, is_long_enough
+    from tracekit.diagnostics.series import MIN_DRAWS, Batch
+    from tracekit.diagnostics.superchains import count_superchains
+
+    if superchains is None and not is_prior(group):
+        superchains = count_superchains(trace) or None
+    chain_groups = _parse_superchains(superchains, trace[group].sizes["chain"])
     compare = group == "posterior" and is_long_enough(trace)
-    comparison = ChainComparison(trace, variables, budget) if compare else None
-    interval = Batch.equal_tailed_interval if ci_kind == "eti" else Batch.shortest_interval
+    comparison = ChainComparison(trace, variables, context.budget) if compare else None
+    ends_of = Batch.equal_tailed_interval if interval.kind == "eti" else Batch.shortest_interval
 
     def summarise_batch(batch: Batch) -> tuple[np.ndarray, Disagreement | None]:
-        statistics = [batch.mean, batch.sd, *interval(batch, ci_prob)]
-        if batch.draws >= MIN_DRAWS:  # Otherwise the remaining columns stay NaN.
+        statistics = [batch.mean, batch.sd, *ends_of(batch, interval.probability)]
+        if batch.draws >= MIN_DRAWS:
             statistics += [getattr(batch, name)() for name in _DIAGNOSTICS]
             if chain_groups:
                 statistics.append(batch.r_hat_nested(chain_groups))
         disagreement = measure_disagreement(batch) if compare else None
         return np.where(batch.has_nan, np.nan, statistics), disagreement
 
-    ends = [f"{ci_kind}{int(100 * ci_prob)}_{end}" for end in ("lb", "ub")]
-    columns = ["mean", "sd", *ends, *_DIAGNOSTICS, *(["r_hat_nested"] if chain_groups else [])]
-    sizes = [draws.size for draws in variables.values()]
-    first_rows = dict(zip(variables, itertools.accumulate(sizes, initial=0), strict=False))
-    values = np.full((len(columns), sum(sizes)), np.nan)
-    with analysis_context(trace, budget, progress, client) as context:
+    ends = [f"{interval.kind}{int(100 * interval.probability)}_{end}" for end in ("lb", "ub")]
+    nested = ["r_hat_nested"] if chain_groups else []
+    table = _Table(variables, ["mean", "sd", *ends, *_DIAGNOSTICS, *nested])
+    try:
         batches = map_parameters(variables, summarise_batch, context, "Summarising")
-        for name, positions, (statistics, disagreement) in batches:
-            values[: len(statistics), first_rows[name] + positions] = statistics
-            if comparison and disagreement:
-                comparison.add(name, positions, disagreement)
-    if trace.chains == 1:  # as in ArviZ
-        values[columns.index("r_hat")] = np.nan
-    labels = [label for name in variables for label in _row_labels(trace[group][name])]
-    table = pd.DataFrame(values.T, labels, columns, copy=False)
+    except BudgetError as error:
+        raise BudgetError(
+            f"{error} With kind='moments' nothing is ranked.", error.smallest
+        ) from None
+    for name, positions, (statistics, disagreement) in batches:
+        table.fill(name, positions, statistics)
+        if comparison and disagreement:
+            comparison.add(name, positions, disagreement)
     return table, comparison.problems() if comparison else []
+
+
+def _moments(
+    trace: Trace, variables: Mapping[str, Draws], context: AnalysisContext, group: str
+) -> tuple[_Table, list[str]]:
+    """Return the columns that one pass gives, and a warning if R-hat is beyond all chance."""
+    from tracekit.diagnostics.agreement import Limits
+    from tracekit.diagnostics.comparison import count_iterations, is_long_enough
+    from tracekit.diagnostics.moments import COLUMNS
+
+    table, largest = _Table(variables, COLUMNS), dict.fromkeys(variables, 1.0)
+    for name, positions, statistics in map_moments(variables, context):
+        table.fill(name, positions, statistics)
+        largest[name] = np.fmax.reduce(statistics[COLUMNS.index("r_hat")], initial=largest[name])
+    if group != "posterior" or not is_long_enough(trace) or not table.values.size:
+        return table, []
+    limit = Limits(trace.chains, count_iterations(trace), trace.draws, table.values.shape[1]).r_hat
+    if not (failed := [name for name in largest if largest[name] > limit]):
+        return table, []
+    return table, [
+        f"The chains have not converged in {listing(failed)}: split R-hat is up to "
+        f"{max(largest.values()):.3g}. Summarise those with kind='all' to see which are at fault."
+    ]
 
 
 def _row_labels(variable: "xr.DataArray") -> Iterator[str]:

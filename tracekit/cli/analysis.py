@@ -1,4 +1,4 @@
-"""`tracekit summary` and `tracekit report`."""
+"""`tracekit summary`, `tracekit report` and `tracekit export`."""
 
 import contextlib
 import csv
@@ -6,18 +6,17 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import IO, TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import tracekit
 from tracekit.analysis import findings
-from tracekit.analysis.output import is_stream, output_file
+from tracekit.analysis.output import is_stream, output_file, spreadsheet_text
 from tracekit.analysis.summary import summarise
 from tracekit.cli import options
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, warn
-from tracekit.read.trace import view_of
 from tracekit.validation import plural, printable
 
 if TYPE_CHECKING:
@@ -35,6 +34,9 @@ def summary(
     var_names: options.VarNames = None,
     chains: options.Chains = None,
     group: Annotated[str, Option(metavar="NAME", help="The group of draws.")] = "posterior",
+    kind: Annotated[
+        str, Option(metavar="all|moments", help="Moments take one pass, and rank nothing.")
+    ] = "all",
     ci_prob: Annotated[float, Option(metavar="P", help="The interval's probability.")] = 0.89,
     ci_kind: Annotated[str, Option(metavar="eti|hdi", help="Equal tails, or shortest.")] = "eti",
     superchains: Annotated[
@@ -59,6 +61,7 @@ def summary(
             var_names,
             memory_budget,
             group=group,
+            kind=kind,
             ci_prob=ci_prob,
             ci_kind=ci_kind,
             superchains=superchains,
@@ -76,7 +79,7 @@ def summary(
     worst = table.iloc[findings.worst_first(table)[:rows]]
     print_table(["", *table.columns], findings.formatted(worst), numbers=True)
     part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
-    size = plural(trace.chains, "chain"), plural(view_of(trace).common_draws(group), "draw")
+    size = (plural(trace[group].sizes[dim], dim) for dim in ("chain", "draw"))
     print(f"\n{part}{len(table):,} rows, from {' of '.join(size)} ({trace.status}).")
     for line in findings.convergence_problems(table, trace) + odd_chains:
         print(line)
@@ -113,18 +116,41 @@ def report(
     print(f"Wrote {printable(path)}.")
 
 
-def _write_csv(table: "pd.DataFrame", file: TextIO) -> None:
+def export(
+    target: options.TraceArgument,
+    output: Annotated[str, Argument(metavar="FILE", help="The table: .parquet or .csv.")],
+    var_names: options.VarNames = None,
+    chains: options.Chains = None,
+    group: Annotated[str, Option(metavar="NAME", help="The group of draws.")] = "posterior",
+    sink: options.SinkName = None,
+    storage_options: options.StorageOptions = None,
+    memory_budget: options.MemoryBudget = "256MiB",
+    progress: options.Progress = True,
+) -> None:
+    """Write the draws as a table, in the layout that R's posterior package reads."""
+    with tracekit.open(target, sink, storage_options) as trace:
+        path = tracekit.export(
+            options.chosen_chains(trace, chains),
+            output,
+            var_names,
+            group=group,
+            memory_budget=memory_budget,
+            progress=progress,
+        )
+    if not is_stream(output):
+        print(f"Wrote {printable(path)}.")
+
+
+def _write_csv(table: "pd.DataFrame", file: IO[str]) -> None:
     """Write the rows as CSV, one at a time. NaN is an empty cell."""
     writer = csv.writer(file)
     writer.writerow(["parameter", *table.columns])
     for label, values in zip(table.index, table.to_numpy(), strict=True):
-        if label.lstrip().startswith(("=", "+", "-", "@")) or label.startswith(("\t", "\r")):
-            label = "'" + label  # or a spreadsheet would run it as a formula
         cells = ["" if math.isnan(value) else value for value in values.tolist()]
-        writer.writerow([label, *cells])
+        writer.writerow([spreadsheet_text(label), *cells])
 
 
-def _write_json(table: "pd.DataFrame", file: TextIO) -> None:
+def _write_json(table: "pd.DataFrame", file: IO[str]) -> None:
     """Write the rows as a JSON list, one at a time. A value that is not finite is null."""
     file.write("[")
     for i, (label, values) in enumerate(zip(table.index, table.to_numpy(), strict=True)):

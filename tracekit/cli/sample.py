@@ -37,6 +37,7 @@ def sample(
     sink_options: options.SinkOptions = None,
     memory_budget: options.MemoryBudget = "256MiB",
     var_names: options.VarNames = None,
+    deterministics: Annotated[bool, _option("Store the deterministic sites.")] = True,
     thin: Annotated[int, _option("Store every N-th iteration.", "N")] = 1,
     save_warmup: Annotated[bool, typer.Option("--save-warmup", help="Store warmup too.")] = False,
     log_likelihood: Annotated[
@@ -55,6 +56,9 @@ def sample(
     ] = False,
     initial_values: Annotated[
         object, json_flag("Starting values: an object, or one for each chain.")
+    ] = None,
+    warm_start: Annotated[
+        str | None, _option("Start from this trace's positions and adaptation.", "TRACE")
     ] = None,
     adaptation: Annotated[str, _option("auto, stan, fisher or low_rank.", "METHOD")] = "auto",
     pool_adaptation: Annotated[

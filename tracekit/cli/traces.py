@@ -104,9 +104,9 @@ def info(
 def _facts(trace: Trace) -> dict[str, Any]:
     """Return what `info --json` prints."""
     view = view_of(trace)
-    source, manifest = view.source, view.manifest
+    (source,), manifest = view.source.stores, view.manifest
     arrays = {array.path: array for array in manifest.layout.arrays}
-    shown_as = {parts[0].group: group for group, parts in view.own_groups.items()}
+    shown_as = {stored: group for group, stored in view.own_groups.items()}
     groups: dict[str, dict[str, object]] = {group: {} for group in trace.groups}
     size = 0
     for array in arrays.values():

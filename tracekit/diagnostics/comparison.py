@@ -30,13 +30,13 @@ LOG_DENSITY = "the log density"
 
 def is_long_enough(trace: Trace) -> bool:
     """Return whether a trace's chains are long enough to be compared."""
-    iterations = _count_iterations(trace)
+    iterations = count_iterations(trace)
     are_many = iterations * trace.chains >= _MIN_TOTAL_ITERATIONS
     needed = _MIN_ITERATIONS_OF_MANY_CHAINS if are_many else MIN_ITERATIONS
     return iterations >= needed and trace.draws >= MIN_STORED_DRAWS
 
 
-def _count_iterations(trace: Trace) -> int:
+def count_iterations(trace: Trace) -> int:
     """Count the iterations of each chain after warmup, whether or not thinning stored them."""
     return trace.draws * int(view_of(trace).manifest.run.get("thin", 1))
 
@@ -117,7 +117,7 @@ class ChainComparison:
 
     def _limits(self, draws: Draws) -> Limits:
         parameters = self.parameter_count + 1  # with the log density
-        return Limits(draws.chains, _count_iterations(self._trace), draws.count, parameters)
+        return Limits(draws.chains, count_iterations(self._trace), draws.count, parameters)
 
     def _frozen_chains(self) -> list[str]:
         # Without the log density, constants may be all that was looked at.

@@ -39,7 +39,7 @@ def read_slabs(
             max_size = min(room // draws.series_bytes, slab_bytes // draws.dtype.itemsize)
             tile = shards_of(tile, (1,) * len(tile), 1, max(max_size, width))
         for region in (overlap.in_array for overlap in split_region(within, tile)):
-            positions = _flat_positions(region, draws.shape)
+            positions = flat_positions(region, draws.shape)
             if len(positions) <= width or scratch is None:
                 yield positions, draws.read(range(draws.chains), range(draws.count), region)
                 continue
@@ -56,7 +56,7 @@ def read_slabs(
                 yield part, values
 
 
-def _flat_positions(region: Region, shape: tuple[int, ...]) -> np.ndarray:
+def flat_positions(region: Region, shape: tuple[int, ...]) -> np.ndarray:
     """Return the position of each of a region's items in the flattened array."""
     positions = np.zeros((), np.intp)
     for axis, size in zip(region, shape, strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 from tracekit.diagnostics.batches import VariableRegion
 from tracekit.format.arrays import Region, region_size
 from tracekit.format.chunks import Shape, tile_of
-from tracekit.read.draws import Draws, StoredRange
+from tracekit.read.draws import Draws
 
 MAX_PARAMETERS = 1000
 _MAX_DRAWS = 8000  # of one parameter, over all chains
@@ -24,8 +24,7 @@ _REGIONS_PER_VARIABLE = 4
 def thin_draws(draws: Draws) -> Draws:
     """Return evenly spaced draws from the whole length of each chain."""
     step = math.ceil(draws.count / max(_MAX_DRAWS // draws.chains, _MIN_DRAWS_PER_CHAIN))
-    ranges = [StoredRange(each.array, each.draws[:: max(step, 1)]) for each in draws.ranges]
-    return dataclasses.replace(draws, ranges=ranges)
+    return dataclasses.replace(draws, draws=draws.draws[:: max(step, 1)])
 
 
 def choose_parameters(variables: Mapping[str, Draws]) -> list[VariableRegion]:

@@ -24,7 +24,8 @@ def count_superchains(trace: Trace) -> int:
     """Return how many superchains a run has, or 0 if nested R-hat cannot judge it."""
     view = view_of(trace)
     count, chains = (int(view.manifest.run.get(key, 0)) for key in ("superchains", "chains"))
-    has_all_chains = list(view.stored_chains) == list(range(chains))
+    has_all_chains = view.source.chain_origins == view.source.stores[0].chain_origins
+    has_all_chains &= trace.chains == chains
     return count if has_all_chains and count < chains and trace.draws >= MIN_DRAWS else 0
 
 

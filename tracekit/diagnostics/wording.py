@@ -11,7 +11,8 @@ _MAX_LISTED = 12
 
 def name_chains(trace: Trace, chains: Iterable[int]) -> str:
     """Return a phrase such as "chains 0 and 2". A view's chains keep their stored numbers."""
-    numbers = [str(view_of(trace).stored_chains[chain]) for chain in chains]
+    stored = view_of(trace).source.chain_numbers
+    numbers = [str(stored[chain]) for chain in chains]
     return f"chain{'s' if len(numbers) > 1 else ''} {join_words(numbers)}"
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tracekit.format.fingerprint import site_entry, site_kind
 from tracekit.format.manifest import Manifest
 
 PROBES_ENTRY = 0
@@ -14,6 +15,9 @@ PROBES_ENTRY = 0
 
 FIRST_BATCH_ENTRY = 1
 """The entry that holds the state of the first batch of chains. The other batches follow it."""
+
+UNSTORED_DIMS = "unstored_dims"
+"""The key in `Manifest.run` for what `unstored_dims` returns."""
 
 
 class ChainProgress(NamedTuple):
@@ -61,14 +65,31 @@ def decode_progress(manifest: Manifest) -> list[ChainProgress]:
     ]
 
 
-def sampled_sites(manifest: Manifest) -> list[str]:
+def sampled_sites(fingerprint: Mapping[str, Any]) -> list[str]:
     """Return the names of a run's latent sites, as the user's model has them."""
-    sites, names = manifest.fingerprint.get("sites", {}), []
+    sites, names = fingerprint.get("sites", {}), []
     for name, kind in sites.items():
         plain = re.sub(r"_[^_]+__$", "", name)  # PyMC samples "scale" as "scale_log__"
         if kind.startswith(("continuous", "discrete")):
             names.append(plain if plain in sites else name)
     return names
+
+
+def deterministic_sites(fingerprint: Mapping[str, Any]) -> list[str]:
+    """Return the names of the arrays that a run's model computes from its latent sites."""
+    sites, latents = fingerprint.get("sites", {}), set(sampled_sites(fingerprint))
+    return [
+        name
+        for name, entry in sites.items()
+        if site_kind(entry) == "deterministic"
+        and entry != site_entry("deterministic", None)
+        and name not in latents
+    ]
+
+
+def unstored_dims(manifest: Manifest) -> Mapping[str, Sequence[str]]:
+    """Return the dimensions of the deterministics that `deterministics=False` left out."""
+    return dict(manifest.run.get(UNSTORED_DIMS, {}))
 
 
 def runner_version(record: Mapping[str, Any]) -> int:

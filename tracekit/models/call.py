@@ -27,11 +27,11 @@ class ModelCall:
     matmul_precision: str | None = None
     """On a worker, the precision of matrix products where the analysis was called."""
 
-    def replaying(self, trace: Trace) -> AbstractContextManager["Replay"]:
-        """Return the context in which the model can be run at a trace's draws."""
+    def replaying(self, trace: Trace, prior_draws: int = 0) -> AbstractContextManager["Replay"]:
+        """Return the context in which the model can be run at a trace's draws, or its prior's."""
         from tracekit.models.replay import replaying
 
-        return replaying(trace, self)
+        return replaying(trace, self, prior_draws)
 
     def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
         from tracekit.models.arithmetic import Arithmetic

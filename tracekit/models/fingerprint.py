@@ -2,18 +2,20 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracekit.format.fingerprint import site_entry
+from tracekit.format.fingerprint import digest_key, parse_digest_key, site_entry
 from tracekit.format.manifest import Manifest
-from tracekit.models.interface import Model, PyTree
+from tracekit.models.interface import Call, Model, PyTree, Values
+from tracekit.models.variables import storable
 
 _HASHED_AT_ONCE = 2**16
+_MAX_PROBED_VALUES = 2**16
 
 
 class Tolerances(NamedTuple):
@@ -73,6 +75,22 @@ def digest(value: object) -> str | None:
     return None if is_empty else "#" + hashed.hexdigest()[:16]
 
 
+def probe_checksums(model: Model, values: Values, call: Call, names: Iterable[str]) -> Values:
+    """Return a probe's digests: of the values with these names, and of each term of the density."""
+    found = {digest_key("value", name): _subsample(storable(values[name])) for name in names}
+    # The format has a term for every continuous site. It is 0 where the model has none.
+    terms = dict.fromkeys(model.names("continuous"), jnp.zeros(()))
+    terms |= model.log_density_terms(values, call)
+    found |= {digest_key("density", name): term for name, term in terms.items()}
+    return {key: checksum(array) for key, array in found.items()}
+
+
+def describe_digest(key: str) -> str:
+    """Say what the probe's digest with this key is of."""
+    quantity, name = parse_digest_key(key)
+    return f"the {quantity} of {name}" if name else f"the {quantity}"
+
+
 def checksum(values: jax.Array) -> jax.Array:
     """Reduce values to a sum with scrambled signs, their norm, and how many are not finite.
 
@@ -97,6 +115,11 @@ def checksums_agree(old: np.ndarray, new: np.ndarray, tolerance: float, floor: f
     if not math.isfinite(old_norm):  # The norm overflowed, which leaves nothing to compare.
         return not math.isfinite(new_norm)
     return bool(np.abs(old[:2] - new[:2]).max() <= tolerance * (old_norm + floor))
+
+
+def _subsample(values: jax.Array) -> jax.Array:
+    """Take some of a large deterministic, so that it is never computed whole just for a probe."""
+    return jnp.ravel(values)[:: values.size // _MAX_PROBED_VALUES | 1]
 
 
 def _arrays_in(value: PyTree) -> Iterator[np.ndarray]:

@@ -1,6 +1,7 @@
 """Comparing the model that an analysis is given with the one that was fitted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,18 +10,21 @@ import pandas as pd
 from tracekit.errors import ModelError, warn
 from tracekit.format.checkpoint import load_state
 from tracekit.format.coords import as_stored
-from tracekit.format.fingerprint import digest_key, position_key, site_kind
+from tracekit.format.fingerprint import digest_key, parse_digest_key, position_key, site_kind
 from tracekit.format.run_record import PROBES_ENTRY, sampled_sites
 from tracekit.models.arguments import Arguments, Data
-from tracekit.models.compiling import compile_program
+from tracekit.models.compiling import compile_program, local_devices, processor
 from tracekit.models.fingerprint import (
     changed_data,
     checksum,
     checksums_agree,
+    describe_digest,
     label_digests,
+    model_fingerprint,
+    probe_checksums,
     tolerances,
 )
-from tracekit.models.interface import Model, Values, fixed_key
+from tracekit.models.interface import Call, HostValues, Model, Values, fixed_key
 from tracekit.read.trace import Trace, view_of
 from tracekit.validation import listing
 
@@ -35,7 +39,11 @@ def differences_from_fit(
     trace: Trace, model: Model, arguments: Arguments, names: Sequence[str], *, held_out: bool
 ) -> list[str]:
     """Describe how these observed sites are not those of the fit. `held_out` data may differ."""
-    lacking = [name for name in sampled_sites(view_of(trace).manifest) if name not in model.latents]
+    lacking = [
+        name
+        for name in sampled_sites(view_of(trace).manifest.fingerprint)
+        if name not in model.latents
+    ]
     found = [f"it lacks the latent {listing(lacking)}"] if lacking else []
     if other_data := _other_data(trace, model, names):
         return found if held_out else found + other_data
@@ -66,26 +74,92 @@ def _other_likelihoods(
         return []
     if new := [name for name in names if kinds.get(name) != "observed"]:
         return [f"the fit did not observe {listing(new)}"]
-    keys = {name: position_key(name) for name in model.names("continuous", "discrete")}
-    probes = load_state(manifest, PROBES_ENTRY, view_of(trace).source.read_region) or []
-    if not probes or probes[0]["position"].keys() != set(keys.values()):
-        return []  # The positions of HMCECS, for one, include a subsample.
 
-    def checksums(position: Values, data: Data) -> Values:
-        call = arguments.with_arrays(data)
-        terms = model.log_density_terms(model.values(position, call, fixed_key()), call, names)
+    def checksums(values: Values, call: Call) -> Values:
+        terms = model.log_density_terms(values, call, names)
         return {name: checksum(terms[name]) for name in names}
 
-    positions = [{name: probe["position"][key] for name, key in keys.items()} for probe in probes]
-    data = arguments.arrays()
-    program = compile_program(jax.jit(checksums).lower(positions[0], data), runs_once=True)
     changed = set()
-    for probe, position in zip(probes, positions, strict=True):
-        for name, now in jax.device_get(program(position, data)).items():
+    for probe, found in _repeat_probes(trace, model, arguments, checksums):
+        for name, now in found.items():
             was = probe["digests"].get(digest_key("density", name))
             if was is not None and not checksums_agree(was, now, tolerances().other_cores, floor=1):
                 changed.add(name)
     return [f"the likelihood of {listing(sorted(changed))} differs"] if changed else []
+
+
+def differences_in_sites(trace: Trace, model: Model) -> list[str]:
+    """Describe how a model's data, or its latent and observed sites, are not those of the fit."""
+    manifest = view_of(trace).manifest
+    if other_data := _other_data(trace, model, model.names("observed")):
+        return other_data
+    if model.library not in manifest.run.get("versions", ()):
+        return []
+    was, now = manifest.fingerprint["sites"], model_fingerprint(model)["sites"]
+    return [
+        f"the site {name!r} was {was.get(name, 'absent')} and is now {now.get(name, 'absent')}"
+        for name in {**was, **now}
+        if was.get(name) != now.get(name)
+        and {site_kind(str(sites[name])) for sites in (was, now) if name in sites}
+        != {"deterministic"}
+    ]
+
+
+def differences_in_model(
+    trace: Trace, model: Model, arguments: Arguments, *, with_values: bool
+) -> list[str]:
+    """Describe any way in which a model is not the fitted one. It may have more deterministics.
+
+    `with_values` compares the fit's deterministics too, and not only its density.
+    """
+    if found := differences_in_sites(trace, model):
+        return found
+    names = [name for name in model.names("deterministic") if model.sites[name].shape is not None]
+
+    def checksums(values: Values, call: Call) -> Values:
+        return probe_checksums(model, values, call, names if with_values else ())
+
+    latents = {digest_key("value", name) for name in model.latents}
+    here = {
+        "device": local_devices()[0].device_kind,
+        "processor": processor(),
+        "jax": jax.__version__,
+    }
+    for probe, now in _repeat_probes(trace, model, arguments, checksums):
+        is_same_machine = here.items() <= probe["environment"].items()
+        tolerance = tolerances().other_cores if is_same_machine else tolerances().other_machine
+        was = probe["digests"]
+        for key in {**was, **now}:
+            is_density = parse_digest_key(key)[0] == "density"
+            if key in was and key in now:
+                if not checksums_agree(was[key], now[key], tolerance, floor=1):
+                    found.append(f"{describe_digest(key)} differs")
+            elif is_density or (with_values and key in was and key not in latents):
+                found.append(f"{describe_digest(key)} is {'new' if key in now else 'missing'}")
+    return list(dict.fromkeys(found))
+
+
+def _repeat_probes(
+    trace: Trace, model: Model, arguments: Arguments, checksums: Callable[[Values, Call], Values]
+) -> Iterator[tuple[Mapping[str, Any], HostValues]]:
+    """Yield each stored probe, with checksums of the model's values at its position."""
+    store = view_of(trace).source.stores[0]
+    if model.library not in store.manifest.run.get("versions", ()):
+        return
+    keys = {name: position_key(name) for name in model.names("continuous", "discrete")}
+    probes = load_state(store.manifest, PROBES_ENTRY, store.read_region) or []
+    if not probes or probes[0]["position"].keys() != set(keys.values()):
+        return  # The positions of HMCECS, for one, include a subsample.
+
+    def at(position: Values, data: Data) -> Values:
+        call = arguments.with_arrays(data)
+        return checksums(model.values(position, call, fixed_key()), call)
+
+    positions = [{name: probe["position"][key] for name, key in keys.items()} for probe in probes]
+    data = arguments.arrays()
+    program = compile_program(jax.jit(at).lower(positions[0], data), runs_once=True)
+    for probe, position in zip(probes, positions, strict=True):
+        yield probe, jax.device_get(program(position, data))
 
 
 class LabelMatcher:

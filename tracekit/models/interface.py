@@ -20,7 +20,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, ModelError
 from tracekit.models.priors import Place
 from tracekit.validation import describe, suggestion
 
@@ -105,6 +105,10 @@ class Model(abc.ABC):
     def dimension(self) -> int:
         """The number of scalars in the continuous sites."""
         return sum(int(np.prod(self.sites[name].shape or ())) for name in self.names("continuous"))
+
+    def position_name(self, latent: str) -> str:
+        """Return the name that a latent site has in a position."""
+        return latent
 
     @abc.abstractmethod
     def data(self) -> dict[str, object]:
@@ -191,17 +195,30 @@ class Model(abc.ABC):
     # Evaluating the model at stored draws
 
     def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
-        """Return the log likelihood of each observation at these observed sites."""
+        """Return the log density of each value of these sites: a likelihood, or else a prior."""
         return {}
+
+    def deterministics(
+        self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
+    ) -> Values:
+        """Return these deterministic sites. `key` draws any sites that the density sums out."""
+        values = self.values(latents, call, key)
+        return {name: values[name] for name in names}
+
+    def require_priors(self) -> None:
+        """Raise unless each latent site has a distribution of its own."""
+        raise ModelError(
+            "A LogDensity does not tell its prior from its likelihood. "
+            "Pass a NumPyro or a PyMC model."
+        )
+
+    def prior_predictor(self, names: Sequence[str]) -> Predictor:
+        """Return what draws these sites from the prior."""
+        return self.predictor(names, ())
 
     def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
         """Return what predicts these sites, given draws of the sites in `latents`."""
-
-        def compute(latents: Values, call: Call, key: jax.Array) -> Values:
-            values = self.values(latents, call, key)
-            return {name: values[name] for name in names}
-
-        return Predictor(compute)
+        return Predictor(functools.partial(self.deterministics, names))
 
     # What `tracekit.models.checks` and `tracekit.models.arguments` examine
 

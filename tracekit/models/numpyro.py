@@ -14,7 +14,7 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.primitives import Message
 
-from tracekit.errors import InputError, ModelError
+from tracekit.errors import InputError, ModelError, warn
 from tracekit.models import numpyro_private
 from tracekit.models.arguments import numbers_in
 from tracekit.models.interface import (
@@ -37,6 +37,7 @@ from tracekit.models.numpyro_sites import (
     DefaultKey,
     Unobserved,
     find_sites,
+    is_improper,
     prototype_trace,
 )
 from tracekit.models.priors import Place
@@ -198,10 +199,43 @@ class NumPyroModel(Model):
         if summed := self.names("enumerated"):
             raise ModelError(
                 f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
-                "likelihood. Write the mixture as one distribution, such as MixtureSameFamily."
+                "likelihood or a log prior. Write the mixture as one distribution, such as "
+                "MixtureSameFamily."
             )
         trace = _trace_at(DefaultKey(AllRows(self._function)), latents, call, fixed_key())
         return {name: trace[name]["fn"].log_prob(trace[name]["value"]) for name in names}
+
+    def deterministics(
+        self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
+    ) -> Values:
+        trace = _trace_at(DefaultKey(self._function), latents, call, key)
+        return {name: trace[name]["value"] for name in names}
+
+    def require_priors(self) -> None:
+        """Every site has a distribution."""
+
+    def prior_predictor(self, names: Sequence[str]) -> Predictor:
+        factors: list[str] = []
+
+        def inspect_sites(key: jax.Array) -> None:
+            for name, site in prototype_trace(
+                self._function, key, init_to_uniform, self.call
+            ).items():
+                if site["type"] == "sample" and name not in self.sites:
+                    factors.append(name)
+                elif site["type"] == "sample" and is_improper(site["fn"]):
+                    raise ModelError(
+                        f"The prior of {name!r} is improper, so nothing can be drawn from it. "
+                        "Give it a proper one."
+                    )
+
+        jax.eval_shape(inspect_sites, fixed_key())
+        if factors:
+            warn(
+                f"Draws from the prior ignore the factor {listing(factors)}, as NumPyro's own do. "
+                "If it is part of the prior, they are wrong."
+            )
+        return self.predictor(names, ())
 
     def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
         def compute(latents: Values, call: Call, key: jax.Array) -> Values:

@@ -122,11 +122,21 @@ def _kind(message: Message) -> Kind | None:
     return "enumerated" if message["infer"].get("enumerate") == "parallel" else "discrete"
 
 
+def is_improper(distribution: distributions.Distribution) -> bool:
+    """Return whether this is a flat prior, from which nothing can be drawn."""
+    return isinstance(_innermost(distribution), distributions.ImproperUniform)
+
+
 def _is_factor(distribution: distributions.Distribution) -> bool:
-    """Return whether this is the distribution of a `numpyro.factor`, inside any plates or masks."""
+    """Return whether this is the distribution of a `numpyro.factor`."""
+    return isinstance(_innermost(distribution), distributions.Unit)
+
+
+def _innermost(distribution: distributions.Distribution) -> distributions.Distribution:
+    """Return the distribution inside any plates, masks or transforms."""
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist
-    return isinstance(distribution, distributions.Unit)
+    return distribution
 
 
 def _dims(message: Message, shape: Shape) -> tuple[str | None, ...]:

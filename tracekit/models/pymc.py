@@ -26,7 +26,11 @@ from tracekit.models.priors import Place, Prior
 from tracekit.models.pymc_graphs import JaxFunction, Simulator, as_function
 from tracekit.models.pymc_labels import Labels
 from tracekit.models.pymc_priors import parents_first, prior_function
-from tracekit.models.pymc_private import make_initial_point_fn, transformed_conditional_logp
+from tracekit.models.pymc_private import (
+    make_initial_point_fn,
+    replace_rvs_by_values,
+    transformed_conditional_logp,
+)
 from tracekit.models.variables import sites_of
 from tracekit.validation import listing
 
@@ -58,6 +62,7 @@ class PyMCModel(Model):
         # Converting a graph is slow, and JAX traces each several times.
         self._terms = functools.cache(self._convert_terms)
         self._log_likelihoods = functools.cache(self._convert_log_likelihoods)
+        self._deterministics = functools.cache(self._convert_deterministics)
         self._simulator = functools.cache(self._convert_simulator)
         stored = {v.name: v for v in [*model.free_RVs, *model.deterministics]}
         derived = [name for name in stored if name not in self._value_vars]
@@ -78,6 +83,9 @@ class PyMCModel(Model):
     def latents(self) -> list[str]:
         return list(self._free)
 
+    def position_name(self, latent: str) -> str:
+        return str(self._model.rvs_to_values[self._free[latent]].name)
+
     def data(self) -> dict[str, object]:
         return {**self._labels.constants, **self._labels.observed}
 
@@ -95,14 +103,14 @@ class PyMCModel(Model):
             return {name: prior(position).parameters() for name, prior in self._priors.items()}
 
         names = names_that_depend(prior_parameters, self._zero_position())
-        return {name: self._site_of(name) for name in self._priors if name in names}
+        return {name: self.position_name(name) for name in self._priors if name in names}
 
     def log_density_without_priors(
         self, position: Values, call: Call, names: Collection[str], place: Place
     ) -> jax.Array:
         position, left_out = dict(position), set()
         for name, prior_at in self._priors.items():
-            if (site := self._site_of(name)) in names:
+            if (site := self.position_name(name)) in names:
                 position[site] = place(site, prior_at(position))
                 left_out.add(prior_term(name))
         terms = self.log_density_terms(position, call)
@@ -138,6 +146,14 @@ class PyMCModel(Model):
     def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
         return self._log_likelihoods(tuple(names))(latents)
 
+    def deterministics(
+        self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
+    ) -> Values:
+        return self._deterministics(tuple(names))(latents)
+
+    def require_priors(self) -> None:
+        """Every free variable has a distribution."""
+
     def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
         if potentials := [potential.name for potential in self._model.potentials]:
             warn(
@@ -161,10 +177,6 @@ class PyMCModel(Model):
         order = parents_first({name: self._free[name] for name in found if found[name]})
         return {name: function for name in order if (function := found[name])}
 
-    def _site_of(self, name: str) -> str:
-        """Return the name that a free variable has in a position."""
-        return str(self._model.rvs_to_values[self._free[name]].name)
-
     def _convert_terms(self, names: tuple[str, ...]) -> JaxFunction:
         """Convert these variables' terms of the log density, or all terms if there are no names."""
         model = self._model
@@ -184,6 +196,14 @@ class PyMCModel(Model):
         )
         outputs = dict(zip(names, terms, strict=True))
         return as_function(constrained, outputs, check_bounds=model.check_bounds)
+
+    def _convert_deterministics(self, names: tuple[str, ...]) -> JaxFunction:
+        model = self._model
+        constrained = {name: rv.type(name) for name, rv in self._free.items()}
+        values = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+        values |= {self._free[name]: value for name, value in constrained.items()}
+        graphs = replace_rvs_by_values([model[name] for name in names], rvs_to_values=values)
+        return as_function(constrained, dict(zip(names, graphs, strict=True)))
 
     def _convert_simulator(self, names: tuple[str, ...], latents: frozenset[str]) -> Simulator:
         known = {name: rv for name, rv in self._free.items() if name in latents}

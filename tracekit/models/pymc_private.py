@@ -18,7 +18,7 @@ from pymc.distributions.transforms import ZeroSumTransform
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import LogTransform
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
 from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
 
@@ -34,6 +34,7 @@ __all__ = [
     "is_transformed_name",
     "local_check_parameter_to_ninf_switch",
     "make_initial_point_fn",
+    "replace_rvs_by_values",
     "to_jax",
     "transformed_conditional_logp",
 ]

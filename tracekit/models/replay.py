@@ -1,4 +1,4 @@
-"""Running a model at a trace's stored draws, for log likelihoods and predictions."""
+"""Running a model at a trace's stored draws, for log densities and predictions."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,28 +6,45 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
+from tracekit.format.run_record import unstored_dims
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
 from tracekit.models.compiling import preparing
 from tracekit.models.fingerprint import changed_data
-from tracekit.models.fit import LabelMatcher, differences_from_fit, fitted_kinds
+from tracekit.models.fit import (
+    LabelMatcher,
+    differences_from_fit,
+    differences_in_model,
+    fitted_kinds,
+)
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call, HostValues, Predictor
+from tracekit.models.interface import Call, HostValues, Predictor, PyTree
 from tracekit.models.replay_program import ReplayProgram
+from tracekit.models.variables import dimensions
+from tracekit.read.draws import Draws
 from tracekit.read.trace import Trace, view_of
+from tracekit.read.views.arrays import groups_of
+from tracekit.schema import SAMPLE_DIMS, Variable
 from tracekit.validation import check_model_args, listing, suggestion
+
+PRIOR, PRIOR_PREDICTIVE = "prior", "prior_predictive"
 
 
 @contextlib.contextmanager
-def replaying(trace: Trace, call: ModelCall) -> Iterator["Replay"]:
-    """Yield a `Replay` in the precision of the stored draws, whatever JAX's own setting is."""
-    stored = view_of(trace).variables("posterior").values()
-    products = call.matmul_precision or Arithmetic.current().matmul_precision
-    with Arithmetic(any(draws.dtype == "float64" for draws in stored), products).active():
+def replaying(trace: Trace, call: ModelCall, prior_draws: int = 0) -> Iterator["Replay"]:
+    """Yield a `Replay` of the stored draws or, if `prior_draws` are asked for, of no draws."""
+    with arithmetic_of(trace, call).active():
         with preparing(), model_errors("Preparing the model"):
-            replay = Replay(trace, call)
+            replay = PriorReplay(trace, call, prior_draws) if prior_draws else Replay(trace, call)
         yield replay
+
+
+def arithmetic_of(trace: Trace, call: ModelCall) -> Arithmetic:
+    """Return the precision of the stored draws, whatever JAX's own setting is."""
+    stored = view_of(Trace(view_of(trace).source.stores[0])).variables("posterior").values()
+    products = call.matmul_precision or Arithmetic.current().matmul_precision
+    return Arithmetic(any(draws.dtype == "float64" for draws in stored), products)
 
 
 class Replay:
@@ -35,15 +52,20 @@ class Replay:
 
     def __init__(self, trace: Trace, call: ModelCall) -> None:
         check_model_args(call.args)
-        self.trace = trace
+        self.trace, self.chain_draws = trace, trace.chain_draws
         self.model = model = load_model(call.model, Call(call.args, call.kwargs), sampled=False)
         self.observed = model.names("observed")
-        posterior = view_of(trace).variables("posterior")
-        self.latents = {name: posterior[name] for name in model.latents if name in posterior}
-        self._unstored = [name for name in model.latents if name not in posterior]
         self.has_stored_data = not changed_data(view_of(trace).manifest, model)
         """Whether every array that the model is given now is what the run was given."""
-        matcher = LabelMatcher(trace, model, call.coords, same_data=self.has_stored_data)
+        self.latents: dict[str, Draws] = {}
+        self._indexes: dict[str, np.ndarray | None] = {}
+        self._match_latents(call.coords)
+        self.unstored = [name for name in model.latents if name not in self.latents]
+
+    def _match_latents(self, coords: Mapping[str, object]) -> None:
+        model, posterior = self.model, view_of(self.trace).variables("posterior")
+        self.latents = {name: posterior[name] for name in model.latents if name in posterior}
+        matcher = LabelMatcher(self.trace, model, coords, same_data=self.has_stored_data)
         self._indexes = {name: matcher.flat_indexes(name) for name in self.latents}
         for name, indexes in self._indexes.items():
             shape = self.latents[name].shape if indexes is None else indexes.shape
@@ -60,14 +82,29 @@ class Replay:
 
     def read(self, chain: int, span: range) -> HostValues:
         """Read some draws of the latent sites, in the model's shapes and order of labels."""
-        view = view_of(self.trace.select_chains([chain])).variables("posterior", list(self.latents))
-        found = {}
-        for name, indexes in self._indexes.items():
-            draws = view[name].read(range(1), span)[0]
-            if indexes is not None:
-                draws = draws[:, indexes.ravel()]
-            found[name] = np.reshape(draws, (len(span), *(self.model.sites[name].shape or ())))
-        return found
+        return {
+            name: self.arrange(name, draws.read(range(chain, chain + 1), span)[0])
+            for name, draws in self.latents.items()
+        }
+
+    def arrange(self, name: str, draws: np.ndarray) -> np.ndarray:
+        """Give a site's stored draws, which are (draw, parameter), the model's shape and order."""
+        if (indexes := self._indexes[name]) is not None:
+            draws = draws[:, indexes.ravel()]
+        return np.reshape(draws, (len(draws), *(self.model.sites[name].shape or ())))
+
+    def variables(self, results: Mapping[str, PyTree]) -> list[Variable]:
+        """Describe one draw of some sites, with the dimensions that the run gave them."""
+        view, shapes = view_of(self.trace), {name: each.shape for name, each in results.items()}
+        known: dict[str, Sequence[object]] = dict(unstored_dims(view.manifest))
+        for name, group in groups_of(view.source).items():
+            if name in ("posterior", "observed_data"):
+                leading = len(SAMPLE_DIMS) if group.counts else 0
+                for label in group.variables.keys() & shapes.keys():
+                    known[label] = group.dims(label)[leading:]
+        given = {name: known[name][: len(shapes[name])] for name in shapes if name in known}
+        dims = dimensions(self.model, shapes, given)
+        return [Variable(n, each.shape, each.dtype, dims[n]) for n, each in results.items()]
 
     def coords(self, sizes: Mapping[str, int]) -> dict[str, object]:
         """Return the labels of these dimensions: the model's, or for the fit's data the trace's."""
@@ -81,7 +118,7 @@ class Replay:
         self, names: Sequence[str] | None, budget: int, *, held_out: bool = False
     ) -> ReplayProgram:
         """Compile the log likelihood. Unless the data are `held_out`, they should be the fit's."""
-        self._require_stored(self._unstored)
+        self.require_stored(self.unstored)
         model, chosen = self.model, _choose(names, self.observed, self.observed, "observed site")
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
         with preparing(), model_errors("Preparing the model"):
@@ -97,22 +134,78 @@ class Replay:
             )
         return program
 
+    def log_prior(self, names: Sequence[str] | None, budget: int) -> ReplayProgram:
+        """Compile the log density of each latent site's prior, on the site's own scale."""
+        self.require_stored(self.unstored)
+        model = self.model
+        model.require_priors()
+        chosen = _choose(names, model.latents, model.latents, "latent site")
+        compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
+        with preparing(), model_errors("Preparing the model"):
+            program = ReplayProgram(self, compute, budget, seed=0)
+            found = differences_in_model(self.trace, model, program.arguments, with_values=False)
+        if found:
+            warn(
+                f"This is not the model that was fitted: {'; '.join(found)}. So the log prior may "
+                "not describe the fit. Pass the model and the data that were sampled."
+            )
+        return program
+
     def predictive(self, names: Sequence[str] | None, budget: int, seed: int) -> ReplayProgram:
         """Compile the predictions. Each site is drawn, unless the run sampled it."""
         model, kinds = self.model, fitted_kinds(self.trace)
         drawable = (None, "observed", "enumerated")
-        self._require_stored([name for name in self._unstored if kinds.get(name) not in drawable])
+        self.require_stored([name for name in self.unstored if kinds.get(name) not in drawable])
         known = [n for n, s in model.sites.items() if s.shape is not None and n not in model.hidden]
-        chosen = _choose(names, [*self.observed, *self._unstored], known, "site to predict")
+        chosen = _choose(names, [*self.observed, *self.unstored], known, "site to predict")
         with preparing(), model_errors("Preparing the model"):
             return ReplayProgram(self, model.predictor(chosen, self.latents), budget, seed)
 
-    def _require_stored(self, missing: Sequence[str]) -> None:
+    def require_stored(self, missing: Sequence[str]) -> None:
+        """Raise if there are any of these latent sites, of which the trace has no draws."""
         if missing:
             raise ModelError(
                 f"The trace has no draws of {listing(missing)}. Give the model its data if that "
                 "is observed; otherwise sample again with every latent site in var_names."
             )
+
+
+class PriorReplay(Replay):
+    """A model that takes only its labels from a trace, so that every site is drawn afresh."""
+
+    def __init__(self, trace: Trace, call: ModelCall, draws: int) -> None:
+        super().__init__(trace, call)
+        self.chain_draws = (draws,)
+
+    def _match_latents(self, coords: Mapping[str, object]) -> None:
+        self.model.require_priors()
+
+    def predictive(self, names: Sequence[str] | None, budget: int, seed: int) -> ReplayProgram:
+        """Compile draws from the prior. A site that the fit observed counts as observed."""
+        model, view = self.model, view_of(self.trace)
+        known = [
+            name
+            for name, site in model.sites.items()
+            if site.kind not in ("constant", "param")
+            and (site.shape is not None or site.kind == "observed")
+            and name not in model.hidden
+        ]
+        chosen = _choose(names, known, known, "site to draw")
+        with preparing(), model_errors("Drawing from the prior"):
+            program = ReplayProgram(self, model.prior_predictor(chosen), budget, seed)
+        observed = {
+            *self.observed,
+            *(n for n, k in fitted_kinds(self.trace).items() if k == "observed"),
+        }
+        if "observed_data" in view.own_groups:
+            observed.update(map(str, self.trace.observed_data))
+        program.variables = [
+            Variable(
+                v.name, v.shape, v.dtype, v.dims, PRIOR_PREDICTIVE if v.name in observed else PRIOR
+            )
+            for v in program.variables
+        ]
+        return program
 
 
 def _choose(

@@ -2,17 +2,13 @@
 
 import uuid
 
-import pandas as pd
 import xarray as xr
 
 from tracekit.read.source import Source
-from tracekit.schema import WARMUP_PREFIX, is_prior
 
 
-def with_additions(
-    dataset: xr.Dataset, source: Source, group: str, chains: tuple[int, ...], draws: range | None
-) -> xr.Dataset:
-    """Return one of the trace's own groups with its additions, cut to these chains and draws."""
+def with_additions(dataset: xr.Dataset, source: Source, group: str) -> xr.Dataset:
+    """Return one of the trace's own groups with its additions, cut to the draws that it shows."""
     attrs = source.added_attrs(group)
     dataset = dataset.assign_attrs(attrs.get("", {}))
     for array in source.manifest.layout.arrays:
@@ -22,38 +18,20 @@ def with_additions(
     if (added := source.added_variables(group)) is None:
         return dataset
     added = _for_dask(added)
-    if draws is not None:
-        if added.sizes.get("draw", draws.stop) < draws.stop:  # a view of the chains that ran ahead
+    if group in source.manifest.counts:
+        count = dataset.sizes["draw"]
+        if added.sizes.get("draw", count) < count:  # a view of the chains that ran ahead
             added = added.drop_dims("draw")
-        added = added.isel(
-            chain=list(chains), draw=slice(draws.start, draws.stop), missing_dims="ignore"
-        )
+        added = added.isel(draw=slice(count), missing_dims="ignore")
     coords = {name: added.variables[name] for name in added.coords}
     return dataset.assign({name: added.variables[name] for name in added}).assign_coords(coords)
 
 
-def added_group(source: Source, group: str, chains: tuple[int, ...], split: int) -> xr.Dataset:
-    """Open an added group.
-
-    If it has the posterior's chains, it shows only `chains`, and not the first `split` draws.
-    """
+def added_group(source: Source, group: str) -> xr.Dataset:
+    """Open a group that another program added."""
     added = source.added_variables(group)
     dataset = xr.Dataset() if added is None else _for_dask(added)
-    dataset = dataset.assign_attrs(source.added_attrs(group).get("", {}))
-    if not follows_chains(source, group, dataset):
-        return dataset
-    if chains != tuple(range(dataset.sizes["chain"])):
-        dataset = dataset.isel(chain=list(chains))
-    if split and "draw" in dataset.dims and not group.startswith(WARMUP_PREFIX):
-        dataset = dataset.isel(draw=slice(split, None))
-        dataset = dataset.assign_coords(draw=pd.RangeIndex(dataset.sizes["draw"]))
-    return dataset
-
-
-def follows_chains(source: Source, group: str, variables: xr.Dataset) -> bool:
-    """Return whether the chains of these added variables are those of the posterior."""
-    chains = len(source.manifest.counts["posterior"])
-    return not is_prior(group) and variables.sizes.get("chain") == chains
+    return dataset.assign_attrs(source.added_attrs(group).get("", {}))
 
 
 def _for_dask(dataset: xr.Dataset) -> xr.Dataset:

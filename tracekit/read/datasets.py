@@ -1,24 +1,26 @@
 """Stored groups as xarray Datasets that read values only when they are asked for."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
+from tracekit.errors import MissingVariableError
 from tracekit.format.arrays import ArraySpec
 from tracekit.format.coords import decode_coord
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
 from tracekit.read.xarray_private import lazy_array
 
+_ADVICE = "tracekit_unstored"
+
 
 def lazy_dataset(
     source: Source,
     group: str,
     draws: Mapping[str, Draws],
-    chains: Sequence[int] | None,
     *,
     for_tree: bool,
 ) -> xr.Dataset:
@@ -28,7 +30,6 @@ def lazy_dataset(
         source: The trace.
         group: The group's stored name.
         draws: The draws to show of each variable, by the user's name for it.
-        chains: The stored chains to show, or None for a group of data.
         for_tree: Whether to avoid the names that a DataTree would take for paths.
     """
     arrays = [array for array in source.manifest.layout.arrays if array.group == group]
@@ -49,14 +50,42 @@ def lazy_dataset(
         }
         if not labels:
             labels[dim] = pd.RangeIndex(dataset.sizes[dim] if dim == "draw" else axis.shape[0])
-        if axis.name == "chain" and chains is not None:
-            labels = {name: index[list(chains)] for name, index in labels.items()}
         if dim in labels:
             dataset = dataset.assign_coords({dim: (dim, labels[dim])})
         else:
             index = pd.MultiIndex.from_arrays(list(labels.values()), names=list(labels))
             dataset = dataset.assign_coords(xr.Coordinates.from_pandas_multiindex(index, dim))
     return dataset
+
+
+class Dataset(xr.Dataset):  # type: ignore[no-untyped-call]
+    """A Dataset that says how to get a variable which was not stored. It prints like any other."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        names = key if isinstance(key, list) else [key]
+        for name in (name for name in names if isinstance(name, str)):
+            if advice := self._advice_on(name):
+                raise MissingVariableError(f"There is no variable {name!r}. {advice}")
+        return super().__getitem__(key)
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            self[name]
+            if not name.startswith("_") and self._advice_on(name)
+            else super().__getattr__(name)
+        )
+
+    def _advice_on(self, name: str) -> str | None:
+        return None if name in self.variables else self.encoding.get(_ADVICE, {}).get(name)
+
+
+def explaining_absence(dataset: xr.Dataset, names: Iterable[str], advice: str) -> xr.Dataset:
+    """Return the same Dataset, in which asking for one of these names gives the advice."""
+    explaining = Dataset(dataset.data_vars.variables, dataset.coords, dataset.attrs)
+    explaining.encoding = {_ADVICE: dict.fromkeys(names, advice)}
+    return explaining
 
 
 def _is_path(name: str) -> bool:

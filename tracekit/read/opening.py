@@ -1,12 +1,13 @@
-"""`tracekit.open`: finding the sink or the importer that can read a target."""
+"""`tracekit.open` and `tracekit.concat`: from locations to traces."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tracekit.errors import InputError, NoTraceError, SinkError, TargetError
 from tracekit.protocol import SinkInfo
-from tracekit.read.source import Source
-from tracekit.read.trace import Trace
+from tracekit.read.stored import StoredSource
+from tracekit.read.trace import Trace, view_of
+from tracekit.read.views.concatenating import checked_concat
 from tracekit.registry import choose_sink, sinks
 from tracekit.target import Location, Target, resolve_target
 
@@ -45,6 +46,21 @@ def open(
         raise
 
 
+def concat(traces: Iterable[Trace | Location]) -> Trace:
+    """Return a view of several traces' chains side by side, numbered from 0.
+
+    Traces whose variables, labels or data differ are refused. A group that only some of them have
+    is left out, with a warning.
+
+    Args:
+        traces: Traces, views or locations. The result has the settings of the first.
+    """
+    is_several = isinstance(traces, Iterable) and not isinstance(traces, Trace | str)
+    if not is_several or not (given := list(traces)):
+        raise InputError("concat takes a list of traces, such as concat([first, second]).")
+    return Trace(checked_concat([view_of(as_trace(trace)).source for trace in given]))
+
+
 def as_trace(trace: Trace | Location) -> Trace:
     """Return a trace as it is, or open the one at a location."""
     if not isinstance(trace, Trace | str | os.PathLike):
@@ -52,7 +68,7 @@ def as_trace(trace: Trace | Location) -> Trace:
     return trace if isinstance(trace, Trace) else open(trace)
 
 
-def _own_source(target: Target, sink: str | SinkInfo | None) -> Source:
+def _own_source(target: Target, sink: str | SinkInfo | None) -> StoredSource:
     """Open a trace that tracekit wrote."""
     try:
         info = choose_sink(target, sink)
@@ -60,10 +76,10 @@ def _own_source(target: Target, sink: str | SinkInfo | None) -> Source:
         if sink is None and target.scheme is None and (source := _try_each_sink(target)):
             return source
         raise
-    return Source(info, target)
+    return StoredSource(info, target)
 
 
-def _try_each_sink(target: Target) -> Source | None:
+def _try_each_sink(target: Target) -> StoredSource | None:
     """Open a trace whose name does not say its format. Return None if it may be a broken sink's."""
     if not os.path.exists(target.location):
         raise NoTraceError(f"There is no trace at {target}. Check the path.") from None
@@ -71,7 +87,7 @@ def _try_each_sink(target: Target) -> Source | None:
     for sink in installed:
         if sink.info and not sink.problem:
             try:
-                return Source(sink.info, target)
+                return StoredSource(sink.info, target)
             except (TargetError, SinkError):
                 continue
     if any(sink.problem for sink in installed):

@@ -1,7 +1,7 @@
 """The lazy trace that `sample`, `TraceWriter.finalize` and `open` return."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from tracekit.errors import InputError
@@ -9,8 +9,11 @@ from tracekit.format.manifest import Manifest, Status
 from tracekit.format.stat_names import with_both_names
 from tracekit.read.source import Source
 from tracekit.read.view import TraceView, skip_unreadable_additions
+from tracekit.read.views import selecting
+from tracekit.read.views.arrays import groups_of
+from tracekit.read.views.computing import with_formula
 from tracekit.schema import WARMUP_PREFIX
-from tracekit.validation import whole_number
+from tracekit.validation import mapping, names_of, whole_number
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -21,13 +24,16 @@ class Trace:
 
     `trace.posterior` and `trace["posterior"]` return a group as a lazy `xarray.Dataset`, and
     iterating gives the groups' names. Get a trace from `open`, `sample` or `TraceWriter.finalize`.
+
+    A *view* is a trace that stores nothing, and reads another on demand. Views can be made of
+    views, and whatever takes a trace takes a view.
     """
 
     def __init__(
         self, source: Source, chains: tuple[int, ...] | None = None, split: int = 0
     ) -> None:
-        all_chains = range(len(source.manifest.counts["posterior"]))
-        self._view = TraceView(source, chains or tuple(all_chains), split)
+        source = selecting.select_chains(source, chains) if chains else source
+        self._view = TraceView(selecting.split_warmup(source, split))
 
     @property
     def status(self) -> Status:
@@ -42,7 +48,7 @@ class Trace:
     @property
     def chains(self) -> int:
         """The number of chains."""
-        return len(self._view.stored_chains)
+        return len(self.chain_draws)
 
     @property
     def draws(self) -> int:
@@ -102,16 +108,14 @@ class Trace:
         groups = {group: view.open_dataset(group, for_tree=True) for group in view.own_groups}
         for group in ("", *view.added_groups):
             with skip_unreadable_additions():
-                groups[group] = added_group(
-                    view.source, group, view.stored_chains, view.warmup_split
-                )
+                groups[group] = added_group(view.source, group)
         for group in {"sample_stats", WARMUP_PREFIX + "sample_stats"} & groups.keys():
             stats = {str(name): values for name, values in groups[group].items()}
             groups[group] = groups[group].assign(with_both_names(stats))
         if chunks is not None:
             from tracekit.read.dask_arrays import as_dask
 
-            identity = view.manifest.id, view.manifest.derived, view.stored_chains, view.own_groups
+            identity = view.manifest.id, view.manifest.derived, view.manifest.counts
             groups = as_dask(groups, chunks, repr(identity))
         root = groups.pop("", xr.Dataset()).assign_attrs(self.attrs)
         return xr.DataTree.from_dict({"/": root, **groups})
@@ -123,7 +127,7 @@ class Trace:
             n: How many draws of each chain to move to the `warmup_*` groups.
         """
         n = whole_number("The number of draws to count as warmup", n, 0, self.draws)
-        return Trace(self._view.source, self._view.stored_chains, self._view.warmup_split + n)
+        return Trace(selecting.split_warmup(self._view.source, n))
 
     def select_chains(self, chains: Iterable[int]) -> "Trace":
         """Return a view of some chains. Leave out those that lag to see more of an unfinished run.
@@ -135,8 +139,60 @@ class Trace:
         chosen = [whole_number("A chain", chain, 0, self.chains - 1) for chain in given]
         if not chosen or len(set(chosen)) < len(chosen):
             raise InputError(f"Select at least one chain, and each only once, not {chosen}.")
-        stored_chains = tuple(self._view.stored_chains[i] for i in chosen)
-        return Trace(self._view.source, stored_chains, self._view.warmup_split)
+        return Trace(selecting.select_chains(self._view.source, chosen))
+
+    def select(
+        self, var_names: str | Sequence[str] | None = None, draws: slice = slice(None)
+    ) -> "Trace":
+        """Return a view of some of the posterior's variables, or of some draws.
+
+        Args:
+            var_names: The variables to keep in the posterior. "~name" leaves one out.
+            draws: The draws to keep in every group that follows the posterior, such as
+                `slice(None, None, 10)`. It counts among the draws that every chain has.
+        """
+        source = self._view.source
+        if asked := names_of("var_names", var_names):
+            if not (names := list(self._view.variables("posterior", asked))):
+                raise InputError("var_names leaves out every variable. Keep at least one.")
+            only_leaves_out = not set(asked) & set(names)
+            source = selecting.select_variables(source, names, keep_added=only_leaves_out)
+        if not isinstance(draws, slice) or draws != slice(None):
+            source = selecting.select_draws(source, _draws_in(draws, self.draws))
+        return Trace(source)
+
+    def derive(self, fn: "Callable[[xr.Dataset], Mapping[Any, Any]]") -> "Trace":
+        """Return a view whose posterior has further variables, which are computed on read.
+
+        Args:
+            fn: Takes a few draws of the posterior as a Dataset, and returns a dict of DataArrays.
+                It must treat each draw by itself. It is tried now, and refused if it does not.
+        """
+        from tracekit.read.views.deriving import DerivedFormula  # xarray is slow to import.
+
+        if not callable(fn):
+            raise InputError(f"derive takes a function of the posterior, not {type(fn).__name__}.")
+        source = self._view.source
+        formula = DerivedFormula(fn, groups_of(source)["posterior"], self.posterior)
+        return Trace(with_formula(source, formula))
+
+    def with_model(
+        self,
+        model: object,
+        model_args: Sequence[object] = (),
+        model_kwargs: Mapping[str, object] | None = None,
+    ) -> "Trace":
+        """Return a view that also has the deterministics which were not stored, computed on read.
+
+        A model or data that differ from those of the fit raise a `ModelError`.
+
+        Args:
+            model, model_args, model_kwargs: What was given to `sample`.
+        """
+        from tracekit.models.deterministics import with_deterministics
+
+        kwargs = mapping("model_kwargs", model_kwargs)
+        return with_deterministics(self, model, model_args, kwargs, check_fit=True)
 
     def close(self) -> None:
         """Release the store's files, as leaving a `with` block does. A later read reopens them."""
@@ -149,11 +205,12 @@ class Trace:
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Trace, (self._view.source, self._view.stored_chains, self._view.warmup_split)
+        return Trace, (self._view.source,)
 
     def __repr__(self) -> str:
+        targets = dict.fromkeys(str(store.target) for store in self._view.source.stores)
         return (
-            f"<tracekit.Trace {self._view.source.target}: {self.status}, chains={self.chains}, "
+            f"<tracekit.Trace {' + '.join(targets)}: {self.status}, chains={self.chains}, "
             f"draws={self.draws}; {', '.join(self.groups)}>"
         )
 
@@ -167,7 +224,21 @@ def view_of(trace: Trace) -> TraceView:
 
 
 def move_to_commit(trace: Trace, manifest: Manifest) -> None:
-    """Make a trace show a newer commit of its store, such as one that has added a group."""
-    view = trace._view
-    source = Source(view.source.info, view.source.target, manifest)
-    trace._view = TraceView(source, view.stored_chains, view.warmup_split)
+    """Make a trace show a newer commit of one of its stores, such as one that has added a group."""
+    trace._view = TraceView(trace._view.source.at_commits({manifest.id: manifest}))
+
+
+def _draws_in(draws: slice, count: int) -> range:
+    """Return the draws that a slice selects, or raise unless there are some, in their order."""
+    try:
+        chosen = range(count)[draws] if isinstance(draws, slice) else None
+    except (TypeError, ValueError):
+        chosen = None
+    if chosen is None or chosen.step < 0:
+        raise InputError(
+            "draws must be a slice of whole numbers that runs forwards, such as slice(100, None) "
+            f"or slice(None, None, 10), not {draws!r}."
+        )
+    if not chosen:
+        raise InputError(f"{draws!r} selects none of the {count:,} draws that every chain has.")
+    return chosen

@@ -1,70 +1,46 @@
-"""Which stored draws a `Trace` shows. The rest of the package reads a trace through this class."""
+"""A source's groups and variables by name. The rest of the package reads a trace through this."""
 
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tracekit.errors import InputError, MissingGroupError, SinkError, warn
-from tracekit.format.arrays import STAND_IN, STATE_GROUP
 from tracekit.format.attrs import decode_attrs
-from tracekit.read.draws import Draws, StoredRange
+from tracekit.format.run_record import deterministic_sites
+from tracekit.read.draws import Draws
 from tracekit.read.source import Source
 from tracekit.registry import sink_errors
-from tracekit.schema import WARMUP_PREFIX
+from tracekit.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.validation import names_of, suggestion
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-
-class GroupPart(NamedTuple):
-    """A stored group, and which of its draws are shown. `draws` is None for a group of data."""
-
-    group: str
-    draws: range | None
+HOW_TO_COMPUTE = (
+    "That deterministic was not stored. To compute it on read, use "
+    "trace.with_model(model, model_args, model_kwargs)."
+)
 
 
 class TraceView:
-    """Some chains of one commit, of which the first `warmup_split` draws count as warmup.
+    """What a `Trace` shows. `view_of(trace)` returns the one behind it.
 
-    `view_of(trace)` returns the one behind a `Trace`. A trace's *own* groups are those that
-    tracekit wrote; *added* groups were put there by other programs.
+    A trace's *own* groups are those that tracekit wrote; *added* groups were put there by other
+    programs.
     """
 
-    def __init__(self, source: Source, stored_chains: tuple[int, ...], warmup_split: int) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
         self.manifest = source.manifest
-        self.stored_chains = stored_chains
-        self.warmup_split = warmup_split
+        self.own_groups = source.groups
         self._datasets: dict[str, xr.Dataset] = {}
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
         """The number of committed draws after warmup in each chain."""
-        counts = self.manifest.counts["posterior"]
-        return tuple(counts[chain] - self.warmup_split for chain in self.stored_chains)
-
-    @functools.cached_property
-    def own_groups(self) -> dict[str, list[GroupPart]]:
-        """The groups that tracekit wrote, each with the stored parts that it is joined from."""
-        groups: dict[str, list[GroupPart]] = {}
-        as_warmup = {}
-        stored = self.manifest.layout.groups
-        for group in stored:
-            name, draws = group.removeprefix(STAND_IN), None
-            if group == STATE_GROUP or (name != group and name in stored):
-                continue
-            if counts := self.manifest.counts.get(group):
-                draws = range(min(counts[chain] for chain in self.stored_chains))
-                if self.warmup_split and not group.startswith(WARMUP_PREFIX):
-                    as_warmup[name] = GroupPart(group, draws[: self.warmup_split])
-                    draws = draws[self.warmup_split :]
-            groups[name] = [GroupPart(group, draws)]
-        for name, part in as_warmup.items():
-            groups.setdefault(WARMUP_PREFIX + name, []).append(part)
-        return groups
+        return self.manifest.counts["posterior"]
 
     @functools.cached_property
     def added_groups(self) -> list[str]:
@@ -85,8 +61,8 @@ class TraceView:
             return self.source.added_attrs("").get("", {})
         return {}
 
-    def parts(self, group: str) -> list[GroupPart]:
-        """Return the stored parts of one of the trace's own groups, or raise if it is not one."""
+    def _stored_name(self, group: str) -> str:
+        """Return the manifest's name for one of the trace's own groups, or raise if it is none."""
         if group in self.own_groups:
             return self.own_groups[group]
         if group in self.added_groups:
@@ -103,28 +79,40 @@ class TraceView:
         self, group: str, var_names: str | Iterable[str] | None = None
     ) -> dict[str, Draws]:
         """Return the chosen variables of a group of draws, by name. "~name" leaves one out."""
-        parts = [(stored, draws) for stored, draws in self.parts(group) if draws is not None]
-        if not parts:
+        stored = self._stored_name(group)
+        arrays = {
+            array.label: array
+            for array in self.manifest.layout.arrays
+            if array.group == stored and array.dims[:2] == SAMPLE_DIMS
+        }
+        if not arrays:
             raise InputError(
                 f"{group!r} holds data, not draws. Choose a group such as 'posterior'."
             )
-        arrays = {(a.group, a.label): a for a in self.manifest.layout.arrays if a.role == "draws"}
-        known = [label for stored, label in arrays if stored == parts[0][0]]
         asked = names_of("var_names", var_names) or []
-        unwanted = [name[1:] for name in asked if name.startswith("~") and name not in known]
-        wanted = [name for name in asked if not name.startswith("~") or name in known]
-        for name in (*wanted, *unwanted):
-            if name not in known:
-                raise InputError(f"{group} has no variable {name!r}. {suggestion(name, known)}")
+        unwanted = [name[1:] for name in asked if name.startswith("~") and name not in arrays]
+        wanted = [name for name in asked if not name.startswith("~") or name in arrays]
+        for name in (name for name in (*wanted, *unwanted) if name not in arrays):
+            if name not in self.unstored(group):
+                raise InputError(f"{group} has no variable {name!r}. {suggestion(name, arrays)}")
+            if name in wanted:
+                raise InputError(f"{group} has no variable {name!r}. {HOW_TO_COMPUTE}")
         return {
-            name: Draws(
-                self.source,
-                [StoredRange(arrays[stored, name], draws) for stored, draws in parts],
-                self.stored_chains,
-            )
-            for name in wanted or known
+            name: Draws(self.source, arrays[name], range(self.manifest.shape_of(arrays[name])[1]))
+            for name in wanted or arrays
             if name not in unwanted
         }
+
+    def unstored(self, group: str) -> list[str]:
+        """Return the fitted model's deterministics that belong in a group, but are not stored."""
+        if group.removeprefix(WARMUP_PREFIX) != "posterior":
+            return []
+        manifests = self.manifest, self.source.stores[0].manifest
+        arrays = (array for manifest in manifests for array in manifest.layout.arrays)
+        present = {array.label for array in arrays if array.group == "posterior"}
+        return [
+            name for name in deterministic_sites(self.manifest.fingerprint) if name not in present
+        ]
 
     def real_variables(
         self, group: str, var_names: str | Iterable[str] | None = None
@@ -135,7 +123,7 @@ class TraceView:
 
     def common_draws(self, group: str) -> int:
         """Return how many draws of a group every chain has. Raise if there are none."""
-        count = sum(len(part.draws or ()) for part in self.parts(group))
+        count = next(iter(self.variables(group).values())).count
         if not count:
             raise InputError(
                 f"Not every chain has draws in {group} yet: they have {self.chain_draws}. "
@@ -163,22 +151,20 @@ class TraceView:
     def open_dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
         """Build a new lazy Dataset of a group. `for_tree` uses names that a DataTree can hold."""
         from tracekit.read.additions import added_group, with_additions  # xarray is slow to import
-        from tracekit.read.datasets import lazy_dataset
+        from tracekit.read.datasets import explaining_absence, lazy_dataset
 
-        source, chains = self.source, self.stored_chains
+        source = self.source
         if group not in self.own_groups and group in self.added_groups:
-            return added_group(source, group, chains, self.warmup_split)
-        parts = self.parts(group)
-        stored, draws = parts[0]
-        if draws is None:
-            dataset = lazy_dataset(source, stored, {}, None, for_tree=for_tree)
-        else:
-            dataset = lazy_dataset(source, stored, self.variables(group), chains, for_tree=for_tree)
+            return added_group(source, group)
+        stored = self._stored_name(group)
+        draws = self.variables(group) if stored in self.manifest.counts else {}
+        dataset = lazy_dataset(source, stored, draws, for_tree=for_tree)
         dataset.attrs = self.own_attrs
-        if len(parts) == 1:  # or it joins saved warmup and draws, which share no additions
-            doing = f"show what was added to {group!r}"
-            with skip_unreadable_additions(), sink_errors(doing, "Check it with xarray."):
-                return with_additions(dataset, source, stored, chains, draws)
+        doing = f"show what was added to {group!r}"
+        with skip_unreadable_additions(), sink_errors(doing, "Check it with xarray."):
+            dataset = with_additions(dataset, source, stored)
+        if not for_tree and (unstored := self.unstored(group)):
+            return explaining_absence(dataset, unstored, HOW_TO_COMPUTE)
         return dataset
 
 

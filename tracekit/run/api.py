@@ -4,16 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tracekit.budget import Budget
-from tracekit.errors import InputError
+from tracekit.errors import InputError, ModelError, warn
 from tracekit.executors import executor_for
 from tracekit.executors.dask import check_client
 from tracekit.progress import choose_display
 from tracekit.protocol import SinkInfo
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
 from tracekit.run.prepare import RunSpec
 from tracekit.run.stopping import StopSignal
 from tracekit.run.until import Until
+from tracekit.run.warm_start import with_warm_start
 from tracekit.samplers.interface import SamplerFactory
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
@@ -43,6 +44,7 @@ def sample(
     sink_options: Mapping[str, object] | None = None,
     memory_budget: int | str = "256MiB",
     var_names: str | Sequence[str] | None = None,
+    deterministics: bool = True,
     thin: int = 1,
     save_warmup: bool = False,
     log_likelihood: bool = False,
@@ -58,6 +60,7 @@ def sample(
     inverse_mass_matrix: object = None,
     init_strategy: Callable[..., object] | None = None,
     initial_values: Mapping[str, object] | Sequence[Mapping[str, object]] | None = None,
+    warm_start: Trace | Location | None = None,
     adaptation: str = "auto",
     pool_adaptation: bool = False,
     reparameterize: str | bool = "auto",
@@ -87,6 +90,8 @@ def sample(
         sink, storage_options, sink_options: A sink by name, and what to pass on to it.
         memory_budget: The most memory to use beyond that of a run with a handful of draws.
         var_names: The latent and deterministic sites to store; by default, all.
+        deterministics: False stores only the latent sites, and any others that `var_names` has.
+            The trace that is returned computes the rest on read, as `Trace.with_model` does.
         thin: Store every `thin`-th iteration.
         save_warmup: Store warmup too, in the `warmup_*` groups.
         log_likelihood: Store each observation's log likelihood too.
@@ -95,6 +100,8 @@ def sample(
             inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`.
         initial_values: Where some or all latent sites start, on their own (constrained) scale:
             one dict for all chains, or a list with one for each.
+        warm_start: A trace or its location. The chains start from its last draws, with its step
+            size, metric and centring, so a warmup of about 100 is enough.
         adaptation: How warmup learns the metric: "stan" is NumPyro's way, "fisher" a diagonal one
             from draws and gradients, "low_rank" adds correlations to that, and "auto" chooses.
         pool_adaptation: Give vectorized chains one step size, metric and centring.
@@ -147,7 +154,11 @@ def sample(
         init_strategy=init_strategy,
     )
     contents = Contents(
-        var_names, mapping("coords", coords), mapping("dims", dims), mapping("attrs", attrs)
+        var_names,
+        mapping("coords", coords),
+        mapping("dims", dims),
+        mapping("attrs", attrs),
+        deterministics=bool(deterministics),
     )
     kwargs = mapping("model_kwargs", model_kwargs)
     request = Request(model, model_args, kwargs, initial_values, settings, nuts, contents)
@@ -166,13 +177,30 @@ def sample(
             destination.check()
         else:
             spec = spec.with_settings(settings.with_stored_choices(existing.manifest.run))
+        spec = with_warm_start(spec, warm_start, existing)
         from tracekit.run.run import Runner  # which imports SciPy
 
         factory = _choose_sampler(model, precision)
         with factory.activate(), executor_for(client) as executor:
             display = choose_display(progress)
             runner = Runner(factory, spec, destination, executor, display, stop, callback)
-            return runner.execute(existing)
+            trace = runner.execute(existing)
+    return trace if deterministics else _with_deterministics(trace, request)
+
+
+def _with_deterministics(trace: Trace, request: Request) -> Trace:
+    """Return the view that computes what was not stored. A failure here must not lose the run."""
+    if not view_of(trace).unstored("posterior"):
+        return trace
+    from tracekit.models.deterministics import with_deterministics
+
+    try:
+        return with_deterministics(
+            trace, request.model, request.args, request.kwargs, check_fit=False
+        )
+    except ModelError as error:
+        warn(f"The latent sites are stored, but the deterministics cannot be computed. {error}")
+        return trace
 
 
 def _choose_sampler(model: object, precision: str | None) -> SamplerFactory:

@@ -64,6 +64,7 @@ def _settings(record: Record, fingerprint: Record) -> dict[str, object]:
     return {
         **{name: record[name] for name in FIXED_SETTINGS},
         "reparameterized": list(record.get("reparameterized", ())),
+        "deterministics": record.get("deterministics", True),
         "superchains": record.get("superchains", record["chains"]) % record["chains"] or "not used",
         "chain_method": record["chain_method"].replace("parallel", "sequential"),
         **fingerprint["settings"],

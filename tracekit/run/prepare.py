@@ -9,7 +9,7 @@ from tracekit.budget import KIB, Budget
 from tracekit.errors import ClusterError, ResumeError, warn
 from tracekit.format.chunks import WritePattern, plan_writes
 from tracekit.format.manifest import Manifest
-from tracekit.format.run_record import PROBES_ENTRY, decode_progress, runner_version
+from tracekit.format.run_record import PROBES_ENTRY, UNSTORED_DIMS, decode_progress, runner_version
 from tracekit.format.state import encode_state
 from tracekit.run.checkpoints import entry_of
 from tracekit.run.fingerprint import Record, environment_changes, run_differences
@@ -27,6 +27,10 @@ from tracekit.schema import Schema
 from tracekit.write.resume import ExistingTrace, largest_shard
 
 ENTRY_SLACK = KIB  # a later probe may name other hardware and library versions
+MORE_CHAINS_ADVICE = (
+    "To add chains, sample them into another target with warm_start= this one, and join the two "
+    "with tracekit.concat."
+)
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,12 @@ def prepare_run(
         record, fingerprint = _record(sampler, spec), sampler.fingerprint()
         manifest = existing.manifest if existing else None
         if existing:
-            existing.refuse(run_differences(existing.manifest, record, fingerprint))
+            has_other_chains = existing.manifest.run.get("chains") not in (None, settings.chains)
+            remedy = MORE_CHAINS_ADVICE if has_other_chains else ""
+            existing.refuse(run_differences(existing.manifest, record, fingerprint), remedy)
         schema = sampler.schema(manifest)
+        if schema.unstored:
+            record = {**record, UNSTORED_DIMS: {v.name: v.dims for v in schema.unstored}}
         if spec.until:
             spec.until.check_names(schema)
         probes: list[Probe] = []
@@ -140,7 +148,8 @@ def prepare_to_join(
 def _record(sampler: Sampler, spec: RunSpec) -> Record:
     """Return the settings as they are stored with the trace."""
     until = {"until": spec.until.to_record()} if spec.until else {}
-    return {**sampler.settings.to_record(), **until, **sampler.describe()}
+    stored = {} if spec.request.contents.deterministics else {"deterministics": False}
+    return {**sampler.settings.to_record(), **stored, **until, **sampler.describe()}
 
 
 def _plan_memory(

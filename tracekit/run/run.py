@@ -11,10 +11,10 @@ from tracekit.diagnostics.verdict import CUT_SHORT, Verdict, judge
 from tracekit.errors import FormatError, StalledError, TargetError, TracekitError
 from tracekit.executors.dask import DaskExecutor
 from tracekit.executors.interface import Executor, TaskContext
-from tracekit.format.run_record import FIRST_BATCH_ENTRY, sampled_sites
+from tracekit.format.run_record import FIRST_BATCH_ENTRY, deterministic_sites, sampled_sites
 from tracekit.machine import release_free_memory
 from tracekit.progress import Display
-from tracekit.read.source import Source
+from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
 from tracekit.run.checkpoints import CheckpointManager
 from tracekit.run.cluster import cluster_driver
@@ -33,6 +33,8 @@ from tracekit.write.view import committed_trace
 from tracekit.write.writer import noted_on
 
 MAX_QUICK_COPY_BYTES = 256 * MIB
+LARGE_TRACE_BYTES = 1024 * MIB
+MOSTLY = 0.9
 
 
 class Driver(Protocol):
@@ -73,7 +75,7 @@ class Runner:
                 assert existing is not None
                 info, target = self.destination.info, self.destination.target
                 self.display.say(f"{target} already has these draws.")
-                trace = Trace(Source(info, target, existing.manifest))
+                trace = Trace(StoredSource(info, target, existing.manifest))
                 self._check_convergence(trace)
                 return trace
             self.stop.defer()
@@ -128,6 +130,8 @@ class Runner:
             f"The trace will take {format_size(driver.plan.schema.nbytes)} at "
             f"{self.destination.target} (memory budget {format_size(self.spec.budget.total)})."
         )
+        if not resuming and (advice := _advice_on_deterministics(driver.plan)):
+            self.display.say(advice)
 
     def _sample(self, driver: Driver, queue: WriteQueue, progress: RunProgress) -> None:
         """Advance the chains, and close the trace as complete, stopped or failed."""
@@ -245,11 +249,26 @@ def judge_run(trace: Trace, budget: Budget, context: TaskContext) -> Verdict:
     """Read some of a complete run's latents back from the sink, and judge their convergence."""
     release_free_memory()  # what sampling has freed would otherwise add to the peak
     view = view_of(trace)
-    stored, latents = list(view.variables("posterior")), sampled_sites(view.manifest)
+    stored, latents = list(view.variables("posterior")), sampled_sites(view.manifest.fingerprint)
     # Where some latents are not stored, the deterministics are the best sign of them.
     names = latents if latents and set(latents) <= set(stored) else stored
     with trace:
         return judge(trace, names, budget.total, context.should_stop)
+
+
+def _advice_on_deterministics(plan: RunPlan) -> str | None:
+    """Mention `deterministics=False` if a large trace is nearly all deterministics."""
+    schema, names = plan.schema, set(deterministic_sites(plan.fingerprint))
+    stored = [v for v in schema.variables if v.group == "posterior" and v.name in names]
+    size = schema.chains * (schema.draws + schema.warmup) * sum(v.nbytes for v in stored)
+    is_worth_it = schema.nbytes > LARGE_TRACE_BYTES and size > MOSTLY * schema.nbytes
+    if not is_worth_it or not plan.record.get("deterministics", True):
+        return None
+    return (
+        f"Deterministics are {format_size(size)} of that. With deterministics=False "
+        f"(--no-deterministics) it would take {format_size(schema.nbytes - size)}, and they would "
+        "be computed on read."
+    )
 
 
 def _can_be_resumed_after(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from tracekit.models.compiling import local_devices
 from tracekit.models.fingerprint import digest
 from tracekit.models.interface import Model
 from tracekit.samplers.fisher_kernel import FisherNUTS
-from tracekit.samplers.kernels import Kernel, ReadyKernel, StanNUTS
+from tracekit.samplers.kernels import Kernel, ReadyKernel, StanNUTS, match_warm_start
 from tracekit.samplers.settings import Request, Settings
 from tracekit.validation import listing
 
@@ -55,10 +55,11 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
         raise InputError(f"group_size is for 'vectorized' chains, and these are {method!r}.")
     size = settings.group_size or math.ceil(settings.chains / len(devices) / spread)
     size = min(size, settings.chains) if method == "vectorized" else 1
-    adaptation = _choose_adaptation(model, request, size)
+    warm = match_warm_start(model, request)
+    adaptation = _choose_adaptation(model, request, size, bool(warm and warm.has_directions))
     # With "stan" the sampler is NumPyro's own, and any metric of the user's is the model's own.
     reparameterize = settings.reparameterize if adaptation != "stan" else False
-    return dataclasses.replace(
+    chosen = dataclasses.replace(
         settings,
         chain_method=method,
         group_size=size,
@@ -67,6 +68,14 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
         max_rank=_choose_rank(model, settings, adaptation),
         reparameterize=reparameterize,
         reparameterized=_choose_sites(model, settings) if reparameterize else (),
+    )
+    if warm is None or settings.keeps_metric is not None:
+        return chosen
+    warm.report()
+    has_own_metric = request.nuts.dense_mass or request.nuts.inverse_mass_matrix is not None
+    can_take_metric = not has_own_metric and not isinstance(request.model, MCMCKernel)
+    return dataclasses.replace(
+        chosen, keeps_metric=can_take_metric and warm.can_keep_metric(chosen)
     )
 
 
@@ -93,13 +102,15 @@ def _choose_superchains(request: Request) -> int:
 
 def _choose_sites(model: Model, settings: Settings) -> tuple[str, ...]:
     """Return the sites whose centring is to be learnt. A resumed run takes no further ones."""
-    if settings.reparameterized == () or settings.warmup < _MIN_WARMUP:
+    if settings.reparameterized == () or _is_too_short(settings):
         return ()
     stored = settings.reparameterized
     return tuple(name for name in model.hierarchical_sites if stored is None or name in stored)
 
 
-def _choose_adaptation(model: Model, request: Request, batch_size: int) -> str:
+def _choose_adaptation(
+    model: Model, request: Request, batch_size: int, has_directions: bool
+) -> str:
     """Return the warmup to use, or raise if the other settings rule out the one asked for."""
     settings, obstacle = request.settings, None
     if isinstance(request.model, MCMCKernel):
@@ -115,11 +126,17 @@ def _choose_adaptation(model: Model, request: Request, batch_size: int) -> str:
         )
     if settings.adaptation != "auto":
         return settings.adaptation
-    if obstacle or (settings.warmup < _MIN_WARMUP and not settings.pool_adaptation):
+    if obstacle or (_is_too_short(settings) and not settings.pool_adaptation):
         return "stan"
     limit = _MAX_DIMENSION_FOR_LOW_RANK if batch_size == 1 else _MAX_BATCH_DIMENSION_FOR_LOW_RANK
     fits = model.dimension > 1 and model.dimension * batch_size <= limit
-    return "low_rank" if fits and settings.warmup >= _MIN_WARMUP_FOR_LOW_RANK else "fisher"
+    can_learn = has_directions or settings.warmup >= _MIN_WARMUP_FOR_LOW_RANK
+    return "low_rank" if fits and can_learn else "fisher"
+
+
+def _is_too_short(settings: Settings) -> bool:
+    """Return whether warmup is too short for tracekit's own adaptation to learn anything."""
+    return settings.warmup < _MIN_WARMUP and not settings.warm_start
 
 
 def _choose_rank(model: Model, settings: Settings, adaptation: str) -> int:

@@ -1,7 +1,5 @@
 """The schema of a run: which of the model's values are stored, and under which dimensions."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
@@ -13,7 +11,7 @@ from tracekit.samplers.programs import Programs
 from tracekit.samplers.settings import Contents
 from tracekit.samplers.values import DrawValues
 from tracekit.schema import SAMPLE_DIMS, Schema, Variable
-from tracekit.validation import suggestion
+from tracekit.validation import listing, suggestion
 
 _DATA_GROUPS: dict[Kind, str] = {"observed": "observed_data", "constant": "constant_data"}
 
@@ -28,10 +26,12 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
     }
     shapes = {name: value.shape for name, value in {**values.shapes, **data}.items()}
     dims = dimensions(model, shapes, contents.dims)
-    variables = [
-        Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
-        for name in _posterior_names(model, values, contents.var_names)
-    ]
+    storable, chosen = _posterior_names(model, values, contents)
+    posterior = {
+        name: Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
+        for name in (chosen if contents.deterministics else storable)
+    }
+    variables = [posterior.pop(name) for name in chosen]
     stats = programs.stats
     # A run that the first release began keeps the statistics that it has.
     if stored is None or any(a.label == SATURATED_IN_ARVIZ for a in stored.sampled_arrays()):
@@ -63,6 +63,7 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
         variables=variables,
         coords={**model.coords, **contents.coords},
         attrs={"inference_library": model.library, **contents.attrs},
+        unstored=list(posterior.values()),
     )
 
 
@@ -72,8 +73,11 @@ def _as_data(value: object) -> np.ndarray:
     return data.astype("float32") if data.dtype.kind == "V" else data
 
 
-def _posterior_names(model: Model, values: DrawValues, asked: Sequence[str] | None) -> list[str]:
-    """Return the values that `var_names` asks for, or else all that can be stored."""
+def _posterior_names(
+    model: Model, values: DrawValues, contents: Contents
+) -> tuple[list[str], list[str]]:
+    """Return the values that could be stored, and those that the user has chosen to store."""
+    asked = contents.var_names
     unstorable = {
         **dict.fromkeys(model.names("deterministic"), "is not an array of numbers"),
         **dict.fromkeys(model.names("enumerated"), "is summed out"),
@@ -82,7 +86,7 @@ def _posterior_names(model: Model, values: DrawValues, asked: Sequence[str] | No
     unstorable = {name: why for name, why in unstorable.items() if name not in values.shapes}
     unstorable |= dict.fromkeys(values.from_enumerated, "depends on a site that is summed out")
     storable = [name for name in values.shapes if name not in unstorable]
-    if asked is None:
+    if asked is None and contents.deterministics:
         for name in model.names("deterministic"):
             if name in unstorable:
                 warn(f"The site {name!r} {unstorable[name]}, so it is not stored.")
@@ -90,10 +94,18 @@ def _posterior_names(model: Model, values: DrawValues, asked: Sequence[str] | No
         if name not in storable:
             why = unstorable.get(name, "is not a site of the model")
             raise InputError(f"var_names has {name!r}, which {why}. {suggestion(name, storable)}")
+    if not contents.deterministics and model.sites:
+        asked = asked or model.latents
+        if missing := [name for name in model.latents if name not in asked]:
+            raise InputError(
+                f"With deterministics=False the rest is computed from the latent sites, so "
+                f"var_names must have them all. Add {listing(missing)}, or leave var_names out."
+            )
     chosen = [name for name in storable if asked is None or name in asked]
-    if reserved := [name for name in chosen if name in SAMPLE_DIMS]:
+    shown = chosen if contents.deterministics else storable
+    if reserved := [name for name in shown if name in SAMPLE_DIMS]:
         raise ModelError(
             f"The site {reserved[0]!r} has the name of a dimension that every trace has. "
             "Rename it, or leave it out with var_names."
         )
-    return chosen
+    return storable, chosen

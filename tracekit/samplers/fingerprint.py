@@ -14,13 +14,20 @@ import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import ResumeError
-from tracekit.format.fingerprint import WHOLE_DENSITY, digest_key, parse_digest_key
+from tracekit.format.fingerprint import WHOLE_DENSITY
 from tracekit.format.run_record import runner_version
 from tracekit.machine import all_cores
 from tracekit.models.arguments import Data
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.compiling import compile_program, processor, runs_on_cpu
-from tracekit.models.fingerprint import checksum, checksums_agree, digest, tolerances
+from tracekit.models.fingerprint import (
+    checksum,
+    checksums_agree,
+    describe_digest,
+    digest,
+    probe_checksums,
+    tolerances,
+)
 from tracekit.models.interface import Model, PyTree, Values, fixed_key
 from tracekit.models.numpyro import KernelWithoutModel
 from tracekit.models.numpyro_private import kernel_option
@@ -31,7 +38,6 @@ from tracekit.samplers.states import leaves_of, tree_of
 RUNNER_VERSION = 3
 """It rises when the same call would give other draws. The first release stored none, and is 1."""
 
-_MAX_PROBED_VALUES = 2**16
 # The first release narrowed the user's arrays. Up to this, that only rounded its density.
 _NARROWING_TOLERANCE = 1e-3
 
@@ -125,10 +131,10 @@ class ModelChecksum:
             tolerance, floor = max(tolerance, _NARROWING_TOLERANCE), 1
         old, new = was["digests"], now["digests"]
         changes = [
-            f"{_in_words(key)} differs at a stored position"
+            f"{describe_digest(key)} differs at a stored position"
             for key in old
             if key not in new or not checksums_agree(old[key], new[key], tolerance, floor)
-        ] + [f"{_in_words(key)} is new" for key in new if key not in old]
+        ] + [f"{describe_digest(key)} is new" for key in new if key not in old]
         if changes and was_narrowed:
             raise ResumeError(
                 "This run cannot be resumed. tracekit 0.1.0 converted the model's arrays to 32 "
@@ -141,22 +147,7 @@ class ModelChecksum:
     def _checksums(self, position: PyTree, data: Data) -> Values:
         programs, model = self._programs, self._programs.kernel.model
         values = programs.values.at(fixed_key(), position, data)
-        found = {digest_key("value", name): _subsample(values[name]) for name in self._stored}
-        # The format has a term for every continuous site. It is 0 where the model has none.
-        terms = dict.fromkeys(model.names("continuous"), jnp.zeros(()))
-        terms |= model.log_density_terms(values, programs.arguments.with_arrays(data))
-        found |= {digest_key("density", name): term for name, term in terms.items()}
+        found = probe_checksums(model, values, programs.arguments.with_arrays(data), self._stored)
         if isinstance(model, KernelWithoutModel) and model.potential_fn:
-            found[WHOLE_DENSITY] = model.potential_fn(position)
-        return {key: checksum(array) for key, array in found.items()}
-
-
-def _subsample(values: jax.Array) -> jax.Array:
-    """Take some of a large deterministic, so that it is never computed whole just for a probe."""
-    return jnp.ravel(values)[:: values.size // _MAX_PROBED_VALUES | 1]
-
-
-def _in_words(key: str) -> str:
-    """Say what the checksum with this key is of."""
-    quantity, name = parse_digest_key(key)
-    return f"the {quantity} of {name}" if name else f"the {quantity}"
+            found[WHOLE_DENSITY] = checksum(model.potential_fn(position))
+        return found

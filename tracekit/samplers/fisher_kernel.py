@@ -13,15 +13,17 @@ from tracekit.samplers import nuts
 from tracekit.samplers.adaptation.centring import CentredModel
 from tracekit.samplers.adaptation.descent import Point, descend
 from tracekit.samplers.adaptation.directions import direction_updates, update_directions
+from tracekit.samplers.adaptation.metric import Metric
 from tracekit.samplers.adaptation.reparameterization import (
     AfterDraw,
     Reparameterization,
     Reparameterizer,
 )
-from tracekit.samplers.adaptation.warmup import AdaptationState, Outcome, Warmup, centring_updates
+from tracekit.samplers.adaptation.warmup import AdaptationState, Outcome, Warmup
 from tracekit.samplers.control_flow import choose
 from tracekit.samplers.kernels import StanNUTS
 from tracekit.samplers.states import stored_as
+from tracekit.samplers.warm_start import WarmHint, known_or, move_to
 
 
 @stored_as(
@@ -60,14 +62,19 @@ class State(NamedTuple):
 class FisherNUTS(StanNUTS):
     """NUTS with the "fisher" or "low_rank" warmup, and with learnt centring."""
 
-    def start(self, seed: PyTree, chain: PyTree, hint: PyTree, call: Call) -> State:
+    def start(
+        self, seed: PyTree, chain: PyTree, hint: PyTree, warm: WarmHint | None, call: Call
+    ) -> State:
         key, search_key = self._keys(seed, chain)
         first, settings = self.model.quick_start(search_key, hint, call), self.settings
-        if settings.warmup:
+        if warm:
+            first = move_to(warm, first, self.model, call)
+        if settings.warmup and not settings.keeps_metric:
             first = self._descend(first, call)
         potential, gradient, own = first.potential.astype(float), first.gradient, None
         if settings.reparameterized:
-            own, gradient = self._reparameterizer(call).start(first)
+            own, gradient = self._reparameterizer(call).start(first, warm.centrings if warm else {})
+        adaptation = self._warmup.start(ravel_pytree(gradient)[0], self._first_step_size(warm))
         return State(
             i=jnp.zeros((), int),
             z=first.position,
@@ -77,7 +84,7 @@ class FisherNUTS(StanNUTS):
             num_steps=jnp.zeros((), int),
             accept_prob=jnp.zeros(()),
             diverging=jnp.array(False),
-            adapt_state=self._warmup.start(ravel_pytree(gradient)[0], self.nuts.step_size),
+            adapt_state=_with_warm_metric(adaptation, warm) if warm else adaptation,
             rng_key=key,
             reparameterization=own,
         )
@@ -108,7 +115,7 @@ class FisherNUTS(StanNUTS):
 
     def meetings(self) -> list[int]:
         """Return, in order, the iterations of warmup after which `meet` must be called."""
-        return centring_updates(self.settings.warmup) if self.settings.reparameterized else []
+        return self._warmup.centring_updates if self.settings.reparameterized else []
 
     def meet(self, state: State, done: jax.Array, call: Call) -> State:
         """Do the costly part of warmup, if it is due, when all chains have `done` iterations."""
@@ -123,7 +130,8 @@ class FisherNUTS(StanNUTS):
         return state.reparameterization, adaptation.recent, adaptation.metric.directions
 
     def pauses(self) -> list[int]:
-        return direction_updates(self.settings.warmup) if self.settings.max_rank else []
+        learns_directions = self.settings.max_rank and not self.settings.keeps_metric
+        return direction_updates(self.settings.warmup) if learns_directions else []
 
     def adapt_on_host(self, state: State, done: int) -> State:
         pooled = self.settings.pool_adaptation
@@ -149,7 +157,8 @@ class FisherNUTS(StanNUTS):
     def _warmup(self) -> Warmup:
         settings, target = self.settings, self.nuts.target_accept
         pooled, vectorized = settings.pool_adaptation, settings.vectorized
-        return Warmup(settings.warmup, target, settings.max_rank, pooled, vectorized)
+        keeps_metric = bool(settings.keeps_metric)
+        return Warmup(settings.warmup, target, settings.max_rank, pooled, vectorized, keeps_metric)
 
     def _tree_start(self, state: State) -> tuple[jax.Array, Point, jax.Array, jax.Array, int]:
         """Return the arguments of `nuts.begin` for the next transition."""
@@ -236,6 +245,16 @@ class FisherNUTS(StanNUTS):
             return self.potential(call)
         model = self._reparameterizer(call).model
         return lambda position: -model.log_density(position, own.centrings)
+
+
+def _with_warm_metric(state: AdaptationState, warm: WarmHint) -> AdaptationState:
+    """Replace the first guess of the metric with another trace's, wherever that has one."""
+    guess = state.metric.scale
+    metric = Metric(
+        known_or(warm.scale, guess), *map(jnp.asarray, (warm.directions, warm.stretches))
+    )
+    diagonal = None if state.diagonal is None else known_or(warm.diagonal, guess)
+    return state._replace(metric=metric, diagonal=diagonal)
 
 
 def _flat_position(state: State) -> tuple[jax.Array, Callable[[jax.Array], Values]]:

@@ -112,7 +112,8 @@ class JaxSampler:
         schema = build_schema(programs, self._request.contents, stored)
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
         self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
-        self._checksum = ModelChecksum(programs, self._names, environment(self.describe()))
+        probed = [*self._names, *(variable.name for variable in schema.unstored)]
+        self._checksum = ModelChecksum(programs, probed, environment(self.describe()))
         warn_of_bad_data(self._model, programs.arguments, latents={})
         return schema
 

@@ -20,6 +20,7 @@ from tracekit.models.numpyro import NumPyroModel
 from tracekit.models.numpyro_private import ParamInfo, kernel_option
 from tracekit.models.variables import named_leaves
 from tracekit.samplers.settings import Request
+from tracekit.samplers.warm_start import WarmHint, WarmMatch, known_or, move_to
 from tracekit.validation import listing
 
 _FIELD_OF_STAT = {
@@ -28,6 +29,15 @@ _FIELD_OF_STAT = {
     "n_steps": "num_steps",
     "diverging": "diverging",
 }
+
+
+def match_warm_start(model: Model, request: Request) -> WarmMatch | None:
+    """Return the request's warm start beside the model, if it has one."""
+    if request.warm_start is None:
+        return None
+    given = request.initial_values[0] if request.initial_values else {}
+    takes_state = not isinstance(request.model, MCMCKernel)
+    return WarmMatch(request.warm_start, model, given, takes_state=takes_state)
 
 
 class Kernel(abc.ABC):
@@ -45,6 +55,7 @@ class Kernel(abc.ABC):
                 "DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
             )
         self.initial_values = list(map(model.check_initial_values, request.initial_values or ()))
+        self._warm = match_warm_start(model, request)
         self.start_hint = functools.cache(self._start_hint)  # PyMC compiles a function for each.
         self.depth_limits: tuple[int, int] | None = None
         """The greatest tree depth in warmup and after it, if the kernel builds trees."""
@@ -59,8 +70,14 @@ class Kernel(abc.ABC):
     def reset(self) -> None:  # noqa: B027
         """Forget all that an earlier `init` has left in this object."""
 
-    def start(self, seed: PyTree, chain: PyTree, hint: PyTree, call: Call) -> PyTree:
-        """Return a chain's first state."""
+    def warm_hint(self, chain: int) -> WarmHint | None:
+        """Return the position and the adaptation that a chain takes from another trace, if any."""
+        return self._warm.hint(chain, self.settings) if self._warm else None
+
+    def start(
+        self, seed: PyTree, chain: PyTree, hint: PyTree, warm: WarmHint | None, call: Call
+    ) -> PyTree:
+        """Return a chain's first state, given its `start_hint` and its `warm_hint`."""
         key, search_key = self._keys(seed, chain)
         if (hint or self.settings.chains_per_start > 1) and self.model.sites:
             return self.init(key, self.model.find_start(search_key, hint, call).position, call)
@@ -110,7 +127,10 @@ class Kernel(abc.ABC):
         chain -= chain % self.settings.chains_per_start
         # The spare chains that fill a short batch start like the last real one.
         given = self.initial_values[: chain + 1]
-        return self.model.start_hint(given[-1] if given else {}, self.settings.seed, chain)
+        values = self._warm.initial_values(chain, self.settings) if self._warm else {}
+        return self.model.start_hint(
+            values | (given[-1] if given else {}), self.settings.seed, chain
+        )
 
 
 class StanNUTS(Kernel):
@@ -149,8 +169,30 @@ class StanNUTS(Kernel):
         """Return the function from a position to minus its log density."""
         return lambda position: -self.model.log_density(position, call)
 
-    def init(self, key: jax.Array, position: Values | None, call: Call) -> PyTree:
+    def start(
+        self, seed: PyTree, chain: PyTree, hint: PyTree, warm: WarmHint | None, call: Call
+    ) -> PyTree:
+        if warm is None:
+            return super().start(seed, chain, hint, warm, call)
+        key, search_key = self._keys(seed, chain)
+        first = move_to(warm, self.model.find_start(search_key, hint, call), self.model, call)
+        options: dict[str, object] = {"step_size": self._first_step_size(warm)}
+        if self.nuts.inverse_mass_matrix is None and isinstance(self.nuts.dense_mass, bool):
+            options["inverse_mass_matrix"] = known_or(warm.diagonal, 1) ** 2
+        return self.init(key, first.position, call, **options)
+
+    def _first_step_size(self, warm: WarmHint | None) -> ArrayLike:
+        """Return the user's step size, or else that of a warm start."""
+        if warm is None or "step_size" in self.nuts.changed():
+            return self.nuts.step_size
+        return known_or(warm.step_size, self.nuts.step_size)
+
+    def init(
+        self, key: jax.Array, position: Values | None, call: Call, **options: object
+    ) -> PyTree:
         key, search_key = jax.random.split(key)
+        if self.settings.keeps_metric:
+            options["adapt_mass_matrix"] = False
         start = position or ParamInfo(*self.model.find_start(search_key, {}, call))
         dense = self.nuts.dense_mass
         if isinstance(dense, bool):  # NumPyro's checkpoints hold a matrix for each block of sites.
@@ -158,7 +200,7 @@ class StanNUTS(Kernel):
         return self._init(
             start,
             self.settings.warmup,
-            **self._options | {"dense_mass": dense},
+            **self._options | options | {"dense_mass": dense},
             trajectory_length=None,
             model_args=call.args,
             model_kwargs=call.kwargs,

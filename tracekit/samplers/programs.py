@@ -150,15 +150,17 @@ class Programs:
     def start_inputs(self, first: int) -> tuple[PyTree, ...]:
         """Return the inputs of `start`. Spare chains fill a short batch, so one program serves."""
         chains = range(first, first + self.width)
-        each = [(np.uint32(chain), self.kernel.start_hint(chain)) for chain in chains]
+        kernel = self.kernel
+        each = [(np.uint32(c), kernel.start_hint(c), kernel.warm_hint(c)) for c in chains]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-        return seed_words(self.kernel.settings.seed), *(stacked if self._vectorized else each[0])
+        return seed_words(kernel.settings.random_seed), *(stacked if self._vectorized else each[0])
 
     def start_eagerly(self, first: int) -> PyTree:
         """Return the first state of the batch that begins at this chain, without tracing."""
         kernel, call = self.kernel, self.arguments.with_arrays(self.data)
+        seed = seed_words(kernel.settings.random_seed)
         states = [
-            kernel.start(seed_words(kernel.settings.seed), chain, kernel.start_hint(chain), call)
+            kernel.start(seed, chain, kernel.start_hint(chain), kernel.warm_hint(chain), call)
             for chain in range(first, first + self.width)
         ]
         check_is_arrays(kernel.equivalent, states[0])
@@ -177,10 +179,10 @@ class Programs:
         return min(max(room // self._iteration_bytes, 1), _MAX_POSITIONS)
 
     def _start_chains(
-        self, seed: jax.Array, chains: jax.Array, hints: PyTree, data: Data
+        self, seed: jax.Array, chains: jax.Array, hints: PyTree, warm_hints: PyTree, data: Data
     ) -> PyTree:
         start = functools.partial(self.kernel.start, seed, call=self.arguments.with_arrays(data))
-        return over_chains(self.kernel, start)(chains, hints)
+        return over_chains(self.kernel, start)(chains, hints, warm_hints)
 
     def _trace_advance(self, capacity: int, part_size: int) -> Traced:
         def advance(state: PyTree, limits: LoopLimits, data: Data, spare: PyTree) -> Block:

@@ -3,9 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tracekit.errors import InputError
+from tracekit.format.learnt import Learnt
 from tracekit.schema import MAX_CHAINS
 from tracekit.validation import (
     check_model_args,
@@ -48,6 +51,10 @@ class Settings:
     reproducible: bool = True
     superchains: int | None = None
     """How many starting points the chains share. It is None until the sampler has chosen."""
+    warm_start: str | None = None
+    """A digest of the starting points that another trace gave, if one did."""
+    keeps_metric: bool | None = None
+    """Whether warmup leaves that trace's metric and centring as they are. None until chosen."""
 
     def __post_init__(self) -> None:
         method = "vectorized" if self.chain_method == "vectorised" else self.chain_method
@@ -86,6 +93,7 @@ class Settings:
 
     def to_record(self) -> dict[str, object]:
         """Return the settings as they are stored in `Manifest.run`."""
+        warm = {"warm_start": self.warm_start, "keeps_metric": self.keeps_metric}
         return {
             "draws": self.draws,
             "warmup": self.warmup,
@@ -104,6 +112,7 @@ class Settings:
             "reparameterized": list(self.reparameterized or ()),
             "reproducible": self.reproducible,
             "superchains": self.superchains or self.chains,
+            **(warm if self.warm_start else {}),
         }
 
     def with_stored_choices(self, record: Mapping[str, Any]) -> "Settings":
@@ -125,6 +134,8 @@ class Settings:
             chain_method=method,
             group_size=size,
             max_rank=record.get("max_rank") or FULL_RANK,
+            warm_start=record.get("warm_start"),
+            keeps_metric=record.get("keeps_metric"),
         )
         if not self.reparameterize:
             return settings
@@ -133,6 +144,11 @@ class Settings:
             reparameterize=record.get("reparameterize", False),
             reparameterized=tuple(record.get("reparameterized", ())),
         )
+
+    @property
+    def random_seed(self) -> int:
+        """The chains' seed. After a warm start, they must not repeat the other run's numbers."""
+        return self.seed ^ int(self.warm_start or "0", 16)
 
     @property
     def vectorized(self) -> bool:
@@ -213,9 +229,28 @@ class Contents:
     coords: Mapping[str, object]
     dims: Mapping[str, object]
     attrs: Mapping[str, object]
+    deterministics: bool = True
 
     def __post_init__(self) -> None:
         vars(self)["var_names"] = names_of("var_names", self.var_names)
+
+
+class WarmChain(NamedTuple):
+    """Where one chain of another trace ended."""
+
+    values: Mapping[str, np.ndarray]
+    """Its last draw."""
+    learnt: Learnt | None
+    warmup: float
+    """The iterations in which it learnt that. It is infinite if the chain inherited its metric."""
+
+
+class WarmStart(NamedTuple):
+    """What `warm_start` takes from another trace."""
+
+    chains: Sequence[WarmChain]
+    latents: Sequence[str]
+    """The latent sites of that trace's model, if it names them."""
 
 
 @dataclass(frozen=True)
@@ -230,6 +265,7 @@ class Request:
     settings: Settings
     nuts: Nuts
     contents: Contents
+    warm_start: WarmStart | None = None
 
     def __post_init__(self) -> None:
         check_model_args(self.args)

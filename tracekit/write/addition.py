@@ -20,8 +20,8 @@ from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import Blueprint, lay_out
 from tracekit.format.manifest import Manifest
 from tracekit.format.regions import committed_regions
-from tracekit.read.source import Source
-from tracekit.schema import Schema
+from tracekit.read.stored import StoredSource
+from tracekit.schema import SAMPLE_DIMS, Schema, is_prior
 from tracekit.write.buffers import ShardBuffers
 from tracekit.write.destination import Destination
 from tracekit.write.guests import Advance, WriteChains, write_on_workers
@@ -33,7 +33,7 @@ BlocksOf: TypeAlias = Callable[[range, Advance], Iterable[tuple[int, Mapping[str
 
 
 @contextlib.contextmanager
-def adding_to(source: Source) -> Iterator["Addition"]:
+def adding_to(source: StoredSource) -> Iterator["Addition"]:
     """Take a trace's lock, and yield the means to add a group to its latest commit."""
     source.check_unchanged()
     destination = Destination(source.info, source.target, overwrite=False, resume=True)
@@ -41,7 +41,9 @@ def adding_to(source: Source) -> Iterator["Addition"]:
         if existing is None:
             raise TargetError(f"There is no trace at {source.target}. Check the path.")
         existing.require_writable()
-        with contextlib.closing(Source(source.info, source.target, existing.manifest)) as latest:
+        with contextlib.closing(
+            StoredSource(source.info, source.target, existing.manifest)
+        ) as latest:
             yield Addition(existing.session, latest)
 
 
@@ -50,7 +52,7 @@ class Addition:
     """A locked trace that a group can be added to. `source` reads what it holds so far."""
 
     session: WriteSession
-    source: Source
+    source: StoredSource
 
     def add(
         self,
@@ -68,39 +70,90 @@ class Addition:
         The executor's workers call `blocks_of`, and `advance` is told the bytes that they report.
         `same_data` says whether the values are for the data that the trace was fitted to.
         """
-        session, old, stand_in = self.session, self.session.committed, STAND_IN + group
-        session.block_bytes = plan.shard_bytes
+        blueprint = _renamed(lay_out(schema, plan), {"posterior": group})
+
+        def write(write_chains: WriteChains) -> None:
+            write_on_workers(executor, self.session, write_chains, advance)
+
+        counts = self.session.committed.counts["posterior"]
         derived = self._derived_groups_with(group, schema, same_data)
-        is_replacement, counts = group in old.layout.groups, old.counts["posterior"]
-        first_name = stand_in if is_replacement else group
-        blueprint = lay_out(schema, plan)
+        return self._store(blueprint, plan, blocks_of, write, counts, derived)
+
+    def add_prior(
+        self,
+        schema: Schema,
+        names: Mapping[str, str],
+        plan: WritePlan,
+        blocks_of: BlocksOf,
+        advance: Advance,
+    ) -> Manifest:
+        """Store a schema's groups under other `names`, all at once, and return the commit.
+
+        Their chains and draws are not the posterior's, so the format holds them as constants.
+        """
+        drawn = _renamed(lay_out(schema, plan), names)
+        arrays = tuple(
+            dataclasses.replace(array, role="constant") if array.role == "draws" else array
+            for array in drawn.layout.arrays
+        )
+        old, groups = self.session.committed, drawn.layout.groups
+        for group in groups:
+            self._refuse_to_replace_an_addition(group)
+            if group in old.counts and group not in old.derived:
+                raise InputError(f"The run itself stores {group!r}, so that is not replaced.")
+
+        def write(write_chains: WriteChains) -> None:
+            write_chains(self.session, range(schema.chains), advance)
+
+        derived = {**old.derived, **{group: uuid.uuid4().hex for group in groups}}
+        blueprint = Blueprint(Layout(arrays), drawn.values)
+        return self._store(blueprint, plan, blocks_of, write, None, derived)
+
+    def _store(
+        self,
+        blueprint: Blueprint,
+        plan: WritePlan,
+        blocks_of: BlocksOf,
+        share_out: Callable[[WriteChains], None],
+        counts: tuple[int, ...] | None,
+        derived: Mapping[str, str],
+    ) -> Manifest:
+        """Write and commit some groups. `share_out` has each chain written, here or on a worker."""
+        session, old, groups = self.session, self.session.committed, blueprint.layout.groups
+        session.block_bytes = plan.shard_bytes
+        stand_ins = [STAND_IN + group for group in groups]
+        is_replacement = not set(groups).isdisjoint(old.layout.groups)
         session.destination.check_room(blueprint.layout.arrays * (2 if is_replacement else 1))
 
-        def store(name: str, write: Callable[..., None]) -> Sequence[ArraySpec]:
-            """Write the whole group under a name, without committing it. Return its arrays."""
-            named = _renamed(blueprint, name)
+        def store(names: Sequence[str], write: Callable[..., None]) -> Sequence[ArraySpec]:
+            """Write the whole groups under these names, without committing. Return their arrays."""
+            named = _renamed(blueprint, dict(zip(groups, names, strict=True)))
             session.declare(self._layout(named.layout.arrays))
             session.write(named.fixed_pieces())
-            drawn = [array for array in named.layout.arrays if array.role == "draws"]
-            write_chains: WriteChains = functools.partial(write, drawn)
-            write_on_workers(executor, session, write_chains, advance)
+            drawn = [array for array in named.layout.arrays if array.dims[:2] == SAMPLE_DIMS]
+            share_out(functools.partial(write, drawn))
             return named.layout.arrays
 
-        with session.destination.errors(f"add {group} to", "What it held before is unchanged."):
-            # The group itself may be damaged, and computing it again is the cure.
-            others = old.counts.keys() - {group, stand_in}
+        def counted(names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+            return dict.fromkeys(names, counts) if counts else {}
+
+        doing = f"add {' and '.join(groups)} to"
+        with session.destination.errors(doing, "What it held before is unchanged."):
+            # A group itself may be damaged, and computing it again is the cure.
+            others = old.counts.keys() - {*groups, *stand_ins}
             session.check_last_shards({other: old.counts[other] for other in others})
-            if first_name in old.layout.groups:  # A replacement that was killed left it behind.
-                self._commit_and_drop(self._layout(without=stand_in), {}, old.derived)
-            arrays = store(first_name, functools.partial(_write_blocks, blocks_of, plan))
+            first_names = stand_ins if is_replacement else groups
+            if not set(first_names).isdisjoint(old.layout.groups):  # left by one that was killed
+                self._commit_and_drop(self._layout(without=stand_ins), {}, old.derived)
+            arrays = store(first_names, functools.partial(_write_blocks, blocks_of, plan))
             if is_replacement:
-                self._commit_and_drop(self._layout(arrays, group), {stand_in: counts}, derived)
-                arrays = store(group, _copy_from_stand_in)
-            layout = self._layout(arrays, without=stand_in)
-            if stand_in in session.committed.layout.groups:
-                self._commit_and_drop(layout, {group: counts}, derived)
+                self._commit_and_drop(self._layout(arrays, groups), counted(stand_ins), derived)
+                arrays = store(groups, _copy_from_stand_in)
+            layout = self._layout(arrays, without=stand_ins)
+            if not set(stand_ins).isdisjoint(session.committed.layout.groups):
+                self._commit_and_drop(layout, counted(groups), derived)
             has_ended = old.status != "running"
-            session.commit({group: counts}, layout=layout, derived=derived, finalize=has_ended)
+            session.commit(counted(groups), layout=layout, derived=derived, finalize=has_ended)
         return session.committed
 
     def _derived_groups_with(
@@ -109,12 +162,10 @@ class Addition:
         """Return the manifest's `derived` once it has this group. Refuse one that must stay."""
         old = self.session.committed
         if group in old.layout.groups and group not in old.counts:
-            raise InputError(f"{group!r} holds the trace's data. Choose another group.")
-        if group in self.source.added_groups():
             raise InputError(
-                f"Another program added {group!r} to the trace, so tracekit will not replace it. "
-                "Name another with group=, or remove that one."
+                f"{group!r} holds the trace's data or its prior. Choose another group."
             )
+        self._refuse_to_replace_an_addition(group)
         names = (group, STAND_IN + group)
         stored = [a for a in old.layout.arrays if a.group in names and a.role == "draws"]
         if not stored or group in old.derived:
@@ -128,10 +179,22 @@ class Addition:
             )
         return old.derived
 
-    def _layout(self, added: Sequence[ArraySpec] = (), without: str = "") -> Layout:
-        """Return the committed layout, with some arrays added and one group left out."""
+    def _refuse_to_replace_an_addition(self, group: str) -> None:
+        if group in self.source.added_groups():
+            remedy = (
+                "Remove that one first"
+                if is_prior(group)
+                else "Name another with group=, or remove that one"
+            )
+            raise InputError(
+                f"Another program added {group!r} to the trace, so tracekit will not replace it. "
+                f"{remedy}."
+            )
+
+    def _layout(self, added: Sequence[ArraySpec] = (), without: Sequence[str] = ()) -> Layout:
+        """Return the committed layout, with some arrays added and some groups left out."""
         layout = self.session.committed.layout
-        kept = [array for array in layout.arrays if array.group != without]
+        kept = [array for array in layout.arrays if array.group not in without]
         return dataclasses.replace(layout, arrays=(*kept, *added))
 
     def _commit_and_drop(
@@ -173,8 +236,11 @@ def _copy_from_stand_in(
                 session.write([Piece(array, region, session.read(origin, region))])
 
 
-def _renamed(blueprint: Blueprint, group: str) -> Blueprint:
-    """Return the blueprint of a single group, with another name for that group."""
-    arrays = tuple(dataclasses.replace(array, group=group) for array in blueprint.layout.arrays)
-    values = {f"{group}/{path.partition('/')[2]}": v for path, v in blueprint.values.items()}
-    return Blueprint(Layout(arrays), values)
+def _renamed(blueprint: Blueprint, names: Mapping[str, str]) -> Blueprint:
+    """Return a blueprint in which some groups have other names."""
+    renamed = {
+        array.path: dataclasses.replace(array, group=names.get(array.group, array.group))
+        for array in blueprint.layout.arrays
+    }
+    values = {renamed[path].path: values for path, values in blueprint.values.items()}
+    return Blueprint(Layout(tuple(renamed.values())), values)

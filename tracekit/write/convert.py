@@ -15,7 +15,7 @@ from tracekit.format.regions import committed_bytes, committed_regions, region_b
 from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo, as_editable
 from tracekit.read.opening import open
-from tracekit.read.source import Source
+from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
 from tracekit.target import Location, Target, resolve_target
@@ -23,7 +23,7 @@ from tracekit.validation import listing
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.create import creating
 from tracekit.write.destination import Destination
-from tracekit.write.excerpts import Excerpt, chosen_chains, sound_part
+from tracekit.write.excerpts import Excerpt, all_of, sound_part
 from tracekit.write.replacing import swapping_into, why_no_swap
 from tracekit.write.session import WriteSession
 from tracekit.write.verify import require_sound
@@ -45,8 +45,8 @@ def convert(
 ) -> Trace:
     """Copy all that `source` has committed to `target`, and return the copy.
 
-    For a source that needs a sink or options of its own, pass `tracekit.open(...)`. To copy only
-    some of its chains, pass `select_chains` of that.
+    For a source that needs a sink or options of its own, pass `tracekit.open(...)`. A view is
+    stored as it is shown, with any variables that it computes. Such a copy cannot be resumed.
 
     Args:
         storage_options: These go to whichever of the source and the target is a URL.
@@ -61,19 +61,18 @@ def convert(
         remote = resolve_target(source).scheme is not None
         source = open(source, storage_options=storage_options if remote else None)
     origin = view_of(source).source
-    if view_of(source).warmup_split:
-        raise InputError("convert copies whole chains, not a view from split_warmup. Leave it out.")
-    if where.scheme is None and origin.target.scheme is not None:
+    targets = [store.target for store in origin.stores]
+    if where.scheme is None and any(each.scheme is not None for each in targets):
         where = dataclasses.replace(where, storage_options={})
-    if _overlap(origin.target, where):
+    if any(_overlap(each, where) for each in targets):
         raise InputError(f"{where} is the source, or one lies inside the other. Choose another.")
     destination = Destination(choose_sink(where, sink), where, overwrite)
     with contextlib.closing(origin):
-        excerpt = chosen_chains(origin, view_of(source).stored_chains)
+        excerpt = all_of(origin)
         manifest = None if salvage else _upload(excerpt.manifest, destination)
         if manifest is None:
             manifest = _copy_safely(excerpt, destination, budget, progress, salvage=salvage)
-    return Trace(Source(destination.info, where, manifest))
+    return Trace(StoredSource(destination.info, where, manifest))
 
 
 def _upload(manifest: Manifest, destination: Destination) -> Manifest | None:
@@ -108,7 +107,8 @@ def _copy_safely(
         walk = merge_small_shards(walk)
     if replacing:
         if (obstacle := why_no_swap(destination, walk.copy)) is None:
-            with swapping_into(destination, excerpt.source.target) as beside:
+            sources = [store.target for store in excerpt.source.stores]
+            with swapping_into(destination, sources) as beside:
                 return _copy(excerpt, walk, beside, progress)
         destination.check_room(walk.copy.arrays, replacing=True)
         if not salvage:

@@ -1,7 +1,6 @@
-"""Parts of a trace for `convert` to copy: some of its chains, or what is still sound."""
+"""What `convert` copies of a trace: all that it shows, or what is still sound."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from tracekit.budget import Budget
 from tracekit.errors import warn
 from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Region, shard_regions
 from tracekit.format.manifest import Manifest
-from tracekit.read.source import Positions, Source
+from tracekit.read.source import Source
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.validation import listing
 from tracekit.write.verify import Fault, find_faults
@@ -22,35 +21,20 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Excerpt:
-    """A manifest that describes all or part of `source`, and the source's number for each chain."""
+    """A manifest that describes all or part of `source`."""
 
     source: Source
     manifest: Manifest
-    chains: tuple[int, ...]
-
-    @functools.cached_property
-    def has_all_chains(self) -> bool:
-        """Whether the excerpt has every chain of the source, in the same order."""
-        return self.chains == tuple(range(len(self.source.manifest.counts["posterior"])))
 
     def read(self, array: ArraySpec, region: Region) -> np.ndarray:
         """Read a region of one of the excerpt's arrays."""
-        spans: list[Positions] = [range(axis.start, axis.stop) for axis in region]
-        if self.has_all_chains or not _follows_chains(self.manifest, array):
-            # A sink reads within one shard, but another library's store reads any region.
-            if self.source.is_foreign or len(list(shard_regions(array, region))) == 1:
-                return self.source.read_region(array, region)
-            return self.source.read(array, spans)
-        stored = next(a for a in self.source.manifest.layout.arrays if a.path == array.path)
-        chains = np.array(self.chains[region[0]], "int64")
-        return chains if stored.role == "range" else self.source.read(stored, [chains, *spans[1:]])
+        # A sink reads within one shard, but another library's store reads any region.
+        if self.source.is_foreign or len(list(shard_regions(array, region))) == 1:
+            return self.source.read_region(array, region)
+        return self.source.read(array, [range(axis.start, axis.stop) for axis in region])
 
     def of_added(self, group: str, variables: "xr.Dataset") -> "xr.Dataset":
         """Select the excerpt's part of variables that another program added to a group."""
-        from tracekit.read.additions import follows_chains  # xarray is slow to import.
-
-        if not self.has_all_chains and follows_chains(self.source, group, variables):
-            variables = variables.isel(chain=list(self.chains))
         if group in self.manifest.counts and "draw" in variables.dims:
             stored, kept = variables.sizes["draw"], min(self.manifest.counts[group])
             if stored < kept:  # These chains ran ahead of the others.
@@ -59,25 +43,13 @@ class Excerpt:
         return variables
 
 
-def chosen_chains(source: Source, chains: tuple[int, ...]) -> Excerpt:
-    """Return an excerpt of these chains, in this order. They keep their labels."""
-    excerpt = Excerpt(source, manifest := source.manifest, chains)
-    if excerpt.has_all_chains:
-        return excerpt
-
-    def narrowed(array: ArraySpec) -> ArraySpec:
-        if not _follows_chains(manifest, array):
-            return array
-        role = "coordinate" if array.role == "range" else array.role
-        return dataclasses.replace(array, shape=(len(chains), *array.shape[1:]), role=role)
-
-    changed = dataclasses.replace(
-        manifest,
-        layout=Layout(tuple(map(narrowed, manifest.layout.arrays)), manifest.layout.attrs),
-        counts={group: tuple(row[c] for c in chains) for group, row in manifest.counts.items()},
-        run={**manifest.run, "chains": len(chains)} if manifest.run else {},
-    )
-    return Excerpt(source, _without_checkpoint(changed), chains)
+def all_of(source: Source) -> Excerpt:
+    """Return an excerpt of everything. If a view has changed the chains, its settings say so."""
+    manifest, origins = source.manifest, source.chain_origins
+    if manifest.run and origins != source.stores[0].chain_origins:
+        run = {**manifest.run, "chains": len(origins), "superchains": len(origins)}
+        manifest = dataclasses.replace(manifest, run=run)
+    return Excerpt(source, manifest)
 
 
 def sound_part(excerpt: Excerpt, budget: Budget, progress: bool) -> Excerpt:
@@ -87,7 +59,7 @@ def sound_part(excerpt: Excerpt, budget: Budget, progress: bool) -> Excerpt:
     """
     manifest, target = excerpt.manifest, excerpt.source.target
     faults = list(find_faults(excerpt.source, budget, progress))
-    counts = _sound_counts(excerpt, faults)
+    counts = _sound_counts(manifest, faults)
     lost = {f.array.path: f.array for f in faults if f.array.role in ("constant", "coordinate")}
     arrays = []
     for array in manifest.layout.arrays:
@@ -116,12 +88,11 @@ def sound_part(excerpt: Excerpt, budget: Budget, progress: bool) -> Excerpt:
     return dataclasses.replace(excerpt, manifest=sound)
 
 
-def _sound_counts(excerpt: Excerpt, faults: list[Fault]) -> Mapping[str, tuple[int, ...]]:
+def _sound_counts(manifest: Manifest, faults: list[Fault]) -> Mapping[str, tuple[int, ...]]:
     """Return each group's counts, cut before the first damaged draw of each chain.
 
     The groups that a sampler writes together are cut together, and derived ones follow them.
     """
-    manifest = excerpt.manifest
     sampled = {array.group for array in manifest.sampled_arrays()}
     counts = {group: list(row) for group, row in manifest.counts.items()}
     for array, region, _ in (fault for fault in faults if fault.array.role == "draws"):
@@ -129,10 +100,9 @@ def _sound_counts(excerpt: Excerpt, faults: list[Fault]) -> Mapping[str, tuple[i
         if array.group in sampled:
             in_warmup = array.group.startswith(WARMUP_PREFIX)
             affected = [g for g in counts if g.startswith(WARMUP_PREFIX) == in_warmup]
-        for place, chain in enumerate(excerpt.chains):
-            if region[0].start <= chain < region[0].stop:
-                for group in affected:
-                    counts[group][place] = min(counts[group][place], region[1].start)
+        for chain in range(region[0].start, region[0].stop):
+            for group in affected:
+                counts[group][chain] = min(counts[group][chain], region[1].start)
     return {group: tuple(row) for group, row in counts.items()}
 
 
@@ -145,8 +115,3 @@ def _without_checkpoint(manifest: Manifest) -> Manifest:
         checkpoint=() if any(manifest.checkpoint) else manifest.checkpoint,
         progress={key: value for key, value in manifest.progress.items() if key == "reason"},
     )
-
-
-def _follows_chains(manifest: Manifest, array: ArraySpec) -> bool:
-    """Return whether an array's first axis is the posterior's chains."""
-    return array.group in manifest.counts and array.dims[:1] == ("chain",)

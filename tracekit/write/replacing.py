@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -35,7 +35,7 @@ def why_no_swap(destination: Destination, layout: Layout) -> str | None:
 
 
 @contextlib.contextmanager
-def swapping_into(destination: Destination, source: Target) -> Iterator[Destination]:
+def swapping_into(destination: Destination, sources: Sequence[Target]) -> Iterator[Destination]:
     """Hold the destination's lock, and yield another beside it that replaces it at the end."""
     target = destination.target
     path = Path(target.location)
@@ -43,7 +43,7 @@ def swapping_into(destination: Destination, source: Target) -> Iterator[Destinat
     with contextlib.closing(destination.open()) as sink:
         destination.holds_trace(sink)
         with destination.errors("replace", "It is unchanged."):
-            _remove_unfinished_copies(path, source)
+            _remove_unfinished_copies(path, sources)
             try:
                 yield dataclasses.replace(destination, target=staged)
                 cast(SwappingSink, sink).replace_with(staged)
@@ -52,11 +52,11 @@ def swapping_into(destination: Destination, source: Target) -> Iterator[Destinat
                     _remove(Path(staged.location))
 
 
-def _remove_unfinished_copies(path: Path, source: Target) -> None:
+def _remove_unfinished_copies(path: Path, sources: Sequence[Target]) -> None:
     """Remove what conversions to this path left beside it when they were killed."""
     pattern = re.compile(re.escape(path.name) + r"\.[0-9a-f]{8}\.incoming(\..+)?")
     for name in filter(pattern.fullmatch, os.listdir(path.parent)):
-        if (left := path.with_name(name)) != Path(source.location):
+        if (left := path.with_name(name)) not in [Path(source.location) for source in sources]:
             _remove(left)
 
 

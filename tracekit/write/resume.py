@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tracekit.errors import ResumeError, SinkError, StalledError, TracekitError
-from tracekit.format.arrays import ArraySpec, Layout, shard_regions, whole
+from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, shard_regions, whole
 from tracekit.format.checkpoint import load_state
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import lay_out, range_pieces
 from tracekit.format.manifest import Manifest
 from tracekit.protocol import TraceSink
-from tracekit.read.source import read_region
+from tracekit.read.stored import read_region
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import open_supervised
 from tracekit.validation import listing
@@ -70,23 +70,26 @@ class ExistingTrace:
                 "a new run."
             )
 
-    def refuse(self, differences: list[str]) -> None:
+    def refuse(self, differences: list[str], remedy: str = "") -> None:
         """Raise a `ResumeError` that lists how the stored run differs, unless the list is empty."""
         if not differences:
             return
         shown = differences[:_MAX_DIFFERENCES_SHOWN]
         if len(differences) > len(shown):
             shown.append(f"and {len(differences) - len(shown)} more")
-        raise ResumeError(
+        message = (
             f"{self.destination.target} holds a different run: {'; '.join(shown)}. Nothing was "
             "changed. Undo the difference to resume it, choose another target, or start again "
-            "with overwrite=True (--overwrite) in place of resume."
+            f"with overwrite=True (--overwrite) in place of resume. {remedy}"
         )
+        raise ResumeError(message.rstrip())
 
     def check_schema(self, schema: Schema, plan: WritePlan) -> None:
         """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""
         blueprint, manifest = lay_out(schema, plan), self.manifest
-        added = manifest.counts.keys() - {array.group for array in manifest.sampled_arrays()}
+        added = {
+            g for g in manifest.layout.groups if g in manifest.derived or g.startswith(STAND_IN)
+        }
         own = [a for a in manifest.layout.arrays if a.role != "state" and a.group not in added]
         self.refuse(_array_differences(Layout(tuple(own)), blueprint.layout))
         differences = []

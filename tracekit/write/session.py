@@ -16,7 +16,7 @@ from tracekit.format.manifest import Manifest, Saved
 from tracekit.format.regions import committed_regions
 from tracekit.format.state import Bytes
 from tracekit.protocol import TraceSink
-from tracekit.read.source import read_region
+from tracekit.read.stored import read_region
 from tracekit.supervision import open_reader
 from tracekit.write.destination import Destination
 from tracekit.write.integrity import kept_by_append, kept_by_resizing

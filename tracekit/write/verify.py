@@ -41,11 +41,12 @@ def verify(
 ) -> Trace:
     """Read all that is committed, and return the trace. Damage raises a `FormatError`.
 
-    Given a view, it reads the whole of the trace behind the view.
+    Given a view, it reads the whole of each trace behind the view.
     """
     budget = Budget.parse(memory_budget)
     with target if isinstance(target, Trace) else open(target, sink, storage_options) as trace:
-        require_sound(view_of(trace).source, budget, progress)
+        for store in view_of(trace).source.stores:
+            require_sound(store, budget, progress)
     return trace
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from tracekit.protocol import TraceSink
-from tracekit.read.source import Source
+from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace
 from tracekit.write.queue import WriteQueue
 from tracekit.write.session import WriteSession
@@ -19,7 +19,7 @@ def committed_trace(queue: WriteQueue) -> Trace:
     info = destination.info
     if destination.is_staged and not queue.is_closed:
         info = dataclasses.replace(info, open=lambda *_: cast(TraceSink, _StagedReader(queue)))
-    return Trace(Source(info, destination.target, queue.session.committed))
+    return Trace(StoredSource(info, destination.target, queue.session.committed))
 
 
 @dataclasses.dataclass(frozen=True)

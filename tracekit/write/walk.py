@@ -31,17 +31,15 @@ class Walk(NamedTuple):
 def plan_walk(source: Source, layout: Layout, budget: Budget) -> Walk:
     """Choose the units in which to read these arrays of `source`, or raise a `BudgetError`."""
     reading = max(map(source.reading_bytes, layout.arrays))
-    chunk = max(math.prod(array.chunks) * array.numpy_dtype.itemsize for array in layout.arrays)
+    own = {array.path for array in layout.arrays if not source.reading_bytes(array)}
+    chunk = max((_chunk_bytes(array) for array in layout.arrays if array.path in own), default=0)
     budget = budget.reserve(reading, "decoding a chunk").reserve(chunks.BOOKKEEPING_BYTES)
-    smallest_unit = _MIN_FOREIGN_UNIT_BYTES if reading else chunk
-    advice = f"the trace has chunks of {format_size(chunk)}"
+    smallest_unit = max(chunk, _MIN_FOREIGN_UNIT_BYTES if reading else 0)
+    advice = f"the trace has chunks of {format_size(max(map(_chunk_bytes, layout.arrays)))}"
     budget.reserve(_UNIT_COPIES * smallest_unit, "copying its values").check(advice)
     room = budget.free // _UNIT_COPIES
-    if reading:
-        units = tuple(_foreign_unit(array, room) for array in layout.arrays)
-        copies = tuple(_retiled(unit, room // 4) for unit in units)
-    else:
-        units = copies = tuple(_own_unit(array, room) for array in layout.arrays)
+    units = [(_own_unit if a.path in own else _foreign_unit)(a, room) for a in layout.arrays]
+    copies = tuple(unit if unit.path in own else _retiled(unit, room // 4) for unit in units)
     return Walk(units, Layout(copies, layout.attrs), min(room, _MAX_UNIT_BYTES))
 
 
@@ -64,6 +62,11 @@ def checkpoint_pieces(source: Source) -> Iterator[Piece]:
         yield from saved_pieces(source.manifest, entry, source.read_region)
 
 
+def _chunk_bytes(array: ArraySpec) -> int:
+    """Return the size of one of an array's chunks."""
+    return math.prod(array.chunks) * array.numpy_dtype.itemsize
+
+
 def _own_unit(array: ArraySpec, room: int) -> ArraySpec:
     """Read tracekit's own array a shard at a time, or in parts of one if that does not fit."""
     if array.shard_bytes <= room:
@@ -73,7 +76,7 @@ def _own_unit(array: ArraySpec, room: int) -> ArraySpec:
 
 
 def _foreign_unit(array: ArraySpec, room: int) -> ArraySpec:
-    """Read another library's array in whole chunks, and several at a time if they are small."""
+    """Read a computed array, or another library's, in whole chunks: several, if they are small."""
     items = min(room, _MAX_UNIT_BYTES) // array.numpy_dtype.itemsize
     shards = chunks.grown(array.shape, array.shards, items, drawn=array.role == "draws")
     return dataclasses.replace(array, shards=shards)

@@ -18,7 +18,7 @@ from tracekit.read.importers import arviz, netcdf, nutpie, pymc, zarr
 from tracekit.read.importers.decoding import DecodedArray
 from tracekit.read.importers.interface import Format, Library, Place, Tree
 from tracekit.read.importers.manifest import Contents, ManifestBuilder
-from tracekit.read.source import Source
+from tracekit.read.stored import StoredSource
 from tracekit.redaction import errors_without_secrets
 from tracekit.registry import sink_errors
 from tracekit.target import Target
@@ -31,7 +31,7 @@ _CHUNK_COPIES = 3  # as it is stored, decoded and returned
 _MAX_KEPT_BY_MALLOC = 32 * MIB  # glibc keeps freed allocations for reuse only up to this size
 
 
-class ForeignSource(Source):
+class ForeignSource(StoredSource):
     """The source of a trace that another library wrote."""
 
     is_foreign = True
@@ -42,7 +42,7 @@ class ForeignSource(Source):
         return copies + min(copies, _MAX_KEPT_BY_MALLOC)
 
 
-def foreign_source(target: Target) -> Source | None:
+def foreign_source(target: Target) -> StoredSource | None:
     """Open another library's store, or return None if no importer recognises the target."""
     with (
         sink_errors(f"open {target}", "Check that it is whole."),

@@ -13,9 +13,9 @@ non-centred in the neck of a funnel and centred in its mouth. The map is a bijec
 been learnt, so a poor estimate costs time but never biases the draws.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,10 @@ from tracekit.models.interface import Call, Model, Values
 from tracekit.models.priors import Prior
 from tracekit.samplers.adaptation.metric import MIN_DRAWS
 from tracekit.samplers.states import stored_as
+from tracekit.samplers.warm_start import known_or
+
+KnownCentrings: TypeAlias = Mapping[str, Sequence[np.ndarray]]
+"""The fields of some sites' centrings, from a warm start. They are NaN where it has none."""
 
 _MIN_PRIOR_WEIGHT = 1e-6
 _ROUNDING = 64
@@ -109,11 +113,11 @@ class CentredModel:
         return self._evaluate(position, centrings)[1]
 
     def first_centrings(
-        self, position: Values, gradient: Values
+        self, position: Values, gradient: Values, known: KnownCentrings
     ) -> tuple[dict[str, Centring], Values]:
         """Guess the centrings from the log density's gradient at a position as it was written.
 
-        Also return the sites' scores at that position.
+        Those that are `known` are taken instead. Also return the sites' scores at that position.
         """
         centrings, scores = {}, {}
 
@@ -126,6 +130,9 @@ class CentredModel:
             precision = jnp.abs(gradient[name] - _noise_gradient(prior, noise) / scale)
             weight = jnp.ones(() if prior.is_normal else value.shape, value.dtype)
             centrings[name] = Centring(precision, precision * value, weight)
+            if name in known:
+                taken = Centring(*map(known_or, known[name], centrings[name]))
+                centrings[name] = taken._replace(prior_weight=weight) if prior.is_normal else taken
             scores[name] = _score(centrings[name], location, scale, noise)
             return value
 

@@ -14,6 +14,7 @@ from tracekit.samplers.adaptation.centring import (
     CentredModel,
     Centring,
     Evidence,
+    KnownCentrings,
     Placed,
     add_draw,
     estimate_centring,
@@ -24,7 +25,6 @@ from tracekit.samplers.adaptation.warmup import (
     CHAINS,
     AdaptationState,
     Warmup,
-    centring_updates,
     change_coordinates,
 )
 from tracekit.samplers.control_flow import choose, when
@@ -60,17 +60,18 @@ class Reparameterizer:
     model: CentredModel
     warmup: Warmup
 
-    def start(self, start: Start) -> tuple[Reparameterization, Values]:
-        """Guess the first centrings. Also return the potential's gradient in their coordinates."""
+    def start(self, start: Start, known: KnownCentrings) -> tuple[Reparameterization, Values]:
+        """Choose the first centrings. Also return the potential's gradient in their coordinates."""
         uphill = jax.tree.map(jnp.negative, start.gradient)
-        return self._adopt(start.position, *self.model.first_centrings(start.position, uphill))
+        centrings, scores = self.model.first_centrings(start.position, uphill, known)
+        return self._adopt(start.position, centrings, scores)
 
     def after_draw(
         self, draw: Start, own: Reparameterization, done: jax.Array, moved: jax.Array
     ) -> AfterDraw:
         """Turn the scores in a new draw into values. In warmup, also learn from the draw."""
         sites = self.model.place(draw.position, own.centrings)
-        last_update = centring_updates(self.warmup.length)[-1]
+        last_update = max(self.warmup.centring_updates, default=0)
 
         def learn(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
             added = {n: add_draw(evidence[n], sites[n], -draw.gradient[n]) for n in sites}
@@ -89,7 +90,9 @@ class Reparameterizer:
         self, after: AfterDraw, gradient: Values, adaptation: AdaptationState, done: jax.Array
     ) -> tuple[Reparameterization, Values, AdaptationState]:
         """Change the centrings if that is due, and carry the gradient and the metric over."""
-        is_due = jnp.isin(done, jnp.array(centring_updates(self.warmup.length), done.dtype))
+        if not (updates := self.warmup.centring_updates):
+            return after.reparameterization, gradient, adaptation
+        is_due = jnp.isin(done, jnp.array(updates, done.dtype))
         unused = ravel_pytree(after.position)[0]
         own, gradient, factor, shift = lax.cond(
             is_due,

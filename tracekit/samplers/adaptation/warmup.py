@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from tracekit.models.compiling import runs_on_cpu
 from tracekit.models.numpyro_private import dual_averaging
@@ -161,8 +162,15 @@ class Warmup:
     """The most directions that the metric may have. With 0 it is diagonal."""
     pooled: bool
     vectorized: bool = False
+    keeps_metric: bool = False
+    """Whether the metric and the centring are final from the start, so only the step is tuned."""
 
-    def start(self, gradient: Array, step_size: float) -> AdaptationState:
+    @property
+    def centring_updates(self) -> list[int]:
+        """The iterations after which the centring is estimated."""
+        return centring_updates(self.length) if self.length > 1 and not self.keeps_metric else []
+
+    def start(self, gradient: Array, step_size: ArrayLike) -> AdaptationState:
         """Return the state before the first iteration."""
         size, dtype = gradient.size, gradient.dtype
         moments, recent = Moments(jnp.zeros(2, dtype), *jnp.zeros((2, 2, 2, size), dtype)), None
@@ -205,6 +213,8 @@ class Warmup:
     def _adapt(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
         """Adapt the step size, add the draw to both windows, and estimate from the older one."""
         state = self._adapt_step_size(state, done, outcome)
+        if self.keeps_metric:
+            return state
         moments = self._add_to_windows(state.moments, done, outcome)
         count, squares = moments.draws[0], moments.squares[0]
         if self.pooled:

@@ -1,0 +1,147 @@
+"""`tracekit.export`: draws as a table, in the layout that R's posterior package reads."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracekit.analysis.output import is_stream, output_file
+from tracekit.budget import Budget
+from tracekit.errors import InputError, warn
+from tracekit.progress import byte_progress
+from tracekit.read.draws import Draws
+from tracekit.read.opening import as_trace
+from tracekit.read.trace import Trace, view_of
+from tracekit.target import Location, resolve_target
+from tracekit.validation import printable, require_package
+from tracekit.waiting import preserve_interrupts
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+INDEX_COLUMNS = (".chain", ".iteration", ".draw")
+
+_COMPLEX_PARTS = ("real", "imag")  # as Stan names them
+
+
+@preserve_interrupts()
+def export(
+    trace: Trace | Location,
+    output: Location,
+    var_names: str | Sequence[str] | None = None,
+    *,
+    group: str = "posterior",
+    memory_budget: int | str = "256MiB",
+    progress: bool = True,
+) -> Path:
+    """Write the draws that every chain has as a table, and return its path. It needs pyarrow.
+
+    There is a row for each draw. The columns are `.chain`, `.iteration` and `.draw`, and then one
+    for each scalar, such as `theta[2,b]`. As in R, whatever has no label is numbered from 1.
+
+    Args:
+        output: A file that ends in ".parquet" or ".csv". It is replaced only once it is whole.
+        var_names: The variables to write. "~name" leaves one out.
+        group: The group of draws.
+    """
+    require_package("pyarrow", "export needs pyarrow", extra="export")
+    from tracekit.analysis import table_files
+
+    ending = Path(output).suffix.lower()
+    if resolve_target(output).scheme is not None:
+        raise InputError("export writes a local file. Copy that to the URL afterwards.")
+    if ending not in (".parquet", ".csv") and not is_stream(output):
+        raise InputError(f"The output must end in .parquet or .csv, not {printable(output)!r}.")
+    view, budget = view_of(trace := as_trace(trace)), Budget.parse(memory_budget)
+    if not (variables := view.variables(group, var_names)):
+        raise InputError("var_names leaves out every variable. Keep at least one.")
+    view.common_draws(group)  # This raises if a chain has no draws yet.
+    first = next(iter(variables.values()))
+    empty = _rows_of(variables, range(1), range(0))
+    size = table_files.TableSize(
+        rows=first.chains * first.count,
+        columns=sum(part.shape[1] for part in empty),
+        row_bytes=sum(part.shape[1] * part.itemsize for part in empty),
+    )
+    plan, write = table_files.plan_csv, table_files.write_csv
+    if ending == ".parquet":
+        plan, write = table_files.plan_parquet, table_files.write_parquet
+    reading = max(draws.reading_bytes for draws in variables.values())
+    rows_per_strip = plan(size, budget.reserve(reading, "reading a chunk"))
+    names = _column_names(trace[group], variables)
+
+    def strips(advance: Callable[[int], None]) -> Iterator[list[np.ndarray]]:
+        for start in range(0, size.rows, rows_per_strip):
+            rows = range(start, min(start + rows_per_strip, size.rows))
+            yield _strip(variables, rows, first.count)
+            advance(len(rows) * size.row_bytes)
+
+    with (
+        output_file(output, trace, binary=True) as (path, file),
+        byte_progress("Exporting", size.rows * size.row_bytes, progress) as advance,
+    ):
+        write(file, names, strips(advance))
+    return path
+
+
+def _strip(variables: Mapping[str, Draws], rows: range, count: int) -> list[np.ndarray]:
+    """Read consecutive rows of chains that have `count` draws. Whole chains are read together."""
+    pieces, at = [], rows.start
+    while at < rows.stop:
+        chain, draw = divmod(at, count)
+        span = range(draw, min(draw + rows.stop - at, count))
+        chains = range(chain, chain + ((rows.stop - at) // count if len(span) == count else 1))
+        pieces.append(_rows_of(variables, chains, span))
+        at += len(chains) * len(span)
+    return pieces[0] if len(pieces) == 1 else list(map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def _rows_of(variables: Mapping[str, Draws], chains: range, span: range) -> list[np.ndarray]:
+    """Return some rows, as (row, column) arrays: the index columns, and then each variable's."""
+    count = next(iter(variables.values())).count
+    chain, draw = (axis.ravel() for axis in np.meshgrid(chains, span, indexing="ij"))
+    parts = [np.stack([chain, draw, chain * count + draw], axis=1).astype("int64") + 1]
+    for draws in variables.values():
+        values = draws.read(chains, span).reshape(len(chain), draws.size)
+        if values.dtype.kind == "c":
+            values = np.ascontiguousarray(values).view(values.real.dtype)
+        elif values.dtype.name in ("bool", "float16"):  # posterior takes neither.
+            values = values.astype("int8" if values.dtype == bool else "float32")
+        parts.append(values)
+    return parts
+
+
+def _column_names(dataset: "xr.Dataset", variables: Mapping[str, Draws]) -> list[str]:
+    """Name every column. Within a variable, the last index changes fastest."""
+    dims = {name: list(map(str, dataset[name].dims[2:])) for name in variables}
+    used = dict.fromkeys(itertools.chain(*dims.values()))
+    labels = {dim: _labels(dim, dataset.get_index(dim)) for dim in used}
+    names = list(INDEX_COLUMNS)
+    for name, draws in variables.items():
+        axes = [labels[dim] for dim in dims[name]]
+        if draws.dtype.kind == "c":
+            axes.append(_COMPLEX_PARTS)
+        names += [f"{name}[{','.join(at)}]" if at else name for at in itertools.product(*axes)]
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise InputError(
+                f"Two columns would be named {name!r}. Leave one of their variables out with "
+                "var_names, or give it another name with derive."
+            )
+        seen.add(name)
+    return names
+
+
+def _labels(dim: str, index: "pd.Index") -> Sequence[str]:
+    """Return a dimension's labels as text or, if it has none that tell its items apart, numbers."""
+    labels = [":".join(map(str, at)) if isinstance(at, tuple) else str(at) for at in index]
+    has_repeats = len(set(labels)) < len(labels)
+    if has_repeats:
+        warn(f"The labels of {dim!r} repeat, so the columns are numbered from 1 instead.")
+    if has_repeats or (index.dtype.kind in "iu" and np.array_equal(index, range(len(index)))):
+        return [str(number) for number in range(1, len(labels) + 1)]
+    return labels

@@ -1,0 +1,129 @@
+"""A function of one draw, compiled to run over a block of draws."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracekit.budget import MIB
+from tracekit.models.arguments import Arguments, Data, passing_changes_nothing, ways_to_pass
+from tracekit.models.checks import may_fail, model_errors
+from tracekit.models.compiling import compile_program, memory_of, runs_on_cpu
+from tracekit.models.interface import (
+    Call,
+    HostValues,
+    Model,
+    PyTree,
+    Values,
+    seed_words,
+    seeded_key,
+)
+from tracekit.models.jax_private import SplitProgram
+from tracekit.models.variables import nbytes, storable
+
+_BLOCK_BYTES = 2 * MIB
+_MAX_BLOCK_DRAWS = 1024
+
+
+class BlockProgram:
+    """Computes some values at each draw of a block.
+
+    It is traced when it is made, so later changes to the model do not reach it. Its blocks are
+    sized from the model alone, so the results do not depend on the budget.
+
+    Args:
+        model: The model, of which this passes as many arrays as it can take unchanged.
+        compute: Takes one draw of the latent sites, the model's call and a random key.
+        one_draw: The shapes of one draw of the latent sites.
+        seed: With a draw's chain and number, it fixes the random key.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        compute: Callable[[Values, Call, jax.Array], Values],
+        one_draw: PyTree,
+        seed: int = 0,
+    ) -> None:
+        self._compute, self._one_draw = compute, jax.eval_shape(lambda same: same, one_draw)
+        self._key = seeded_key(seed_words(seed))
+        *others, last = ways_to_pass(model.call)
+        for arguments in others:
+            with may_fail("Passing the model's arrays"):
+                if passing_changes_nothing(model, arguments):
+                    self._trace(arguments)
+                    return
+        self._trace(last)
+
+    @property
+    def random_names(self) -> list[str]:
+        """The results that depend on the random key."""
+        is_random = SplitProgram.of(self._traced.jaxpr).is_random
+        return [name for name, flag in zip(self.shapes, is_random, strict=False) if flag]
+
+    def compile(self) -> None:
+        """Get ready to run, and set `scratch_bytes`: the host's memory for intermediates."""
+        self._compiled = compile_program(self._program.lower())
+        self.scratch_bytes = memory_of(self._compiled).scratch if runs_on_cpu() else 0
+
+    def run(self, latents: HostValues, count: int, chain: int = 0, first: int = 0) -> HostValues:
+        """Compute `count` draws, at most a block. `chain` and `first` say which draws they are."""
+        padded = {}
+        for name, one in self._one_draw.items():
+            padded[name] = np.zeros((self.block, *one.shape), one.dtype)
+            padded[name][:count] = latents[name]
+        numbers = np.uint32(chain), np.uint32(first), np.int32(count)
+        with model_errors("Running the model"):
+            found = jax.device_get(self._compiled(padded, self._key, *numbers, self._data))
+        return {name: values[:count] for name, values in found.items()}
+
+    def _trace(self, arguments: Arguments) -> None:
+        """Trace the function for one draw, and then for a block."""
+
+        def at(key: jax.Array, latents: Values, data: Data) -> Values:
+            values = self._compute(latents, arguments.with_arrays(data), key)
+            return OrderedDict((name, storable(value)) for name, value in values.items())
+
+        # The device may share a NumPy array's memory, which the user is free to change.
+        arrays = [a if isinstance(a, jax.Array) else np.array(a) for a in arguments.arrays()]
+        self.arguments, self._data = arguments, jax.device_put(arrays)
+        self._at = jax.jit(at)
+        self._traced = self._at.trace(self._key, self._one_draw, self._data)
+        self.shapes: Values = self._traced.out_info
+        """The shapes of one draw's results."""
+        self.block = draws_per_block((self.shapes, self._one_draw))
+        self._program = self._trace_block()
+
+    def _trace_block(self) -> jax.stages.Traced:
+        block = self.block
+
+        def run(
+            latents: Values,
+            key: jax.Array,
+            chain: jax.Array,
+            first: jax.Array,
+            count: jax.Array,
+            data: Data,
+        ) -> PyTree:
+            # One draw at a time, so that the model's intermediates do not multiply.
+            def add_draw(i: jax.Array, found: Values) -> Values:
+                own = jax.random.fold_in(jax.random.fold_in(key, chain), first + i.astype("uint32"))
+                values = self._at(own, {name: draws[i] for name, draws in latents.items()}, data)
+                return {name: found[name].at[i].set(values[name]) for name in found}
+
+            empty = {name: jnp.zeros((block, *s.shape), s.dtype) for name, s in self.shapes.items()}
+            return jax.lax.fori_loop(np.int32(0), count, add_draw, empty)
+
+        latents = {
+            name: jax.ShapeDtypeStruct((block, *one.shape), one.dtype)
+            for name, one in self._one_draw.items()
+        }
+        numbers = np.uint32(0), np.uint32(0), np.int32(0)
+        return jax.jit(run).trace(latents, self._key, *numbers, self._data)
+
+
+def draws_per_block(one_draw: PyTree) -> int:
+    """Return how many draws of this size make a block."""
+    return min(max(_BLOCK_BYTES // max(nbytes(one_draw), 1), 1), _MAX_BLOCK_DRAWS)

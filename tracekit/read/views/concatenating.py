@@ -1,0 +1,198 @@
+"""The view of several traces' chains side by side, and the checks that they belong together."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracekit.budget import MIB
+from tracekit.errors import InputError, warn
+from tracekit.format.arrays import split_region, whole
+from tracekit.format.chunks import tile_of
+from tracekit.read.source import Source
+from tracekit.read.views.arrays import CHAIN_AXIS, Group, LazyArray, groups_of, join, numbered
+from tracekit.read.views.source import ViewSource
+from tracekit.schema import SAMPLE_DIMS, is_prior
+from tracekit.validation import listing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MAX_DIFFERENCES_SHOWN = 4
+_COMPARED_AT_ONCE = MIB // 8  # values
+_FIRST_DRAWS_COMPARED = 8
+_PARAMETERS_COMPARED = 64
+
+
+def concat(*parents: Source) -> Source:
+    """Return a view of all these sources' chains, with the groups and variables that all have."""
+    each = [groups_of(parent) for parent in parents]
+    groups = {}
+    for name in dict.fromkeys(itertools.chain(*each)):
+        found = [own[name] for own in each if name in own]
+        if found[0].counts is None:
+            groups[name] = found[0]
+        elif len(found) == len(parents) and (joined := _side_by_side(found)):
+            groups[name] = joined
+    return ViewSource(groups, parents, concat, additions=None)
+
+
+def checked_concat(parents: Sequence[Source]) -> Source:
+    """Like `concat`, but refuse traces of different posteriors, and warn of what is doubtful."""
+    for number, other in enumerate(parents[1:], 1):
+        differences = list(
+            itertools.islice(_differences(parents[0], other), _MAX_DIFFERENCES_SHOWN)
+        )
+        if differences:
+            raise InputError(
+                f"Traces 0 and {number} cannot be joined: {'; '.join(differences)}. "
+                "Join runs of one model on the same data. To leave a variable out, use select."
+            )
+    joined = concat(*parents)
+    if lost := list(dict.fromkeys(name for each in parents for name in _lost(each, joined))):
+        warn(
+            f"The joined trace leaves out {listing(lost)}, as it keeps only what tracekit stored "
+            "for every chain."
+        )
+    lengths = [min(parent.manifest.counts["posterior"]) for parent in parents]
+    if len(set(lengths)) > 1:
+        warn(
+            f"The traces have {listing(lengths)} draws, so the joined trace shows and analyses "
+            f"only the first {min(lengths):,} of each chain. To choose others, use select."
+        )
+    if twins := _identical_chains(joined, [len(parent.chain_numbers) for parent in parents]):
+        warn(
+            f"Chains {twins[0]} and {twins[1]} of the joined trace have the same draws, so its "
+            "effective sample sizes are too large. Give each run a seed of its own."
+        )
+    return joined
+
+
+def _side_by_side(groups: Sequence[Group]) -> Group | None:
+    """Join the variables that are alike in all these groups, or return None if there are none."""
+    first, counts = groups[0], [count for group in groups for count in group.counts or ()]
+    if any(group.counts is None for group in groups):
+        return None
+    variables = {
+        name: join([group.arrays[name] for group in groups], CHAIN_AXIS)
+        for name in first.variables
+        if all(_axes(group, name) == _axes(first, name) for group in groups)
+    }
+    if not variables:
+        return None
+    arrays = first.with_variables(variables, counts).arrays
+    chains = numbered(arrays["chain"].spec, len(counts))
+    others = {name: array for name, array in arrays.items() if array.spec.dims != ("chain",)}
+    return Group({"chain": chains, **others}, tuple(counts))
+
+
+def _differences(one: Source, other: Source) -> Iterator[str]:
+    """Describe each way in which two traces are not of the same posterior."""
+    ours, theirs = groups_of(one), groups_of(other)
+    for name in dict.fromkeys([*ours, *theirs]):
+        is_data = (ours | theirs)[name].counts is None
+        if is_prior(name):
+            continue
+        if name in ours and name in theirs:
+            yield from _group_differences(name, ours[name], theirs[name], is_data)
+        elif is_data:
+            yield f"only one of them has {name}"
+    # The arguments of a NumPyro model are not stored, but their digests are.
+    runs = one.manifest, other.manifest
+    if len({run.run.get("precision") for run in runs}) == 1:
+        was, now = (run.fingerprint.get("data", {}) for run in runs)
+        for name in was.keys() & now.keys():
+            if was[name] != now[name]:
+                yield f"the data in {name!r} differ"
+
+
+def _group_differences(name: str, one: Group, other: Group, is_data: bool) -> Iterator[str]:
+    """Compare two groups. Outside the posterior and the data, either may have more variables."""
+    is_strict = is_data or name == "posterior"
+    for label in one.variables | other.variables:
+        axes = _axes(one, label), _axes(other, label)
+        if None in axes:
+            if is_strict:
+                yield f"only one of them has {label!r} in {name}"
+            continue
+        ours, theirs = one.arrays[label], other.arrays[label]
+        if axes[0] != axes[1]:
+            yield f"{label!r} in {name} has the dimensions {axes[0]} and {axes[1]}"
+        elif name == "posterior" and ours.spec.dtype != theirs.spec.dtype:
+            yield f"{label!r} is {ours.spec.dtype} in one and {theirs.spec.dtype} in the other"
+        elif is_data and not _hold_the_same(ours, theirs):
+            yield f"the data in {label!r} differ"
+    for dim in one.arrays.keys() & other.arrays.keys() - set(SAMPLE_DIMS):
+        is_dim = all(group.dims(dim) == (dim,) for group in (one, other))
+        if is_dim and not _labels_agree(one, other, dim):
+            yield f"the labels of {dim!r} in {name} differ"
+
+
+def _axes(group: Group, name: str) -> str | None:
+    """Describe a variable's own dimensions as "(row=3, column=2)", or None if it is absent."""
+    if name not in group.arrays:
+        return None
+    sizes = zip(group.dims(name), group.arrays[name].spec.shape, strict=True)
+    axes = [f"{dim}={size}" for dim, size in sizes]
+    return f"({', '.join(axes[len(SAMPLE_DIMS) :] if group.counts else axes)})"
+
+
+def _labels_agree(one: Group, other: Group, dim: str) -> bool:
+    """Return whether a dimension has the same labels in two groups, in every level."""
+    from tracekit.format.coords import decode_coord  # pandas is slow to import.
+
+    def labels(group: Group) -> list["pd.Index"]:
+        stored = group.arrays[dim].spec.dims
+        return [
+            decode_coord(array.read([range(array.spec.shape[0])]), array.spec.attrs)
+            for array in group.arrays.values()
+            if array.spec.dims == stored and array.spec.role in ("range", "coordinate")
+        ]
+
+    ours, theirs = labels(one), labels(other)
+    return len(ours) == len(theirs) and all(a.equals(b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _hold_the_same(one: LazyArray, other: LazyArray) -> bool:
+    """Return whether two arrays of data are equal, in the narrower of their types of float."""
+    shape, dtypes = one.spec.shape, (one.spec.numpy_dtype, other.spec.numpy_dtype)
+    narrower = min(dtypes) if all(dtype.kind == "f" for dtype in dtypes) else None
+    for part in split_region(whole(shape), tile_of(shape, _COMPARED_AT_ONCE)):
+        positions = [range(axis.start, axis.stop) for axis in part.in_array]
+        ours, theirs = (np.asarray(array.read(positions), narrower) for array in (one, other))
+        if not np.array_equal(ours, theirs, equal_nan=True):
+            return False
+    return True
+
+
+def _lost(parent: Source, joined: Source) -> Iterator[str]:
+    """Name the groups and variables of a parent that the joined trace does not have."""
+    kept = groups_of(joined)
+    for name, group in groups_of(parent).items():
+        if name not in kept:
+            yield name
+            continue
+        added = parent.added_variables(parent.groups[name]) or ()
+        lacking = [label for label in group.variables if label not in kept[name].arrays]
+        yield from (f"{name}/{label}" for label in (*lacking, *added) if not is_prior(name))
+    yield from parent.added_groups()
+
+
+def _identical_chains(joined: Source, chains_by_trace: Sequence[int]) -> tuple[int, int] | None:
+    """Return two chains of different traces that begin with the same draws, as one seed gives."""
+    posterior = groups_of(joined)["posterior"]
+    draws = range(min(_FIRST_DRAWS_COMPARED, *posterior.counts or ()))
+    variables = [a for a in posterior.variables.values() if a.spec.numpy_dtype.kind == "f"]
+    if len(draws) < 2 or not variables:
+        return None
+    chains, (_, _, *shape) = range(sum(chains_by_trace)), variables[0].spec.shape
+    corner = map(range, np.minimum(tile_of(shape, _PARAMETERS_COMPARED), shape).astype(int))
+    values = variables[0].read([chains, draws, *corner])
+    traces = np.repeat(range(len(chains_by_trace)), chains_by_trace)
+    first_with: dict[bytes, int] = {}
+    for chain in chains:
+        earlier = first_with.setdefault(values[chain].tobytes(), chain)
+        if traces[earlier] != traces[chain] and (values[chain] != values[chain, 0]).any():
+            return earlier, chain
+    return None
