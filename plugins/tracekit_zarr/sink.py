@@ -19,6 +19,7 @@ from tracekit_zarr.remote import FsspecStore
 _CRC_BYTES = 4
 _INDEX_ENTRY_BYTES = 16  # a chunk's offset and its length, each a uint64
 _ABSENT = 2**64 - 1  # the offset and the length of a chunk that is not in its shard
+_MAX_LOCAL_READ_BYTES = 2**19  # More at once only takes memory. From a URL, it saves requests.
 
 
 class ZarrSink(ZarrLayoutSink):
@@ -107,7 +108,8 @@ class _ShardCodec:
             parts = {int(index[c.tile][0]): c for c in split_region(shard.in_tile, array.chunks)}
             if _ABSENT in parts:
                 raise OSError(f"a chunk of the shard {key} is missing")
-            for first, stop in _byte_ranges(sorted(parts), size):
+            most = _MAX_LOCAL_READ_BYTES if isinstance(files, LocalFolder) else math.inf
+            for first, stop in _byte_ranges(sorted(parts), size, most):
                 data = files.get(key, first, stop) or b""
                 for start in range(first, stop, size):
                     chunk = self._values(_checked(data, start - first, size))
@@ -129,11 +131,11 @@ class _ShardCodec:
         return buffer[:-_CRC_BYTES].view(dtype).reshape(self._array.chunks)
 
 
-def _byte_ranges(starts: list[int], size: int) -> Iterator[tuple[int, int]]:
-    """Merge the chunks that start at these sorted offsets into as few ranges as possible."""
+def _byte_ranges(starts: list[int], size: int, max_bytes: float) -> Iterator[tuple[int, int]]:
+    """Merge the chunks that start at these sorted offsets into ranges of at most `max_bytes`."""
     first = starts[0]
     for start, following in zip(starts, [*starts[1:], -1], strict=True):
-        if following != start + size:
+        if following != start + size or following + size - first > max_bytes:
             yield first, start + size
             first = following
 

@@ -1,16 +1,17 @@
 """Running a model at a trace's draws, and storing its log densities or predictions as a group."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tracekit.analysis.context import AnalysisContext, analysis_context
-from tracekit.budget import Budget
+from tracekit.budget import MIB, Budget
 from tracekit.errors import InputError
 from tracekit.executors.interface import TaskContext
-from tracekit.format.chunks import WritePattern, WritePlan, plan_writes, smallest_budget
+from tracekit.format.chunks import WritePattern, WritePlan, draw_bytes, plan_writes, smallest_budget
 from tracekit.format.manifest import Manifest
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     from tracekit.models.replay_program import GroupOutline, ReplayProgram
 
 _GROUPS_OF_THE_RUN = ("posterior", "sample_stats", "observed_data", "constant_data")
+# Taller shards would take more memory, and be no faster to write or to read.
+_ENOUGH_DRAWS_IN_A_ROW = 256
+_MIN_ROW_BYTES = 1 * MIB
 
 
 @preserve_interrupts()
@@ -250,4 +254,6 @@ def _plan_writes(schema: Schema, outline: "GroupOutline", budget: Budget) -> Wri
     """Share the budget between computing and storing, or raise a `BudgetError`."""
     budget = budget.reserve(outline.host_bytes, "computing a draw")
     budget.reserve(smallest_budget(schema, WritePattern(1)), "storing it").check()
-    return plan_writes(schema, budget.free, WritePattern(1))
+    plan = plan_writes(schema, budget.free, WritePattern(1))
+    enough = max(_ENOUGH_DRAWS_IN_A_ROW * draw_bytes(schema), _MIN_ROW_BYTES)
+    return dataclasses.replace(plan, row_bytes=min(plan.row_bytes, enough))

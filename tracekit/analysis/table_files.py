@@ -31,7 +31,7 @@ _CSV_VALUES_AT_ONCE = 2**14
 _BYTES_PER_COLUMN = 5 * KIB // 2
 _BYTES_PER_COLUMN_OF_A_ROW_GROUP = 1100
 _ROW_GROUP_COPIES = _READING_COPIES + 1  # It is also laid out by columns.
-_MIN_ROW_GROUP_BYTES = 1 * MIB
+_MIN_ROW_GROUP_BYTES = 2 * MIB
 _PARQUET_REMEDY = (
     "Or choose fewer variables with var_names, fewer draws with select, or a .csv file, for which "
     "the number of rows does not matter."

@@ -4,10 +4,8 @@ Each half of a chain is cut into *batches* of consecutive draws. The spread of t
 about the mean of all gives the Monte Carlo standard error, so chains that disagree enlarge it.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -33,20 +31,34 @@ class MomentsPlan(NamedTuple):
     parameters: int
 
 
-@dataclass
 class _Spread:
-    """A weighted mean, and the sum of squares about it (Chan, Golub and LeVeque, 1979)."""
+    """A weighted mean, and the sum of squares about it (Chan, Golub and LeVeque, 1979).
 
-    count: int = 0
-    mean: np.ndarray | float = 0.0
-    squares: np.ndarray | float = 0.0
+    Its arrays change in place. New ones for each update would fragment the heap.
+    """
 
-    def add(self, count: int, mean: np.ndarray | float, squares: np.ndarray | float = 0.0) -> None:
+    def __init__(self, *shape: int) -> None:
+        self.count, self.mean, self.squares = 0, np.zeros(shape), np.zeros(shape)
+
+    def add(self, count: int, mean: np.ndarray, squares: np.ndarray) -> None:
         """Take in `count` more values, which have this mean and these squares about it."""
-        self.count += count
-        step, share = mean - self.mean, count / self.count
-        self.mean = self.mean + share * step
-        self.squares = self.squares + squares + (self.count - count) * share * step * step
+        before, self.count = self.count, self.count + count
+        step = mean - self.mean
+        step *= count / self.count
+        self.mean += step
+        step *= step
+        step *= before * self.count / count
+        self.squares += step
+        self.squares += squares
+
+    def add_chains(self, count: int, means: np.ndarray, squares: np.ndarray | float = 0) -> None:
+        """Take in `count` values from each of some chains, given as (chain, parameter)."""
+        mean = means.mean(axis=0)
+        self.add(count * len(means), mean, (squares + count * (means - mean) ** 2).sum(axis=0))
+
+    def clear(self) -> None:
+        """Forget all values."""
+        self.count, self.mean[...], self.squares[...] = 0, 0, 0
 
 
 def plan_moments(draws: Draws, budget: Budget) -> MomentsPlan:
@@ -73,23 +85,21 @@ def moments(
     # Sums are of deviations from one draw. So they lose no digits, and a constant's are exactly 0.
     origin = draws.read(range(1), range(1), region)[0, 0].astype(float)
     origin[~np.isfinite(origin)] = 0
-    total, batch_means, half_means, within = _Spread(), _Spread(), _Spread(), np.zeros(len(origin))
+    size = len(origin)
+    total, batch_means, half_means, within = *(_Spread(size) for _ in range(3)), np.zeros(size)
     with np.errstate(all="ignore"):  # Constants and NaN give NaN, which is the right answer.
         for first in range(0, draws.chains, together):
             chains = range(first, min(first + together, draws.chains))
-            halves = {side: _Spread() for side in ("first", "middle", "second")}
-            for start, batch in _batches(draws, chains, region, origin, edges, plan, advance):
-                side = "second" if start >= draws.count - half else "middle"
-                halves["first" if start < half else side].add(
-                    batch.count, batch.mean, batch.squares
-                )
-                _add_chains(batch_means, batch.count, np.asarray(batch.mean))
-            for side, each in halves.items():
-                if each.count:
-                    _add_chains(total, each.count, np.asarray(each.mean), np.sum(each.squares, 0))
-                if each.count and side != "middle":
-                    _add_chains(half_means, 1, np.asarray(each.mean))
-                    within += np.sum(each.squares, axis=0)
+            part = _Spread(len(chains), size)  # a half, or the middle draw of an odd number
+            for stop, batch in _batches(draws, chains, region, origin, edges, plan, advance):
+                batch_means.add_chains(batch.count, batch.mean)
+                part.add(batch.count, batch.mean, batch.squares)
+                if stop in (half, draws.count):
+                    half_means.add_chains(1, part.mean)
+                    within += part.squares.sum(axis=0)
+                if stop in (half, draws.count - half, draws.count):
+                    total.add_chains(part.count, part.mean, part.squares)
+                    part.clear()
         found = np.full((len(COLUMNS), len(origin)), np.nan)
         found[0], found[1] = origin + total.mean, np.sqrt(np.divide(total.squares, total.count - 1))
         if draws.count >= MIN_DRAWS:
@@ -118,9 +128,9 @@ def _batches(
     plan: MomentsPlan,
     advance: Callable[[int], None],
 ) -> Iterator[tuple[int, _Spread]]:
-    """Read some chains, and yield each batch's first draw and its spread, as (chain, parameter)."""
-    bounds, batch = itertools.pairwise(edges), _Spread()
-    start, stop = next(bounds)
+    """Read some chains, and yield where each batch ends and its spread, as (chain, parameter)."""
+    stops, batch = iter(edges[1:]), _Spread(len(chains), len(origin))
+    stop = next(stops)
     for span in draws.spans(plan.strip_values // (len(chains) * region_size(region))):
         strip, at = draws.read(chains, span, region), span.start
         while at < span.stop:
@@ -129,15 +139,10 @@ def _batches(
             mean = deviations.mean(axis=1)
             deviations -= mean[:, None]
             batch.add(end - at, mean, np.einsum("cdp,cdp->cp", deviations, deviations))
+            del deviations, mean
             if (at := end) == stop:
-                yield start, batch
-                batch, (start, stop) = _Spread(), next(bounds, (stop, stop))
+                yield stop, batch
+                batch.clear()
+                stop = next(stops, stop)
         advance(strip.nbytes)
-
-
-def _add_chains(
-    spread: _Spread, count: int, means: np.ndarray, squares: np.ndarray | float = 0.0
-) -> None:
-    """Add `count` values from each of several chains, given their means as (chain, parameter)."""
-    mean = means.mean(axis=0)
-    spread.add(count * len(means), mean, squares + count * ((means - mean) ** 2).sum(axis=0))
+        del strip  # before the next is read

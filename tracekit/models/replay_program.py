@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from tracekit.models.replay import Replay
 
 # A strip is the draws of the posterior that are read at once: a whole number of blocks.
+_MIN_STRIP_BYTES = 1 * MIB
 _MAX_STRIP_BYTES = 8 * MIB
+_MAX_READS_OF_A_CHUNK = 4  # Between those two sizes, a strip is no taller than this needs.
 _STRIP_SHARE = 16  # A strip takes at most this fraction of the budget.
 _STRIP_COPIES = 4  # the strip, and the three copies that the protocol allows a sink
 _RESULT_COPIES = 2  # the block that is being computed, and the one that is being stored
@@ -99,7 +101,9 @@ class ReplayProgram:
         """Choose the length of a strip, and return the memory that reading and computing take."""
         stored, program = self._replay.latents.values(), self._program
         draw_bytes = sum(draws.size * draws.dtype.itemsize for draws in stored)
-        fitting = min(_MAX_STRIP_BYTES, budget // _STRIP_SHARE) // max(draw_bytes, 1)
+        tallest = max((draws.chunks[1] for draws in stored), default=0)
+        wanted = max(_MIN_STRIP_BYTES, tallest * draw_bytes // _MAX_READS_OF_A_CHUNK)
+        fitting = min(wanted, _MAX_STRIP_BYTES, budget // _STRIP_SHARE) // max(draw_bytes, 1)
         self._strip = max(fitting // program.block, 1) * program.block
         return (
             program.scratch_bytes

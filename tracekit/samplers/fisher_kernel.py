@@ -134,8 +134,9 @@ class FisherNUTS(StanNUTS):
         return direction_updates(self.settings.warmup) if learns_directions else []
 
     def adapt_on_host(self, state: State, done: int) -> State:
-        pooled = self.settings.pool_adaptation
-        return state._replace(adapt_state=update_directions(state.adapt_state, done, pooled=pooled))
+        pooled, is_warm = self.settings.pool_adaptation, bool(self.settings.warm_start)
+        adaptation = update_directions(state.adapt_state, done, pooled=pooled, is_warm=is_warm)
+        return state._replace(adapt_state=adaptation)
 
     def upgrade(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """The first release kept directions as columns, and either moments or draws, not both."""

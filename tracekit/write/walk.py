@@ -13,6 +13,7 @@ from tracekit.read.source import Source
 
 _UNIT_COPIES = 8  # the unit itself, three copies in each of two sinks, and one for the allocator
 _MIN_FOREIGN_UNIT_BYTES = MIB // 2
+_MAX_FOREIGN_UNIT_BYTES = 8 * MIB
 _MAX_UNIT_BYTES = 16 * MIB
 _FEW_SHARDS = 1000  # So few are no trouble, however small they are.
 _MERGED_SHARD_BYTES = 1 * MIB  # a full shard under `TraceWriter`'s default budget
@@ -77,7 +78,7 @@ def _own_unit(array: ArraySpec, room: int) -> ArraySpec:
 
 def _foreign_unit(array: ArraySpec, room: int) -> ArraySpec:
     """Read a computed array, or another library's, in whole chunks: several, if they are small."""
-    items = min(room, _MAX_UNIT_BYTES) // array.numpy_dtype.itemsize
+    items = min(room, _MAX_FOREIGN_UNIT_BYTES) // array.numpy_dtype.itemsize
     shards = chunks.grown(array.shape, array.shards, items, drawn=array.role == "draws")
     return dataclasses.replace(array, shards=shards)
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tracekit.samplers.adaptation.low_rank import LowRank, estimate_low_rank
+from tracekit.samplers.adaptation.low_rank import LowRank, estimate_low_rank, revise_low_rank
 from tracekit.samplers.adaptation.metric import Metric
 from tracekit.samplers.adaptation.warmup import AdaptationState, RecentDraws, last_metric_update
 
@@ -20,9 +20,12 @@ def direction_updates(warmup: int) -> list[int]:
     return [*found[1:], final]
 
 
-def update_directions(state: AdaptationState, done: int, *, pooled: bool) -> AdaptationState:
+def update_directions(
+    state: AdaptationState, done: int, *, pooled: bool, is_warm: bool = False
+) -> AdaptationState:
     """Estimate the metric of one chain, or of each chain of a batch, after `done` iterations."""
     assert state.recent
+    estimate = revise_low_rank if is_warm else estimate_low_rank
     batch_axes = state.step_size.ndim
     metric, diagonal, recent = jax.tree.map(
         lambda array: np.asarray(array).reshape(-1, *array.shape[batch_axes:]),
@@ -34,7 +37,7 @@ def update_directions(state: AdaptationState, done: int, *, pooled: bool) -> Ada
         scale, directions, stretches = (part[group.start].astype(float) for part in metric)
         previous = LowRank(scale, directions[stretches != 1], stretches[stretches != 1])
         samples, rank = _latest_draws(recent, group, done), len(stretches)
-        new = estimate_low_rank(samples, diagonal[group.start].astype(float), previous, rank)
+        new = estimate(samples, diagonal[group.start].astype(float), previous, rank)
         unused = rank - len(new.stretches)
         directions = np.pad(new.directions, ((0, unused), (0, 0)))
         stretches = np.pad(new.stretches, (0, unused), constant_values=1)

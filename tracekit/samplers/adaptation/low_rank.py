@@ -56,19 +56,48 @@ def estimate_low_rank(
     return found if np.isfinite(logs).all() and np.isfinite(directions).all() else previous
 
 
+def revise_low_rank(
+    samples: np.ndarray, diagonal: np.ndarray, previous: LowRank, max_rank: int
+) -> LowRank:
+    """Like `estimate_low_rank`, but only rescale the `previous` metric if that fits better.
+
+    After a warm start, its directions may come from far more draws than there are now.
+    """
+    held_out = int(_HELD_OUT_SHARE * len(samples))
+    if len(previous.stretches) and held_out >= MIN_DRAWS:
+        newer, older = samples[:held_out], samples[held_out:]
+        with np.errstate(all="ignore"):
+            rescaled = previous._replace(scale=_refined_scale(older, previous))
+            fresh = estimate_low_rank(older, diagonal, previous, max_rank)
+            if _misfit(newer, rescaled) <= _misfit(newer, fresh):
+                return previous._replace(scale=_refined_scale(samples, previous))
+    return estimate_low_rank(samples, diagonal, previous, max_rank)
+
+
+def _whiten(samples: np.ndarray, metric: LowRank) -> tuple[np.ndarray, np.ndarray]:
+    """Return positions and gradients in the space where the metric expects a standard normal."""
+
+    def stretch(rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        return np.asarray(rows + (factors - 1) * (rows @ metric.directions.T) @ metric.directions)
+
+    draws = stretch(samples[:, 0] / metric.scale, 1 / metric.stretches)
+    return draws, stretch(samples[:, 1] * metric.scale, metric.stretches)
+
+
+def _misfit(samples: np.ndarray, metric: LowRank) -> float:
+    """Estimate the Fisher divergence. For a standard normal, a draw equals its gradient."""
+    draws, gradients = _whiten(samples, metric)
+    return float((draws - gradients).var(axis=0).sum())
+
+
 def _refined_scale(samples: np.ndarray, metric: LowRank) -> np.ndarray:
     """Estimate the diagonal from what a metric's directions leave unexplained.
 
     One strong direction adds to the variance of every parameter. A diagonal that follows it is
     wrong in all other directions, which are too many to correct.
     """
-
-    def spread(rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        stretched = rows + (factors - 1) * (rows @ metric.directions.T) @ metric.directions
-        return np.asarray(stretched.std(axis=0))
-
-    draws = spread(samples[:, 0] / metric.scale, 1 / metric.stretches)
-    factor = np.sqrt(draws / spread(samples[:, 1] * metric.scale, metric.stretches))
+    draws, gradients = _whiten(samples, metric)
+    factor = np.sqrt(draws.std(axis=0) / gradients.std(axis=0))
     return np.asarray(metric.scale * np.where(np.isfinite(factor) & (factor > 0), factor, 1))
 
 

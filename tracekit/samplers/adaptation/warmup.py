@@ -42,6 +42,8 @@ _CENTRING_SHARE = 0.5
 _STEP_SIZE_SHARE = 0.15
 _TUNING_AFTER_RESTART = 50
 _MAX_TRIAL = 10
+_INHERITED_ITERATIONS = 1000
+"""Dual averaging takes an inherited step size to be the mean of so many."""
 
 _STUCK_ACCEPTANCE = 0.01
 """A chain that accepts less than this counts as stuck."""
@@ -182,6 +184,9 @@ class Warmup:
             metric = metric._replace(scale=jnp.ones_like(gradient))
         step = jnp.asarray(step_size, dtype)
         averaging = _start_averaging(jnp.log(10 * step))
+        if self.keeps_metric:  # The step suits this metric, so it is only refined.
+            log_step, (_, _, error, count, _) = jnp.log(step), averaging
+            averaging = log_step, log_step, error, count + _INHERITED_ITERATIONS, log_step
         diagonal = metric.scale if recent else None
         return AdaptationState(step, metric, averaging, jnp.array(False), moments, recent, diagonal)
 
