@@ -29,6 +29,7 @@ HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentr
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
+	$(BIN)/python benchmarks/workflow.py table "$${TMPDIR:-/tmp}/tracekit-workflow"
 	$(BIN)/python benchmarks/against_commit.py 9618ee1
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
 	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models funnels,hierarchies
@@ -41,6 +42,7 @@ ifdef TRACEKIT_HARD_POSTERIORS
 	$(BIN)/python benchmarks/correctness.py stranded
 	$(BIN)/python benchmarks/correctness.py agreement
 	$(BIN)/python benchmarks/many_chains.py
+	$(BIN)/python benchmarks/warm_start.py
 endif
 
 # It needs no card. JAX's CUDA plugin would slow every other test, so it has its own environment.

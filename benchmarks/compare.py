@@ -16,7 +16,18 @@ from pathlib import Path
 import numpy as np
 
 CASES = {
-    "outer": (1000, ["tracekit-cold", "tracekit", "nutpie", "numpyro", "pymc"]),
+    "outer": (
+        1000,
+        [
+            "tracekit-cold",
+            "tracekit",
+            "tracekit-latents-cold",
+            "tracekit-latents",
+            "nutpie",
+            "numpyro",
+            "pymc",
+        ],
+    ),
     "logistic": (
         500,
         [
@@ -41,8 +52,9 @@ def run_once(contender, workload, draws, cache):
     """Cold is with an empty compile cache, which that run then fills for the warm one."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(__file__).absolute().with_name("contenders.py")
-        command = [sys.executable, script, contender.removesuffix("-cold"), workload, str(draws)]
-        variables = os.environ | {"TRACEKIT_COMPILE_CACHE": cache}
+        name = contender.removesuffix("-cold")
+        command = [sys.executable, script, name, workload, str(draws)]
+        variables = os.environ | {"TRACEKIT_COMPILE_CACHE": f"{cache}/{name}"}
         os.sync()
         with open(f"{folder}/log", "w+") as log:
             started = time.perf_counter()

@@ -37,11 +37,12 @@ def nested_in_pymc():
     return model
 
 
-def with_tracekit(workload, draws):
+def with_tracekit(workload, draws, stored="all"):
     import tracekit
 
     model, data = numpyro_model(workload)
     options = {"draws": draws, "warmup": WARMUP[workload], "progress": False}
+    options["deterministics"] = stored != "latents"
     trace = tracekit.sample(model, "run.zarr", model_kwargs=data, **options)
     return trace.posterior[VARIABLE[workload]].values, trace.sample_stats["n_steps"].values
 

@@ -113,6 +113,7 @@ def table(folder, steps, budget):
 
     print("| step | floor, MiB | 100 draws | 1,000 draws | seconds, 100 | seconds, 1,000 |")
     for step in steps:
+        measure(step, f"{folder}/4", 4, budget)  # This fills the compile cache.
         runs = [measure(step, f"{folder}/{draws}", draws, budget) for draws in (4, 100, 1000)]
         cells = [f"{run['peak']:.0f}" for run in runs] + [f"{r['seconds']:.1f}" for r in runs[1:]]
         print(f"| {step} | {' | '.join(cells)} |", flush=True)

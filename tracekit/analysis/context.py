@@ -106,9 +106,7 @@ def map_moments(
     ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         for name, within in regions:
             draws, plan = own[name], plans[name]
-            for region in split_along_chunks(
-                within, draws.shape, draws.chunks[2:], plan.parameters
-            ):
+            for region in split_along_chunks(within, draws.shape, plan.tile, plan.parameters):
                 found = moments(draws, region, plan, caller.advance)
                 yield name, flat_positions(region, draws.shape), found
 

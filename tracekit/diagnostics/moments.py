@@ -28,6 +28,8 @@ class MomentsPlan(NamedTuple):
     """How much of a variable to read at a time, and how many parameters to take in one pass."""
 
     strip_values: int
+    tile: tuple[int, ...]
+    """A pass takes whole tiles of this shape, if one fits."""
     parameters: int
 
 
@@ -73,7 +75,15 @@ def plan_moments(draws: Draws, budget: Budget) -> MomentsPlan:
     # A pass takes at least one chunk's parameters if it can, or chunks would be read again.
     wanted = max(values // (chains * height), math.prod(draws.chunks[2:]))
     per_parameter = sums + _STRIP_COPIES * FLOAT64_BYTES * chains  # A strip has at least one draw.
-    return MomentsPlan(values, min(wanted, 1 + budget.free // per_parameter))
+    # Where a draw spans several shards, a disk is much faster if each is read whole.
+    width = math.prod(draws.array.shards[2:])
+    in_shard = chains * min(draws.array.shards[1], draws.count) * width
+    if (
+        width < draws.size
+        and _STRIP_COPIES * FLOAT64_BYTES * in_shard + sums * width <= budget.free
+    ):
+        return MomentsPlan(in_shard, draws.array.shards[2:], width)
+    return MomentsPlan(values, draws.chunks[2:], min(wanted, 1 + budget.free // per_parameter))
 
 
 def moments(

@@ -143,13 +143,16 @@ def _repeat_probes(
     trace: Trace, model: Model, arguments: Arguments, checksums: Callable[[Values, Call], Values]
 ) -> Iterator[tuple[Mapping[str, Any], HostValues]]:
     """Yield each stored probe, with checksums of the model's values at its position."""
-    store = view_of(trace).source.stores[0]
-    if model.library not in store.manifest.run.get("versions", ()):
-        return
     keys = {name: position_key(name) for name in model.names("continuous", "discrete")}
-    probes = load_state(store.manifest, PROBES_ENTRY, store.read_region) or []
-    if not probes or probes[0]["position"].keys() != set(keys.values()):
-        return  # The positions of HMCECS, for one, include a subsample.
+    probes = [
+        probe
+        for store in view_of(trace).source.stores
+        if model.library in store.manifest.run.get("versions", ())
+        for probe in load_state(store.manifest, PROBES_ENTRY, store.read_region) or ()
+        if probe["position"].keys() == set(keys.values())  # Those of HMCECS include a subsample.
+    ]
+    if not probes:
+        return
 
     def at(position: Values, data: Data) -> Values:
         call = arguments.with_arrays(data)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tracekit.errors import InputError, MissingGroupError, SinkError, warn
 from tracekit.format.attrs import decode_attrs
-from tracekit.format.run_record import deterministic_sites
+from tracekit.format.run_record import deterministic_sites, unstored_dims
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
 from tracekit.registry import sink_errors
@@ -163,7 +163,8 @@ class TraceView:
         doing = f"show what was added to {group!r}"
         with skip_unreadable_additions(), sink_errors(doing, "Check it with xarray."):
             dataset = with_additions(dataset, source, stored)
-        if not for_tree and (unstored := self.unstored(group)):
+        # Other runs keep xarray's own class, which `xarray.testing` insists on.
+        if not for_tree and unstored_dims(self.manifest) and (unstored := self.unstored(group)):
             return explaining_absence(dataset, unstored, HOW_TO_COMPUTE)
         return dataset
 
