@@ -59,6 +59,7 @@ def test_more_chains_keep_the_metric_and_the_centring(first, more):
     assert (more.settings["keeps_metric"], more.settings["adaptation"]) == (True, "low_rank")
     for old, new in zip([*learnt(first), learnt(first)[0]], learnt(more), strict=True):
         np.testing.assert_equal((new.low_rank, new.centrings), (old.low_rank, old.centrings))
+        assert old.step_size / 2 < new.step_size <= old.step_size * (1 + 1e-12)
     assert_samples_well(more)
     assert_samples_well(joined := tracekit.concat([first, more]))
     # With one seed, the chains must still share no random numbers.

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
+from numpyro.contrib.control_flow import scan
 
 import tracekit
 from support import assert_same_bits, store_arrays
@@ -169,6 +170,21 @@ def test_a_log_density_computes_its_derived_values(target):
     for view in (trace, tracekit.open(target).with_model(density)):
         np.testing.assert_array_equal(view.posterior["outer"], x[..., None] * x[..., None, :])
         np.testing.assert_allclose(view.posterior["total"], x.sum(axis=-1), atol=1e-4)
+
+
+def test_a_deterministic_inside_a_scan_is_computed(target):
+    def series(y):
+        slope = numpyro.sample("slope", dist.Normal())
+
+        def step(state, observed):
+            noise = numpyro.sample("noise", dist.Normal())
+            state = numpyro.deterministic("state", slope * state + noise)
+            return state, numpyro.sample("y", dist.Normal(state), obs=observed)
+
+        scan(step, 0.0, y)
+
+    trace = store_arrays(target, {"slope": np.array([[2.0]]), "noise": np.array([[[1.0, 3, 5]]])})
+    assert trace.with_model(series, (Y[:3],)).posterior["state"].values.tolist() == [[[1, 5, 15]]]
 
 
 def test_what_depends_on_a_summed_out_site_is_never_drawn_from_its_prior(target):

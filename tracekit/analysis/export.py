@@ -50,9 +50,9 @@ def export(
     require_package("pyarrow", "export needs pyarrow", extra="export")
     from tracekit.analysis import table_files
 
-    ending = Path(output).suffix.lower()
     if resolve_target(output).scheme is not None:
         raise InputError("export writes a local file. Copy that to the URL afterwards.")
+    ending = Path(output).suffix.lower()
     if ending not in (".parquet", ".csv") and not is_stream(output):
         raise InputError(f"The output must end in .parquet or .csv, not {printable(output)!r}.")
     view, budget = view_of(trace := as_trace(trace)), Budget.parse(memory_budget)

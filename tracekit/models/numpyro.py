@@ -208,6 +208,8 @@ class NumPyroModel(Model):
     def deterministics(
         self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
     ) -> Values:
+        # A scan passes the key through, so all that is inside one would seem to depend on it.
+        key = key if self.names("enumerated") else fixed_key()
         trace = _trace_at(DefaultKey(self._function), latents, call, key)
         return {name: trace[name]["value"] for name in names}
 

@@ -130,6 +130,9 @@ class Runner:
             f"The trace will take {format_size(driver.plan.schema.nbytes)} at "
             f"{self.destination.target} (memory budget {format_size(self.spec.budget.total)})."
         )
+        if settings.warm_start and not resuming:
+            how = "keeps its metric" if settings.keeps_metric else "adapts from there"
+            self.display.say(f"The chains start where the other trace ended, and warmup {how}.")
         if not resuming and (advice := _advice_on_deterministics(driver.plan)):
             self.display.say(advice)
 

@@ -249,6 +249,9 @@ class Warmup:
         if self.pooled:
             error, has_diverged = lax.pmean(error, CHAINS), lax.psum(1 * has_diverged, CHAINS) > 0
         averaging = _update_averaging(error, state.averaging)
+        if self.keeps_metric:  # Its longer warmup may have shortened the step for a rare funnel.
+            inherited = averaging[-1]
+            averaging = *(jnp.minimum(each, inherited) for each in averaging[:2]), *averaging[2:]
         latest, mean = averaging[:2]
         restart_at = max(self._trial_start - _TUNING_AFTER_RESTART, self._metric_end)
         restart = has_diverged & (done == restart_at)
