@@ -97,7 +97,9 @@ def test_too_many_columns_for_parquet_are_refused_first_with_the_remedy(target, 
 
 def test_a_failure_half_way_leaves_the_earlier_file(target, output):
     trace = store_arrays(target, {"mu": np.arange(40.0).reshape(1, 40)})
-    view = trace.derive(lambda p: {"a": p.mu / (1 if p.draw.size < 40 else None)})
+    divisor = 1
+    view = trace.derive(lambda p: {"a": p.mu / divisor})
+    divisor = None
     output.write_text("earlier")
     with pytest.raises(tracekit.InputError, match="TypeError"):
         tracekit.export(view, output)

@@ -85,6 +85,18 @@ def test_the_prior_has_the_runs_labels_and_survives_extending_and_copying(fitted
         xr.testing.assert_equal(trace.prior, expected)
 
 
+def test_a_stopped_run_on_any_sink_gains_a_prior_and_goes_on(store, sink):
+    def write(draws, **options):
+        schema = tracekit.Schema(chains=1, draws=6, variables=[tracekit.Variable("mu")])
+        with tracekit.TraceWriter(store, schema, sink, **options) as writer:
+            writer.append(posterior={"mu": np.ones((1, draws))})
+        return writer.finalize()
+
+    expected = tracekit.prior_predictive(write(2), simple, draws=9).prior.load()
+    assert write(4, resume=True).draws == 6
+    xr.testing.assert_equal(tracekit.verify(store, progress=False).prior, expected)
+
+
 def test_the_log_prior_is_on_each_sites_own_scale(fitted):
     view = tracekit.log_prior(fitted.select(draws=slice(10)), model, (X, Y))
     assert set(view.log_prior) == {"line", "sigma"}

@@ -105,6 +105,7 @@ def test_a_stopped_run_resumes_to_the_same_draws(first, more, target, monkeypatc
     with monkeypatch.context() as patch:
         stop_at(patch, 7)
         run(target, warm_start=first, **options)
+    assert [chain.warmup for chain in _read(tracekit.open(target), 3).chains] == [0]  # unfinished
     with pytest.raises(tracekit.ResumeError, match="which some of its chains still need"):
         run(target, **options)
     run(target, warm_start=first, draws=50, **options)

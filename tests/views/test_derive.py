@@ -19,6 +19,8 @@ from support import add_with_xarray, draws, schema, spy_sink, store_arrays
         (lambda p: {"a": p.mu + 1e-3 * p.mu.mean("chain")}, "mixes chains in 'a'"),
         (lambda p: {"ok": p.mu, "a": p.x.cumsum("draw")}, "mixes draws in 'a'"),
         (lambda p: {"a": p.mu.shift(draw=1)}, "mixes draws"),
+        (lambda p: {"a": p.mu.shift(draw=9, fill_value=0)}, "mixes draws"),
+        (lambda p: {"a": p.mu.rolling(draw=10).mean()}, "mixes draws"),
         (lambda p: {"a": p.x / p.x.max()}, "mixes draws"),
         (lambda p: {"a": 1e-20 * (p.mu - p.mu.mean())}, "mixes draws"),
         (lambda p: {"a": p.mu > p.mu.median()}, "mixes draws"),
@@ -42,12 +44,17 @@ def test_a_function_that_cannot_give_the_right_values_is_refused(make, function,
 
 
 def test_a_result_whose_shape_changes_later_is_refused_then(make):
-    def odd(p):
-        return {"a": p.x.rename(k="j").isel(j=slice(1 if p.draw.size > 6 else 2))}
-
-    view = make().derive(odd)
+    width = 2
+    view = make().derive(lambda p: {"a": p.x.rename(k="j").isel(j=slice(width))})
+    width = 1
     with pytest.raises(tracekit.InputError, match="change from draw to draw"):
         view.posterior["a"].load()
+
+
+def test_a_window_that_is_taller_than_any_block_gets_a_warning(target):
+    trace = store_arrays(target, {"x": np.ones((1, 12, 2**15))})
+    with pytest.warns(tracekit.TracekitWarning, match="'a' is NaN at every draw"):
+        trace.derive(lambda p: {"a": p.x.shift(draw=10)})
 
 
 def test_new_dimensions_keep_their_labels_in_a_copy(make, tmp_path):

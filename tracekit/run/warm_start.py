@@ -56,21 +56,21 @@ def _read(trace: Trace, max_chains: int) -> WarmStart:
     largest = sum(variables[name].size for name in latents if name in variables) or math.inf
     variables = {name: draws for name, draws in variables.items() if draws.size <= largest}
     latest, batch_state = functools.cache(_latest_commit), functools.lru_cache(1)(_batch_state)
+    progress = functools.cache(lambda store: decode_progress(store.manifest))
     for place, (store, chain) in enumerate(view.source.chain_origins):
         last, store = range(trace.chain_draws[place])[-1:], latest(store)
         values = {
             name: draws.read(range(place, place + 1), last).reshape(draws.shape)
             for name, draws in (variables.items() if last else ())
         }
-        learnt, iterations, run = None, 0, store.manifest.run
+        learnt, warmup, run = None, 0.0, store.manifest.run
         batch, row = divmod(chain, run.get("group_size") or 1)
         if store.manifest.fingerprint and (state := batch_state(store, batch)):
             learnt = _learnt_by(state, row if run["chain_method"] == "vectorized" else None)
-            iterations = decode_progress(store.manifest)[chain].warmup
+            if progress(store)[chain].warmup == run["warmup"]:
+                warmup = math.inf if run.get("keeps_metric") else run["warmup"]
         if values or learnt:
-            found.append(
-                WarmChain(values, learnt, math.inf if run.get("keeps_metric") else iterations)
-            )
+            found.append(WarmChain(values, learnt, warmup))
         if len(found) == max_chains:
             break
     if not found:

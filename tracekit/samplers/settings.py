@@ -242,7 +242,7 @@ class WarmChain(NamedTuple):
     """Its last draw."""
     learnt: Learnt | None
     warmup: float
-    """The iterations in which it learnt that. It is infinite if the chain inherited its metric."""
+    """The length of its warmup: 0 if that is unfinished, and infinite if it inherited a metric."""
 
 
 class WarmStart(NamedTuple):

@@ -20,9 +20,7 @@ from tracekit.read.views.selecting import POSTERIORS
 from tracekit.read.views.source import ViewSource
 from tracekit.schema import SAMPLE_DIMS, Variable
 
-BLOCK_BYTES = 2 * MIB
-"""Computing a block takes about this much memory, unless a single draw takes more."""
-
+_BLOCK_BYTES = 2 * MIB
 _MAX_BLOCK_DRAWS = 4096
 _BLOCK_COPIES = 2  # The allocator keeps as much as was used.
 _READ_AHEAD_BYTES = 1 * MIB  # for all of a formula's inputs together
@@ -125,6 +123,11 @@ class Inputs:
         return range(first, min(chunk_end, first + fitting, committed))
 
 
+def block_draws(working_bytes: int) -> int:
+    """Return how many draws to compute at once, if each takes so much memory."""
+    return min(max(_BLOCK_BYTES // max(working_bytes, 1), 1), _MAX_BLOCK_DRAWS)
+
+
 def with_formula(parent: Source, formula: Formula) -> Source:
     """Return a view whose posterior also has a formula's outputs. So has any saved warmup."""
     if not formula.outputs:
@@ -193,7 +196,7 @@ def _name_arrays(name: str, group: Group, new: Sequence[str], sizes: Mapping[str
 def _computed(output: Output, formula: Formula, inputs: Inputs, naming: Naming) -> LazyArray:
     """Return one output as an array whose chunks are its blocks, so none is computed in part."""
     variable, chains, draws = output.variable, naming.sizes["chain"], naming.sizes["draw"]
-    rows = min(max(BLOCK_BYTES // max(output.working_bytes, 1), 1), _MAX_BLOCK_DRAWS)
+    rows = block_draws(output.working_bytes)
     width = min(inputs.chains_per_chunk, chains, rows)
     tile = (width, min(rows // width, draws), *(max(size, 1) for size in variable.shape))
     dims = (*SAMPLE_DIMS, *variable.dims)

@@ -1,5 +1,6 @@
 """The formula behind `Trace.derive`: a user's function of a block of the posterior."""
 
+import itertools
 import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tracekit.errors import InputError, TracekitError, TracekitWarning
+from tracekit.errors import InputError, TracekitError, TracekitWarning, warn
 from tracekit.read.source import Positions
 from tracekit.read.views.arrays import Group
-from tracekit.read.views.computing import BLOCK_BYTES, Block, Inputs, Output
+from tracekit.read.views.computing import Block, Inputs, Output, block_draws
 from tracekit.read.xarray_private import lazy_array
 from tracekit.schema import SAMPLE_DIMS, Variable
 from tracekit.validation import describe
@@ -19,7 +20,7 @@ from tracekit.validation import describe
 Function = Callable[[xr.Dataset], Any]
 Results = dict[str, xr.DataArray]
 
-_MAX_TRIED = 6  # draws, and then chains
+_MAX_TRIED_ALONE = 4  # of the draws in a block
 _MIXING_ADVICE = (
     "derive computes a few draws at a time, so the function must treat each draw by itself. "
     "Compute a mean or the like first, say with tracekit.summary, and use it as a constant."
@@ -44,12 +45,23 @@ class DerivedFormula:
         count = min(posterior.counts[chain] for chain in chains)
         last = np.array([count - 1])
         self._expected, working = self._measure(Block(chains[:1], last, inputs))
-        most = min(max(BLOCK_BYTES // working, 2), _MAX_TRIED)
-        draws = np.unique(np.linspace(0, count - 1, most).astype(np.intp))
-        for block in (Block(chains[:1], draws, inputs), Block(chains[:most], last, inputs)):
+        most = min(max(block_draws(working), 2), _MAX_TRIED_ALONE)
+        for block in (
+            Block(chains[:1], _spread(count, most), inputs),
+            Block(chains[:most], last, inputs),
+        ):
             results, peak = self._measure(block)
             self._check_rows_are_independent(block, results)
             working = min(working, peak // (len(block.chains) * len(block.draws)))
+        # A window, as in `rolling`, may show only in a block as tall as those that will be read.
+        tall = Block(chains[:1], np.arange(count)[-block_draws(working) :], inputs)
+        self._check_rows_are_independent(tall, results := self._apply(tall, tall.read))
+        for name, result in results.items():
+            if result.size and result.isnull().all():
+                warn(
+                    f"{name!r} is NaN at every draw that derive tried. If it comes from a window "
+                    f"of draws, it will be wrong. {_MIXING_ADVICE}"
+                )
         self.outputs = [Output(_describe(*item), working) for item in self._expected.items()]
         self.coords = _new_labels(self._expected, labelled)
 
@@ -138,8 +150,9 @@ class DerivedFormula:
         return results, max(peak, sum(result.nbytes for result in results.values()), 1)
 
     def _check_rows_are_independent(self, block: Block, together: Results) -> None:
-        """Raise unless each draw of a block gives the same results alone as with the others."""
-        for i, j in np.ndindex(len(block.chains), len(block.draws)):
+        """Raise unless some draws of a block give the same results alone as with the others."""
+        places = (_spread(len(axis), _MAX_TRIED_ALONE) for axis in (block.chains, block.draws))
+        for i, j in itertools.product(*places):
             single = block._replace(chains=block.chains[i : i + 1], draws=block.draws[j : j + 1])
             for name, alone in self._apply(single, single.read).items():
                 if not _agree(together[name].values[i, j], alone.values[0, 0]):
@@ -148,6 +161,11 @@ class DerivedFormula:
                         f"The function given to derive mixes {mixed} in {name!r}, or is random: a "
                         f"draw gives another value alone than among others. {_MIXING_ADVICE}"
                     )
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """Return at most so many evenly spaced numbers below `count`, with the first and the last."""
+    return np.unique(np.linspace(0, count - 1, most).astype(np.intp))
 
 
 def _read_part(
