@@ -104,6 +104,37 @@ def test_numpyro_private_tells_the_sites_that_a_scan_reports():
     assert [is_after_scan(sites[name]) for name in ("outside", "inside")] == [False, True]
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_numpyro_private_tells_a_scans_direction(reverse):
+    from tracekit.models.numpyro_private import is_reversed_scan
+
+    class Listener(numpyro.primitives.Messenger):
+        def process_message(self, msg):
+            found.append(is_reversed_scan(msg))
+
+    found = []
+    with Listener():
+        scan(lambda _, __: (None, None), None, None, length=2, reverse=reverse)
+    assert any(found) == reverse
+
+
+def test_numpyro_private_knows_the_names_in_an_enumerated_scan():
+    pytest.importorskip("funsor")
+    from numpyro.contrib.funsor import enum, log_density
+
+    from tracekit.models.numpyro_private import TIME_PREFIX, UNROLLED_PREFIX, enumeration_axes
+
+    def step(before, _):
+        chance = dist.Bernoulli(0.2 + 0.5 * before)
+        return numpyro.sample("z", chance, infer={"enumerate": "parallel"}), None
+
+    _, sites = log_density(enum(lambda: scan(step, 0, None, length=4), -1), (), {}, {})
+    assert UNROLLED_PREFIX + "z" in sites
+    axes = enumeration_axes(sites["z"]).values()
+    assert "z" in axes
+    assert any(name.startswith(TIME_PREFIX) for name in axes)
+
+
 def test_numpyro_private_reads_a_mask():
     from tracekit.models.numpyro_private import mask_of
 

@@ -13,7 +13,7 @@ from tracekit.budget import Budget
 from tracekit.errors import TargetError
 from tracekit.executors import executor_for
 from tracekit.executors.interface import Executor, Task, TaskContext
-from tracekit.format.arrays import Region, region_size, split_region, whole
+from tracekit.format.arrays import Region, flat_positions, region_size, split_region, whole
 from tracekit.format.chunks import Shape, shards_of
 from tracekit.progress import byte_progress
 from tracekit.read.draws import Draws
@@ -97,7 +97,6 @@ def map_moments(
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Like `map_parameters`, with the results of `moments`. No series is held whole."""
     from tracekit.diagnostics.moments import moments, plan_moments
-    from tracekit.diagnostics.slabs import flat_positions
 
     plans = {name: plan_moments(draws, context.budget) for name, draws in variables.items()}
 

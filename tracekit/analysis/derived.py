@@ -108,6 +108,8 @@ def posterior_predictive(
     var_names: str | Sequence[str] | None = None,
     group: str = "posterior_predictive",
     coords: Mapping[str, object] | None = None,
+    new_groups: bool = False,
+    infer_discrete: bool = False,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
     client: "Client | None" = None,
@@ -121,10 +123,15 @@ def posterior_predictive(
         var_names: The sites to store, which may be deterministics. The default is those drawn.
         group: Name another, such as "predictions", to keep the predictions for new data apart.
         coords: Labels for new data. With the original data, the trace's labels are reused.
+        new_groups: Take a label in `coords` that the fit lacked as a new group, and draw its latent
+            values from their prior, given the stored ones. It needs a NumPyro model.
+        infer_discrete: Draw every enumerated site given the observations, and store it too. By
+            default only those that several observations share are, and the rest are drawn afresh.
     """
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
     seed, labels = whole_number("seed", seed, 0, 2**64 - 1), mapping("coords", coords)
-    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs), labels)
+    kwargs = mapping("model_kwargs", model_kwargs)
+    call = ModelCall(model, model_args, kwargs, labels, new_groups=bool(new_groups))
     if group == "log_likelihood":
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."
@@ -135,7 +142,7 @@ def posterior_predictive(
     def compile_program(replay: "Replay") -> "ReplayProgram":
         # Each of several joined traces numbers its chains from 0, so they cannot share a seed.
         own_seed = (seed + stores.index(view_of(replay.trace).manifest.id)) % 2**64
-        return replay.predictive(names, budget.total, own_seed)
+        return replay.predictive(names, budget.total, own_seed, infer_discrete=infer_discrete)
 
     with analysis_context(trace, budget, progress, client) as context:
         return _store_group(trace, group, call, compile_program, context)

@@ -22,9 +22,8 @@ from tracekit.executors.interface import Opener, TaskContext
 from tracekit.format.arrays import Region, whole
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
-from tracekit.read.opening import as_trace
+from tracekit.read.opening import TraceLike, as_trace
 from tracekit.read.trace import Trace, view_of
-from tracekit.target import Location
 from tracekit.validation import mapping, real_between
 from tracekit.waiting import preserve_interrupts
 
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 
 @preserve_interrupts()
 def loo(
-    trace: Trace | Location,
+    trace: TraceLike,
     model: object = None,
     model_args: Sequence[object] = (),
     model_kwargs: Mapping[str, object] | None = None,

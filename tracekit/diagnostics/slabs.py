@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.format.arrays import Region, region_size, split_region
+from tracekit.format.arrays import Region, flat_positions, region_size, split_region
 from tracekit.format.chunks import shards_of
 from tracekit.read.draws import Draws
 
@@ -54,14 +54,6 @@ def read_slabs(
                     stored = np.frombuffer(scratch.read(place.nbytes), draws.dtype)
                     place[...] = stored.reshape(place.shape)
                 yield part, values
-
-
-def flat_positions(region: Region, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the position of each of a region's items in the flattened array."""
-    positions = np.zeros((), np.intp)
-    for axis, size in zip(region, shape, strict=True):
-        positions = positions[..., None] * size + np.arange(axis.start, axis.stop)
-    return positions.ravel()
 
 
 def _open_scratch(stack: contextlib.ExitStack) -> tuple[io.BufferedRandom | None, int]:

@@ -102,6 +102,14 @@ class Overlap(NamedTuple):
     in_region: Region
 
 
+def flat_positions(region: Region, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the position of each of a region's items in the flattened array."""
+    positions = np.zeros((), np.intp)
+    for axis, size in zip(region, shape, strict=True):
+        positions = positions[..., None] * size + np.arange(axis.start, axis.stop)
+    return positions.ravel()
+
+
 def split_region(region: Region, tile: tuple[int, ...]) -> Iterator[Overlap]:
     """Cut `region` at the edges of chunks or shards of the shape `tile`, in C order."""
     if not region:

@@ -24,6 +24,8 @@ class ModelCall:
     kwargs: Mapping[str, object]
     coords: Mapping[str, object] = field(default_factory=dict)
     """The labels of new data."""
+    new_groups: bool = False
+    """Whether labels that the fit lacked stand for groups that are to be drawn."""
     matmul_precision: str | None = None
     """On a worker, the precision of matrix products where the analysis was called."""
 
@@ -37,7 +39,8 @@ class ModelCall:
         from tracekit.models.arithmetic import Arithmetic
 
         precision = self.matmul_precision or Arithmetic.current().matmul_precision
-        return _unpickle, (pack((self.model, self.args, self.kwargs, self.coords, precision)),)
+        fields = self.model, self.args, self.kwargs, self.coords, self.new_groups, precision
+        return _unpickle, (pack(fields),)
 
 
 def _unpickle(packed: bytes) -> ModelCall:

@@ -1,5 +1,6 @@
 """Comparing the model that an analysis is given with the one that was fitted."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -172,9 +173,16 @@ class LabelMatcher:
     """
 
     def __init__(
-        self, trace: Trace, model: Model, coords: Mapping[str, object], *, same_data: bool
+        self,
+        trace: Trace,
+        model: Model,
+        coords: Mapping[str, object],
+        *,
+        same_data: bool,
+        new_groups: bool,
     ) -> None:
         self._trace, self._model, self._coords = trace, model, coords
+        self._new_groups = new_groups
         fingerprint = view_of(trace).manifest.fingerprint
         fitted = fingerprint.get("labels", {})
         self._unchanged = {d for d, now in label_digests(model).items() if fitted.get(d) == now}
@@ -182,7 +190,10 @@ class LabelMatcher:
         self._may_be_renamed = bool(fingerprint) and "labels" not in fingerprint and same_data
 
     def flat_indexes(self, name: str) -> np.ndarray | None:
-        """Return where each of a site's values lies in a stored draw, or None for as stored."""
+        """Return where each of a site's values lies in a stored draw, or None for as stored.
+
+        A new group's values are at -1.
+        """
         stored = self._trace.posterior[name]
         shape = stored.shape[2:]
         own_dims = [*self._model.sites[name].dims, *[None] * len(shape)]
@@ -193,7 +204,9 @@ class LabelMatcher:
         if all(axis is None for axis in axes):
             return None
         every = [np.arange(n) if at is None else at for at, n in zip(axes, shape, strict=True)]
-        return np.asarray(np.ravel_multi_index(np.ix_(*every), shape))
+        grid = np.ix_(*every)
+        is_new = functools.reduce(np.logical_or, [axis < 0 for axis in grid])
+        return np.where(is_new, -1, np.ravel_multi_index(grid, shape, mode="clip"))
 
     def _indexes(self, name: str, dim: str, own_dim: str | None) -> np.ndarray | None:
         is_models = own_dim in self._model.coords
@@ -205,7 +218,8 @@ class LabelMatcher:
             return None
         if stored.is_unique:
             indexes: np.ndarray = stored.get_indexer(labels)
-            if (indexes >= 0).all():
+            is_unlabelled = isinstance(stored, pd.RangeIndex) and labels.dtype.kind not in "iu"
+            if (indexes >= 0).all() or (self._new_groups and not is_unlabelled):
                 return indexes
             if isinstance(stored, pd.RangeIndex):  # The fit had no labels to go by.
                 return None

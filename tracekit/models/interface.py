@@ -11,7 +11,7 @@ import abc
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -72,6 +72,16 @@ class Predictor(NamedTuple):
     """Takes the latent values, the call and a random key."""
     simulate: Callable[[HostValues, np.random.SeedSequence], HostValues] | None = None
     """If given, it draws the predictions with NumPy from the parameters that `compute` returns."""
+
+
+@dataclass(frozen=True)
+class Redraws:
+    """The latent values that a prediction takes neither from the trace alone nor from the prior."""
+
+    is_stored: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For each site that has new groups, which of its values the trace has. The rest are drawn."""
+    given_data: Collection[str] = ()
+    """The enumerated sites that are drawn given the data."""
 
 
 class Model(abc.ABC):
@@ -219,6 +229,16 @@ class Model(abc.ABC):
     def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
         """Return what predicts these sites, given draws of the sites in `latents`."""
         return Predictor(functools.partial(self.deterministics, names))
+
+    def redrawing_predictor(self, names: Sequence[str], redraws: Redraws) -> Predictor:
+        """Like `predictor`, for a prediction that has some `Redraws`."""
+        raise ModelError(
+            "new_groups needs a NumPyro model. Give the new groups a variable of their own."
+        )
+
+    def shared_enumerated_sites(self, latents: Collection[str]) -> list[str]:
+        """Return the enumerated sites of which one value bears on several predicted values."""
+        return []
 
     # What `tracekit.models.checks` and `tracekit.models.arguments` examine
 

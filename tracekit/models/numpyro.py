@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import importlib.util
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from numpyro import handlers, validation_enabled
@@ -23,6 +25,7 @@ from tracekit.models.interface import (
     Model,
     Predictor,
     PyTree,
+    Redraws,
     Start,
     Values,
     fixed_key,
@@ -35,6 +38,7 @@ from tracekit.models.numpyro_private import ModelFunction, kernel_option
 from tracekit.models.numpyro_sites import (
     AllRows,
     DefaultKey,
+    NewGroups,
     Unobserved,
     find_sites,
     is_improper,
@@ -96,8 +100,11 @@ class NumPyroModel(Model):
                 f"The model has no latent site to sample. Its sites are: {listing(self.sites)}. "
                 "Add a numpyro.sample of a continuous distribution without obs=."
             )
-        summed = self.names("enumerated")
-        if sampled and summed and not importlib.util.find_spec("funsor"):
+        if sampled:
+            self._require_funsor()
+
+    def _require_funsor(self) -> None:
+        if (summed := self.names("enumerated")) and not importlib.util.find_spec("funsor"):
             raise ModelError(f"Summing out {summed[0]!r} needs funsor. Install that package.")
 
     def holding_params(self) -> contextlib.AbstractContextManager[object]:
@@ -196,14 +203,23 @@ class NumPyroModel(Model):
 
     def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
         """As in NumPyro's `log_likelihood`, masked observations count 0 and `scale` is ignored."""
-        if summed := self.names("enumerated"):
-            raise ModelError(
-                f"The site {summed[0]!r} is summed out, so the trace has no values of it for a log "
-                "likelihood or a log prior. Write the mixture as one distribution, such as "
-                "MixtureSameFamily."
-            )
-        trace = _trace_at(DefaultKey(AllRows(self._function)), latents, call, fixed_key())
-        return {name: trace[name]["fn"].log_prob(trace[name]["value"]) for name in names}
+        function = DefaultKey(AllRows(self._function))
+        trace = _trace_at(function, latents, call, fixed_key())
+        terms = {name: trace[name]["fn"].log_prob(trace[name]["value"]) for name in names}
+        if not self.names("enumerated"):
+            return terms
+        self._require_funsor()
+        from tracekit.models.numpyro_enumeration import SummedOut
+
+        summed = SummedOut(function, call, latents, trace)
+        for name in filter(summed.involves_enumerated, names):
+            if self.sites[name].kind != "observed":
+                raise ModelError(
+                    f"The prior of {name!r} depends on a site that is summed out, so it has no "
+                    "density of its own. Leave it out with var_names."
+                )
+            terms[name] = summed.log_likelihood(name, jnp.shape(terms[name]))
+        return terms
 
     def deterministics(
         self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
@@ -240,12 +256,60 @@ class NumPyroModel(Model):
         return self.predictor(names, ())
 
     def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
+        return self.redrawing_predictor(names, Redraws())
+
+    def redrawing_predictor(self, names: Sequence[str], redraws: Redraws) -> Predictor:
         def compute(latents: Values, call: Call, key: jax.Array) -> Values:
+            if redraws.is_stored:
+                key, own_key = jax.random.split(key)
+                latents = self._with_new_groups(latents, redraws.is_stored, call, own_key)
+            if redraws.given_data:
+                key, own_key = jax.random.split(key)
+                latents = latents | self._given_data(redraws.given_data, latents, call, own_key)
             function = Unobserved(self._function, self.names("observed"))
             trace = _trace_at(function, latents, call, key)
             return {name: trace[name]["value"] for name in names}
 
         return Predictor(compute)
+
+    def shared_enumerated_sites(self, latents: Collection[str]) -> list[str]:
+        sizes: dict[str, int] = {}
+
+        def predicted_distributions(name: str, value: jax.Array) -> Mapping[str, PyTree]:
+            function = handlers.substitute(self._function, {name: value})
+            trace = prototype_trace(function, fixed_key(), init_to_uniform, self.call)
+            sampled = self.names("observed", "continuous", "discrete")
+            sites = {other: trace[other] for other in sampled if other not in latents}
+            for other, site in sites.items():
+                sizes[other] = jnp.size(site["value"]) // math.prod(site["fn"].event_shape)
+            return {other: numbers_in(site["fn"]) for other, site in sites.items()}
+
+        def is_shared(name: str) -> bool:
+            value = jnp.zeros(self.sites[name].shape, int)
+            affected = names_that_depend(functools.partial(predicted_distributions, name), value)
+            return any(sizes[other] > value.size for other in affected)
+
+        return list(filter(is_shared, self.names("enumerated")))
+
+    def _with_new_groups(
+        self, latents: Values, is_stored: Mapping[str, np.ndarray], call: Call, key: jax.Array
+    ) -> Values:
+        """Return the latent values, with those of new groups drawn from their priors."""
+        seeded = handlers.seed(self._function, key)
+        rest = {name: value for name, value in latents.items() if name not in is_stored}
+        function = NewGroups(handlers.substitute(seeded, rest), latents, is_stored)
+        trace = handlers.trace(function).get_trace(*call.args, **call.kwargs)
+        return {name: trace[name]["value"] for name in latents}
+
+    def _given_data(
+        self, names: Collection[str], latents: Values, call: Call, key: jax.Array
+    ) -> Values:
+        self._require_funsor()
+        from tracekit.models.numpyro_enumeration import draw_given_data
+
+        function = DefaultKey(self._function)
+        trace = _trace_at(function, latents, call, fixed_key())
+        return draw_given_data(function, call, latents, trace, names, key)
 
     def run_without_drawing(self, latents: Values, call: Call) -> None:
         function = handlers.seed(handlers.substitute(self._function, latents), fixed_key())

@@ -19,6 +19,11 @@ __all__ = ["ParamInfo", "dual_averaging"]
 
 ModelFunction = Callable[..., object]
 
+UNROLLED_PREFIX = "_PREV_"
+"""Under enumeration, a scan's first steps have sites of their own. The earliest repeats it most."""
+TIME_PREFIX = "_time"
+"""Under enumeration, the name of the axis of a scan's other steps begins with this."""
+
 
 def kernel_option(kernel: MCMCKernel, name: str) -> PyTree:
     """Return an argument of a kernel's constructor, or None if the kernel has not kept it."""
@@ -28,6 +33,17 @@ def kernel_option(kernel: MCMCKernel, name: str) -> PyTree:
 def is_after_scan(message: Message) -> bool:
     """Return whether a site is being reported by a `scan` that has already run."""
     return bool(message.get("_control_flow_done"))
+
+
+def is_reversed_scan(message: Message) -> bool:
+    """Return whether a message announces a `scan` that runs backwards."""
+    is_scan = message["type"] == "control_flow" and message["fn"].__name__ == "scan_wrapper"
+    return is_scan and bool(message["args"][4])
+
+
+def enumeration_axes(site: Message) -> dict[int, str]:
+    """Return the plate or the enumerated site that each axis of a site's log density stands for."""
+    return dict(site["infer"]["dim_to_name"])
 
 
 def mask_of(distribution: MaskedDistribution) -> PyTree:

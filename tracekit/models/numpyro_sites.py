@@ -1,7 +1,7 @@
 """Finding the sites of a NumPyro model, and the handlers under which tracekit runs it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,16 @@ from numpyro.infer import init_to_uniform
 from numpyro.primitives import Message, Messenger
 
 from tracekit.errors import ModelError, warn
-from tracekit.models.interface import Call, Kind, Shape, Site, fixed_key
+from tracekit.models.interface import Call, Kind, Shape, Site, Values, fixed_key
 from tracekit.models.numpyro_private import ModelFunction, is_after_scan
 from tracekit.models.variables import shape_of
+
+_WRAPPERS = (
+    distributions.Independent,
+    distributions.ExpandedDistribution,
+    distributions.MaskedDistribution,
+)
+"""These change how a distribution's values are counted, and not how they are drawn."""
 
 
 class AllRows(Messenger):  # type: ignore[misc]
@@ -51,6 +58,35 @@ class Unobserved(Messenger):  # type: ignore[misc]
             shape, fn = jnp.shape(msg["value"]), msg["fn"]
             batch = jnp.broadcast_shapes(shape[: max(len(shape) - fn.event_dim, 0)], fn.batch_shape)
             msg.update(fn=fn.expand(batch), value=None, is_observed=False)
+
+
+class NewGroups(Messenger):  # type: ignore[misc]
+    """Draws some sites from their priors, and keeps the stored values of the groups that have any.
+
+    That is the new groups' distribution given the old ones only if the groups are independent.
+    """
+
+    def __init__(
+        self, fn: ModelFunction, latents: Values, is_stored: Mapping[str, np.ndarray]
+    ) -> None:
+        super().__init__(fn)
+        self._latents, self._is_stored = latents, is_stored
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] != "sample" or (name := msg["name"]) not in self._is_stored:
+            return
+        prior, is_stored = msg["fn"], self._is_stored[name]
+        while isinstance(prior, _WRAPPERS):
+            prior = prior.base_dist
+        joint = tuple(range(is_stored.ndim - prior.event_dim, is_stored.ndim))
+        splits_an_event = (is_stored.any(joint) != is_stored.all(joint)).any()
+        if splits_an_event or is_after_scan(msg) or is_improper(prior):
+            raise ModelError(
+                f"New groups cannot be drawn for {name!r}, whose prior is improper or ties the "
+                "groups together. Give them a site of their own."
+            )
+        drawn = msg["fn"].sample(msg["kwargs"]["rng_key"], msg["kwargs"]["sample_shape"])
+        msg["value"] = jnp.where(is_stored, self._latents[name], drawn)
 
 
 class _DistinctNames(handlers.trace):  # type: ignore[misc]

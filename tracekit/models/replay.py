@@ -19,7 +19,7 @@ from tracekit.models.fit import (
     fitted_kinds,
 )
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call, HostValues, Predictor, PyTree
+from tracekit.models.interface import Call, HostValues, Predictor, PyTree, Redraws
 from tracekit.models.replay_program import ReplayProgram
 from tracekit.models.variables import dimensions
 from tracekit.read.draws import Draws
@@ -59,20 +59,27 @@ class Replay:
         """Whether every array that the model is given now is what the run was given."""
         self.latents: dict[str, Draws] = {}
         self._indexes: dict[str, np.ndarray | None] = {}
-        self._match_latents(call.coords)
+        self._match_latents(call)
         self.unstored = [name for name in model.latents if name not in self.latents]
 
-    def _match_latents(self, coords: Mapping[str, object]) -> None:
+    def _match_latents(self, call: ModelCall) -> None:
         model, posterior = self.model, view_of(self.trace).variables("posterior")
         self.latents = {name: posterior[name] for name in model.latents if name in posterior}
-        matcher = LabelMatcher(self.trace, model, coords, same_data=self.has_stored_data)
+        matcher = LabelMatcher(
+            self.trace,
+            model,
+            call.coords,
+            same_data=self.has_stored_data,
+            new_groups=call.new_groups,
+        )
         self._indexes = {name: matcher.flat_indexes(name) for name in self.latents}
         for name, indexes in self._indexes.items():
             shape = self.latents[name].shape if indexes is None else indexes.shape
             if shape != model.sites[name].shape:
                 raise ModelError(
                     f"The site {name!r} has the shape {model.sites[name].shape}, and its stored "
-                    f"draws {shape}. Give the sites of any new groups names of their own."
+                    f"draws {shape}. To predict for new groups, give their labels in coords "
+                    "with new_groups=True, or give them sites with names of their own."
                 )
         if not self.latents:
             raise ModelError(
@@ -151,15 +158,54 @@ class Replay:
             )
         return program
 
-    def predictive(self, names: Sequence[str] | None, budget: int, seed: int) -> ReplayProgram:
+    def predictive(
+        self, names: Sequence[str] | None, budget: int, seed: int, *, infer_discrete: bool = False
+    ) -> ReplayProgram:
         """Compile the predictions. Each site is drawn, unless the run sampled it."""
         model, kinds = self.model, fitted_kinds(self.trace)
         drawable = (None, "observed", "enumerated")
         self.require_stored([name for name in self.unstored if kinds.get(name) not in drawable])
         known = [n for n, s in model.sites.items() if s.shape is not None and n not in model.hidden]
-        chosen = _choose(names, [*self.observed, *self.unstored], known, "site to predict")
+        default = [*self.observed, *self.unstored]
+        default += model.names("enumerated") if infer_discrete else []
+        chosen = _choose(names, default, known, "site to predict")
+        is_stored = {
+            name: indexes >= 0
+            for name, indexes in self._indexes.items()
+            if indexes is not None and (indexes < 0).any()
+        }
         with preparing(), model_errors("Preparing the model"):
+            redraws = Redraws(is_stored, self._to_draw_given_data(infer_discrete))
+            if redraws.is_stored or redraws.given_data:
+                return ReplayProgram(self, model.redrawing_predictor(chosen, redraws), budget, seed)
             return ReplayProgram(self, model.predictor(chosen, self.latents), budget, seed)
+
+    def _to_draw_given_data(self, infer_discrete: bool) -> list[str]:
+        """Return the enumerated sites that are not to be drawn from their priors.
+
+        A site that several observations share, such as a change point, is a parameter that the fit
+        has learnt. One that belongs to a single observation is drawn afresh with that.
+        """
+        if (
+            infer_discrete
+            and self.model.names("enumerated")
+            and (self.unstored or not self.observed)
+        ):
+            raise ModelError(
+                "infer_discrete draws the enumerated sites given the observations, so pass the "
+                "model all of those, and no latent site that the fit lacked."
+            )
+        if infer_discrete:
+            return self.model.names("enumerated")
+        shared = self.model.shared_enumerated_sites(self.latents)
+        if shared and (self.unstored or not self.has_stored_data):
+            warn(
+                f"{listing(shared)} is summed out, so the trace does not hold what the fit learnt "
+                "of it, and without the fit's data it is drawn from its prior. That is right only "
+                "for new groups. Pass the fit's data and observations, or set infer_discrete=True."
+            )
+            return []
+        return shared
 
     def require_stored(self, missing: Sequence[str]) -> None:
         """Raise if there are any of these latent sites, of which the trace has no draws."""
@@ -177,10 +223,12 @@ class PriorReplay(Replay):
         super().__init__(trace, call)
         self.chain_draws = (draws,)
 
-    def _match_latents(self, coords: Mapping[str, object]) -> None:
+    def _match_latents(self, call: ModelCall) -> None:
         self.model.require_priors()
 
-    def predictive(self, names: Sequence[str] | None, budget: int, seed: int) -> ReplayProgram:
+    def predictive(
+        self, names: Sequence[str] | None, budget: int, seed: int, *, infer_discrete: bool = False
+    ) -> ReplayProgram:
         """Compile draws from the prior. A site that the fit observed counts as observed."""
         model, view = self.model, view_of(self.trace)
         known = [
