@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
-from tracekit.errors import InputError, SinkError, TracekitError
+from tracekit.errors import InputError, SinkError, TracekitError, TracekitWarning
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo
 from tracekit.target import Target
 from tracekit.validation import describe, listing, suggestion
@@ -78,7 +78,7 @@ def sink_errors(doing: str, advice: str) -> Iterator[None]:
     try:
         with preserve_interrupts():
             yield
-    except TracekitError:
+    except (TracekitError, TracekitWarning):  # The user may have made warnings into errors.
         raise
     except ImportError as error:
         raise SinkError(f"Could not {doing}: {describe(error)}. Install that package.") from error

@@ -12,10 +12,10 @@ from tracekit.budget import Budget
 from tracekit.errors import InputError, warn
 from tracekit.progress import byte_progress
 from tracekit.read.draws import Draws
-from tracekit.read.opening import as_trace
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.opening import TraceLike, as_trace
+from tracekit.read.trace import view_of
 from tracekit.target import Location, resolve_target
-from tracekit.validation import printable, require_package
+from tracekit.validation import printable
 from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _COMPLEX_PARTS = ("real", "imag")  # as Stan names them
 
 @preserve_interrupts()
 def export(
-    trace: Trace | Location,
+    trace: TraceLike,
     output: Location,
     var_names: str | Sequence[str] | None = None,
     *,
@@ -37,7 +37,7 @@ def export(
     memory_budget: int | str = "256MiB",
     progress: bool = True,
 ) -> Path:
-    """Write the draws that every chain has as a table, and return its path. It needs pyarrow.
+    """Write the draws that every chain has as a table, and return its path.
 
     There is a row for each draw. The columns are `.chain`, `.iteration` and `.draw`, and then one
     for each scalar, such as `theta[2,b]`. As in R, whatever has no label is numbered from 1.
@@ -47,7 +47,6 @@ def export(
         var_names: The variables to write. "~name" leaves one out.
         group: The group of draws.
     """
-    require_package("pyarrow", "export needs pyarrow", extra="export")
     from tracekit.analysis import table_files
 
     if resolve_target(output).scheme is not None:

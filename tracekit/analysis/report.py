@@ -11,7 +11,7 @@ from tracekit.analysis import findings
 from tracekit.analysis.output import output_file
 from tracekit.analysis.summary import summarise
 from tracekit.read.draws import Draws
-from tracekit.read.opening import as_trace
+from tracekit.read.opening import TraceLike, as_trace
 from tracekit.read.trace import Trace, view_of
 from tracekit.target import Location
 from tracekit.validation import plural, require_package
@@ -28,7 +28,7 @@ _MAX_LISTED_CHAINS = 32
 
 @preserve_interrupts()
 def report(
-    trace: Trace | Location,
+    trace: TraceLike,
     output: Location = "report.html",
     var_names: str | Sequence[str] | None = None,
     *,

@@ -10,10 +10,9 @@ from tracekit.analysis.context import AnalysisContext, analysis_context, map_mom
 from tracekit.budget import Budget
 from tracekit.errors import BudgetError, InputError, warn
 from tracekit.read.draws import Draws
-from tracekit.read.opening import as_trace
+from tracekit.read.opening import TraceLike, as_trace
 from tracekit.read.trace import Trace, view_of
 from tracekit.schema import is_prior
-from tracekit.target import Location
 from tracekit.validation import listing, real_between, whole_number
 from tracekit.waiting import preserve_interrupts
 
@@ -27,7 +26,7 @@ _DIAGNOSTICS = ("ess_bulk", "ess_tail", "r_hat", "mcse_mean", "mcse_sd")
 
 
 def summary(
-    trace: Trace | Location,
+    trace: TraceLike,
     var_names: str | Sequence[str] | None = None,
     memory_budget: int | str = "256MiB",
     *,

@@ -1,7 +1,8 @@
 """`tracekit.open` and `tracekit.concat`: from locations to traces."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from tracekit.errors import InputError, NoTraceError, SinkError, TargetError
 from tracekit.protocol import SinkInfo
@@ -10,40 +11,59 @@ from tracekit.read.trace import Trace, view_of
 from tracekit.read.views.concatenating import checked_concat
 from tracekit.registry import choose_sink, sinks
 from tracekit.target import Location, Target, resolve_target
+from tracekit.validation import listing
+
+TraceLike: TypeAlias = Trace | Location | Sequence[Location]
+"""A trace, or what `open` takes."""
 
 _FORMATS_READ = (
-    "tracekit reads its own traces, and netCDF-4 files and Zarr stores with a posterior group, as "
-    "ArviZ, nutpie and PyMC write them."
+    "tracekit reads its own traces; netCDF files and Zarr stores as ArviZ, nutpie and PyMC write "
+    "them; flat netCDF files with a chain and a draw; Stan's CSV files; and emcee's HDF5 file."
 )
 
 
 def open(
-    target: Location,
+    target: Location | Sequence[Location],
     sink: str | SinkInfo | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Trace:
-    """Open a trace without reading its draws: a finished one, a running one, or a killed one.
+    """Open a trace without loading its draws: a finished one, a running one, or a killed one.
 
-    It may also be an ArviZ file, in netCDF or Zarr, or a store of nutpie's or PyMC's. The trace
-    shows the last commit at the time of the call, so open it again to see more.
+    It may also be a netCDF file or a Zarr store of ArviZ's, nutpie's or PyMC's, a flat netCDF file,
+    emcee's HDF5 file, or Stan's CSV files. The trace shows the last commit at the time of the
+    call, so open it again to see more.
 
     Args:
-        target: The trace's path or URL.
+        target: The trace's path or URL. For Stan's files, also a pattern, a folder or a list.
         sink: The name or `SinkInfo` of the sink to read it with. By default the target's ending
             decides, or else each sink is tried.
         storage_options: fsspec's options for reaching a URL, such as credentials.
     """
-    where = resolve_target(target, storage_options)
+    targets = resolve_targets(target, storage_options)
+    if len(targets) > 1 and (source := _foreign_source(targets)):
+        return Trace(source)
+    if len(targets) > 1:
+        raise NoTraceError(f"None of {listing(map(str, targets))} has a file of Stan's draws.")
+    (where,) = targets
     try:
         return Trace(_own_source(where, sink))
-    except TargetError as error:
-        from tracekit.read.importers.source import foreign_source
+    except (SinkError, TargetError) as error:
+        failure = error
+    # In a bucket, no sink can tell whether a name that it does not know is a trace.
+    is_csv = sink is None and str(where).lower().endswith((".csv", ".csv.gz"))
+    if (isinstance(failure, TargetError) or is_csv) and (source := _foreign_source(targets)):
+        return Trace(source)
+    if isinstance(failure, TargetError) and not isinstance(failure, NoTraceError):
+        failure.args = (f"{failure} {_FORMATS_READ}",)
+    raise failure
 
-        if (source := foreign_source(where)) is not None:
-            return Trace(source)
-        if not isinstance(error, NoTraceError):
-            error.args = (f"{error} {_FORMATS_READ}",)
-        raise
+
+def resolve_targets(
+    target: Location | Sequence[Location], storage_options: Mapping[str, object] | None = None
+) -> list[Target]:
+    """Check one location, or a list of them, and return them as targets."""
+    locations: Sequence[Any] = target if isinstance(target, list | tuple) and target else [target]
+    return [resolve_target(location, storage_options) for location in locations]
 
 
 def concat(traces: Iterable[Trace | Location]) -> Trace:
@@ -61,11 +81,18 @@ def concat(traces: Iterable[Trace | Location]) -> Trace:
     return Trace(checked_concat([view_of(as_trace(trace)).source for trace in given]))
 
 
-def as_trace(trace: Trace | Location) -> Trace:
+def as_trace(trace: TraceLike) -> Trace:
     """Return a trace as it is, or open the one at a location."""
-    if not isinstance(trace, Trace | str | os.PathLike):
+    if not isinstance(trace, Trace | str | os.PathLike | list | tuple):
         raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
     return trace if isinstance(trace, Trace) else open(trace)
+
+
+def _foreign_source(targets: list[Target]) -> StoredSource | None:
+    """Open what another library wrote. The importers are slow to import, and seldom needed."""
+    from tracekit.read.importers.source import foreign_source, stan_source
+
+    return (foreign_source(targets[0]) if len(targets) == 1 else None) or stan_source(targets)
 
 
 def _own_source(target: Target, sink: str | SinkInfo | None) -> StoredSource:

@@ -14,7 +14,7 @@ from tracekit.format.manifest import Manifest, Status
 from tracekit.format.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo, as_editable
-from tracekit.read.opening import open
+from tracekit.read.opening import TraceLike, open, resolve_targets
 from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
@@ -32,7 +32,7 @@ from tracekit.write.walk import Walk, checkpoint_pieces, merge_small_shards, pla
 
 @preserve_interrupts()
 def convert(
-    source: Location | Trace,
+    source: TraceLike,
     target: Location,
     sink: str | SinkInfo | None = None,
     *,
@@ -58,7 +58,7 @@ def convert(
     budget = Budget.parse(memory_budget)
     where = resolve_target(target, storage_options, sink_options)
     if not isinstance(source, Trace):
-        remote = resolve_target(source).scheme is not None
+        remote = any(each.scheme for each in resolve_targets(source))
         source = open(source, storage_options=storage_options if remote else None)
     origin = view_of(source).source
     targets = [store.target for store in origin.stores]

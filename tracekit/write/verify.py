@@ -12,10 +12,9 @@ from tracekit.format.checkpoint import state_array
 from tracekit.format.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo
-from tracekit.read.opening import open
+from tracekit.read.opening import TraceLike, open
 from tracekit.read.source import Source
 from tracekit.read.trace import Trace, view_of
-from tracekit.target import Location
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.walk import checkpoint_pieces, plan_walk
 
@@ -32,7 +31,7 @@ class Fault(NamedTuple):
 
 @preserve_interrupts()
 def verify(
-    target: Location | Trace,
+    target: TraceLike,
     sink: str | SinkInfo | None = None,
     storage_options: Mapping[str, object] | None = None,
     *,

@@ -49,7 +49,7 @@ class Group:
 
 
 Tree: TypeAlias = dict[str, Group]
-"""A store's groups by name, with its root under "". It has a "posterior"."""
+"""A store's groups by name, with its root under "". Only a flat file has no "posterior"."""
 
 
 class Place(NamedTuple):

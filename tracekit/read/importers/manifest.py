@@ -15,7 +15,7 @@ from tracekit.format.layout import Naming
 from tracekit.format.manifest import Manifest
 from tracekit.format.names import stored_names
 from tracekit.read.importers.decoding import DecodedArray, read_all
-from tracekit.read.importers.interface import Array, Interpretation, Place, Tree
+from tracekit.read.importers.interface import Array, Group, Interpretation, Place, Tree
 from tracekit.read.importers.stat_names import with_arviz_names
 from tracekit.schema import WARMUP_PREFIX, is_prior
 from tracekit.validation import listing
@@ -50,7 +50,7 @@ class ManifestBuilder:
         notes = [f"Written by {self._interpretation.library}", *self.notes]
         if self._left_out:
             notes.append(f"left out: {listing(self._left_out, limit=100)}")
-        given = {**self._tree[""].attrs, **self._tree["posterior"].attrs}
+        given = {**self._tree[""].attrs, **self._tree.get("posterior", Group({})).attrs}
         attrs = _encode_quietly({**given, "tracekit_notes": "; ".join(notes) + "."})
         layout = Layout(tuple(self._arrays), plain_attrs(attrs))
         status = self._interpretation.status

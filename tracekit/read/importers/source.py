@@ -1,31 +1,45 @@
 """Finding the importers for a store, and presenting it as a sink that only reads."""
 
 import contextlib
+import dataclasses
 import functools
+import os
 import uuid
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeAlias, cast
 
 import fsspec
 import numpy as np
 
-from tracekit.budget import MIB
+from tracekit.budget import FLOAT64_BYTES, MIB
 from tracekit.errors import TargetError, warn
-from tracekit.format.arrays import ArraySpec, Region
+from tracekit.format.arrays import ArraySpec, Region, draw_nbytes
 from tracekit.format.manifest import Manifest
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo, TraceSink
-from tracekit.read.importers import arviz, netcdf, nutpie, pymc, zarr
+from tracekit.read.importers import arviz, emcee, flat, netcdf, netcdf3, nutpie, pymc, zarr
+from tracekit.read.importers.cmdstan.run import find_run
+from tracekit.read.importers.cmdstan.values import parsing_bytes
 from tracekit.read.importers.decoding import DecodedArray
-from tracekit.read.importers.interface import Format, Library, Place, Tree
+from tracekit.read.importers.interface import Format, Interpretation, Library, Place, Tree
 from tracekit.read.importers.manifest import Contents, ManifestBuilder
 from tracekit.read.stored import StoredSource
 from tracekit.redaction import errors_without_secrets
 from tracekit.registry import sink_errors
+from tracekit.schema import WARMUP_PREFIX
 from tracekit.target import Target
 
 # Each list is tried in order. ArviZ's importer takes any tree, so it comes last.
-FORMATS: list[Format] = [netcdf.open_tree, zarr.open_tree]
-LIBRARIES: list[Library] = [pymc.interpret, nutpie.interpret, arviz.interpret]
+FORMATS: list[Format] = [netcdf.open_tree, netcdf3.open_tree, emcee.open_tree, zarr.open_tree]
+LIBRARIES: list[Library] = [
+    pymc.interpret,
+    nutpie.interpret,
+    emcee.interpret,
+    flat.interpret,
+    arviz.interpret,
+]
+
+_TreeOpener: TypeAlias = Callable[[], AbstractContextManager[Tree]]
 
 _CHUNK_COPIES = 3  # as it is stored, decoded and returned
 _MAX_KEPT_BY_MALLOC = 32 * MIB  # glibc keeps freed allocations for reuse only up to this size
@@ -42,32 +56,70 @@ class ForeignSource(StoredSource):
         return copies + min(copies, _MAX_KEPT_BY_MALLOC)
 
 
+class StanSource(ForeignSource):
+    """The source of a trace that is in Stan's CSV files."""
+
+    def reading_bytes(self, array: ArraySpec) -> int:
+        """Add the memory of the parser, which takes whole rows, whichever array is read."""
+        return super().reading_bytes(array) + parsing_bytes(self._columns)
+
+    @functools.cached_property
+    def _columns(self) -> int:
+        arrays = (a for a in self.manifest.layout.arrays if not a.group.startswith(WARMUP_PREFIX))
+        return sum(draw_nbytes(a) for a in arrays if a.role == "draws") // FLOAT64_BYTES + 1
+
+
 def foreign_source(target: Target) -> StoredSource | None:
     """Open another library's store, or return None if no importer recognises the target."""
+    open_tree = functools.partial(_open_tree, target)
     with (
         sink_errors(f"open {target}", "Check that it is whole."),
         errors_without_secrets(target),
-        _open_tree(target) as tree,
+        open_tree() as tree,
     ):
         if not tree:
             return None
         interpretation = next(filter(None, (interpret(tree) for interpret in LIBRARIES)))
-        builder = ManifestBuilder(tree, interpretation)
-        if "posterior" not in builder.counts:
-            raise TargetError(
-                f"The posterior of {target} has no variable with the dimensions chain and draw. "
-                "Unstack them, or read it with xarray."
-            )
-        manifest = builder.manifest(uuid.uuid4().hex)
-    library = interpretation.library
+        return _source_of(ForeignSource, target, open_tree, tree, interpretation)
+
+
+def stan_source(targets: Sequence[Target]) -> StoredSource | None:
+    """Open the files of a run of Stan, or return None if the targets lead to none."""
+    shown = targets[0]
+    if len(targets) > 1:
+        shown = dataclasses.replace(shown, given_path=f"{shown} and {len(targets) - 1:,} more")
+    elif not shown.scheme and os.path.isdir(shown.location):  # A copy may be stored in the folder.
+        shown = dataclasses.replace(shown, location=os.path.join(shown.location, "*.csv"))
+    with sink_errors(f"open {shown}", "Check that it is whole."), errors_without_secrets(shown):
+        if (run := find_run(targets)) is None:
+            return None
+        with run.open_tree() as tree:
+            return _source_of(StanSource, shown, run.open_tree, tree, run.interpret(tree))
+
+
+def _source_of(
+    kind: type[ForeignSource],
+    target: Target,
+    open_tree: _TreeOpener,
+    tree: Tree,
+    interpretation: Interpretation,
+) -> StoredSource:
+    """Build the manifest of a tree, and warn of any way in which it differs from the store."""
+    builder = ManifestBuilder(tree, interpretation)
+    if "posterior" not in builder.counts:
+        raise TargetError(
+            f"The posterior of {target} has no variable with the dimensions chain and draw. "
+            "Unstack them, or read it with xarray."
+        )
+    manifest, library = builder.manifest(uuid.uuid4().hex), interpretation.library
     if builder.notes:
         warn(f"{library} wrote {target}: {'; '.join(builder.notes)}. It is unchanged.")
     open_sink = cast(
         Callable[[Target, bool], TraceSink],
-        functools.partial(_ReadOnlySink, manifest, builder.contents),
+        functools.partial(_ReadOnlySink, manifest, builder.contents, open_tree),
     )
     info = SinkInfo(name=library, open=open_sink, protocol_version=PROTOCOL_VERSION)
-    return ForeignSource(info, target, manifest)
+    return kind(info, target, manifest)
 
 
 @contextlib.contextmanager
@@ -89,14 +141,19 @@ class _ReadOnlySink:
     """The part of `TraceSink` that a reader calls. It opens the store at the first read."""
 
     def __init__(
-        self, manifest: Manifest, contents: Contents, target: Target, writable: bool
+        self,
+        manifest: Manifest,
+        contents: Contents,
+        open_tree: _TreeOpener,
+        target: Target,
+        writable: bool,
     ) -> None:
         if writable:
             raise TargetError(
                 f"Another library wrote {target}, and tracekit does not change it. "
                 "Make a copy with tracekit.convert, and use that."
             )
-        self._manifest, self._contents, self._target = manifest, contents, target
+        self._manifest, self._contents, self._open_tree = manifest, contents, open_tree
         self._files = contextlib.ExitStack()
         self._tree: Tree | None = None
 
@@ -109,7 +166,7 @@ class _ReadOnlySink:
             return np.arange(region[0].start, region[0].stop)
         if not isinstance(place, Place):
             return place[region].copy()
-        self._tree = self._tree or self._files.enter_context(_open_tree(self._target))
+        self._tree = self._tree or self._files.enter_context(self._open_tree())
         stored = self._tree[place.group].arrays[place.name]
         if stored is None:
             raise OSError("it has changed since it was opened")
