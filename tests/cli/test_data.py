@@ -46,7 +46,7 @@ def test_json_and_npz_give_the_same_values(tmp_path_factory, values):
         (b'{"\xe9": 1}', "UTF-8"),
         (b"[1, 2]", "one object"),
         (b"", "not valid JSON"),
-        (b"x,y\n1,2\n", "JSON or NPZ"),
+        (b"x,y\n1,2\n", "name of a table with .csv"),
     ],
 )
 def test_bad_json_is_refused_by_name(tmp_path, content, message):

@@ -13,12 +13,11 @@ import pytest
 import tracekit
 from support import ROOT, blocks_of, environment
 
-# api.md has only signatures. test_install.py runs the commands of adapters.md, and the other two
-# pages have tests of their own below.
+# api.md has only signatures. test_install.py runs adapters.md and example.md, and tests/libraries
+# runs from-bambi.md. The other two pages have tests of their own below.
+ELSEWHERE = {"api.md", "adapters.md", "example.md", "from-bambi.md", "clusters.md", "sinks.md"}
 PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in ("api.md", "clusters.md", "sinks.md", "adapters.md")
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if p.name not in ELSEWHERE
 ]
 
 

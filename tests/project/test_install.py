@@ -1,7 +1,7 @@
 """The project as a user gets it: installed somewhere else, with only what it declares."""
 
-import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+import tracekit
 from support import ROOT, blocks_of, write_adapter_files
 from tracekit_conformance.rules import RULES
 
@@ -50,7 +51,7 @@ def scripts(tmp_path_factory):
     return folder / "bin"
 
 
-def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, scripts, tmp_path):
+def test_the_worked_example_runs_from_a_wheel_and_from_a_git_url(repository, scripts, tmp_path):
     pip, command = scripts / "pip", scripts / "tracekit"
     run(pip, "wheel", "-q", "--no-deps", repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
@@ -58,12 +59,16 @@ def test_sampling_works_from_a_wheel_and_from_a_git_url(repository, scripts, tmp
     packages = ["", "_zarr", "_hdf5", "_tensorstore", "_conformance"]
     assert {f"tracekit{package}/py.typed" for package in packages} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
-    shutil.copy(ROOT / "examples/eight_schools.py", tmp_path)
+    script = "".join(blocks_of(ROOT / "docs/example.md", "sh"))
     for i, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
+        shutil.copytree(ROOT / "examples/pupils", tmp_path / f"{i}/examples/pupils")
         run(pip, "install", "-q", "-c", ROOT / "constraints.txt", source, cwd=tmp_path)
-        run(command, "sample", "eight_schools.py", f"{i}.zarr", "--draws=50", cwd=tmp_path)
-        facts = json.loads(run(command, "info", f"{i}.zarr", "--json", cwd=tmp_path))
-        assert (facts["status"], facts["draws"]) == ("complete", 50)
+        printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path / str(i))
+        assert "level[Alder]" in printed
+        assert re.search(r"se_diff\s+by_school.zarr .*\s+pooled.zarr .* -6\d\.\d\d ", printed)
+        predictions = tracekit.open(tmp_path / f"{i}/by_school.zarr").predictions
+        *known, new = predictions["score"].std(["chain", "draw"]).values
+        assert new > 2 * max(known)
         run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
         assert not command.exists()
 

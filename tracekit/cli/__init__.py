@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import typer
 
 from tracekit.cli.analysis import export, report, summary
+from tracekit.cli.predictions import compare, loo, predict
 from tracekit.cli.sample import sample
 from tracekit.cli.sinks import conformance, sinks
 from tracekit.cli.traces import convert, info, verify
@@ -22,7 +23,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (sample, info, sinks, summary, report, export, watch, convert, verify, conformance):
+for _command in (
+    *(sample, info, sinks, summary, report, loo, compare, predict),
+    *(export, watch, convert, verify, conformance),
+):
     app.command()(_command)
 
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import csv
+import functools
 import json
 import math
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
 
@@ -17,6 +19,7 @@ from tracekit.analysis.summary import summarise
 from tracekit.cli import options
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, warn
+from tracekit.read.trace import Trace
 from tracekit.validation import plural, printable
 
 if TYPE_CHECKING:
@@ -24,11 +27,8 @@ if TYPE_CHECKING:
 
 
 def summary(
-    target: options.TraceArgument,
-    output: Annotated[
-        str | None,
-        Option("--output", "-o", metavar="FILE", help="Write all rows, as .csv or .json."),
-    ] = None,
+    target: options.TraceArguments,
+    output: options.SummaryOutput = None,
     as_json: options.AsJson = False,
     rows: Annotated[int, Option(min=0, metavar="N", help="How many of the worst to show.")] = 20,
     var_names: options.VarNames = None,
@@ -49,13 +49,10 @@ def summary(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Show means, intervals, ESS and R-hat, the worst rows first."""
-    suffix = Path(output or "").suffix.lower()
-    if output is not None and suffix not in (".csv", ".json") and not is_stream(output):
-        raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
     with contextlib.ExitStack() as stack:
         trace = stack.enter_context(tracekit.open(target, sink, storage_options))
         trace = options.chosen_chains(trace, chains)
-        file = stack.enter_context(output_file(output, trace))[1] if output else None
+        write_summary = stack.enter_context(summary_file(output, trace))
         table, odd_chains = summarise(
             trace,
             var_names,
@@ -68,9 +65,7 @@ def summary(
             progress=progress,
             client=stack.enter_context(options.dask_client(scheduler)),
         )
-        if file:
-            write = _write_json if suffix == ".json" else _write_csv
-            write(table, file)
+        write_summary(table)
     if as_json:
         _write_json(table, sys.stdout)
         for line in odd_chains:
@@ -88,7 +83,7 @@ def summary(
 
 
 def report(
-    target: options.TraceArgument,
+    target: options.TraceArguments,
     output: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = "report.html",
@@ -117,7 +112,7 @@ def report(
 
 
 def export(
-    target: options.TraceArgument,
+    target: options.TraceArguments,
     output: Annotated[str, Argument(metavar="FILE", help="The table: .parquet or .csv.")],
     var_names: options.VarNames = None,
     chains: options.Chains = None,
@@ -139,6 +134,19 @@ def export(
         )
     if not is_stream(output):
         print(f"Wrote {printable(path)}.")
+
+
+@contextlib.contextmanager
+def summary_file(output: str | None, trace: Trace) -> "Iterator[Callable[[pd.DataFrame], None]]":
+    """Check the file that `-o` names, and yield the function that writes a table to it."""
+    if output is None:
+        yield lambda _: None
+        return
+    suffix = Path(output).suffix.lower()
+    if suffix not in (".csv", ".json") and not is_stream(output):
+        raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
+    with output_file(output, trace) as (_, file):
+        yield functools.partial(_write_json if suffix == ".json" else _write_csv, file=file)
 
 
 def _write_csv(table: "pd.DataFrame", file: IO[str]) -> None:

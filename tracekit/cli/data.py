@@ -1,15 +1,20 @@
-"""Reading data and options from JSON and NPZ, as people save them."""
+"""Reading a data file of any kind, and JSON and NPZ as people save them."""
 
 import json
 import math
+import re
 import zipfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from tracekit.cli.data_tables import read_csv, read_parquet
 from tracekit.errors import InputError
 from tracekit.validation import describe, printable
 
+_WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_JSON_OBJECT = re.compile(rb"[\s\0\x80-\xff]*\{")  # after any byte-order mark
 _MAX_DIGITS = 308  # any more may not fit a float64
 _MAX_DEPTH = 64  # NumPy's most dimensions
 
@@ -19,19 +24,27 @@ _SPECIAL = {"nan": math.nan, "na": math.nan} | {
 }
 
 
-def read_data(file: str) -> dict[str, object]:
-    """Read named values from JSON or NPZ.
+def read_data(file: str, wanted: Collection[str] = ()) -> Mapping[str, object]:
+    """Read named values from JSON or NPZ, or the `Column`s of a table.
 
     Lists become arrays. Single numbers stay Python numbers, so that a model can use them as shapes.
+    `wanted` has the names that the model takes.
     """
     path = Path(file).expanduser()
-    shown = printable(file)
+    shown, ending = printable(file), path.suffix.lower()
+    if ending in _WORKBOOK_ENDINGS:
+        raise InputError(f"{shown} is a workbook. Save its sheet as 'CSV UTF-8'.")
     try:
-        if path.suffix.lower() == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
+        if ending == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
             return _read_npz(path, shown)
-        document = _parse(path.read_bytes(), shown, "--data takes JSON or NPZ")
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {shown}: {error.strerror}. Check the path.") from error
+    if ending == ".parquet" or content.startswith(b"PAR1"):
+        return read_parquet(content, shown)
+    if ending != ".json" and not _JSON_OBJECT.match(content):
+        return read_csv(content, shown, wanted)
+    document = _parse(content, shown, "correct it, or end the name of a table with .csv")
     if not isinstance(document, dict):
         raise InputError(f'{shown} must hold one object of named values, such as {{"y": [1, 2]}}.')
     return {name: _convert(name, value, shown) for name, value in document.items()}

@@ -56,8 +56,8 @@ def load_model(reference: str) -> object:
     return getattr(module, name)
 
 
-def model_kwargs(model: object, data: Mapping[str, object]) -> dict[str, object]:
-    """Return the data that the model takes. Files often hold more, such as sizes for Stan."""
+def parameters_of(model: object) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Return the parameters that a model takes by name, and whether it takes any other too."""
     function: Any = getattr(model, "model", None) if hasattr(model, "sample_field") else model
     if isinstance(model, LogDensity):
         function = functools.partial(model.fn, None)
@@ -66,10 +66,15 @@ def model_kwargs(model: object, data: Mapping[str, object]) -> dict[str, object]
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        return dict(data)
+        return {}, True
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return named, any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+def model_kwargs(model: object, data: Mapping[str, object]) -> dict[str, object]:
+    """Return the data that the model takes. Files often hold more, such as sizes for Stan."""
+    named, open_ended = parameters_of(model)
     unfilled = [name for name in named if name not in data]
-    open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters)
     unused = [] if open_ended else [name for name in data if name not in named]
     for name in unused:
         # With the usual `y=None`, a misspelt `y` would silently sample the prior.

@@ -37,7 +37,20 @@ def _split_names(given: list[str] | None) -> list[str] | None:
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Chains = Annotated[str | None, Option(metavar="0,1,...", help="Only these chains.")]
+DataFiles = Annotated[
+    list[str] | None,
+    Option(
+        metavar="FILE", help="The model's arguments: CSV, TSV, Parquet, JSON or NPZ. Repeatable."
+    ),
+]
 MemoryBudget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]
+ModelArgument = Annotated[
+    str,
+    Argument(
+        metavar="MODEL.py[:name]",
+        help="A file, and the model or kernel in it. The name defaults to `model`.",
+    ),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a trace at TARGET.")]
 Progress = Annotated[bool, Option(help="Show progress.")]
 Scheduler = Annotated[
@@ -46,7 +59,13 @@ Scheduler = Annotated[
 SinkName = Annotated[str | None, Option(metavar="NAME", help="By default, from TARGET's ending.")]
 SinkOptions = Annotated[JsonObject, json_flag("Such as compression.")]
 StorageOptions = Annotated[JsonObject, json_flag("How to reach a URL.")]
+SummaryOutput = Annotated[
+    str | None, Option("--output", "-o", metavar="FILE", help="Write all rows, as .csv or .json.")
+]
 TraceArgument = Annotated[str, Argument(metavar="TARGET", help="The trace.")]
+TraceArguments = Annotated[
+    list[str], Argument(metavar="TARGET", help="The trace, or the CSV files of a run of Stan.")
+]
 VarNames = Annotated[
     list[str] | None,
     Option(metavar="NAMES", help="Only these; repeat it or use commas.", callback=_split_names),

@@ -1,16 +1,19 @@
 """`tracekit sample`."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
 
 import tracekit
 from tracekit.cli import options
-from tracekit.cli.data import read_data
-from tracekit.cli.models import load_model, model_kwargs, pickle_model_by_value
+from tracekit.cli.labels import fit_labels, naming_whole_floats
+from tracekit.cli.model_data import read_model_data
+from tracekit.cli.models import load_model, pickle_model_by_value
 from tracekit.cli.options import JsonObject, json_flag
 from tracekit.run.stopping import STOPPED, StopSignal
+from tracekit.validation import listing, plural, printable
 
 
 def _option(help_text: str, metavar: str | None = None) -> object:
@@ -19,15 +22,9 @@ def _option(help_text: str, metavar: str | None = None) -> object:
 
 
 def sample(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL.py[:name]",
-            help="A file, and the model or kernel in it. The name defaults to `model`.",
-        ),
-    ],
+    model: options.ModelArgument,
     target: Annotated[str, typer.Argument(metavar="TARGET", help="Where to store, e.g. run.zarr.")],
-    data: Annotated[str | None, _option("JSON or NPZ: the model's arguments.", "FILE")] = None,
+    data: options.DataFiles = None,
     draws: Annotated[int, _option("Iterations after warmup, for each chain.", "N")] = 1000,
     warmup: Annotated[int, _option("Warmup iterations, for each chain.", "N")] = 1000,
     chains: Annotated[int, _option("The number of chains.", "N")] = 4,
@@ -101,10 +98,16 @@ def sample(
         os.environ["JAX_ENABLE_X64"] = "1"
     try:
         with StopSignal().listening():
-            values = {} if data is None else read_data(data)
-            arguments["model"] = load_model(model)
-        arguments["model_kwargs"] = model_kwargs(arguments["model"], values)
-        with options.dask_client(scheduler) as client:
+            function = load_model(model)
+            given = read_model_data(function, data or ())
+            arguments |= fit_labels(function, given, arguments)
+        arguments |= {"model": function, "model_kwargs": given.kwargs}
+        for column, coding in given.codings.items() if progress else ():
+            labels = (
+                f"{plural(len(coding.labels), 'label')}, coded from 0: {listing(coding.labels)}"
+            )
+            print(printable(f"{column!r} has {labels}."), file=sys.stderr)
+        with options.dask_client(scheduler) as client, naming_whole_floats(function, given.kwargs):
             if client is not None:
                 pickle_model_by_value()
             trace = tracekit.sample(**arguments, client=client)

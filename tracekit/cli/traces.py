@@ -10,6 +10,7 @@ from typer import Argument, Option
 import tracekit
 from tracekit.budget import format_size
 from tracekit.cli import options
+from tracekit.cli.labels import CODINGS_ATTRIBUTE
 from tracekit.cli.tables import print_table
 from tracekit.errors import SinkError, warn
 from tracekit.format.attrs import json_attrs
@@ -19,7 +20,9 @@ from tracekit.read.trace import Trace, view_of
 
 
 def convert(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The trace to copy.")],
+    source: Annotated[
+        list[str], Argument(metavar="SOURCE", help="The trace, or the CSV files of a run of Stan.")
+    ],
     target: Annotated[str, Argument(metavar="TARGET", help="Where to put the copy.")],
     sink: options.SinkName = None,
     storage_options: options.StorageOptions = None,
@@ -48,7 +51,7 @@ def convert(
 
 
 def verify(
-    target: options.TraceArgument,
+    target: options.TraceArguments,
     sink: options.SinkName = None,
     storage_options: options.StorageOptions = None,
     memory_budget: options.MemoryBudget = "256MiB",
@@ -62,7 +65,7 @@ def verify(
 
 
 def info(
-    target: options.TraceArgument,
+    target: options.TraceArguments,
     sink: options.SinkName = None,
     storage_options: options.StorageOptions = None,
     as_json: options.AsJson = False,
@@ -89,7 +92,7 @@ def info(
         ("size", format_size(facts["bytes"])),
         ("format", ", ".join(str(facts[n]) for n in ("format_version", "sink") if facts[n])),
         *([("settings", _pairs(trace.settings))] if trace.settings else []),
-        ("attributes", _pairs(facts["attrs"])),
+        ("attributes", _pairs({k: v for k, v in facts["attrs"].items() if k != CODINGS_ATTRIBUTE})),
     ]
     variables = [
         (group, name, v["dtype"], _pairs(dict(zip(v["dims"], v["shape"], strict=True))))

@@ -1,0 +1,201 @@
+"""Labels as coordinates, and the commands `loo`, `compare` and `predict`."""
+
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tracekit
+from support import store_arrays
+from tracekit.cli import main
+from tracekit.cli.labels import fit_labels
+from tracekit.cli.model_data import read_model_data
+from tracekit.cli.models import load_model
+
+MODELS = """
+import numpy as np, numpyro, numpyro.distributions as dist
+
+def observe(mean, y):
+    numpyro.sample("y", dist.Normal(mean, 0.1), obs=y)
+
+def counted(shop, n_shop, y=None):
+    numpyro.sample("three", dist.Normal().expand([3]))
+    with numpyro.plate("shops", n_shop):
+        level = numpyro.sample("level", dist.Normal(50, 5))
+    observe(level[shop], y)
+
+def largest(shop, y=None):
+    observe(numpyro.sample("level", dist.Normal(50, 5).expand([shop.max() + 1]))[shop], y)
+
+def distinct(shop, y=None):
+    observe(numpyro.sample("level", dist.Normal(50, 5).expand([len(np.unique(shop))]))[shop], y)
+
+def fixed(shop, y=None):
+    observe(numpyro.sample("level", dist.Normal(50, 5).expand([3]))[shop], y)
+
+def rows(size, y=None):
+    with numpyro.plate("shop", len(size)):
+        observe(numpyro.sample("level", dist.Normal(50, 5)), y)
+
+def sized(n, scale):
+    numpyro.sample("x", dist.Normal(0, scale).expand([n]))
+"""
+LEVELS = {"a": 10.0, "b": 20.0, "c": 30.0}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "m.py").write_text(MODELS)
+    (tmp_path / "fit.csv").write_text("shop,y\nc,30\na,10\nb,20\na,10.1\n")
+    return tmp_path
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, code=0):
+        assert main([*command.split(), "--no-progress"]) == code, capsys.readouterr().err
+        printed = capsys.readouterr()
+        return printed.err if code else printed.out
+
+    return run
+
+
+def labels_for(name, file="fit.csv", **given):
+    model = load_model(f"m.py:{name}")
+    given = dict.fromkeys(["coords", "dims", "attrs"]) | given
+    return fit_labels(model, read_model_data(model, [file]), given)
+
+
+def store_fit(name, levels=LEVELS, file="fit.csv"):
+    """Store known draws with the labels that `tracekit sample` would give them."""
+    labels, posterior = labels_for(name, file), {"level": np.tile([*levels.values()], (2, 200, 1))}
+    dims = {"level": [*labels["coords"]][:1] or None}
+    posterior |= {"three": np.zeros((2, 200, 3))} if name == "counted" else {}
+    return store_arrays("run.zarr", posterior, labels["coords"], dims, labels["attrs"])
+
+
+def test_labels_go_to_the_axes_that_have_an_entry_for_each_and_not_to_those_of_that_length():
+    found = labels_for("counted")
+    assert (found["coords"], found["dims"]) == ({"shops": ["a", "b", "c"]}, {})
+    for name in ("largest", "distinct"):
+        found = labels_for(name)
+        assert (found["coords"], found["dims"]) == ({"shop": ["a", "b", "c"]}, {"level": ["shop"]})
+    assert labels_for("fixed")["coords"] == {}
+    assert labels_for("fixed", dims={"level": ["shop"]})["coords"] == {"shop": ["a", "b", "c"]}
+    assert labels_for("counted", coords={"shops": [7, 8, 9]})["coords"] == {"shops": [7, 8, 9]}
+
+
+@pytest.mark.parametrize("name", ["counted", "largest", "fixed"])
+def test_predictions_use_the_fits_codes(folder, run, name):
+    store_fit(name)
+    (folder / "new.csv").write_text("Shop;y\nb;\nb;\n")
+    assert "y[1]" in run(f"predict m.py:{name} run.zarr --data new.csv -o out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv")["mean"], [20, 20], atol=0.05)
+    assert tracekit.open("run.zarr").predictions["y"].shape == (2, 200, 2)
+
+
+def test_a_new_group_is_drawn_only_when_asked_for(folder, run):
+    store_fit("counted")
+    (folder / "new.csv").write_text("shop\nA\nc\n")
+    command = "predict m.py:counted run.zarr --data new.csv"
+    assert "Did you mean 'a'? For groups that are new" in run(command, 1)
+    run(f"{command} --new-groups")
+    drawn = tracekit.open("run.zarr").predictions["y"]
+    np.testing.assert_allclose(drawn.mean(["chain", "draw"]), [50, 30], atol=1)
+    np.testing.assert_allclose(drawn.std(["chain", "draw"]), [5, 0.1], rtol=0.15)
+
+
+@pytest.mark.parametrize(("name", "shop"), [("distinct", "c"), ("fixed", "d")])
+def test_a_model_that_has_no_place_for_a_code_is_refused(folder, run, name, shop):
+    store_fit(name)
+    (folder / "new.csv").write_text(f"shop\n{shop}\n{shop}\n")
+    message = run(f"predict m.py:{name} run.zarr --data new.csv --new-groups", 1)
+    assert f"no place for '{shop}'" in message
+    assert "'n_shop'" in message
+
+
+def test_a_column_that_the_model_does_not_take_labels_the_plate_of_its_name(folder, run):
+    (folder / "fit.csv").write_text("shop,size,y\nc,1,30\na,1,10\nb,1,20\n")
+    trace = store_fit("rows", {"c": 30.0, "a": 10.0, "b": 20.0})
+    assert trace.posterior["shop"].values.tolist() == ["c", "a", "b"]
+    (folder / "new.csv").write_text("shop,size\nb,1\nc,1\n")
+    run("predict m.py:rows run.zarr --data new.csv")
+    means = tracekit.open("run.zarr").predictions["y"].mean(["chain", "draw"]).to_series()
+    assert means.round().to_dict() == {"b": 20, "c": 30}
+
+
+def test_a_size_that_is_written_as_a_float_is_named(folder, run):
+    (folder / "d.json").write_text('{"n": 3.0, "scale": 2.0}')
+    message = run("sample m.py:sized run.zarr --data d.json", 1)
+    assert message.startswith(
+        "Error: The model needs integers in 'n', and the data has floats such as 3.0"
+    )
+
+
+@pytest.mark.slow
+def test_a_fit_from_a_spreadsheet_equals_one_from_a_clean_file_and_has_its_labels(folder, run):
+    (folder / "excel.csv").write_text("\ufeffSales;\n\nShop;Y\nc;30\na;10\n;\nb;20\na;10,1\n")
+    for name in ("fit", "excel"):
+        run(f"sample m.py:largest {name}.zarr --data {name}.csv --draws 50 --warmup 150 --chains 1")
+    clean, excel = (tracekit.open(f"{name}.zarr").posterior["level"] for name in ("fit", "excel"))
+    assert clean.equals(excel)
+    assert clean.mean(["chain", "draw"]).to_series().round().to_dict() == LEVELS
+    models = "--model m.py:largest --model m.py:largest --data fit.csv"
+    rows = json.loads(run(f"compare fit.zarr excel.zarr {models} --json"))
+    assert [row["elpd_diff"] for row in rows] == [0, 0]
+    alone = json.loads(run("loo fit.zarr --model m.py:largest --data excel.csv --json"))
+    assert alone["elpd"] == rows[0]["elpd"]
+
+
+def store_likelihood(name, shift=0.0, y=None, size=12, mask=None):
+    random = np.random.default_rng(len(name))
+    y = np.linspace(-1, 1, size) if y is None else y
+    mu = random.normal(shift, 0.2, (2, 400))
+    terms = -0.5 * (y - mu[..., None]) ** 2 * (1 if mask is None else mask)
+    data = {"y": y} if name != "bare" else {}
+    groups = {"log_likelihood": {"y": terms}}
+    return store_arrays(f"{name}.zarr", {"mu": mu}, groups=groups, constants=data)
+
+
+def test_compare_ranks_with_the_errors_of_the_differences(run):
+    shifts = {"bad": 1.0, "good": 0.0, "middling": 0.5}
+    results = {f"{n}.zarr": tracekit.loo(store_likelihood(n, s)) for n, s in shifts.items()}
+    rows = json.loads(run("compare bad.zarr good.zarr middling.zarr --json"))
+    assert [row["trace"] for row in rows] == ["good.zarr", "middling.zarr", "bad.zarr"]
+    for row in rows:
+        differences = (results[row["trace"]].elpd_i - results["good.zarr"].elpd_i).values
+        assert row["elpd"] == pytest.approx(results[row["trace"]].elpd)
+        assert row["elpd_diff"] == pytest.approx(differences.sum())
+        assert row["se_diff"] == pytest.approx(12**0.5 * differences.std(ddof=1))
+    assert run("compare bad.zarr good.zarr").splitlines()[1].startswith("good.zarr")
+    assert f"{results['bad.zarr'].elpd:.2f}" in run("loo bad.zarr")
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "message"),
+    [
+        ("other", {"size": 11}, "they have 12 and 11 values"),
+        ("other", {"y": np.linspace(1, -1, 12)}, "value 1 is -1 and 1"),
+        ("other", {"mask": np.arange(12) > 0}, "they mask different ones"),
+        ("bare", {"size": 11}, "they leave out"),
+    ],
+)
+def test_compare_refuses_different_observations(run, name, other, message):
+    store_likelihood("first")
+    store_likelihood(name, **other)
+    assert f"different observations: {message}" in run(f"compare first.zarr {name}.zarr", 1)
+
+
+def test_compare_says_what_it_cannot_check_and_which_trace_is_at_fault(run, capsys):
+    store_likelihood("first")
+    store_likelihood("bare")
+    store_arrays("none.zarr", {"mu": np.ones((2, 400))})
+    assert main(["compare", "first.zarr", "bare.zarr"]) == 0
+    assert "not stored in bare.zarr, so only their number" in capsys.readouterr().err
+    assert "none.zarr: The trace has no log likelihood" in run("compare first.zarr none.zarr", 1)
+    assert "two or more" in run("compare first.zarr", 1)
+    assert "--model once for each" in run("compare first.zarr bare.zarr --model m.py:fixed", 1)

@@ -1,0 +1,164 @@
+"""Making the labels of text columns the coordinates of a fit, and of predictions from it."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracekit.cli.columns import Text
+from tracekit.cli.model_data import COUNT_PREFIX, Coding, ModelData
+from tracekit.errors import InputError, ModelError
+from tracekit.models.frontends import load_model
+from tracekit.read.trace import Trace
+from tracekit.validation import listing, mapping
+
+if TYPE_CHECKING:
+    from tracekit.models.interface import Site
+
+CODINGS_ATTRIBUTE = "data_labels"
+
+
+def sites_of(model: object, kwargs: Mapping[str, object]) -> "dict[str, Site]":
+    """Return a model's sites, or none if it fails with these arguments. Running it says why."""
+    from tracekit.models.checks import model_errors
+    from tracekit.models.compiling import preparing
+    from tracekit.models.interface import Call
+
+    with contextlib.suppress(ModelError, InputError), preparing(), model_errors("Tracing"):
+        return load_model(model, Call((), kwargs), sampled=False).sites
+    return {}
+
+
+def fit_labels(model: object, data: ModelData, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `sample`'s `coords`, `dims` and `attrs`: the `given` ones, with the data's labels."""
+    coords, dims, attrs = (mapping(name, given[name]) for name in ("coords", "dims", "attrs"))
+    sites = sites_of(model, data.kwargs) if data.codings or data.unused else {}
+    axes = {name: _axis_names(site, dims.get(name)) for name, site in sites.items()}
+    sizes = {
+        dim: size
+        for name, site in sites.items()
+        for dim, size in zip(axes[name], site.shape or (), strict=True)
+    }
+    records = {}
+    for column, coding in data.codings.items():
+        own = [column] if sizes.get(column) == len(coding.labels) else []
+        for site, axis in _axes_that_grow(model, data, column, sites):
+            is_free = sizes.get(column, len(coding.labels)) == len(coding.labels)
+            if axes[site][axis] is None and is_free and column not in (*sites, *axes[site]):
+                axes[site][axis], dims[site] = column, axes[site]
+            own += filter(None, [axes[site][axis]])
+        own = [dim for dim in dict.fromkeys(own) if dim not in coords]
+        coords |= dict.fromkeys(own, coding.labels)
+        records[column] = {"labels": coding.labels, "has_table": coding.has_table, "dims": own}
+    if records:
+        attrs[CODINGS_ATTRIBUTE] = json.dumps(records)
+    return {"coords": _row_coords(data, sizes) | coords, "dims": dims, "attrs": attrs}
+
+
+def fitted_codings(trace: Trace) -> dict[str, Coding]:
+    """Return the codings that a fit has stored."""
+    try:
+        records = json.loads(trace.attrs.get(CODINGS_ATTRIBUTE, "{}"))
+        return {n: Coding(r["labels"], r["has_table"], r["dims"]) for n, r in records.items()}
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise InputError(
+            f"The trace's attribute {CODINGS_ATTRIBUTE!r} is not as tracekit writes it, so the "
+            "fit's codes are unknown. Restore it."
+        ) from None
+
+
+def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str, list[str]]:
+    """Return the labels by which the stored draws are matched to the model with these data."""
+    posterior, fitted = trace.posterior, fitted_codings(trace)
+    sizes = {
+        str(dim): size
+        for name, site in sites_of(model, data.kwargs).items()
+        if name in posterior
+        for dim, size in zip(posterior[name].dims[2:], site.shape or (), strict=False)
+    }
+    coords: dict[str, list[str]] = {}
+    for column, coding in data.codings.items():
+        needed = int(np.asarray(data.kwargs.get(column, len(coding.labels) - 1)).max()) + 1
+        smallest = min((sizes[dim] for dim in coding.dims if dim in sizes), default=None)
+        if needed > (len(fitted[column].labels) if smallest is None else smallest):
+            raise InputError(
+                f"With these data the model has no place for {coding.labels[needed - 1]!r} of "
+                f"{column!r}, which has the code {needed - 1}. Take the number of groups from an "
+                f"argument named {COUNT_PREFIX + column!r}, which counts all the labels."
+            )
+        coords |= {dim: coding.labels[: sizes[dim]] for dim in coding.dims if dim in sizes}
+    return _row_coords(data, sizes) | coords
+
+
+@contextlib.contextmanager
+def naming_whole_floats(model: object, kwargs: Mapping[str, object]) -> Iterator[None]:
+    """If the model fails, but would not with integers in place of floats like 3.0, say which."""
+    try:
+        yield
+    except ModelError as error:
+        whole = {
+            name: int(value) if isinstance(value, float) else np.asarray(value, int)
+            for name, value in kwargs.items()
+            if isinstance(value, float | np.ndarray)
+            and np.asarray(value).dtype.kind == "f"
+            and np.all((np.abs(value) < 2**53) & (np.round(value) == value))
+        }
+        if not whole or not sites_of(model, {**kwargs, **whole}):
+            raise
+        guilty = [n for n in whole if not sites_of(model, {**kwargs, **whole, n: kwargs[n]})]
+        if not guilty:
+            raise
+        example = float(np.asarray(kwargs[guilty[0]]).flat[0])
+        raise ModelError(
+            f"The model needs integers in {listing(guilty)}, and the data has floats such as "
+            f"{example}. Write them without a decimal point. {error}"
+        ) from error
+
+
+def _axis_names(site: "Site", given: object) -> list[str | None]:
+    """Return a name or None for each of a site's axes. The user's names come first."""
+    rank = len(site.shape or ())
+    users = [given] if isinstance(given, str) else given if isinstance(given, list) else []
+    users = users[2:] if users[:2] == ["chain", "draw"] else users
+    users, own = [*users, *[None] * rank], [*site.dims, *[None] * rank]
+    return [users[axis] if isinstance(users[axis], str) else own[axis] for axis in range(rank)]
+
+
+def _axes_that_grow(
+    model: object, data: ModelData, column: str, sites: "Mapping[str, Site]"
+) -> Iterator[tuple[str, int]]:
+    """Yield each site and axis that has one entry for each label.
+
+    An axis may have that length by chance, so the model is traced again with one label more.
+    """
+    count, kwargs = len(data.codings[column].labels), dict(data.kwargs)
+    table = data.label_tables.get(column, [])
+    for name in table:
+        values = np.asarray(kwargs[name])
+        kwargs[name] = np.append(values, count if name == column else values[-1])
+    if column in kwargs and column not in table:
+        codes = np.array(kwargs[column])
+        codes[np.flatnonzero(codes == np.bincount(codes).argmax())[-1]] = count
+        kwargs[column] = codes
+    if COUNT_PREFIX + column in kwargs:
+        kwargs[COUNT_PREFIX + column] = count + 1
+    for name, grown in sites_of(model, kwargs).items():
+        shape = sites[name].shape if name in sites else None
+        for axis, sizes in enumerate(zip(shape or (), grown.shape or (), strict=False)):
+            if sizes == (count, count + 1):
+                yield name, axis
+
+
+def _row_coords(data: ModelData, sizes: Mapping[Any, int]) -> dict[str, list[str]]:
+    """Return the unused columns that have a dimension's name, and a label for each of its rows."""
+    coords = {}
+    for name, column in data.unused.items():
+        if sizes.get(name) == len(column.rows):
+            with contextlib.suppress(InputError):  # The model does not need it to be valid.
+                text = dataclasses.replace(column, order=()).decode()
+                if isinstance(text, Text) and len(text.labels) == len(text.codes):
+                    coords[name] = text.labels
+    return coords
