@@ -5,7 +5,7 @@ TESTS ?= not slow
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint bench gpu-compile gpu-check
+.PHONY: demo test test-libraries lint bench gpu-compile gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,11 @@ test: $(VENV)/.test
 	@$(BIN)/python -m compileall -q tracekit plugins conformance benchmarks tests
 	@# The two workers fill both cores, so more threads for linear algebra would only wait.
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "$(TESTS)"
+
+# PyMC-Marketing does not install beside the newest PyMC, so these have their own environment.
+test-libraries:
+	$(MAKE) VENV=$(VENV)-libraries $(VENV)-libraries/.libraries
+	OPENBLAS_NUM_THREADS=1 $(VENV)-libraries/bin/python -m pytest --confcutdir tests/libraries tests/libraries
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
@@ -30,6 +35,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/workflow.py table "$${TMPDIR:-/tmp}/tracekit-workflow"
+	$(BIN)/python benchmarks/cmdstan.py table "$${TMPDIR:-/tmp}/tracekit-cmdstan"
 	$(BIN)/python benchmarks/against_commit.py 9618ee1
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
 	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models funnels,hierarchies
@@ -65,4 +71,9 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda $(VENV)/.gpu-compile: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) -c constraints.txt -e ".[$*]"
+	@touch $@
+
+$(VENV)/.libraries: pyproject.toml tests/libraries/constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -c tests/libraries/constraints.txt -e . bambi pymc-marketing pytest
 	@touch $@

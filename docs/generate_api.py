@@ -30,7 +30,7 @@ SECTIONS = [
         "Sampling",
         "See [Sampling](sampling.md) for the settings, and [Coming from PyMC](from-pymc.md).",
         "tracekit",
-        "sample LogDensity pymc_backend",
+        "sample LogDensity pymc_sampler pymc_backend",
     ),
     ("Reading a trace", "See [Traces](traces.md).", "tracekit", "open concat Trace"),
     (

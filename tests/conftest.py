@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 import s3_server
 from support import ROOT, SINKS
 
+collect_ignore = ["libraries"]  # `make test-libraries` runs these.
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 # For models this small, PyTensor's compilers take far longer than they save.
 os.environ.setdefault("PYTENSOR_FLAGS", "cxx=,linker=py")

@@ -29,6 +29,7 @@ from tracekit.errors import (
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.format.manifest import Manifest
 from tracekit.integrations.pymc_backend import pymc_backend
+from tracekit.integrations.pymc_sampler import pymc_sampler
 from tracekit.models.frontends import LogDensity
 from tracekit.protocol import (
     ConcurrentSink,
@@ -90,6 +91,7 @@ __all__ = [
     "posterior_predictive",
     "prior_predictive",
     "pymc_backend",
+    "pymc_sampler",
     "report",
     "sample",
     "sinks",

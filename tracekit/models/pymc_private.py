@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 import pymc.backends
+import pymc.sampling.mcmc
 from pymc.backends.arviz import find_constants, find_observations
 from pymc.backends.base import IBaseTrace
 from pymc.distributions.timeseries import RandomWalkRV
@@ -23,6 +24,7 @@ from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
 
 __all__ = [
+    "MODULES_WITH_SAMPLE",
     "IBaseTrace",
     "LogTransform",
     "RandomWalkRV",
@@ -41,6 +43,9 @@ __all__ = [
 
 ZarrTraceBase = getattr(pymc.backends, "_ZarrTraceBase", None) or pymc.backends.ZarrTrace
 """`pm.sample` leaves the draws of a backend of this class where they are. PyMC 6 has split it."""
+
+MODULES_WITH_SAMPLE: tuple[ModuleType, ...] = (pymc, pymc.sampling, pymc.sampling.mcmc)
+"""The modules through which a program can reach `pm.sample`."""
 
 _CONVERTER, _DISPATCH = "pymc.sampling.jax", "pytensor.link.jax.dispatch"
 _put_aside: dict[str, ModuleType] = {}

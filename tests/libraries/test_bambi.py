@@ -1,0 +1,93 @@
+"""Bambi's own `fit`, `predict`, plots and saving, inside `tracekit.pymc_sampler`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import arviz as az
+import bambi
+import numpy as np
+import pandas as pd
+import pytest
+from agreement import assert_agree, group_of
+
+import tracekit
+from support import ROOT, assert_same_bits, blocks_of, committed, environment, kill_once
+
+FIT = {"draws": 600, "tune": 500, "chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
+
+
+def pupils():
+    random = np.random.default_rng(0)
+    school, age = random.integers(6, size=120), random.normal(12, 2, 120)
+    score = 100 + 11 * age + 8 * random.normal(size=6)[school] + random.normal(0, 5, 120)
+    route = np.digitize(age + 2 * random.logistic(size=120), [11, 13])
+    columns = {"school": np.array([*"fedcba"])[school], "age": age, "score": score}
+    return pd.DataFrame(columns | {"route": np.array(["walk", "bus", "cycle"])[route]})
+
+
+MODELS = {
+    "varying intercept": lambda: bambi.Model("score ~ age + (1 | school)", pupils()),
+    "categorical": lambda: bambi.Model("route ~ age", pupils(), family="categorical"),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_fit_predict_and_saving_agree_with_the_stock_sampler(tmp_path, kind):
+    model, stock_model = MODELS[kind](), MODELS[kind]()
+    with tracekit.pymc_sampler(tmp_path / "run.zarr") as traces:
+        result = model.fit(**FIT, target_accept=0.95)
+    stock = stock_model.fit(**FIT, target_accept=0.95)
+    assert type(result) is type(stock)
+    assert traces[0].chain_draws == (600, 600)
+    assert_agree(group_of(result, "posterior"), group_of(stock, "posterior"))
+
+    result.to_netcdf(str(tmp_path / "saved.nc"))
+    loaded = az.from_netcdf(tmp_path / "saved.nc")
+    assert_same_bits(group_of(result, "posterior"), group_of(loaded, "posterior"))
+    new_rows = pupils()[:5].assign(age=[8.0, 10, 12, 14, 16])
+    for fitted, draws in ((model, loaded), (model, result), (stock_model, stock)):
+        fitted.predict(draws, kind="response", data=new_rows, random_seed=2)
+    for ours in (loaded, result):
+        assert_agree(*(group_of(each, "posterior_predictive") for each in (ours, stock)))
+    az.plot_forest(result, var_names=["age"])
+
+
+def test_the_stored_intercept_is_the_centred_one_as_the_docs_say(tmp_path):
+    with tracekit.pymc_sampler(tmp_path / "run.zarr") as traces:
+        result = MODELS["varying intercept"]().fit(**FIT, idata_kwargs={"log_likelihood": True})
+    stored = traces[0].posterior
+    at_mean_age = result.posterior["Intercept"] + pupils().age.mean() * result.posterior["age"]
+    np.testing.assert_allclose(stored["Intercept"], at_mean_age)
+    assert "mu" not in stored
+    assert tracekit.loo(traces[0]).elpd_i.shape == (120,)
+
+
+def long_fit(target):
+    """It has no seed, as most fits do not."""
+    with tracekit.pymc_sampler(target, resume=True, commit_interval=0.1):
+        return MODELS["varying intercept"]().fit(draws=20_000, tune=300, chains=2)
+
+
+def test_a_fit_that_is_killed_resumes_with_the_draws_of_an_unbroken_one(tmp_path):
+    target = tmp_path / "run.zarr"
+    code = f"import test_bambi; test_bambi.long_fit({str(target)!r})"
+    kill_once(lambda: max(committed(target)) > 0, sys.executable, "-c", code)
+    killed = tracekit.open(target)
+    assert killed.status == "running"
+    assert 0 < sum(killed.chain_draws) < 40_000
+
+    resumed = long_fit(target)
+    with tracekit.pymc_sampler(tmp_path / "unbroken.zarr", seed=killed.settings["seed"]):
+        unbroken = MODELS["varying intercept"]().fit(draws=20_000, tune=300, chains=2)
+    assert tracekit.open(target).attrs["created_at"] == killed.attrs["created_at"]
+    assert_same_bits(group_of(resumed, "posterior"), group_of(unbroken, "posterior"))
+
+
+def test_the_page_on_bambi_and_marketing_runs(tmp_path):
+    code = "\n".join(blocks_of(ROOT / "docs/from-bambi.md", "python"))
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment(), capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert {path.name for path in Path(tmp_path).glob("*.zarr")} >= {"scores.zarr", "sales.zarr"}

@@ -1,0 +1,158 @@
+"""`tracekit.pymc_sampler`: a block inside which `pm.sample` runs tracekit.
+
+PyMC lets others supply a store for its draws, but not a sampler. So this is the one place where
+tracekit replaces a global of another library.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import posixpath
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tracekit.analysis.derived import log_prior
+from tracekit.errors import InputError, NoTraceError, TracekitError, warn
+from tracekit.read.opening import open
+from tracekit.read.trace import Trace
+from tracekit.registry import choose_sink
+from tracekit.run.api import sample
+from tracekit.target import Location, Target, resolve_target
+from tracekit.validation import require_package, suggestion
+
+_SAMPLE_OPTIONS = [
+    name
+    for name, parameter in inspect.signature(sample).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+]
+_replacing = threading.RLock()  # Blocks may nest, but those of two threads could end in any order.
+
+
+@contextlib.contextmanager
+def pymc_sampler(target: Location, **options: Any) -> Iterator[list[Trace]]:
+    """Make `pm.sample` run tracekit inside a `with` block, also when a library calls it.
+
+    `pm.sample` returns what it always does, but the draws are read from `target` on demand. So
+    the `fit` of Bambi or PyMC-Marketing samples in fixed memory, and can resume. The block yields
+    a list, which gets each run's `Trace`.
+
+    Args:
+        target: Where to store the first run. After "run.zarr" come "run-2.zarr" and so on.
+        options: Those of `sample`, such as `resume=True`. They take precedence over the arguments
+            of `pm.sample`, because libraries pass defaults of their own.
+    """
+    require_package("pymc", "pymc_sampler needs PyMC", extra="pymc")
+    for name in options:
+        if name not in _SAMPLE_OPTIONS:
+            advice = suggestion({"tune": "warmup"}.get(name, name), _SAMPLE_OPTIONS)
+            raise InputError(
+                f"pymc_sampler takes the options of sample, and not {name!r}. {advice}"
+            )
+    where = resolve_target(target, options.get("storage_options"))
+    choose_sink(where, options.get("sink"))
+    runs = _Runs(where, options)
+    with _replacing_sample(runs):
+        yield runs.traces
+    if not runs.was_called:
+        warn(
+            f"Nothing in the block called pm.sample, so nothing was stored at {where}. tracekit "
+            "does not replace a `sample` that was imported from pymc earlier, or another process's."
+        )
+
+
+class _Runs:
+    """Runs tracekit for each call of `pm.sample` in one block."""
+
+    def __init__(self, target: Target, options: Mapping[str, Any]) -> None:
+        self._target, self._options = target, options
+        self._numbers = itertools.count(1)
+        self.traces: list[Trace] = []
+        self.was_called = False
+
+    def sample(self, arguments: Mapping[str, Any]) -> object:
+        """Sample as these arguments of `pm.sample` ask, and return what PyMC would."""
+        from tracekit.integrations.pymc_arguments import translate
+        from tracekit.integrations.pymc_result import as_pymc_result
+
+        self.was_called = True
+        call = translate(arguments, self._options)
+        location = _numbered(self._target, next(self._numbers))
+        options = call.options
+        if "seed" not in options:
+            options = {**options, "seed": _stored_or_new_seed(location, options)}
+        started = time.monotonic()
+        trace = sample(call.model, location, **options)
+        self.traces.append(trace)
+        if trace.status != "complete":
+            _report_early_stop(trace, resolve_target(location))
+        if call.log_prior:
+            shared = {
+                name: options[name] for name in options.keys() & {"memory_budget", "progress"}
+            }
+            log_prior(trace, call.model, var_names=call.log_prior, **shared)
+        return as_pymc_result(trace, call, time.monotonic() - started)
+
+
+@contextlib.contextmanager
+def _replacing_sample(runs: _Runs) -> Iterator[None]:
+    """Replace `sample` in each of PyMC's modules that offers it, and put it back on any exit."""
+    from tracekit.models.pymc_private import MODULES_WITH_SAMPLE
+
+    if not _replacing.acquire(blocking=False):
+        raise TracekitError(
+            "Another thread is inside a pymc_sampler block, and pm.sample can lead to only one. "
+            "Run the fits one after another, or each in its own process."
+        )
+    originals = {module: module.sample for module in MODULES_WITH_SAMPLE}
+    original, is_open = originals[MODULES_WITH_SAMPLE[0]], True
+
+    @functools.wraps(original)  # PyMC-Marketing reads the signature.
+    def replacement(*args: Any, **kwargs: Any) -> object:
+        if not is_open:  # A module that was imported inside the block may have kept this function.
+            return original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        return runs.sample({**given.pop("kwargs", {}), **given})
+
+    try:
+        for module in originals:
+            vars(module)["sample"] = replacement
+        yield
+    finally:
+        is_open = False
+        for module, function in originals.items():
+            vars(module)["sample"] = function
+        _replacing.release()
+
+
+def _numbered(target: Target, number: int) -> str:
+    """Return the location of a block's run: "run.zarr" for the first, and then "run-2.zarr"."""
+    location = target.given_path or target.location
+    if number == 1:
+        return location
+    path, mark, query = location.partition("?") if target.scheme else (location, "", "")
+    stem, ending = posixpath.splitext(path.rstrip("/"))
+    return f"{stem}-{number}{ending}{mark}{query}"
+
+
+def _stored_or_new_seed(location: str, options: Mapping[str, Any]) -> int:
+    """Return a random seed, as PyMC takes when it is given none, or that of the run to resume."""
+    new_seed = secrets.randbits(31)
+    if not options.get("resume"):
+        return new_seed
+    try:
+        with open(location, options.get("sink"), options.get("storage_options")) as stored:
+            return int(stored.settings.get("seed", new_seed))
+    except NoTraceError:
+        return new_seed
+
+
+def _report_early_stop(trace: Trace, target: Target) -> None:
+    """Warn that the caller gets fewer draws than it asked for, or raise if there are none."""
+    advice = "Run the block again with resume=True to continue."
+    if not trace.draws:
+        raise TracekitError(f"The run at {target} stopped before every chain had a draw. {advice}")
+    warn(f"The run at {target} stopped early, with {trace.draws:,} draws in each chain. {advice}")
