@@ -5,6 +5,8 @@ python benchmarks/cmdstan.py table /tmp/folder [--arviz-python .venv3.11/bin/pyt
 
 import argparse
 import json
+import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -52,6 +54,9 @@ def measure(contender, folder, budget):
         import cmdstanpy
     elif contender == "arviz":
         import arviz
+    # The peers load everything. One that needs too much should fail alone, not with the machine.
+    half_of_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    resource.setrlimit(resource.RLIMIT_DATA, (half_of_memory, half_of_memory))
     started = time.perf_counter()
     if contender == "cmdstanpy":
         cmdstanpy.from_output_files([*files, folder / "chain_config.json"]).draws()
@@ -66,9 +71,9 @@ def measure(contender, folder, budget):
 
 def in_own_process(contender, folder, budget="256MiB", python=sys.executable):
     command = [python, __file__, contender, folder, "--budget", budget]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     shutil.rmtree(folder / "run.zarr", ignore_errors=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 
 def table(options):
@@ -91,9 +96,8 @@ def table(options):
         for contender, python in pythons.items():
             if python:
                 found = in_own_process(contender, folder, python=python)
-                print(
-                    f"  {contender}: {found['seconds']:.1f} s, {found['peak']:,.0f} MiB", flush=True
-                )
+                outcome = found and f"{found['seconds']:.1f} s, {found['peak']:,.0f} MiB"
+                print(f"  {contender}: {outcome or 'failed'}", flush=True)
         shutil.rmtree(folder)
 
 

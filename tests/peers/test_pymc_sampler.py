@@ -178,4 +178,4 @@ def test_the_result_is_lazy_and_of_pymcs_type_and_a_second_run_resumes_its_own(m
 def test_a_run_that_stops_before_its_draws_is_not_passed_on_as_a_fit(model, target):
     with pytest.raises(tracekit.TracekitError, match="stopped before"):  # noqa: SIM117
         with tracekit.pymc_sampler(target, max_time=0):
-            pm.sample(model=model, **SHORT | {"tune": 10_000_000})
+            pm.sample(model=model, **SHORT | {"tune": 200_000})

@@ -24,6 +24,8 @@ _TEXT = np.dtypes.StringDType()
 
 
 class _Row(NamedTuple):
+    """The cells of one row of a file, and the row's number for messages."""
+
     number: int
     cells: list[str]
 
