@@ -236,7 +236,8 @@ def test_no_message_or_chained_error_holds_a_secret(
         while error is not None:  # even one that a traceback would leave out
             assert "SECRET" not in f"{error} {error!r}"
             error = error.__cause__ or error.__context__
-    assert (main(["info", url]), main(["info", "one", url])) == (1, 2)
+    commands = ["info", url], ["info", "one", url], ["watch", "one", url]
+    assert [main(command) for command in commands] == [1, 1, 2]  # the last is a usage error
     assert "SECRET" not in "".join(capsys.readouterr())
 
 

@@ -147,7 +147,8 @@ def _refusal(what: str, advice: str) -> InputError:
 
 def _chosen(group: str, for_result: Mapping[str, Any], variables: Sequence[Any]) -> list[str]:
     """Return the variables that `idata_kwargs` asks a log density of: all, none or a list."""
-    known, asked = [variable.name for variable in variables], for_result.get(group)
+    known = list(dict.fromkeys(variable.name for variable in variables))  # PyMC 5 may repeat one.
+    asked = for_result.get(group)
     if not asked or asked is True:
         return known if asked else []
     names = names_of(group, asked) or []

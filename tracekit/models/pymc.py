@@ -180,7 +180,9 @@ class PyMCModel(Model):
     def _convert_terms(self, names: tuple[str, ...]) -> JaxFunction:
         """Convert these variables' terms of the log density, or all terms if there are no names."""
         model = self._model
-        variables = [model[name] for name in names] or [*model.basic_RVs, *model.potentials]
+        # PyMC 5's sample_posterior_predictive adds the observed variables to the model again.
+        each_once = dict.fromkeys([*model.basic_RVs, *model.potentials])
+        variables = [model[name] for name in names] or list(each_once)
         terms = {
             prior_term(variable.name) if variable.name in self._free else variable.name: term.sum()
             for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
