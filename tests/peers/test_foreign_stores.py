@@ -125,7 +125,8 @@ def test_a_killed_zarrtrace_has_its_warmup_split_off(finished, target, tmp_path,
 @pytest.mark.parametrize("library", ["nutpie", "zarrtrace", "netcdf"])
 def test_convert_and_summary_stay_within_the_budget(finished, tmp_path, library):
     """The store holds 134 MiB. A tiny one is read first, to set the floor."""
-    store = str(tmp_path / "large")
+    # With no ending every sink would be imported and tried, which the floor does not include.
+    store = str(tmp_path / ("large.nc" if library == "netcdf" else "large.zarr"))
     if library == "netcdf":
         x = np.random.default_rng(0).normal(size=(2, 390, 150, 150))
         posterior = xr.Dataset({"z": (("chain", "draw", "i", "j"), x)})

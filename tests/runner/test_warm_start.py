@@ -139,11 +139,12 @@ def test_numpyros_own_warmup_gives_and_takes_a_metric(tmp_path):
     trace = run(tmp_path / "0.zarr", sampled=far, adaptation="stan", warmup=300)
     scales = learnt(trace)[0].scales["scale"]
     assert scales[1] > 100 * scales[0]
+    steps = trace.sample_stats["n_steps"].mean()  # about 10, and hundreds with no metric
     for adaptation in ("fisher", "stan"):
         target = tmp_path / f"{adaptation}.zarr"
         trace = run(target, sampled=far, adaptation=adaptation, warm_start=trace)
         np.testing.assert_allclose(learnt(trace)[0].scales["scale"], scales)
-        assert trace.sample_stats["n_steps"].mean() < 10
+        assert trace.sample_stats["n_steps"].mean() < 1.5 * steps
 
 
 def test_a_trace_with_nothing_to_match_is_refused_first(first, target):
