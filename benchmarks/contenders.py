@@ -42,7 +42,8 @@ def with_tracekit(workload, draws, stored="all"):
 
     model, data = numpyro_model(workload)
     options = {"draws": draws, "warmup": WARMUP[workload], "progress": False}
-    options["deterministics"] = stored != "latents"
+    if stored == "latents":  # Only then, since against_commit.py runs this on version 0.1.0 too.
+        options["deterministics"] = False
     trace = tracekit.sample(model, "run.zarr", model_kwargs=data, **options)
     return trace.posterior[VARIABLE[workload]].values, trace.sample_stats["n_steps"].values
 
