@@ -15,6 +15,7 @@ from tracekit_conformance.rules import NotApplicable, RuleFailed, require, requi
 from tracekit_conformance.samples import STEP, WIDTH
 
 _COMMIT_TIMEOUT = 120  # seconds
+_EXTRA_KILLS_AT_COMMITS = 6  # On a busy machine, such a kill can come too late.
 _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
 
 
@@ -22,11 +23,12 @@ _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
 def kills(harness: Harness) -> None:
     """Kill writers at random. Each overwrites the last one's trace, so needs its lock freed."""
     moments = random.Random(0)
-    for attempt in range(harness.kills):
+    for attempt in range(harness.kills + _EXTRA_KILLS_AT_COMMITS):
         with harness.start_child(tasks.write_until_killed) as child:
             promised = child.receive()
             time.sleep(moments.random() / 4)
-            if attempt % 2:  # the worst moment is just as a commit appears, if it came too early
+            # The worst moment is just as a commit appears, if it came too early.
+            if attempt % 2 or attempt >= harness.kills:
                 _await_commit(harness, child)
             child.process.kill()
             promised = max([promised, *child.reports()])
