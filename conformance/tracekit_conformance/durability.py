@@ -21,7 +21,10 @@ _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
 
 @rule("durability.kills", "In `commit`, make all appends durable first, then swap the manifest.")
 def kills(harness: Harness) -> None:
-    """Kill writers at random. Each overwrites the last one's trace, so needs its lock freed."""
+    """Kill writers at random moments, and just as a commit appears.
+
+    Each writer overwrites the last one's trace, so the kill must have freed its lock.
+    """
     moments = random.Random(0)
     for attempt in range(harness.kills + _EXTRA_KILLS_AT_COMMITS):
         with harness.start_child(tasks.write_until_killed) as child:
