@@ -154,8 +154,15 @@ def test_superchains_that_cannot_be_formed_are_refused(target, options, message)
         run(target, **options)
 
 
-@pytest.mark.parametrize(("chosen", "used"), [(None, "highest"), ("bfloat16", "bfloat16")])
-def test_products_have_full_precision_unless_the_user_chose_otherwise(target, chosen, used):
+@pytest.mark.parametrize(
+    ("platform", "chosen", "used"),
+    [("cpu", None, None), ("gpu", None, "highest"), ("cpu", "bfloat16", "bfloat16")],
+)
+def test_products_have_full_precision_unless_the_user_chose_otherwise(
+    target, monkeypatch, platform, chosen, used
+):
+    """A CPU has it anyway, and is several times slower if it is asked for it."""
+    monkeypatch.setattr("tracekit.models.arithmetic.runs_on_cpu", lambda: platform == "cpu")
     seen = set()
 
     def model():
@@ -167,4 +174,5 @@ def test_products_have_full_precision_unless_the_user_chose_otherwise(target, ch
         trace = tracekit.sample(kernel, target, warmup=0, draws=2, chains=2, progress=False)
         tracekit.log_likelihood(trace, model, progress=False)
         assert jax.default_matmul_precision.value == chosen
-    assert seen == {used} == {trace.settings["matmul_precision"]}
+    assert seen == {used}
+    assert trace.settings["matmul_precision"] == (chosen or "highest")

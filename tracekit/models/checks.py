@@ -148,7 +148,7 @@ def _warn_of_bad_indexes(model: Model, arguments: Arguments, latents: Values) ->
     def run(latents: Values, data: Data) -> None:
         model.run_without_drawing(latents, arguments.with_arrays(data))
 
-    fault, compile_once = None, functools.partial(compile_program, runs_once=True)
+    fault, compile_once = None, functools.partial(compile_program, optimise=False)
     with may_fail("Checking the indexes"):
         fault = first_bad_index(run, (latents, arguments.arrays()), compile_once)
     if fault is None:

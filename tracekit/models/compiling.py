@@ -20,9 +20,15 @@ from tracekit.models.jax_private import (
     CACHE_WARNING,
     LIBRARY_KERNELS_OPTION,
     cache_in,
+    forget_converted_arrays,
+    keep_precision_in_callbacks,
+    values_computed,
 )
 
 MAX_CACHE_BYTES = 512 * MIB
+
+_MAX_UNOPTIMISED_VALUES = 10**10
+"""Unoptimised code takes about as long to compute so many numbers as optimising it would."""
 
 REPRODUCIBLE_ON_GPU = {
     # Atomic additions, as in the gradient of `a[group]`, land in another order each time.
@@ -44,17 +50,24 @@ class ProgramMemory(NamedTuple):
 @contextlib.contextmanager
 def preparing() -> Iterator[None]:
     """Return the context in which to trace and compile a model. One thread enters at a time."""
-    with _TRACING, compile_cache():
-        yield
+    with _TRACING, compile_cache(), warnings.catch_warnings():
+        # In float32, JAX says this at each use of an array that was made in float64.
+        warnings.filterwarnings("ignore", "Explicitly requested dtype")
+        forget_converted_arrays()
+        try:
+            yield
+        finally:
+            forget_converted_arrays()
     gc.collect()  # Tracing leaves cycles, which would pile up from call to call.
     release_free_memory()
 
 
 def compile_program(
-    lowered: jax.stages.Lowered, *, runs_once: bool = False, reproducible: bool = True
+    lowered: jax.stages.Lowered, *, optimise: bool = True, reproducible: bool = True
 ) -> jax.stages.Compiled:
-    """Compile a program. One that `runs_once` for each chain or commit is not worth optimising."""
-    options: dict[str, str | int] = {"xla_backend_optimization_level": 0} if runs_once else {}
+    """Compile a program. Any Python function that it calls will run in this thread's precision."""
+    keep_precision_in_callbacks(lowered)
+    options: dict[str, str | int] = {} if optimise else {"xla_backend_optimization_level": 0}
     if reproducible and target_platform() == "gpu":
         options |= REPRODUCIBLE_ON_GPU
     # YNNPACK's sums and products allocate at each call, unseen by memory_analysis(). That
@@ -69,6 +82,12 @@ def compile_program(
         compiled = lowered.compile(options)  # A later XLA may drop the option.
     release_free_memory()
     return compiled
+
+
+def compile_for_few_runs(traced: jax.stages.Traced, runs: int = 20) -> jax.stages.Compiled:
+    """Compile a program that runs about so many times, and optimise it only if that pays."""
+    is_heavy = runs * values_computed(traced.jaxpr.jaxpr) > _MAX_UNOPTIMISED_VALUES
+    return compile_program(traced.lower(), optimise=is_heavy)
 
 
 def memory_of(program: jax.stages.Compiled) -> ProgramMemory:

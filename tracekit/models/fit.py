@@ -14,7 +14,7 @@ from tracekit.format.coords import as_stored
 from tracekit.format.fingerprint import digest_key, parse_digest_key, position_key, site_kind
 from tracekit.format.run_record import PROBES_ENTRY, sampled_sites
 from tracekit.models.arguments import Arguments, Data
-from tracekit.models.compiling import compile_program, local_devices, processor
+from tracekit.models.compiling import compile_for_few_runs, local_devices, processor
 from tracekit.models.fingerprint import (
     changed_data,
     checksum,
@@ -161,7 +161,7 @@ def _repeat_probes(
 
     positions = [{name: probe["position"][key] for name, key in keys.items()} for probe in probes]
     data = arguments.arrays()
-    program = compile_program(jax.jit(at).lower(positions[0], data), runs_once=True)
+    program = compile_for_few_runs(jax.jit(at).trace(positions[0], data))
     for probe, position in zip(probes, positions, strict=True):
         yield probe, jax.device_get(program(position, data))
 

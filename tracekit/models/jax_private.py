@@ -4,12 +4,15 @@ tests/project/test_private_apis.py checks each of them.
 """
 
 import contextlib
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax._src import config
+from jax._src.literals import TypedNdArray
 from jax.experimental import checkify
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.extend.core import (  # type: ignore[attr-defined]
@@ -34,6 +37,8 @@ CACHE_WARNING = "persistent compilation cache"
 
 CACHE_ENTRIES = "*-cache"
 """The pattern of the files in JAX's cache."""
+
+_COST_OF_AN_OPERATION = 16  # in numbers computed, however few it does compute
 
 # These functions of JAX work by writing past the end of an array. `tril_indices` uses `nonzero`.
 _DROP_ON_PURPOSE = ("nonzero", "_repeat")
@@ -67,6 +72,47 @@ def with_this_cache(function: Callable[[], T]) -> Callable[[], T]:
             return function()
 
     return run
+
+
+def keep_precision_in_callbacks(lowered: jax.stages.Lowered) -> None:
+    """Have the Python functions that a program calls run in this thread's precision.
+
+    XLA calls them from threads of its own, where JAX would round their arguments to float32.
+    """
+    lowering: Any = lowered._lowering
+    callbacks, in_this_precision = lowering.compile_args["host_callbacks"], jax.enable_x64.value
+
+    def wrap(callback: Callable[..., T]) -> Callable[..., T]:
+        def call(*arguments: object) -> T:
+            with jax.enable_x64(in_this_precision):
+                return callback(*arguments)
+
+        return call
+
+    callbacks[:] = map(wrap, callbacks)
+
+
+def forget_converted_arrays() -> None:
+    """Make JAX convert each NumPy array afresh when it next meets it.
+
+    JAX remembers an array's conversion for as long as any program holds the result, and reuses it
+    in the other precision too. So data that the user has traced in float32 would fail in float64,
+    and the reverse. A weak reference to the result removes it from that memo, through its callback.
+    """
+    for converted in [each for each in gc.get_objects() if type(each) is TypedNdArray]:
+        for reference in weakref.getweakrefs(converted):
+            if reference.__callback__ is not None:
+                reference.__callback__(reference)
+
+
+def values_computed(jaxpr: Jaxpr) -> int:
+    """Estimate how many numbers a program computes. A `while` loop counts as one iteration."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inside = sum(map(values_computed, jaxprs_in_params(equation.params)))
+        own = sum(getattr(var.aval, "size", 0) for var in equation.outvars)
+        total += inside * equation.params.get("length", 1) or max(own, _COST_OF_AN_OPERATION)
+    return total
 
 
 def first_bad_index(

@@ -18,8 +18,8 @@ from tracekit.format.fingerprint import WHOLE_DENSITY
 from tracekit.format.run_record import runner_version
 from tracekit.machine import all_cores
 from tracekit.models.arguments import Data
-from tracekit.models.arithmetic import Arithmetic
-from tracekit.models.compiling import compile_program, processor, runs_on_cpu
+from tracekit.models.arithmetic import FULL_PRECISION, Arithmetic
+from tracekit.models.compiling import compile_for_few_runs, processor, runs_on_cpu
 from tracekit.models.fingerprint import (
     checksum,
     checksums_agree,
@@ -46,7 +46,7 @@ def describe_environment(model: Model, device: jax.Device) -> dict[str, object]:
     """Return the entries of `Trace.settings` for the precision, the hardware and the libraries."""
     return {
         "precision": jnp.result_type(float).name,
-        "matmul_precision": Arithmetic.current().matmul_precision,
+        "matmul_precision": Arithmetic.current().matmul_precision or FULL_PRECISION,
         "device": device.device_kind,
         "processor": processor(),
         "versions": {name: version(name) for name in (model.library, "numpyro", "jax", "jaxlib")},
@@ -101,8 +101,8 @@ class ModelChecksum:
         self, programs: Programs, stored: Sequence[str], environment: dict[str, str]
     ) -> None:
         self._programs, self._stored, self._environment = programs, stored, environment
-        lowered = jax.jit(self._checksums).lower(programs.position, programs.data)
-        self._program = compile_program(lowered, runs_once=True)
+        traced = jax.jit(self._checksums).trace(programs.position, programs.data)
+        self._program = compile_for_few_runs(traced)
 
     def probe(self, position: PyTree) -> Probe:
         """Evaluate the model at one chain's position."""

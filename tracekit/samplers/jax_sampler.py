@@ -19,12 +19,13 @@ from tracekit.format.stat_names import with_both_names
 from tracekit.machine import stop_keeping_large_blocks
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.checks import explain_bad_start, model_errors, warn_of_bad_data
-from tracekit.models.compiling import compile_program, local_devices, preparing, runs_on_cpu
+from tracekit.models.compiling import compile_for_few_runs, local_devices, preparing, runs_on_cpu
 from tracekit.models.fingerprint import digest, model_fingerprint
 from tracekit.models.frontends import load_model, own_precision
 from tracekit.models.interface import Call, PyTree
 from tracekit.models.jax_private import with_this_cache
 from tracekit.models.variables import nbytes
+from tracekit.samplers.adaptation.descent import MAX_GRADIENTS
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
 from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.contents import build_schema
@@ -57,6 +58,10 @@ from tracekit.schema import Schema
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB
 _LEARNING_COPIES = 3.5
+_GRADIENTS_TO_START = 4 * MAX_GRADIENTS
+"""That is for four chains, however many there are, as a chain must not depend on their number."""
+_MAX_KEPT_STARTS = 4 * MIB
+"""Each batch is started once to check it. Up to this size, those states are kept for the run."""
 
 
 class JaxSamplerFactory(SamplerFactory):
@@ -92,6 +97,7 @@ class JaxSampler:
         self._may_regroup = request.settings.group_size is None
         self._lock = threading.Lock()
         self._start: jax.stages.Compiled | None = None
+        self._kept_starts: dict[range, State] = {}
 
     def describe(self) -> dict[str, object]:
         return self._kernel.describe() | describe_environment(self._model, self._devices[0])
@@ -150,17 +156,19 @@ class JaxSampler:
 
     def start(self, chains: range) -> State:
         programs = self._programs
+        if (state := self._kept_starts.pop(chains, None)) is not None:
+            return state
         with model_errors("Preparing the model", self._request.model), self._compiled[0].active():
             if programs.start is None:
                 with self._lock:
                     state = programs.start_eagerly(chains.start)
             else:
                 with self._lock:  # It is compiled on first use, which a resumed run may not reach.
-                    self._start = self._start or compile_program(
-                        programs.start.lower(), runs_once=True
-                    )
+                    self._start = self._start or self._compile_start(programs.start)
                 state = self._start(*programs.start_inputs(chains.start), programs.data)
             self._check_start(state, chains)
+        if len(self.settings.batches) * programs.state_bytes <= _MAX_KEPT_STARTS:
+            self._kept_starts[chains] = state
         return state
 
     def advance(
@@ -215,6 +223,10 @@ class JaxSampler:
     def _compile_for(self, devices: Sequence[jax.Device]) -> list[CompiledPrograms]:
         return [CompiledPrograms(self._programs, self._traced, self._names, d) for d in devices]
 
+    def _compile_start(self, start: jax.stages.Traced) -> jax.stages.Compiled:
+        with self._arithmetic.active(), jax.default_device(self._devices[0]):
+            return compile_for_few_runs(start, _GRADIENTS_TO_START)
+
     def _compile_if_it_fits(self, size: BlockSize, with_start: bool) -> int:
         """Compile for the first device. Return how many chains it has room to compute at once."""
         programs, device = self._programs, self._devices[0]
@@ -223,7 +235,7 @@ class JaxSampler:
             with ThreadPoolExecutor(1, "tracekit-compile") as beside:  # on a core that is idle
                 starting = None
                 if with_start and programs.start and not self._start:
-                    task = partial(compile_program, programs.start.lower(), runs_once=True)
+                    task = partial(self._compile_start, programs.start)
                     starting = beside.submit(with_this_cache(task))
                 self._compiled = self._compile_for([device])
                 self._start = starting.result() if starting else self._start

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tracekit.models.arithmetic import full_precision
 from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.adaptation.descent import Point
 from tracekit.samplers.control_flow import choose
@@ -336,4 +337,4 @@ def _energy(leaf: Leaf) -> jax.Array:
 
 def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
     """Multiply at full precision. A GPU would round to ten bits when chains are vectorized."""
-    return jnp.dot(left, right, precision=lax.Precision.HIGHEST)
+    return jnp.dot(left, right, precision=full_precision())

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, warn
 from tracekit.format.learnt import Learnt
-from tracekit.models.compiling import compile_program
+from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.interface import Call, HostValues, Model, PyTree, Shape, Start
 from tracekit.samplers.control_flow import choose
 from tracekit.samplers.settings import Settings, WarmChain, WarmStart
@@ -134,8 +134,8 @@ class WarmMatch:
         position = {
             name: np.asarray(at, jnp.result_type(float)) for name, at in first.position.items()
         }
-        lowered = jax.jit(lambda at: model.log_density(at, model.call)).lower(position)
-        density = float(compile_program(lowered, runs_once=True)(position))
+        traced = jax.jit(lambda at: model.log_density(at, model.call)).trace(position)
+        density = float(compile_for_few_runs(traced)(position))
         return abs(density + first.potential) <= _SAME_DENSITY * (abs(density) + model.dimension)
 
     def initial_values(self, chain: int, settings: Settings) -> HostValues:

@@ -1,7 +1,11 @@
 """Updating the directions of a batch's metrics between two blocks of warmup."""
 
+import functools
+import threading
+
 import jax
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from tracekit.samplers.adaptation.low_rank import LowRank, estimate_low_rank, revise_low_rank
 from tracekit.samplers.adaptation.metric import Metric
@@ -10,6 +14,9 @@ from tracekit.samplers.adaptation.warmup import AdaptationState, RecentDraws, la
 _MIN_GAP = 10
 _GAP_GROWTH = 0.25
 """The gap to the next update is this share of the iterations so far."""
+
+_thread_pools = functools.cache(ThreadpoolController)  # Finding the libraries is slow.
+_LIMITING_THREADS = threading.Lock()  # The limit is the whole process's, and must be put back.
 
 
 def direction_updates(warmup: int) -> list[int]:
@@ -37,7 +44,9 @@ def update_directions(
         scale, directions, stretches = (part[group.start].astype(float) for part in metric)
         previous = LowRank(scale, directions[stretches != 1], stretches[stretches != 1])
         samples, rank = _latest_draws(recent, group, done), len(stretches)
-        new = estimate(samples, diagonal[group.start].astype(float), previous, rank)
+        # After each of these small products, BLAS's threads would spin on the chains' cores.
+        with _LIMITING_THREADS, _thread_pools().limit(limits=1, user_api="blas"):
+            new = estimate(samples, diagonal[group.start].astype(float), previous, rank)
         unused = rank - len(new.stretches)
         directions = np.pad(new.directions, ((0, unused), (0, 0)))
         stretches = np.pad(new.stretches, (0, unused), constant_values=1)

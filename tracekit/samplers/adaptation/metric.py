@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tracekit.models.arithmetic import full_precision
 from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.states import stored_as
 
@@ -90,4 +91,4 @@ def estimate_scale(squares: Array, previous: Array) -> Array:
 
 def _product(left: Array, right: Array) -> Array:
     """Multiply at full precision. With a GPU's ten bits, the map would not invert."""
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+    return jnp.matmul(left, right, precision=full_precision())
