@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import s3_server
+import tracekit
 from support import ROOT, SINKS
 
 collect_ignore = ["libraries"]  # `make test-libraries` runs these.
@@ -109,3 +110,26 @@ def relay(s3_port, monkeypatch):
     monkeypatch.setattr("tracekit_tensorstore.kvstore.RETRIES", quick)
     with s3_server.relay(s3_port) as server:
         yield server
+
+
+@pytest.fixture
+def check_only(tmp_path, monkeypatch, caplog):
+    """Call `sample` up to its checks of the data, and assert that none of those was skipped."""
+
+    class Passed(BaseException):
+        pass
+
+    def stop(*_, **__):
+        raise Passed
+
+    def check_only(model, *args, **options):
+        with monkeypatch.context() as patch, caplog.at_level("DEBUG", "tracekit.models.checks"):
+            patch.setattr("tracekit.samplers.jax_sampler.build_schema", stop)
+            with pytest.raises(Passed):
+                tracekit.sample(
+                    model, tmp_path / "checked.zarr", args, warmup=0, progress=False, **options
+                )
+        skipped = [record for record in caplog.records if "Checking" in record.getMessage()]
+        assert not skipped, caplog.text
+
+    return check_only

@@ -83,6 +83,9 @@ class FakeSampler:
             variables=[tracekit.Variable("x", (self.fake.size,)), *stats],
         )
 
+    def exact_supports(self):
+        return {}
+
     def max_tree_depth(self):
         return MAX_TREE_DEPTH
 
@@ -118,6 +121,9 @@ class FakeSampler:
                 kept.append((position + means, lp, np.full(len(chains), diverged)))
         block = FakeBlock(limits.first + count, count, kept, np.full(len(chains), divergences))
         return {**state, "iteration": state["iteration"] + count, "position": position}, block
+
+    def measure_rounding(self, state):
+        return 0.0
 
     def state_to_arrays(self, state):
         return state

@@ -140,6 +140,7 @@ def test_the_stored_keys_of_a_run_do_not_change(target):
         "adaptation": "stan",
         "chain_method": "parallel",
         "precision": "float64",
+        "precision_reason": "default",
         "log_likelihood": False,
         "max_rank": 64,
         "reparameterize": "auto",
@@ -160,6 +161,7 @@ def test_the_stored_keys_of_a_run_do_not_change(target):
         "divergences": [0, 0],
         "saturated": [0, 0],
         "step_size": [0.5, 0.5],
+        "rounding": [0, 0],
         "reason": "converged",
         "time": manifest.progress["time"],
     }

@@ -25,7 +25,7 @@ PRIVATE_MODULES = {
     "numpyro_private.py": ("numpyro.infer.util", "numpyro.infer.hmc_util"),
     "pymc_private.py": (
         *("pymc.backends.arviz", "pymc.backends.base", "pymc.initial_point", "pymc.logprob"),
-        *("pymc.sampling", "pymc.util"),
+        *("pymc.data", "pymc.sampling", "pymc.util"),
     ),
     "xarray_private.py": ("xarray.core",),
 }
@@ -61,7 +61,10 @@ def test_no_other_file_uses_a_private_name_that_tracekit_did_not_define():
                     defined.add(node.attr)
                 else:
                     used[node.attr] = path.name
-    assert {file for name, file in used.items() if name not in defined} == {"numpyro_private.py"}
+    assert {file for name, file in used.items() if name not in defined} == {
+        "jax_private.py",
+        "numpyro_private.py",
+    }
 
 
 @pytest.mark.parametrize(
@@ -73,7 +76,7 @@ def test_every_name_that_a_file_takes_from_its_library_exists(module):
         pytest.importorskip("pymc")
     loaded = importlib.import_module(f"tracekit.{module}")
     source = inspect.getsource(loaded)
-    for owner, name in re.findall(r"\b(config|checkify|indexing|util)\.(\w+)", source):
+    for owner, name in re.findall(r"\b(config|indexing|util)\.(\w+)", source):
         if owner in vars(loaded):
             assert hasattr(vars(loaded)[owner], name), f"{owner}.{name} has moved: update {module}"
 
@@ -135,6 +138,14 @@ def test_numpyro_private_knows_the_names_in_an_enumerated_scan():
     assert any(name.startswith(TIME_PREFIX) for name in axes)
 
 
+def test_numpyro_private_tells_a_distribution_whose_validation_was_turned_off():
+    from tracekit.models.numpyro_private import has_validation_off
+
+    with numpyro.validation_enabled(False):
+        assert not has_validation_off(dist.Poisson(1.0))
+    assert has_validation_off(dist.Poisson(1.0, validate_args=False))
+
+
 def test_numpyro_private_reads_a_mask():
     from tracekit.models.numpyro_private import mask_of
 
@@ -148,17 +159,34 @@ def test_jax_private_finds_the_results_that_depend_on_an_argument():
     assert names_that_depend(lambda x: {"a": [1.0, x + 1], "b": [jnp.ones(2)]}, 1.0) == {"a"}
 
 
-def test_jax_private_finds_an_index_that_is_out_of_bounds():
-    from tracekit.models.jax_private import first_bad_index
+def test_jax_private_names_the_functions_that_traced_an_operation():
+    from tracekit.models.jax_private import calling_functions
 
-    def look_up(index):
-        jnp.arange(3)[index]
+    def double(x):
+        return 2 * x
 
-    def fault_at(index):
-        return first_bad_index(look_up, [np.array([index])], lambda lowered: lowered.compile())
+    (equation,) = jax.make_jaxpr(double)(1.0).eqns
+    assert double.__code__ in calling_functions(equation)
 
-    assert fault_at(2) is None
-    assert "index 3 is out of bounds for axis 0 with size 3" in fault_at(3)
+
+def test_jax_private_makes_jax_forget_an_array_that_it_has_rounded():
+    from tracekit.models.jax_private import forget_converted_arrays
+
+    dates = np.array([2459000.3])
+    in_float32 = jax.make_jaxpr(lambda x: x + dates)(0.0)
+    forget_converted_arrays()
+    with jax.enable_x64(True):
+        assert jax.jit(lambda x: x + dates)(0.0).item() == 2459000.3
+    assert in_float32.consts[0].dtype == "float32"
+
+
+def test_jax_private_counts_the_values_that_a_scan_computes():
+    from tracekit.models.jax_private import values_computed
+
+    def repeat(x):
+        return jax.lax.scan(lambda carry, _: (jnp.sin(carry), None), x, length=50)[0]
+
+    assert values_computed(jax.make_jaxpr(repeat)(np.ones(100)).jaxpr) == 5000
 
 
 def test_jax_private_cuts_a_program_where_its_key_begins_to_matter():

@@ -2,6 +2,7 @@ import functools
 import inspect
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -25,6 +26,11 @@ def finished(target, unbroken):
     return target
 
 
+def as_jax_array(values):
+    with jax.enable_x64(True):
+        return jnp.asarray(values)
+
+
 def edited(old, new):
     source = inspect.getsource(model)
     assert old in source
@@ -37,7 +43,7 @@ def edited(old, new):
     [
         ({"chains": 3}, "chains was 2 and is now 3"),
         ({"seed": 1, "warmup": 9, "thin": 2}, "warmup was 55.*seed was 0.*thin was 1"),
-        ({"precision": "float64"}, "run: precision was float32 and is now float64. Nothing"),
+        ({"precision": "float32"}, "run: precision was float64 and is now float32. Nothing"),
         ({"chain_method": "vectorized"}, "chain_method was sequential"),
         ({"adaptation": "stan"}, "adaptation was fisher and is now stan"),
         ({"target_accept": 0.9}, "target_accept was 0.8 and is now 0.9"),
@@ -45,7 +51,7 @@ def edited(old, new):
         ({"initial_values": {"mu": 1.0}}, "initial_values differs"),
         ({"y": Y + np.array([0, 1e-6, 0])}, "the data in 'y' differ"),
         ({"y": Y[:2]}, r"'level' was continuous of shape \(3,\)"),
-        ({"var_names": ["mu", "level"]}, r"'double' in posterior was float32 .* is now absent"),
+        ({"var_names": ["mu", "level"]}, r"'double' in posterior was float64 .* is now absent"),
         ({"coords": {"town": ["a", "b", "c"]}}, "'town' in posterior was unlabelled"),
         (edited("scale=5.0", "scale=5.01"), "run: the density of 'mu' differs"),
         (edited("2 * level", "3 * level"), "run: the value of 'double' differs"),
@@ -66,7 +72,7 @@ def test_a_different_run_is_refused_by_name_and_no_byte_changes(finished, change
     [
         edited("    mu =", "    # the grand mean\n    mu ="),
         {"attrs": {"job": 2}, "chain_method": "sequential"},
-        {"model": functools.partial(model, scale=5), "y": jnp.asarray(Y)},
+        {"model": functools.partial(model, scale=5), "y": as_jax_array(Y)},
     ],
     ids=["a comment", "an attribute, and one thread", "a partial and a JAX array"],
 )

@@ -75,9 +75,9 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
         *("target_accept", "max_tree_depth", "step_size", "adapt_step_size", "adapt_mass_matrix"),
         *("dense_mass", "device", "processor", "versions", "runner_version"),
         *("max_rank", "reparameterize", "reparameterized"),
-        *("reproducible", "matmul_precision", "superchains"),
+        *("reproducible", "matmul_precision", "superchains", "precision_reason"),
     }
-    counters = {"warmup", "draws", "divergences", "saturated", "step_size"}
+    counters = {"warmup", "draws", "divergences", "saturated", "step_size", "rounding"}
     assert set(manifest.progress) == {*counters, "time", "reason"}
     assert set(manifest.fingerprint) == {"settings", "sites", "data", "labels"}
     assert manifest.fingerprint["sites"]["level"] == "continuous of shape (3,)"

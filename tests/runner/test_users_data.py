@@ -1,4 +1,4 @@
-"""The model sees the user's arrays as they are, and indexes past the end are reported."""
+"""The model sees the user's arrays as they are, in either precision."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ NOISE = np.random.default_rng(0).normal(size=40)
 REVENUE = (5e9 + 1e8 * NOISE).astype("int64")
 TIMES = 1.7e9 + 3.0 * np.arange(40)
 LEVELS = 0.05 * (TIMES - TIMES[0]) + 0.1 * NOISE
-LONG = {"warmup": 200, "draws": 200}
+LONG = {"warmup": 200, "draws": 200, "precision": "float32"}
 
 
 def billions(revenue):
@@ -93,6 +93,8 @@ def test_the_models_own_arithmetic_is_numpys(target, case):
         numpyro.deterministic("y", numpyro.sample("one", dist.Normal()) * arithmetic(x))
 
     trace = store_arrays(target, {"one": np.ones((1, 1), "float32")})
+    in_float32 = trace.with_model(model, (data,)).posterior["y"]
+    np.testing.assert_allclose(in_float32[0, 0], arithmetic(data), rtol=1e-5)
     tracekit.posterior_predictive(trace, model, (data,), var_names="y")
     np.testing.assert_allclose(trace.posterior_predictive["y"][0, 0], arithmetic(data), rtol=1e-5)
 
@@ -124,47 +126,12 @@ def test_arrays_stay_out_of_the_program_where_that_changes_nothing(sample, model
     assert passed[-1]
 
 
-def test_integers_that_the_model_itself_lets_wrap_are_reported(target):
+def test_in_float32_integers_that_the_model_itself_lets_wrap_are_refused(target):
     def unscaled(revenue):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal()), 1e9), obs=revenue)
 
-    with pytest.raises(tracekit.TracekitWarning, match=r"do not fit int32.*precision='float64'"):
-        tracekit.sample(unscaled, target, (REVENUE,))
-
-
-def grouped(group, y=None, lookup=lambda effect, group: effect[group]):
-    effect = numpyro.sample("effect", dist.Normal().expand([3]))
-    numpyro.sample("y", dist.Normal(lookup(effect, group)), obs=y)
-
-
-def in_a_loop(effect, group):
-    return jax.lax.map(lambda one: jnp.asarray(effect)[one], group)
-
-
-@pytest.mark.parametrize(
-    ("group", "more", "index"),
-    [
-        ([1, 2, 3], (), 3),
-        ([0, 1, -5], (), -5),
-        ([0, 7, 1], (in_a_loop,), 7),
-        ([0, 1, 4], (lambda effect, group: jax.ops.segment_sum(effect, group, 3),), 4),
-    ],
-)
-def test_an_index_past_the_end_is_named_before_warmup(target, group, more, index):
-    with pytest.raises(tracekit.TracekitWarning, match=f"index {index} is out of .* size 3"):
-        tracekit.sample(grouped, target, (np.array(group), np.zeros(3), *more))
-    assert not target.exists()
-
-
-@pytest.mark.slow
-@pytest.mark.both
-def test_an_index_past_the_end_is_named_in_every_analysis(target):
-    effects = np.random.default_rng(0).normal(size=(2, 1000, 3)).astype("float32") / 10
-    trace = store_arrays(target, {"effect": effects})
-    for analysis in (tracekit.posterior_predictive, tracekit.log_likelihood, tracekit.loo):
-        with pytest.warns(tracekit.TracekitWarning, match="index 3 is out of .* size 3"):
-            analysis(trace, grouped, (np.array([0, 3]), np.zeros(2)))
-    tracekit.posterior_predictive(trace, grouped, (np.array([-3, -1, 2]),))
+    with pytest.raises(tracekit.ModelError, match=r"do not fit int32.*precision='float64'"):
+        tracekit.sample(unscaled, target, (REVENUE,), precision="float32")
 
 
 def test_a_samplers_own_indexing_is_not_taken_for_the_models(target):

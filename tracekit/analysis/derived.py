@@ -174,8 +174,14 @@ def prior_predictive(
     draws, seed = whole_number("draws", draws, 1, 2**31), whole_number("seed", seed, 0, 2**64 - 1)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
     store = view_of(trace := as_trace(trace)).source.stores[0]
-    with adding_to(store) as addition, call.replaying(Trace(addition.source), draws) as replay:
-        program = replay.predictive(names, budget.total, seed)
+
+    def compile_program(replay: "Replay") -> "ReplayProgram":
+        return replay.predictive(names, budget.total, seed)
+
+    with (
+        adding_to(store) as addition,
+        call.replaying(Trace(addition.source), compile_program, draws) as program,
+    ):
         outline = program.outline()
         first_group = outline.variables[0].group  # A schema must have a "posterior".
         variables = [
@@ -215,10 +221,8 @@ def _add_to(
 ) -> Manifest:
     """Run a program at every draw of a store's latest commit, and add its results as a group."""
 
-    @contextlib.contextmanager
-    def open_program() -> Iterator["ReplayProgram"]:
-        with call.replaying(latest) as replay:
-            yield compile_program(replay)
+    def open_program() -> contextlib.AbstractContextManager["ReplayProgram"]:
+        return call.replaying(latest, compile_program)
 
     def describe(_: TaskContext) -> "GroupOutline":
         with open_in_task() as program:

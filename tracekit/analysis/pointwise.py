@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Observations(NamedTuple):
     name: str
     shape: Shape
     dims: tuple[str, ...]
-    coords: Mapping[str, object]
+    coords: Mapping[str, Any]
     chunk: Shape
     """The shape of the smallest region that is worth reading."""
 
@@ -72,11 +72,30 @@ class LogLikelihood:
                 shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
                 tails = [RatioTails(share.stop - share.start, tail) for share in shares]
                 for strip in self.strips(region):
+                    self._require_finite(strip, region)
                     list(pool.map(RatioTails.add, tails, [strip[:, share] for share in shares]))
                     advance(strip.size * FLOAT64_BYTES)
                 results = np.hstack(list(pool.map(RatioTails.finish, tails)))
                 del tails  # before the next part's are allocated
                 yield region, results.reshape(-1, *region_shape(region))
+
+    def _require_finite(self, strip: np.ndarray, region: Region) -> None:
+        """Raise for the first observation whose log likelihood is not finite in a strip."""
+        if (is_finite := np.isfinite(strip)).all():
+            return
+        column = int(is_finite.all(axis=0).argmin())
+        value, own = strip[is_finite[:, column].argmin(), column], self.observations
+        within = np.unravel_index(column, region_shape(region))
+        places = (axis.start + int(at) for axis, at in zip(region, within, strict=True))
+        labels = [
+            str(list(labels)[place] if (labels := own.coords.get(dim)) is not None else place)
+            for dim, place in zip(own.dims, places, strict=True)
+        ]
+        name = f"{own.name}[{', '.join(labels)}]" if labels else own.name
+        raise InputError(
+            f"The log likelihood of {name!r} is {value} at one draw or more, so LOO has no value. "
+            "Check that observation and its predictors, or mask it."
+        )
 
     def _plan(self, tail: int) -> tuple[int, int]:
         """Return how many threads to use, and how many observations to take in one pass."""
@@ -96,8 +115,8 @@ def open_log_likelihood(
     if call is None:
         yield _from_trace(trace, var_name, budget)
     else:
-        with call.replaying(trace) as replay:
-            yield _from_model(replay, var_name, budget)
+        with call.replaying(trace, lambda replay: _from_model(replay, var_name, budget)) as found:
+            yield found
 
 
 def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikelihood:

@@ -3,6 +3,7 @@
 Every key is spelled out here, so that renaming a field elsewhere cannot change the format.
 """
 
+import enum
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +17,33 @@ PROBES_ENTRY = 0
 FIRST_BATCH_ENTRY = 1
 """The entry that holds the state of the first batch of chains. The other batches follow it."""
 
+MAX_ROUNDING = 0.25
+"""With more noise than this in its log density, NUTS cannot reach its target acceptance rate."""
+
 UNSTORED_DIMS = "unstored_dims"
 """The key in `Manifest.run` for what `unstored_dims` returns."""
+
+
+class PrecisionReason(enum.StrEnum):
+    """Why a run has its precision."""
+
+    DEFAULT = "default"
+    GIVEN = "given"
+    MODEL = "model"
+    """The model runs only in float32."""
+    WARM_START = "warm_start"
+
+
+def precision_of(manifest: Manifest) -> str:
+    """Return the precision of a trace's run or, if it records none, that of its draws."""
+    dtypes = {a.dtype for a in manifest.sampled_arrays() if a.group == "posterior"}
+    is_narrow = "float32" in dtypes and "float64" not in dtypes
+    return str(manifest.run.get("precision") or ("float32" if is_narrow else "float64"))
+
+
+def precision_reason(record: Mapping[str, Any]) -> PrecisionReason:
+    """Return why a stored run has its precision. The first two releases took JAX's setting."""
+    return PrecisionReason(record.get("precision_reason", PrecisionReason.GIVEN))
 
 
 class ChainProgress(NamedTuple):
@@ -30,6 +56,8 @@ class ChainProgress(NamedTuple):
     saturated: int = 0
     """The transitions after warmup that reached the maximum tree depth."""
     step_size: float | None = None
+    rounding: float | None = None
+    """How far rounding moved the log density where warmup ended. None until that is measured."""
 
     @property
     def has_started(self) -> bool:
@@ -45,6 +73,7 @@ def encode_progress(chains: Sequence[ChainProgress]) -> dict[str, object]:
         "divergences": [chain.divergences for chain in chains],
         "saturated": [chain.saturated for chain in chains],
         "step_size": [chain.step_size for chain in chains],
+        "rounding": [chain.rounding for chain in chains],
     }
 
 
@@ -60,6 +89,7 @@ def decode_progress(manifest: Manifest) -> list[ChainProgress]:
             divergences=stored["divergences"][chain],
             saturated=stored["saturated"][chain],
             step_size=stored["step_size"][chain],
+            rounding=stored["rounding"][chain] if "rounding" in stored else None,
         )
         for chain in chains
     ]

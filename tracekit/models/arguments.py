@@ -3,19 +3,24 @@
 Arrays that are compiled in are copied, and slow compilation down. But a model that calls NumPy on
 its data, or takes a shape from their values, can run no other way.
 
-An input is also narrowed to 32 bits, and the model's NumPy arithmetic on it becomes JAX's. Large
-integers then wrap, and timestamps lose their differences. `passing_changes_nothing` detects that.
+The model's NumPy arithmetic on an input becomes JAX's, which may have other dtypes. In float32,
+large integers then wrap, and timestamps lose their differences. `passing_changes_nothing` detects
+that.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+from tracekit.models.checks import may_fail
 from tracekit.models.interface import Call, Model, PyTree, fixed_key
 from tracekit.models.jax_private import SplitProgram
+
+T = TypeVar("T")
 
 Data = Sequence[np.ndarray | jax.Array]
 """The arrays that are passed to a program."""
@@ -34,31 +39,38 @@ class Arguments:
     def arrays(self) -> Data:
         """Return the arrays that are passed."""
         found: list[np.ndarray] = []
-        self._replace(found.append)
+        replace_leaves(
+            self.call, lambda leaf: found.append(leaf) if self._is_passed(leaf) else None
+        )
         return found
 
     def with_arrays(self, arrays: Data) -> Call:
         """Return the call with other arrays, such as tracers, in place of those that are passed."""
         remaining = iter(arrays)
-        return self._replace(lambda _: next(remaining))
-
-    def _replace(self, change: Callable[[np.ndarray], object]) -> Call:
-        # jax.tree would sort each dict, and a model may depend on the order of its items.
-        def visit(node: PyTree) -> PyTree:
-            if type(node) is dict:
-                return {key: visit(value) for key, value in node.items()}
-            if type(node) in (list, tuple):
-                return type(node)(map(visit, node))
-            if isinstance(node, tuple) and hasattr(node, "_make"):
-                return node._make(map(visit, node))
-            return change(node) if self._is_passed(node) else node
-
-        return Call(visit(tuple(self.call.args)), visit(dict(self.call.kwargs)))
+        return replace_leaves(
+            self.call, lambda leaf: next(remaining) if self._is_passed(leaf) else leaf
+        )
 
     def _is_passed(self, node: PyTree) -> bool:
         if type(node) not in (np.ndarray, np.memmap) and not isinstance(node, jax.Array):
             return False
         return isinstance(node.dtype, np.dtype) and node.dtype.kind in self.kinds and node.ndim > 0
+
+
+def replace_leaves(call: Call, change: Callable[[PyTree], object]) -> Call:
+    """Return a call with each value changed, also inside dicts, lists and tuples."""
+
+    # jax.tree would sort each dict, and a model may depend on the order of its items.
+    def visit(node: PyTree) -> PyTree:
+        if type(node) is dict:
+            return {key: visit(value) for key, value in node.items()}
+        if type(node) in (list, tuple):
+            return type(node)(map(visit, node))
+        if isinstance(node, tuple) and hasattr(node, "_make"):
+            return node._make(map(visit, node))
+        return change(node)
+
+    return Call(visit(tuple(call.args)), visit(dict(call.kwargs)))
 
 
 def ways_to_pass(call: Call) -> Iterator[Arguments]:
@@ -69,6 +81,16 @@ def ways_to_pass(call: Call) -> Iterator[Arguments]:
         if (count := len(arguments.arrays())) != previous:
             yield arguments
         previous = count
+
+
+def with_most_passed(model: Model, attempt: Callable[[Arguments], T]) -> T:
+    """Return the first attempt that works, passing as many arrays as the model takes unchanged."""
+    *others, last = ways_to_pass(model.call)
+    for arguments in others:
+        with may_fail("Passing the model's arrays"):
+            if passing_changes_nothing(model, arguments):
+                return attempt(arguments)
+    return attempt(last)
 
 
 def passing_changes_nothing(model: Model, arguments: Arguments) -> bool:

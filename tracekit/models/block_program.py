@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.models.arguments import Arguments, Data, passing_changes_nothing, ways_to_pass
-from tracekit.models.checks import may_fail, model_errors
+from tracekit.models.arguments import Arguments, Data, with_most_passed
+from tracekit.models.checks import model_errors
 from tracekit.models.compiling import compile_program, memory_of, runs_on_cpu
 from tracekit.models.interface import (
     Call,
@@ -49,13 +49,7 @@ class BlockProgram:
     ) -> None:
         self._compute, self._one_draw = compute, jax.eval_shape(lambda same: same, one_draw)
         self._key = seeded_key(seed_words(seed))
-        *others, last = ways_to_pass(model.call)
-        for arguments in others:
-            with may_fail("Passing the model's arrays"):
-                if passing_changes_nothing(model, arguments):
-                    self._trace(arguments)
-                    return
-        self._trace(last)
+        with_most_passed(model, self._trace)
 
     @property
     def random_names(self) -> list[str]:

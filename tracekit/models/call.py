@@ -6,13 +6,15 @@ Importing this file imports no JAX.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tracekit.executors.remote import pack, unpack
 from tracekit.read.trace import Trace
 
 if TYPE_CHECKING:
     from tracekit.models.replay import Replay
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +31,13 @@ class ModelCall:
     matmul_precision: str | None = None
     """On a worker, the precision of matrix products where the analysis was called."""
 
-    def replaying(self, trace: Trace, prior_draws: int = 0) -> AbstractContextManager["Replay"]:
-        """Return the context in which the model can be run at a trace's draws, or its prior's."""
+    def replaying(
+        self, trace: Trace, build: Callable[["Replay"], T], prior_draws: int = 0
+    ) -> AbstractContextManager[T]:
+        """Return a context with what `build` makes of the model at a trace's draws, or at none."""
         from tracekit.models.replay import replaying
 
-        return replaying(trace, self, prior_draws)
+        return replaying(trace, self, build, prior_draws)
 
     def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
         from tracekit.models.arithmetic import Arithmetic

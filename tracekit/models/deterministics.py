@@ -16,7 +16,7 @@ from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
 from tracekit.models.compiling import preparing
 from tracekit.models.fit import differences_in_model, differences_in_sites
-from tracekit.models.replay import Replay, arithmetic_of
+from tracekit.models.replay import Replay, fitted_arithmetic
 from tracekit.models.variables import nbytes
 from tracekit.read.trace import Trace, view_of
 from tracekit.read.views.computing import Block, Output, with_formula
@@ -46,7 +46,7 @@ class Deterministics:
     """A `Formula` that runs the model. A copy that was pickled traces it again on first use."""
 
     def __init__(self, trace: Trace, call: ModelCall, *, check_fit: bool) -> None:
-        self._arithmetic = arithmetic_of(trace, call)
+        self._arithmetic = fitted_arithmetic(trace, call)
         precision = self._arithmetic.matmul_precision
         self._trace, self._call = trace, dataclasses.replace(call, matmul_precision=precision)
         self._lock = threading.Lock()

@@ -3,12 +3,14 @@
 Importing this file imports no JAX. A new front end gets a branch in `load_model`.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tracekit.errors import InputError
+from tracekit.models.checks import CHECK_THE_MODEL
 
 if TYPE_CHECKING:
     from tracekit.models.interface import Call, Model
@@ -43,6 +45,16 @@ def is_pymc(model: object) -> bool:
     return core is not None and isinstance(model, getattr(core, "BaseModel", core.Model))
 
 
+def advice_on_failure(model: object) -> str:
+    """Return what to tell a user whose model raised an error while it was prepared for sampling."""
+    if is_pymc(model):
+        return (
+            "If JAX cannot run this model, use PyMC's own samplers: "
+            "pm.sample(trace=tracekit.pymc_backend(target))."
+        )
+    return CHECK_THE_MODEL
+
+
 def load_model(
     model: object, call: "Call", *, sampled: bool, init_strategy: object = None
 ) -> "Model":
@@ -56,13 +68,16 @@ def load_model(
         from tracekit.models.pymc import PyMCModel
 
         return PyMCModel(model, call, sampled=sampled)
+    from tracekit.models.labelled_arguments import with_arrays_if_needed
+
     if isinstance(model, LogDensity):
         from tracekit.models.logdensity import LogDensityModel
 
-        return LogDensityModel(model, call)
+        return with_arrays_if_needed(functools.partial(LogDensityModel, model), call)
     from tracekit.models.numpyro import load_numpyro
 
-    return load_numpyro(model, call, sampled=sampled, init_strategy=init_strategy)
+    load = functools.partial(load_numpyro, model, sampled=sampled, init_strategy=init_strategy)
+    return with_arrays_if_needed(load, call)
 
 
 def own_precision(model: object) -> str | None:

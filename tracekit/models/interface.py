@@ -10,9 +10,9 @@ Every method that takes a `Call` can be traced by JAX, with the call's arrays as
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,12 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, ModelError
+from tracekit.format.migrate import Support
 from tracekit.models.priors import Place
 from tracekit.validation import describe, suggestion
+
+if TYPE_CHECKING:
+    from tracekit.models.arguments import Arguments
 
 PyTree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
@@ -33,6 +37,8 @@ Kind: TypeAlias = Literal[
 ]
 
 MAX_START_ATTEMPTS = 100  # as in NumPyro
+INVALID_PREFIX = "\0invalid "
+_CHECK_JITTER = 0.1
 
 
 class Call(NamedTuple):
@@ -72,6 +78,23 @@ class Predictor(NamedTuple):
     """Takes the latent values, the call and a random key."""
     simulate: Callable[[HostValues, np.random.SeedSequence], HostValues] | None = None
     """If given, it draws the predictions with NumPy from the parameters that `compute` returns."""
+    terms: Callable[[Values, Call, jax.Array], Mapping[str, PyTree]] | None = None
+    """What the checks of the data examine in place of `compute`, by site. It draws nothing."""
+
+
+def invalid_key(site: str) -> str:
+    """Return the name under which `Predictor.compute` may give a site's `first_invalid_row`."""
+    return INVALID_PREFIX + site
+
+
+def first_invalid_row(faults: Iterable[jax.Array]) -> jax.Array:
+    """Return the first row at fault in the first of these arrays that has one, or else -1."""
+    row = jnp.asarray(-1)
+    for is_invalid in map(jnp.atleast_1d, faults):
+        if is_invalid.size:
+            rows = is_invalid.reshape(len(is_invalid), -1).any(1)
+            row = jnp.where((row < 0) & rows.any(), rows.argmax(), row)
+    return row
 
 
 @dataclass(frozen=True)
@@ -136,9 +159,17 @@ class Model(abc.ABC):
     ) -> Values:
         """Return the terms of the log density by name: all, or those of some observed sites."""
 
+    def elementwise_terms(self, values: Values, call: Call) -> Values:
+        """Like `log_density_terms`, with no term summed."""
+        return self.log_density_terms(values, call)
+
     def log_density(self, position: Values, call: Call) -> jax.Array:
         """Return the log density that the sampler targets, with the Jacobian of any transform."""
         return sum(map(jnp.sum, self.log_density_terms(position, call).values()), jnp.zeros(()))
+
+    def exact_supports(self) -> dict[str, Support]:
+        """Return the supports of the sites whose exact density replaces one that was clipped."""
+        return {}
 
     # Learning the centring
 
@@ -240,20 +271,31 @@ class Model(abc.ABC):
         """Return the enumerated sites of which one value bears on several predicted values."""
         return []
 
-    # What `tracekit.models.checks` and `tracekit.models.arguments` examine
+    # What the checks of the data and of the start examine
 
-    def run_without_drawing(self, latents: Values, call: Call) -> None:
-        """Run the model's own operations once. Sites that `latents` lacks may take any value."""
-        self._evaluate(self._zero_position() | latents, call)
+    def observation_error(self, arguments: "Arguments", names: Sequence[str]) -> ModelError | None:
+        """Return the error for the first of these observed sites whose data are at fault."""
+        return None
+
+    def random_terms(self, latents: Values, call: Call, key: jax.Array) -> Values:
+        """Return the terms of the log density, with the sites that `latents` lacks at random."""
+        start = self.propose_start(key, self.start_hint({}, 0, 0), call)
+        flat, unravel = ravel_pytree(start)
+        jitter = jax.random.uniform(key, flat.shape, flat.dtype, maxval=_CHECK_JITTER)
+        return self.elementwise_terms(unravel(flat + jitter) | latents, call)
+
+    def has_own_random_numbers(self) -> bool:
+        """Return whether the model makes any from a fixed key. Each precision gives other ones."""
+        return False
 
     def intermediates(self, key: jax.Array, call: Call) -> PyTree:
         """Return all that a result could depend on, at a position that is drawn with `key`."""
         zeros = self._zero_position()
         return self._evaluate({n: jax.random.uniform(key, zeros[n].shape) for n in zeros}, call)
 
-    def invalid_sites(self, values: Values, call: Call) -> tuple[Values, Values]:
-        """Return, by site, whether its value is outside its support, and whether it has a NaN."""
-        return {name: ~jnp.isfinite(value).all() for name, value in values.items()}, {}
+    def outside_support(self, values: Values, call: Call) -> Values:
+        """Return, by site, which of its values are outside its support."""
+        return {name: ~jnp.isfinite(value) for name, value in values.items()}
 
     def _zero_position(self) -> Values:
         return {name: jnp.zeros(self.sites[name].shape) for name in self.names("continuous")}

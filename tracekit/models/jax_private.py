@@ -8,12 +8,12 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax._src import config
 from jax._src.literals import TypedNdArray
-from jax.experimental import checkify
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.extend.core import (  # type: ignore[attr-defined]
     ClosedJaxpr,
@@ -27,6 +27,8 @@ from jax.extend.core import (  # type: ignore[attr-defined]
 
 from tracekit.models.interface import PyTree
 
+__all__ = ["ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "jaxpr_as_fun", "jaxprs_in_params"]
+
 T = TypeVar("T")
 
 LIBRARY_KERNELS_OPTION = "xla_cpu_experimental_ynn_fusion_type"
@@ -39,10 +41,6 @@ CACHE_ENTRIES = "*-cache"
 """The pattern of the files in JAX's cache."""
 
 _COST_OF_AN_OPERATION = 16  # in numbers computed, however few it does compute
-
-# These functions of JAX work by writing past the end of an array. `tril_indices` uses `nonzero`.
-_DROP_ON_PURPOSE = ("nonzero", "_repeat")
-_INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 
 
 @contextlib.contextmanager
@@ -115,23 +113,16 @@ def values_computed(jaxpr: Jaxpr) -> int:
     return total
 
 
-def first_bad_index(
-    function: Callable[..., None],
-    inputs: Sequence[PyTree],
-    compile_lowered: Callable[[jax.stages.Lowered], jax.stages.Compiled],
-) -> str | None:
-    """Run a function, and return JAX's description of its first index that is out of bounds."""
-    names = _operation_names(jax.make_jaxpr(function)(*inputs).jaxpr.eqns)
-    if not any(name.startswith(_INDEXING) for name in names):
-        return None
-    checked = jax.jit(checkify.checkify(function, checkify.index_checks))
-    error, _ = compile_lowered(checked.lower(*inputs))(*inputs)
-    if (fault := error.get_exception()) is None:
-        return None
-    for frame in fault.traceback_info.frames:
-        if frame.function_name in _DROP_ON_PURPOSE and frame.file_name.startswith(jax.__path__[0]):
-            return None
-    return str(fault)
+def plain_program(traced: jax.stages.Traced) -> ClosedJaxpr:
+    """Return a traced program with each compound operation, such as `searchsorted`, spelt out."""
+    program: ClosedJaxpr = traced.lojax.jaxpr
+    return program
+
+
+def calling_functions(equation: JaxprEqn) -> list[CodeType]:
+    """Return the Python functions that were running when an operation was traced, inner first."""
+    traceback = equation.source_info.traceback
+    return list(traceback.raw_frames()[0]) if traceback else []
 
 
 class SplitProgram(NamedTuple):
@@ -154,7 +145,7 @@ class SplitProgram(NamedTuple):
         used = [*(var for equation in after for var in equation.invars), *jaxpr.outvars]
         return cls(
             program,
-            random_operations=list(_operation_names(after)),
+            random_operations=list(operation_names(after)),
             operands=[var for var in used if id(var) not in random],
             is_random=[id(var) in random for var in jaxpr.outvars],
         )
@@ -168,13 +159,19 @@ class SplitProgram(NamedTuple):
     def evaluate(self, places: Sequence[int], *inputs: PyTree) -> list[jax.Array]:
         """Return the operands at these places, running only the operations that they need."""
         wanted = [self.operands[place] for place in places]
-        needed, equations = set(map(id, wanted)), []
-        for equation in reversed(self.program.jaxpr.eqns):
-            if not needed.isdisjoint(map(id, equation.outvars)):
-                equations.append(equation)
-                needed.update(map(id, equation.invars))
-        part = self.program.jaxpr.replace(eqns=equations[::-1], outvars=wanted)
+        equations = needed_equations(self.program.jaxpr, wanted)
+        part = self.program.jaxpr.replace(eqns=equations, outvars=wanted)
         return list(jaxpr_as_fun(ClosedJaxpr(part, self.program.consts))(*inputs))
+
+
+def needed_equations(jaxpr: Jaxpr, results: Sequence[Var | Literal]) -> list[JaxprEqn]:
+    """Return, in order, the operations of a program on which some of its values depend."""
+    needed, equations = set(map(id, results)), []
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(map(id, equation.outvars)):
+            equations.append(equation)
+            needed.update(map(id, equation.invars))
+    return equations[::-1]
 
 
 def names_that_depend(function: Callable[[PyTree], Mapping[str, PyTree]], on: PyTree) -> set[str]:
@@ -195,9 +192,9 @@ def _depending_on(jaxpr: Jaxpr, inputs: Sequence[Var]) -> set[int]:
     return found
 
 
-def _operation_names(equations: Sequence[JaxprEqn]) -> Iterator[str]:
+def operation_names(equations: Sequence[JaxprEqn]) -> Iterator[str]:
     """Yield the names of some operations, and of those inside their loops and calls."""
     for equation in equations:
         yield equation.primitive.name
         for inner in jaxprs_in_params(equation.params):
-            yield from _operation_names(inner.eqns)
+            yield from operation_names(inner.eqns)

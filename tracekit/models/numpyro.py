@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from numpyro import handlers, validation_enabled
@@ -17,8 +16,9 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.primitives import Message
 
 from tracekit.errors import InputError, ModelError, warn
+from tracekit.format.migrate import Support
 from tracekit.models import numpyro_private
-from tracekit.models.arguments import numbers_in
+from tracekit.models.arguments import Arguments, numbers_in
 from tracekit.models.interface import (
     Call,
     HostValues,
@@ -32,18 +32,21 @@ from tracekit.models.interface import (
     initial_array,
     named_arguments,
 )
-from tracekit.models.jax_private import names_that_depend
+from tracekit.models.jax_private import SplitProgram, names_that_depend, operation_names
+from tracekit.models.numpyro_edges import AtPosition, at_values, exact_support
+from tracekit.models.numpyro_observations import observation_error, outside_support
+from tracekit.models.numpyro_predictions import Prediction
 from tracekit.models.numpyro_priors import PlaceSites, prior_of
 from tracekit.models.numpyro_private import ModelFunction, kernel_option
 from tracekit.models.numpyro_sites import (
     AllRows,
     DefaultKey,
-    NewGroups,
-    Unobserved,
     find_sites,
     is_improper,
     prototype_trace,
+    trace_at,
 )
+from tracekit.models.numpyro_widening import widened
 from tracekit.models.priors import Place
 from tracekit.validation import listing
 
@@ -132,7 +135,12 @@ class NumPyroModel(Model):
         function = handlers.substitute(self._function, rest)
         if self.names("enumerated"):
             function = handlers.seed(function, key)
-        return rest | numpyro_private.constrain(DefaultKey(function), call, free)
+        traced = handlers.trace(at_values(DefaultKey(function), free))
+        return rest | {
+            name: site["value"]
+            for name, site in traced.get_trace(*call.args, **call.kwargs).items()
+            if name in free or site["type"] == "deterministic"
+        }
 
     def log_density_terms(
         self, values: Values, call: Call, names: Sequence[str] | None = None
@@ -145,6 +153,16 @@ class NumPyroModel(Model):
 
     def log_density(self, position: Values, call: Call) -> jax.Array:
         return self._log_density_of(self._function, position, call)
+
+    def exact_supports(self) -> dict[str, Support]:
+        found: dict[str, Support | None] = {}
+
+        def inspect_sites(key: jax.Array) -> None:
+            trace = prototype_trace(self._function, key, init_to_uniform, self.call)
+            found.update({n: exact_support(trace[n]["fn"]) for n in self.names("continuous")})
+
+        jax.eval_shape(inspect_sites, fixed_key())
+        return {name: support for name, support in found.items() if support}
 
     @functools.cached_property
     def hierarchical_sites(self) -> dict[str, str]:
@@ -203,8 +221,8 @@ class NumPyroModel(Model):
 
     def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
         """As in NumPyro's `log_likelihood`, masked observations count 0 and `scale` is ignored."""
-        function = DefaultKey(AllRows(self._function))
-        trace = _trace_at(function, latents, call, fixed_key())
+        function = widened(DefaultKey(AllRows(self._function)))
+        trace = trace_at(function, latents, call, fixed_key())
         terms = {name: trace[name]["fn"].log_prob(trace[name]["value"]) for name in names}
         if not self.names("enumerated"):
             return terms
@@ -226,7 +244,7 @@ class NumPyroModel(Model):
     ) -> Values:
         # A scan passes the key through, so all that is inside one would seem to depend on it.
         key = key if self.names("enumerated") else fixed_key()
-        trace = _trace_at(DefaultKey(self._function), latents, call, key)
+        trace = trace_at(DefaultKey(self._function), latents, call, key)
         return {name: trace[name]["value"] for name in names}
 
     def require_priors(self) -> None:
@@ -259,18 +277,10 @@ class NumPyroModel(Model):
         return self.redrawing_predictor(names, Redraws())
 
     def redrawing_predictor(self, names: Sequence[str], redraws: Redraws) -> Predictor:
-        def compute(latents: Values, call: Call, key: jax.Array) -> Values:
-            if redraws.is_stored:
-                key, own_key = jax.random.split(key)
-                latents = self._with_new_groups(latents, redraws.is_stored, call, own_key)
-            if redraws.given_data:
-                key, own_key = jax.random.split(key)
-                latents = latents | self._given_data(redraws.given_data, latents, call, own_key)
-            function = Unobserved(self._function, self.names("observed"))
-            trace = _trace_at(function, latents, call, key)
-            return {name: trace[name]["value"] for name in names}
-
-        return Predictor(compute)
+        if redraws.given_data:
+            self._require_funsor()
+        prediction = Prediction(self._function, names, self.names("observed"), redraws)
+        return Predictor(prediction.compute, terms=prediction.terms)
 
     def shared_enumerated_sites(self, latents: Collection[str]) -> list[str]:
         sizes: dict[str, int] = {}
@@ -291,30 +301,24 @@ class NumPyroModel(Model):
 
         return list(filter(is_shared, self.names("enumerated")))
 
-    def _with_new_groups(
-        self, latents: Values, is_stored: Mapping[str, np.ndarray], call: Call, key: jax.Array
-    ) -> Values:
-        """Return the latent values, with those of new groups drawn from their priors."""
-        seeded = handlers.seed(self._function, key)
-        rest = {name: value for name, value in latents.items() if name not in is_stored}
-        function = NewGroups(handlers.substitute(seeded, rest), latents, is_stored)
-        trace = handlers.trace(function).get_trace(*call.args, **call.kwargs)
-        return {name: trace[name]["value"] for name in latents}
+    def observation_error(self, arguments: Arguments, names: Sequence[str]) -> ModelError | None:
+        def run(call: Call, key: jax.Array) -> dict[str, Message]:
+            return prototype_trace(DefaultKey(self._function), key, init_to_uniform, call)
 
-    def _given_data(
-        self, names: Collection[str], latents: Values, call: Call, key: jax.Array
-    ) -> Values:
-        self._require_funsor()
-        from tracekit.models.numpyro_enumeration import draw_given_data
+        return observation_error(self, run, arguments, names)
 
-        function = DefaultKey(self._function)
-        trace = _trace_at(function, latents, call, fixed_key())
-        return draw_given_data(function, call, latents, trace, names, key)
-
-    def run_without_drawing(self, latents: Values, call: Call) -> None:
-        function = handlers.seed(handlers.substitute(self._function, latents), fixed_key())
+    def random_terms(self, latents: Values, call: Call, key: jax.Array) -> Values:
+        strategy = functools.partial(_start_at, given=latents, otherwise=init_to_uniform)
+        trace = prototype_trace(DefaultKey(self._function), key, strategy, call)
+        sampled = {name: site for name, site in trace.items() if site["type"] == "sample"}
         with validation_enabled(False):
-            handlers.substitute(function, substitute_fn=_any_value)(*call.args, **call.kwargs)
+            return {name: site["fn"].log_prob(site["value"]) for name, site in sampled.items()}
+
+    def has_own_random_numbers(self) -> bool:
+        program = jax.make_jaxpr(lambda key: self.random_terms({}, self.call, key))(fixed_key())
+        from_the_key = SplitProgram.of(program).random_operations.count("random_bits")
+        has_more = list(operation_names(program.eqns)).count("random_bits") > from_the_key
+        return has_more or bool(self._params)  # A network's first weights are random.
 
     def intermediates(self, key: jax.Array, call: Call) -> PyTree:
         found = []
@@ -327,20 +331,18 @@ class NumPyroModel(Model):
                 found.append(site["value"])
         return found
 
-    def invalid_sites(self, values: Values, call: Call) -> tuple[Values, Values]:
-        outside_support, has_nan = {}, {}
-        for name, site in _trace_at(self._function, values, call, fixed_key()).items():
-            if site["type"] == "sample":
-                value = jnp.asarray(site["value"])
-                outside_support[name] = ~jnp.all(site["fn"].support(value))
-                has_nan[name] = jnp.isnan(value).any()
-        return outside_support, has_nan
+    def outside_support(self, values: Values, call: Call) -> Values:
+        sites = trace_at(self._function, values, call, fixed_key())
+        found = {n: outside_support(site) for n, site in sites.items() if site["type"] == "sample"}
+        return {name: where for name, where in found.items() if where is not None}
 
     def _log_density_of(self, function: ModelFunction, position: Values, call: Call) -> jax.Array:
-        trace = None
-        if self.names("enumerated"):
+        function, has_enumerated = DefaultKey(function), bool(self.names("enumerated"))
+        if has_enumerated:
             trace = prototype_trace(self._function, fixed_key(), init_to_uniform, call)
-        return -numpyro_private.potential(DefaultKey(function), call, position, trace)
+            function = numpyro_private.summing_out(function, trace)
+        placed = AtPosition(function, position)
+        return numpyro_private.log_joint(placed, call, has_enumerated=has_enumerated)
 
     def _strategy(self, given: Values) -> PyTree:
         """Return the `init_strategy` that starts at the given values, where there are any."""
@@ -373,24 +375,8 @@ class KernelWithoutModel(Model):
         return {name: initial_array(name, value, None) for name, value in given.items()}
 
 
-def _trace_at(
-    function: ModelFunction, latents: Values, call: Call, key: jax.Array
-) -> dict[str, Message]:
-    """Run a model at the given latent values, and return its sites. `key` draws the others."""
-    seeded = handlers.seed(handlers.substitute(function, latents), key)
-    return dict(handlers.trace(seeded).get_trace(*call.args, **call.kwargs))
-
-
 def _start_at(site: Message, given: Values, otherwise: Callable[[Message], object]) -> object:
     """Return a site's given value, or else the one that another `init_strategy` chooses."""
     if site["type"] == "sample" and site["name"] in given:
         return given[site["name"]]
     return otherwise(site)
-
-
-def _any_value(site: Message) -> object:
-    """Return a valid value for a latent site that has none, without running its sampler."""
-    if site["type"] != "sample" or site["is_observed"] or site["value"] is not None:
-        return None
-    support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
-    return support.feasible_like(jnp.zeros(shape, int if support.is_discrete else float))

@@ -14,13 +14,13 @@ from numpyro.distributions.transforms import (
 from numpyro.primitives import Message, Messenger
 
 from tracekit.models import priors
-from tracekit.models.numpyro_private import ModelFunction, is_after_scan, mask_of
+from tracekit.models.numpyro_edges import constrain
+from tracekit.models.numpyro_private import ModelFunction, is_after_scan
+from tracekit.models.numpyro_sites import unwrap
 from tracekit.models.priors import Place, Prior
 
 _REPARAMETERISED_ENDINGS = ("_decentered", "_base")
 """How NumPyro's `LocScaleReparam` and `TransformReparam` name the sites that they add."""
-
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 _FAMILIES: dict[tuple[type, type], Callable[[dist.Distribution], Prior]] = {
     (dist.Normal, IdentityTransform): lambda d: priors.normal(d.loc, d.scale),
@@ -56,23 +56,17 @@ def prior_of(site: Message) -> Prior | None:
         return None
     if site["name"].endswith(_REPARAMETERISED_ENDINGS):
         return None
-    distribution, mask = site["fn"], None
-    while type(distribution) in _WRAPPERS:
-        if type(distribution) is dist.MaskedDistribution:
-            if (own := mask_of(distribution)) is False:
-                return None
-            own = jnp.reshape(own, jnp.shape(own) + (1,) * distribution.event_dim)
-            mask = own if mask is None else mask & own
-        distribution = distribution.base_dist
-    if not any(type(distribution) is family for family, _ in _FAMILIES):
+    distribution, mask = unwrap(site["fn"])
+    if mask is False or not any(type(distribution) is family for family, _ in _FAMILIES):
         return None
     transform = biject_to(distribution.support)
     while type(transform) is IndependentTransform:
         transform = transform.base_transform
     family = _FAMILIES.get((type(distribution), type(transform)))
     prior = family(distribution) if family else None
-    if prior is None or mask is None:
+    if prior is None or mask is True:
         return prior
+    mask = jnp.reshape(mask, jnp.shape(mask) + (1,) * distribution.event_dim)
     # Whether a mask also hides the Jacobian of a logarithm depends on how it was applied.
     return None if type(transform) is ExpTransform else prior.masked(mask)
 
@@ -89,7 +83,7 @@ class PlaceSites(Messenger):  # type: ignore[misc]
         if msg["type"] == "sample" and msg["name"] in self._names:
             prior, distribution = prior_of(msg), msg["fn"]
             assert prior is not None
-            value = biject_to(distribution.support)(self._place(msg["name"], prior))
+            value = constrain(distribution, self._place(msg["name"], prior))
             self._hidden[msg["name"]] = distribution
             msg.update(value=value, fn=distribution.mask(False))
 

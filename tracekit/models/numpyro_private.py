@@ -6,7 +6,7 @@ tests/project/test_private_apis.py checks each of them.
 from collections.abc import Callable
 
 import jax
-from numpyro.distributions import MaskedDistribution
+from numpyro.distributions import Distribution, MaskedDistribution, biject_to
 from numpyro.infer import util
 from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.mcmc import MCMCKernel
@@ -35,6 +35,29 @@ def is_after_scan(message: Message) -> bool:
     return bool(message.get("_control_flow_done"))
 
 
+def is_in_scan(message: Message) -> bool:
+    """Return whether a site is being run by a `scan`."""
+    return "_scan_current_index" in message["infer"]
+
+
+def at_this_step(u: jax.Array, site: Message) -> jax.Array:
+    """Return a site's unconstrained value or, inside a `scan`, the present step's part of it."""
+    transform = biject_to(site["fn"].support)
+    rank = len(site["fn"].shape()) - transform.codomain.event_dim + transform.domain.event_dim
+    return u[site["infer"]["_scan_current_index"]] if is_in_scan(site) and u.ndim > rank else u
+
+
+def has_validation_off(distribution: Distribution) -> bool:
+    """Return whether a distribution was given `validate_args=False`."""
+    return vars(distribution).get("_validate_args") is False
+
+
+def is_in_support(distribution: Distribution, value: jax.Array) -> jax.Array:
+    """Return whether each value is one that the distribution's own validation accepts."""
+    is_valid: jax.Array = distribution._validate_sample(value)
+    return is_valid
+
+
 def is_reversed_scan(message: Message) -> bool:
     """Return whether a message announces a `scan` that runs backwards."""
     is_scan = message["type"] == "control_flow" and message["fn"].__name__ == "scan_wrapper"
@@ -51,9 +74,10 @@ def mask_of(distribution: MaskedDistribution) -> PyTree:
     return distribution._mask
 
 
-def constrain(function: ModelFunction, call: Call, position: Values) -> Values:
-    """Return the constrained values of a position's sites, and the deterministic sites."""
-    return dict(util.constrain_fn(function, *call, position, return_deterministic=True))
+def constrain_with_jacobian(position: Values, site: Message) -> jax.Array:
+    """Return a site's value at a position, and add its Jacobian to the model as a factor."""
+    value: jax.Array = util._unconstrain_reparam(position, site)
+    return value
 
 
 def log_prob_terms(function: ModelFunction, call: Call, latents: Values) -> Values:
@@ -61,14 +85,16 @@ def log_prob_terms(function: ModelFunction, call: Call, latents: Values) -> Valu
     return dict(util.compute_log_probs(function, *call, latents, sum_log_prob=False)[0])
 
 
-def potential(
-    function: ModelFunction, call: Call, position: Values, enumerated: dict[str, Message] | None
-) -> jax.Array:
-    """Return minus the log density. To sum out discrete sites, give a trace as `enumerated`."""
-    if enumerated:
-        function = util._prepare_model_for_potential(function, enumerated, enum=True)
-    energy: jax.Array = util.potential_energy(function, *call, position, enum=bool(enumerated))
-    return energy
+def summing_out(function: ModelFunction, trace: dict[str, Message]) -> ModelFunction:
+    """Return a model whose enumerated sites take all their values. `trace` is a run of it."""
+    prepared: ModelFunction = util._prepare_model_for_potential(function, trace, enum=True)
+    return prepared
+
+
+def log_joint(function: ModelFunction, call: Call, *, has_enumerated: bool) -> jax.Array:
+    """Return the log density of a model whose latent sites have been given their values."""
+    energy: jax.Array = util.potential_energy(function, *call, {}, enum=has_enumerated)
+    return -energy
 
 
 def find_start(

@@ -1,6 +1,8 @@
 """Finding the sites of a NumPyro model, and the handlers under which tracekit runs it."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -12,8 +14,9 @@ from numpyro.infer import init_to_uniform
 from numpyro.primitives import Message, Messenger
 
 from tracekit.errors import ModelError, warn
-from tracekit.models.interface import Call, Kind, Shape, Site, Values, fixed_key
-from tracekit.models.numpyro_private import ModelFunction, is_after_scan
+from tracekit.models.compiling import compile_program
+from tracekit.models.interface import Call, Kind, PyTree, Shape, Site, Values, fixed_key
+from tracekit.models.numpyro_private import ModelFunction, is_after_scan, mask_of
 from tracekit.models.variables import shape_of
 
 _WRAPPERS = (
@@ -22,6 +25,26 @@ _WRAPPERS = (
     distributions.MaskedDistribution,
 )
 """These change how a distribution's values are counted, and not how they are drawn."""
+
+
+def unwrap(distribution: distributions.Distribution) -> tuple[distributions.Distribution, PyTree]:
+    """Return the distribution inside any plates, masks and `to_event`, and its elements' mask.
+
+    The mask is True, False, or an array that broadcasts against that distribution's batch.
+    """
+    masks = []
+    while type(distribution) in _WRAPPERS:
+        if type(distribution) is distributions.MaskedDistribution:
+            masks.append((mask_of(distribution), distribution.event_dim))
+        distribution = distribution.base_dist
+    if any(mask is False for mask, _ in masks):
+        return distribution, False
+    arrays = (
+        jnp.reshape(mask, jnp.shape(mask) + (1,) * (event_dim - distribution.event_dim)) != 0
+        for mask, event_dim in masks
+        if mask is not True
+    )
+    return distribution, functools.reduce(operator.and_, arrays, True)
 
 
 class AllRows(Messenger):  # type: ignore[misc]
@@ -75,9 +98,7 @@ class NewGroups(Messenger):  # type: ignore[misc]
     def process_message(self, msg: Message) -> None:
         if msg["type"] != "sample" or (name := msg["name"]) not in self._is_stored:
             return
-        prior, is_stored = msg["fn"], self._is_stored[name]
-        while isinstance(prior, _WRAPPERS):
-            prior = prior.base_dist
+        (prior, _), is_stored = unwrap(msg["fn"]), self._is_stored[name]
         joint = tuple(range(is_stored.ndim - prior.event_dim, is_stored.ndim))
         splits_an_event = (is_stored.any(joint) != is_stored.all(joint)).any()
         if splits_an_event or is_after_scan(msg) or is_improper(prior):
@@ -110,6 +131,14 @@ def prototype_trace(
         return dict(_DistinctNames(started).get_trace(*call.args, **call.kwargs))
 
 
+def trace_at(
+    function: ModelFunction, latents: Values, call: Call, key: jax.Array
+) -> dict[str, Message]:
+    """Run a model at the given latent values, and return its sites. `key` draws the others."""
+    seeded = handlers.seed(handlers.substitute(function, latents), key)
+    return dict(handlers.trace(seeded).get_trace(*call.args, **call.kwargs))
+
+
 def find_sites(function: ModelFunction, call: Call) -> dict[str, Site]:
     """Return a model's sites in order, without its factors.
 
@@ -132,9 +161,10 @@ def find_sites(function: ModelFunction, call: Call) -> dict[str, Site]:
             sites[name] = Site(kind, shape, _dims(message, shape or ()), value, free_shape)
         return computed
 
-    program, key = jax.jit(computed_values), fixed_key()
-    if not jax.eval_shape(program, key):
+    traced = jax.jit(computed_values).trace(key := fixed_key())
+    if not traced.out_info:
         return sites
+    program = compile_program(traced.lower())
     one, another = jax.device_get([program(key), program(jax.random.fold_in(key, 1))])
     for name, value in one.items():
         # An "observation" that changes with the latent sites, such as a residual, is not data.

@@ -11,6 +11,7 @@ import pymc as pm
 
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.format.fingerprint import prior_term
+from tracekit.models.arguments import Arguments
 from tracekit.models.interface import (
     Call,
     HostValues,
@@ -23,8 +24,10 @@ from tracekit.models.interface import (
 )
 from tracekit.models.jax_private import names_that_depend
 from tracekit.models.priors import Place, Prior
+from tracekit.models.pymc_edges import ExactPrior, exact_prior
 from tracekit.models.pymc_graphs import JaxFunction, Simulator, as_function
 from tracekit.models.pymc_labels import Labels
+from tracekit.models.pymc_observations import observation_error, refuse_minibatches
 from tracekit.models.pymc_priors import parents_first, prior_function
 from tracekit.models.pymc_private import (
     make_initial_point_fn,
@@ -56,7 +59,11 @@ class PyMCModel(Model):
         self._value_vars = {value.name: value for value in model.value_vars}
         if sampled:
             self._check_free_variables()
+        refuse_minibatches(model)
         self._labels = Labels.of(model)
+        # PyTensor's own errors would come before the other checks of the data, and say less.
+        if sampled and (error := self._observation_error(list(self._labels.observed))):
+            raise error
         self.coords, self.hidden = self._labels.coords, self._value_vars.keys() - self._free.keys()
         self._default_point = make_initial_point_fn(model=model)
         # Converting a graph is slow, and JAX traces each several times.
@@ -95,7 +102,13 @@ class PyMCModel(Model):
     def log_density_terms(
         self, values: Values, call: Call, names: Sequence[str] | None = None
     ) -> Values:
-        return self._terms(tuple(names or ()))(values)
+        return {name: term.sum() for name, term in self._own_terms(values, names).items()}
+
+    def elementwise_terms(self, values: Values, call: Call) -> Values:
+        return self._own_terms(values, None)
+
+    def log_density(self, position: Values, call: Call) -> jax.Array:
+        return self._log_density_without(position, left_out=())
 
     @functools.cached_property
     def hierarchical_sites(self) -> dict[str, str]:
@@ -111,10 +124,9 @@ class PyMCModel(Model):
         position, left_out = dict(position), set()
         for name, prior_at in self._priors.items():
             if (site := self.position_name(name)) in names:
-                position[site] = place(site, prior_at(position))
+                position[site] = place(site, prior_at(self._inside(position)))
                 left_out.add(prior_term(name))
-        terms = self.log_density_terms(position, call)
-        return sum((terms[name] for name in terms if name not in left_out), jnp.zeros(()))
+        return self._log_density_without(position, left_out)
 
     def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
         """Return PyMC's initial point, split into what the user gave and what is to be jittered."""
@@ -161,14 +173,52 @@ class PyMCModel(Model):
                 "changes the distribution of a predicted variable, they are wrong."
             )
         simulator = self._simulator(tuple(names), frozenset(latents))
-        return Predictor(lambda latents, call, key: simulator.parameters(latents), simulator.draw)
+        return Predictor(simulator.parameters, simulator.draw, simulator.parameters_by_site)
 
-    def run_without_drawing(self, latents: Values, call: Call) -> None:
-        if self._sampled:
-            super().run_without_drawing({}, call)
-        else:  # The density may have no JAX version, and predictions do not need one.
-            self._derive(self._zero_position())
-            self._simulator(tuple(self.names("observed")), frozenset(latents)).parameters(latents)
+    def observation_error(self, arguments: Arguments, names: Sequence[str]) -> ModelError | None:
+        return None if self._sampled else self._observation_error(names)
+
+    def _observation_error(self, names: Sequence[str]) -> ModelError | None:
+        model, labels = self._model, self._labels
+        errors = (
+            observation_error(model, model[name], labels.observed[name], labels.constants)
+            for name in names
+            if name in labels.observed
+        )
+        return next(filter(None, errors), None)
+
+    def _own_terms(self, position: Values, names: Sequence[str] | None) -> Values:
+        """Return PyMC's own terms, with none summed."""
+        return self._terms(tuple(names or ()))(position)
+
+    def _log_density_without(self, position: Values, left_out: Collection[str]) -> jax.Array:
+        """Sum the terms, with each prior that has an exact density replaced by that."""
+        inside = self._inside(position)
+        terms, parameters = self._own_terms(inside, None), self._exact_parameters(inside)
+        for name, prior in self._exact_priors.items():
+            own = (parameters[f"{place} {name}"] for place in range(len(prior.parameters)))
+            terms[prior_term(name)] = prior.density(position[self.position_name(name)], *own)
+        return sum((terms[name].sum() for name in terms if name not in left_out), jnp.zeros(()))
+
+    def _inside(self, position: Values) -> Values:
+        """Return a position at which no variable with an exact prior rounds onto its edge."""
+        sites = {self.position_name(name): prior for name, prior in self._exact_priors.items()}
+        return position | {site: prior.inside(position[site]) for site, prior in sites.items()}
+
+    @functools.cached_property
+    def _exact_priors(self) -> dict[str, ExactPrior]:
+        found = {name: exact_prior(self._model, rv) for name, rv in self._free.items()}
+        return {name: prior for name, prior in found.items() if prior}
+
+    @functools.cached_property
+    def _exact_parameters(self) -> JaxFunction:
+        graphs = {
+            f"{place} {name}": graph
+            for name, prior in self._exact_priors.items()
+            for place, graph in enumerate(prior.parameters)
+        }
+        replaced = self._model.replace_rvs_by_values(list(graphs.values())) if graphs else []
+        return as_function(self._value_vars, dict(zip(graphs, replaced, strict=True)))
 
     @functools.cached_property
     def _priors(self) -> dict[str, Callable[[Values], Prior]]:
@@ -184,7 +234,7 @@ class PyMCModel(Model):
         each_once = dict.fromkeys([*model.basic_RVs, *model.potentials])
         variables = [model[name] for name in names] or list(each_once)
         terms = {
-            prior_term(variable.name) if variable.name in self._free else variable.name: term.sum()
+            prior_term(variable.name) if variable.name in self._free else variable.name: term
             for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
         }
         return as_function(self._value_vars, terms, check_bounds=model.check_bounds)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytensor
 from pytensor.compile.mode import Mode
@@ -16,7 +17,14 @@ from pytensor.graph.traversal import ancestors, graph_inputs, io_toposort
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.type import RandomType
 
-from tracekit.models.interface import HostValues, PyTree, Values
+from tracekit.models.interface import (
+    Call,
+    HostValues,
+    PyTree,
+    Values,
+    first_invalid_row,
+    invalid_key,
+)
 from tracekit.models.pymc_private import local_check_parameter_to_ninf_switch, to_jax
 
 JaxFunction = Callable[[Values], Values]
@@ -72,8 +80,26 @@ class Simulator:
         ]
         found = _parameters_of(self._outputs, list(inputs.values()), self._generators)
         self._parameters = {f"parameter {i}": variable for i, variable in enumerate(found)}
-        self.parameters = as_function(inputs, self._parameters)
-        """A JAX function from the latents' values to what `draw` takes."""
+        self._compute = as_function(inputs, self._parameters)
+        self._by_site = {
+            site: [name for name, graph in self._parameters.items() if graph in needed]
+            for site, output in zip(self._names, self._outputs, strict=True)
+            if (needed := set(ancestors([output])))
+        }
+        self._discrete = [name for name in outputs if not outputs[name].dtype.startswith("float")]
+
+    def parameters(self, latents: Values, call: Call, key: jax.Array) -> Values:
+        """Return what `draw` takes, and where a discrete output would be drawn from a NaN."""
+        found = self._compute(latents)
+        for site in self._discrete:
+            has_nan = (jnp.isnan(found[name]) for name in self._by_site[site])
+            found[invalid_key(site)] = first_invalid_row(has_nan)
+        return found
+
+    def parameters_by_site(self, latents: Values, call: Call, key: jax.Array) -> PyTree:
+        """Return the parameters on which each output depends."""
+        found = self._compute(latents)
+        return {site: [found[name] for name in names] for site, names in self._by_site.items()}
 
     def draw(self, parameters: HostValues, seed: np.random.SeedSequence) -> HostValues:
         """Make one draw of every output, with NumPy's and SciPy's generators."""

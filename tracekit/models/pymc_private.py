@@ -14,11 +14,13 @@ import pymc.backends
 import pymc.sampling.mcmc
 from pymc.backends.arviz import find_constants, find_observations
 from pymc.backends.base import IBaseTrace
+from pymc.data import MinibatchOp
 from pymc.distributions.timeseries import RandomWalkRV
-from pymc.distributions.transforms import ZeroSumTransform
+from pymc.distributions.transforms import Interval as IntervalTransform
+from pymc.distributions.transforms import ZeroSumTransform, _default_transform
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import transformed_conditional_logp
-from pymc.logprob.transforms import LogTransform
+from pymc.logprob.transforms import LogOddsTransform, LogTransform, SimplexTransform
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
 from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
@@ -26,8 +28,12 @@ from pytensor.graph.basic import Variable
 __all__ = [
     "MODULES_WITH_SAMPLE",
     "IBaseTrace",
+    "IntervalTransform",
+    "LogOddsTransform",
     "LogTransform",
+    "MinibatchOp",
     "RandomWalkRV",
+    "SimplexTransform",
     "ZarrTraceBase",
     "ZeroSumTransform",
     "distribution_parameters",
@@ -54,6 +60,15 @@ _put_aside: dict[str, ModuleType] = {}
 def distribution_parameters(variable: Variable) -> list[Variable]:
     """Return the graphs of a random variable's parameters, in PyTensor's form and order."""
     return list(variable.owner.op.dist_params(variable.owner))
+
+
+def has_default_bounds(variable: Variable, transform: IntervalTransform) -> bool:
+    """Return whether an interval transform is the one that PyMC gives this variable itself."""
+    default = _default_transform(variable.owner.op, variable)
+    if not isinstance(default, IntervalTransform):
+        return False
+    own, usual = (each.args_fn(*variable.owner.inputs) for each in (transform, default))
+    return all(one is other for one, other in zip(own, usual, strict=True))
 
 
 def to_jax(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[object]]:

@@ -1,12 +1,16 @@
 """Running a model at a trace's stored draws, for log densities and predictions."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
+import jax
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
-from tracekit.format.run_record import unstored_dims
+from tracekit.format.run_record import precision_of, unstored_dims
+from tracekit.models.arguments import Arguments, with_most_passed
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
@@ -18,8 +22,9 @@ from tracekit.models.fit import (
     differences_in_model,
     fitted_kinds,
 )
-from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call, HostValues, Predictor, PyTree, Redraws
+from tracekit.models.frontends import load_model, own_precision
+from tracekit.models.interface import Call, HostValues, Model, Predictor, PyTree, Redraws
+from tracekit.models.precision import in_float64_if_possible
 from tracekit.models.replay_program import ReplayProgram
 from tracekit.models.variables import dimensions
 from tracekit.read.draws import Draws
@@ -28,23 +33,46 @@ from tracekit.read.views.arrays import groups_of
 from tracekit.schema import SAMPLE_DIMS, Variable
 from tracekit.validation import check_model_args, listing, suggestion
 
+T = TypeVar("T")
+
 PRIOR, PRIOR_PREDICTIVE = "prior", "prior_predictive"
 
 
 @contextlib.contextmanager
-def replaying(trace: Trace, call: ModelCall, prior_draws: int = 0) -> Iterator["Replay"]:
-    """Yield a `Replay` of the stored draws or, if `prior_draws` are asked for, of no draws."""
-    with arithmetic_of(trace, call).active():
-        with preparing(), model_errors("Preparing the model"):
-            replay = PriorReplay(trace, call, prior_draws) if prior_draws else Replay(trace, call)
-        yield replay
+def replaying(
+    trace: Trace, call: ModelCall, build: Callable[["Replay"], T], prior_draws: int = 0
+) -> Iterator[T]:
+    """Yield what `build` makes of a `Replay`, in the precision in which that is to be run.
+
+    That is float64 if the model allows, whatever the precision of the fit. If `prior_draws` are
+    asked for, the replay has no stored draws.
+    """
+    fitted = fitted_arithmetic(trace, call)
+
+    def attempt(precision: str) -> tuple[Arithmetic, T]:
+        arithmetic = fitted._replace(x64=precision == "float64")
+        with arithmetic.active():
+            with preparing(), model_errors("Preparing the model"):
+                replay = (
+                    PriorReplay(trace, call, prior_draws) if prior_draws else Replay(trace, call)
+                )
+                is_another_model = arithmetic != fitted and replay.model.has_own_random_numbers()
+            if not (is_another_model and arithmetic.x64):
+                return arithmetic, build(replay)
+        return attempt("float32")
+
+    if precision := own_precision(call.model):
+        arithmetic, built = attempt(precision)
+    else:
+        arithmetic, built = in_float64_if_possible(attempt, is_news=fitted.x64)
+    with arithmetic.active():
+        yield built
 
 
-def arithmetic_of(trace: Trace, call: ModelCall) -> Arithmetic:
+def fitted_arithmetic(trace: Trace, call: ModelCall) -> Arithmetic:
     """Return the precision of the stored draws, whatever JAX's own setting is."""
-    stored = view_of(Trace(view_of(trace).source.stores[0])).variables("posterior").values()
     products = call.matmul_precision or Arithmetic.current().matmul_precision
-    return Arithmetic(any(draws.dtype == "float64" for draws in stored), products)
+    return Arithmetic(precision_of(view_of(trace).source.stores[0].manifest) == "float64", products)
 
 
 class Replay:
@@ -53,14 +81,29 @@ class Replay:
     def __init__(self, trace: Trace, call: ModelCall) -> None:
         check_model_args(call.args)
         self.trace, self.chain_draws = trace, trace.chain_draws
-        self.model = model = load_model(call.model, Call(call.args, call.kwargs), sampled=False)
+        self._call, self._fitted = call, fitted_arithmetic(trace, call)
+        self.model = model = self._load_model()
         self.observed = model.names("observed")
-        self.has_stored_data = not changed_data(view_of(trace).manifest, model)
-        """Whether every array that the model is given now is what the run was given."""
+        with self._fitted.active():
+            self.has_stored_data = not changed_data(view_of(trace).manifest, model)
+            """Whether every array that the model is given now is what the run was given."""
         self.latents: dict[str, Draws] = {}
         self._indexes: dict[str, np.ndarray | None] = {}
         self._match_latents(call)
         self.unstored = [name for name in model.latents if name not in self.latents]
+
+    def _load_model(self) -> Model:
+        return load_model(self._call.model, Call(self._call.args, self._call.kwargs), sampled=False)
+
+    def _compare_with_fit(
+        self, program: ReplayProgram, differences: Callable[[Model, Arguments], list[str]]
+    ) -> list[str]:
+        """Compare in the fit's own precision, since its checksums have the rounding of that."""
+        if self._fitted.x64 == jax.enable_x64.value or not view_of(self.trace).manifest.fingerprint:
+            return differences(self.model, program.arguments)
+        with self._fitted.active(), preparing():
+            model = self._load_model()
+            return with_most_passed(model, functools.partial(differences, model))
 
     def _match_latents(self, call: ModelCall) -> None:
         model, posterior = self.model, view_of(self.trace).variables("posterior")
@@ -129,10 +172,11 @@ class Replay:
         model, chosen = self.model, _choose(names, self.observed, self.observed, "observed site")
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
         with preparing(), model_errors("Preparing the model"):
-            program = ReplayProgram(self, compute, budget, seed=0)
-            found = differences_from_fit(
-                self.trace, model, program.arguments, chosen, held_out=held_out
+            program = ReplayProgram(self, compute, budget, seed=0, observed=chosen)
+            compare = functools.partial(
+                differences_from_fit, self.trace, names=chosen, held_out=held_out
             )
+            found = self._compare_with_fit(program, compare)
         if found:
             warn(
                 f"This is not the model that was fitted: {'; '.join(found)}. So the log "
@@ -150,7 +194,8 @@ class Replay:
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
         with preparing(), model_errors("Preparing the model"):
             program = ReplayProgram(self, compute, budget, seed=0)
-            found = differences_in_model(self.trace, model, program.arguments, with_values=False)
+            compare = functools.partial(differences_in_model, self.trace, with_values=False)
+            found = self._compare_with_fit(program, compare)
         if found:
             warn(
                 f"This is not the model that was fitted: {'; '.join(found)}. So the log prior may "

@@ -1,19 +1,37 @@
 """Running a compiled function of one draw over all of a trace's draws."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tracekit.budget import MIB
+from tracekit.errors import ModelError
 from tracekit.models.block_program import BlockProgram, draws_per_block
-from tracekit.models.checks import model_errors, warn_of_bad_data
-from tracekit.models.interface import HostValues, Predictor, PyTree, Shape
+from tracekit.models.checks import model_errors
+from tracekit.models.data_checks import check_data
+from tracekit.models.data_flow import named_arrays
+from tracekit.models.interface import (
+    INVALID_PREFIX,
+    Call,
+    HostValues,
+    Predictor,
+    PyTree,
+    Shape,
+    Values,
+    fixed_key,
+)
+from tracekit.models.observations import describe_nan, in_row
+from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
 from tracekit.schema import Variable
 
 if TYPE_CHECKING:
     from tracekit.models.replay import Replay
+
+T = TypeVar("T")
 
 # A strip is the draws of the posterior that are read at once: a whole number of blocks.
 _MIN_STRIP_BYTES = 1 * MIB
@@ -37,15 +55,29 @@ class GroupOutline(NamedTuple):
 class ReplayProgram:
     """Computes some values at each of a replay's draws."""
 
-    def __init__(self, replay: "Replay", predictor: Predictor, budget: int, seed: int) -> None:
+    def __init__(
+        self,
+        replay: "Replay",
+        predictor: Predictor,
+        budget: int,
+        seed: int,
+        observed: Sequence[str] = (),
+    ) -> None:
+        """`observed` names the sites of which this computes the likelihood."""
         self._replay, self._predictor, self._seed = replay, predictor, seed
-        longest_chain = int(np.argmax(replay.chain_draws))
-        first = {name: draws[0] for name, draws in replay.read(longest_chain, range(1)).items()}
-        self._program = program = BlockProgram(replay.model, predictor.compute, first, seed)
-        program.compile()
+        longest_chain, model = int(np.argmax(replay.chain_draws)), replay.model
+        first = {
+            name: np.asarray(draws[0], jnp.result_type(float) if draws.dtype.kind == "f" else None)
+            for name, draws in replay.read(longest_chain, range(1)).items()
+        }
+        self._program = program = BlockProgram(model, predictor.compute, first, seed)
         self.arguments = program.arguments
-        shapes: PyTree = program.shapes
-        warn_of_bad_data(replay.model, self.arguments, dict(first))
+        terms = predictor.terms or predictor.compute
+        flow = check_data(model, self.arguments, terms, first, observed)
+        if observed and may_be_rounded(flow):
+            self._check_rounding(first)
+        program.compile()
+        shapes: PyTree = _without_faults(program.shapes)
         self.host_bytes = self._plan_reading(budget)
         """The memory that running the program takes."""
         if predictor.simulate:  # Only making a draw shows its shape.
@@ -54,6 +86,18 @@ class ReplayProgram:
             self._simulated_block = draws_per_block(shapes)
             self.host_bytes += _SIMULATED_COPIES * self._simulated_block * nbytes(shapes)
         self.variables = replay.variables(shapes)
+
+    def _check_rounding(self, draw: HostValues) -> None:
+        """Raise if float32 is too coarse for the log likelihood at this draw."""
+
+        def density(latents: Values, call: Call) -> jax.Array:
+            terms = self._predictor.compute(latents, call, fixed_key()).values()
+            return sum(map(jnp.sum, terms), jnp.zeros(()))
+
+        data = jax.device_put(self.arguments.arrays())
+        check = RoundingCheck(self._replay.model, self.arguments, density, draw, data)
+        if (rounding := check.measure(draw)).matters(at_start=False):
+            raise ModelError(f"{rounding}, so the log likelihood would be wrong. {REMEDY}")
 
     def outline(self) -> GroupOutline:
         """Describe the group that the program's results would make."""
@@ -89,7 +133,20 @@ class ReplayProgram:
             for draws in _split(span, self._program.block):
                 rows = slice(draws.start - span.start, draws.stop - span.start)
                 latents = {name: values[rows] for name, values in strip.items()}
-                yield draws, self._program.run(latents, len(draws), chain, draws.start)
+                computed = self._program.run(latents, len(draws), chain, draws.start)
+                self._refuse_meaningless_draws(computed)
+                yield draws, _without_faults(computed)
+
+    def _refuse_meaningless_draws(self, computed: HostValues) -> None:
+        for name, rows in computed.items():
+            if name.startswith(INVALID_PREFIX) and (rows >= 0).any():
+                row = int(rows[rows >= 0].min())
+                raise ModelError(
+                    f"{name.removeprefix(INVALID_PREFIX)!r} cannot be drawn {in_row(row)}, where "
+                    "the parameters of its distribution are NaN or out of range. "
+                    f"{describe_nan(named_arrays(self._replay.model), row)}Correct that row of the "
+                    "data, or drop it."
+                )
 
     def _simulate(self, parameters: HostValues, row: int, spawn_key: Shape) -> HostValues:
         assert self._predictor.simulate
@@ -111,6 +168,11 @@ class ReplayProgram:
             + max((draws.reading_bytes for draws in stored), default=0)
             + _STRIP_COPIES * draw_bytes * min(self._strip, max(self._replay.chain_draws))
         )
+
+
+def _without_faults(results: Mapping[str, T]) -> dict[str, T]:
+    """Return a predictor's results, without its reports of invalid rows."""
+    return {name: each for name, each in results.items() if not name.startswith(INVALID_PREFIX)}
 
 
 def _split(draws: range, size: int) -> list[range]:

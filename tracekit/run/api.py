@@ -111,7 +111,8 @@ def sample(
         group_size: How many vectorized chains advance together; by default, a device's share.
         superchains: Start this many equal groups of chains at one point each, so that nested R-hat
             can judge very short chains. The default is about 16 for 64 or more pooled chains.
-        precision: "float32" or "float64" for this call; by default, as JAX is configured.
+        precision: "float32" or "float64", for this call only. The default is float64, unless the
+            model runs only in float32, or the run resumes or warm starts from one in float32.
         reproducible: False lets a GPU use faster kernels, with which no two runs are the same.
         resume: Continue the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
@@ -180,8 +181,8 @@ def sample(
         spec = with_warm_start(spec, warm_start, existing)
         from tracekit.run.run import Runner  # which imports SciPy
 
-        factory = _choose_sampler(model, precision)
-        with factory.activate(), executor_for(client) as executor:
+        factory = _choose_sampler(model, spec.request.settings.precision)
+        with executor_for(client) as executor:
             display = choose_display(progress)
             runner = Runner(factory, spec, destination, executor, display, stop, callback)
             trace = runner.execute(existing)
@@ -209,4 +210,4 @@ def _choose_sampler(model: object, precision: str | None) -> SamplerFactory:
         return model
     from tracekit.samplers.jax_sampler import JaxSamplerFactory
 
-    return JaxSamplerFactory(model, precision)
+    return JaxSamplerFactory(precision)

@@ -226,6 +226,9 @@ class ChainThread:
         with ThreadPoolExecutor(1, "tracekit-store") as background:
             while progress[0].draws < draws and not run.stop.reason:
                 started, limits = time.perf_counter(), self._limits(progress[0], draws)
+                if not limits.warmup and progress[0].rounding is None:
+                    rounding = self._sampler.measure_rounding(state)
+                    progress = [chain._replace(rounding=rounding) for chain in progress]
                 state, block = self._sampler.advance(state, limits, self._device, spare)
                 progress = _progress_after(progress, block, limits.warmup)
                 arguments = run, batch, block, limits.warmup, ChainSnapshot(state, progress)

@@ -2,15 +2,29 @@
 
 import dataclasses
 import gc
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from tracekit.budget import KIB, Budget
 from tracekit.errors import ClusterError, ResumeError, warn
 from tracekit.format.chunks import WritePattern, plan_writes
 from tracekit.format.manifest import Manifest
-from tracekit.format.run_record import PROBES_ENTRY, UNSTORED_DIMS, decode_progress, runner_version
+from tracekit.format.migrate import FIRST_RUNNER_WITH_EXACT_EDGES, Support, was_cut_at_the_edge
+from tracekit.format.run_record import (
+    PROBES_ENTRY,
+    UNSTORED_DIMS,
+    PrecisionReason,
+    decode_progress,
+    runner_version,
+)
 from tracekit.format.state import encode_state
+from tracekit.models.precision import in_float64_if_possible
+from tracekit.read.draws import Draws
+from tracekit.read.stored import StoredSource
+from tracekit.read.trace import Trace, view_of
 from tracekit.run.checkpoints import entry_of
 from tracekit.run.fingerprint import Record, environment_changes, run_differences
 from tracekit.run.memory import MemoryPlan, plan_memory
@@ -27,6 +41,7 @@ from tracekit.schema import Schema
 from tracekit.write.resume import ExistingTrace, largest_shard
 
 ENTRY_SLACK = KIB  # a later probe may name other hardware and library versions
+_CHAINS_CHECKED, _VALUES_CHECKED = 4, 2**16  # for draws at an edge
 MORE_CHAINS_ADVICE = (
     "To add chains, sample them into another target with warm_start= this one, and join the two "
     "with tracekit.concat."
@@ -75,6 +90,21 @@ def prepare_run(
     factory: SamplerFactory, spec: RunSpec, existing: ExistingTrace | None, machines: int = 1
 ) -> PreparedRun | None:
     """Check the run and compile its sampler. Return None if `existing` needs no more draws."""
+    settings = spec.request.settings
+
+    def attempt(precision: str) -> PreparedRun | None:
+        reason = PrecisionReason.DEFAULT if precision == "float64" else PrecisionReason.MODEL
+        chosen = spec.with_settings(settings.with_default_precision(precision, reason))
+        return _prepare(factory, chosen, existing, machines)
+
+    if precision := settings.precision or factory.own_precision(spec.request.model):
+        return attempt(precision)
+    return in_float64_if_possible(attempt)
+
+
+def _prepare(
+    factory: SamplerFactory, spec: RunSpec, existing: ExistingTrace | None, machines: int
+) -> PreparedRun | None:
     with factory.prepare(spec.request, machines) as sampler:
         settings = sampler.settings
         record, fingerprint = _record(sampler, spec), sampler.fingerprint()
@@ -121,7 +151,7 @@ def prepare_run(
             return PreparedRun(sampler, plan)
     del sampler
     gc.collect()  # Cycles would keep its programs, and its copy of the data, on the device.
-    return prepare_run(factory, spec.with_settings(smaller), existing)
+    return _prepare(factory, spec.with_settings(smaller), existing, machines=1)
 
 
 def prepare_to_join(
@@ -214,14 +244,41 @@ def _check_resumable(existing: ExistingTrace, sampler: Sampler, record: Record) 
     for batch in settings.batches:
         if progress[batch.start].has_started:
             sampler.state_from_arrays(existing.load(entry_of(batch, settings)))
+    if runner_version(stored) < FIRST_RUNNER_WITH_EXACT_EDGES:
+        _refuse_draws_cut_at_an_edge(existing, sampler.exact_supports())
     if changes := environment_changes(stored, record):
         warn(
             f"Resuming with other hardware or libraries ({', '.join(changes)}). The new draws are "
             "valid, but may not match an uninterrupted run exactly."
         )
-    if runner_version(stored) != runner_version(record) and settings.adaptation != "stan":
+    if runner_version(stored) != runner_version(record) and (
+        settings.adaptation != "stan" or sampler.exact_supports()
+    ):
         warn(
             "Another version of tracekit's sampler began this run. It resumes from the stored "
             "positions, step sizes and metrics. The new draws are valid, but will differ from "
             "those of an unbroken run."
         )
+
+
+def _refuse_draws_cut_at_an_edge(existing: ExistingTrace, supports: Mapping[str, Support]) -> None:
+    """Raise if the draws that an earlier release has stored of these sites are wrong."""
+    info, target = existing.destination.info, existing.destination.target
+    with Trace(StoredSource(info, target, existing.manifest)) as trace:
+        longest = sorted(range(trace.chains), key=trace.chain_draws.__getitem__)[-_CHAINS_CHECKED:]
+        chains = [view_of(trace.select_chains([c])).variables("posterior") for c in longest]
+        for name in supports.keys() & chains[0].keys():
+            values = np.concatenate([_latest_values(chain[name]) for chain in chains])
+            if was_cut_at_the_edge(values, supports[name]):
+                raise ResumeError(
+                    f"This run cannot be resumed. Much of {name!r} lies so near the edge of its "
+                    "support that the release which began the run missed it, so the stored draws "
+                    "are wrong. Nothing was changed. Start again with overwrite=True (--overwrite) "
+                    "in place of resume."
+                )
+
+
+def _latest_values(draws: Draws) -> np.ndarray:
+    """Read the last draws of one chain."""
+    latest = range(draws.count)[-1 - _VALUES_CHECKED // max(draws.size, 1) :]
+    return draws.read(range(1), latest).reshape(len(latest), *draws.shape)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracekit.budget import format_size
-from tracekit.format.run_record import ChainProgress, decode_progress
+from tracekit.format.run_record import MAX_ROUNDING, ChainProgress, decode_progress
 from tracekit.progress import Alert, Column, Row, Status, format_duration, time_left
 from tracekit.samplers.settings import Settings
 from tracekit.validation import plural
@@ -148,9 +148,14 @@ class RunProgress(ChainTable):
         )
 
     def problems(self, max_tree_depth: int | None) -> list[str]:
-        """Return a warning if any transition diverged, and one if any tree was cut short."""
+        """Return a warning each for coarse rounding, divergences, and trees that were cut short."""
         total = sum(chain.draws for chain in self.chains)
         found = []
+        if (rounding := max(chain.rounding or 0 for chain in self.chains)) > MAX_ROUNDING:
+            found.append(
+                f"The precision is too low: rounding to float32 moves the log density by about "
+                f"{rounding:.2g}, so the draws may be wrong. Sample with precision='float64'."
+            )
         if count := sum(chain.divergences for chain in self.chains):
             found.append(
                 f"{count:,} of {total:,} transitions after warmup diverged, so the draws may be "

@@ -10,7 +10,14 @@ import numpy as np
 from tracekit.errors import InputError, warn
 from tracekit.format.checkpoint import load_state
 from tracekit.format.learnt import Learnt, decode_learnt
-from tracekit.format.run_record import FIRST_BATCH_ENTRY, decode_progress, sampled_sites
+from tracekit.format.run_record import (
+    FIRST_BATCH_ENTRY,
+    PrecisionReason,
+    decode_progress,
+    precision_of,
+    precision_reason,
+    sampled_sites,
+)
 from tracekit.read.opening import as_trace
 from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
@@ -37,7 +44,11 @@ def with_warm_start(
     if given is None:
         return spec
     with as_trace(given) as trace:
-        warm = _read(trace, settings.chains)
+        warm, source = _read(trace, settings.chains), view_of(trace).source.stores[0].manifest
+    if precision_of(source) == "float32":  # The two traces can then be joined.
+        is_the_models = precision_reason(source.run) == PrecisionReason.MODEL
+        reason = PrecisionReason.MODEL if is_the_models else PrecisionReason.WARM_START
+        settings = settings.with_default_precision("float32", reason)
     if settings.warm_start not in (None, digest := _digest(warm)):
         warn(
             "The trace that warm_start names has changed since this run began. The new draws are "

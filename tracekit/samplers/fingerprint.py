@@ -35,7 +35,7 @@ from tracekit.samplers.interface import Probe
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.states import leaves_of, tree_of
 
-RUNNER_VERSION = 3
+RUNNER_VERSION = 4
 """It rises when the same call would give other draws. The first release stored none, and is 1."""
 
 # The first release narrowed the user's arrays. Up to this, that only rounded its density.
@@ -124,7 +124,10 @@ class ModelChecksum:
         tolerance, floor = tolerances().same_program, 0
         if was["environment"] != now["environment"]:
             tolerance, floor = tolerances().other_machine, 1
-        elif was["cores"] != now["cores"] or not runs_on_cpu():
+        elif (
+            any(was.get(key) != now[key] for key in ("cores", "runner_version"))
+            or not runs_on_cpu()
+        ):
             tolerance, floor = tolerances().other_cores, 1
         was_narrowed = runner_version(was) == 1 and self._programs.needs_own_arrays
         if was_narrowed:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
 from tracekit.format.manifest import Manifest
+from tracekit.format.migrate import Support
 from tracekit.samplers.settings import Request, Settings
 from tracekit.schema import Schema
 
@@ -133,6 +134,9 @@ class Sampler(Protocol):
         after this one.
         """
 
+    def exact_supports(self) -> Mapping[str, Support]:
+        """Return the supports of the sites whose exact density replaces one that was clipped."""
+
     def max_tree_depth(self) -> int | None:
         """Return the depth limit after warmup, or None for a sampler that builds no trees."""
 
@@ -164,6 +168,12 @@ class Sampler(Protocol):
         raise `RepeatBlock`.
         """
 
+    def measure_rounding(self, state: State) -> float:
+        """Return how far rounding moves the log density where warmup has taken a batch.
+
+        If that matters, raise `ModelError`, unless the user has asked for this precision.
+        """
+
     def state_to_arrays(self, state: State) -> Arrays:
         """Return a state as the named arrays that a checkpoint stores."""
 
@@ -189,6 +199,10 @@ class SamplerFactory(abc.ABC):
         It is prepared inside the `with` block, and is advanced after that.
         """
 
+    def own_precision(self, model: object) -> str | None:
+        """Return the precision that a model is built in, if it has one."""
+        return None
+
     def activate(self) -> contextlib.AbstractContextManager[object]:
-        """Return the context, such as JAX's precision, in which to load and to run the model."""
+        """Return the context, such as JAX's precision, in which a worker loads the model."""
         return contextlib.nullcontext()

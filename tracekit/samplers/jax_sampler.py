@@ -14,16 +14,20 @@ import numpy as np
 from tracekit.budget import MIB
 from tracekit.errors import ModelError, warn
 from tracekit.format.manifest import Manifest
-from tracekit.format.run_record import environment
+from tracekit.format.migrate import Support
+from tracekit.format.run_record import PrecisionReason, environment
 from tracekit.format.stat_names import with_both_names
 from tracekit.machine import stop_keeping_large_blocks
 from tracekit.models.arithmetic import Arithmetic
-from tracekit.models.checks import explain_bad_start, model_errors, warn_of_bad_data
+from tracekit.models.bad_start import explain_bad_start
+from tracekit.models.checks import model_errors
 from tracekit.models.compiling import compile_for_few_runs, local_devices, preparing, runs_on_cpu
+from tracekit.models.data_checks import check_data
 from tracekit.models.fingerprint import digest, model_fingerprint
-from tracekit.models.frontends import load_model, own_precision
+from tracekit.models.frontends import advice_on_failure, load_model, own_precision
 from tracekit.models.interface import Call, PyTree
 from tracekit.models.jax_private import with_this_cache
+from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
 from tracekit.samplers.adaptation.descent import MAX_GRADIENTS
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
@@ -49,7 +53,7 @@ from tracekit.samplers.interface import (
     SamplerFactory,
     State,
 )
-from tracekit.samplers.kernels import energy_states
+from tracekit.samplers.kernels import ReadyKernel, energy_states
 from tracekit.samplers.programs import BlockSize, trace_programs
 from tracekit.samplers.settings import Request
 from tracekit.samplers.states import leaves_of, tree_of
@@ -58,6 +62,11 @@ from tracekit.schema import Schema
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB
 _LEARNING_COPIES = 3.5
+_CHAINS_CHECKED_FOR_ROUNDING = 4  # of each batch
+_WHY_FLOAT32 = {
+    PrecisionReason.MODEL: "The model runs only in float32, for a dtype that it or its data fix. ",
+    PrecisionReason.WARM_START: "The run took float32 from warm_start. Pass precision='float64'. ",
+}
 _GRADIENTS_TO_START = 4 * MAX_GRADIENTS
 """That is for four chains, however many there are, as a chain must not depend on their number."""
 _MAX_KEPT_STARTS = 4 * MIB
@@ -67,11 +76,13 @@ _MAX_KEPT_STARTS = 4 * MIB
 class JaxSamplerFactory(SamplerFactory):
     """Makes a `JaxSampler`. It holds only the precision, so it pickles without the model."""
 
-    def __init__(self, model: object, precision: str | None = None) -> None:
-        """Use `precision` if it is given, or else a PyMC model's own, or else JAX's present one."""
-        self._arithmetic = Arithmetic.current()
-        if precision := precision or own_precision(model):
-            self._arithmetic = self._arithmetic._replace(x64=precision == "float64")
+    def __init__(self, precision: str | None) -> None:
+        """`precision` is the run's, if that is known before the model has been tried."""
+        self._arithmetic = Arithmetic.current()._replace(x64=precision != "float32")
+
+    def own_precision(self, model: object) -> str | None:
+        """Return that of a PyMC model."""
+        return own_precision(model)
 
     def activate(self) -> contextlib.AbstractContextManager[object]:
         """Return the context that sets JAX's precision in this thread."""
@@ -80,7 +91,9 @@ class JaxSamplerFactory(SamplerFactory):
     @contextlib.contextmanager
     def prepare(self, request: Request, machines: int) -> Iterator[Sampler]:
         """Make the sampler. Inside the block, a foreign exception becomes a `ModelError`."""
-        with self.activate(), preparing(), model_errors("Preparing the model", request.model):
+        arithmetic = self._arithmetic._replace(x64=request.settings.precision == "float64")
+        advice = advice_on_failure(request.model)
+        with arithmetic.active(), preparing(), model_errors("Preparing the model", advice):
             yield JaxSampler(request, machines)
 
 
@@ -115,13 +128,25 @@ class JaxSampler:
             if fault := explain_bad_start(self._model, self._kernel.start_hint(0)):
                 raise fault from error
             raise
+        model, arguments = self._model, programs.arguments
+        flow = check_data(model, arguments, model.random_terms, {}, model.names("observed"))
+        self._rounding = None
+        if may_be_rounded(flow):
+            density = self._kernel.log_density
+            self._rounding = RoundingCheck(
+                model, arguments, density, programs.position, programs.data
+            )
         schema = build_schema(programs, self._request.contents, stored)
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
         self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
         probed = [*self._names, *(variable.name for variable in schema.unstored)]
         self._checksum = ModelChecksum(programs, probed, environment(self.describe()))
-        warn_of_bad_data(self._model, programs.arguments, latents={})
         return schema
+
+    def exact_supports(self) -> Mapping[str, Support]:
+        found = {} if isinstance(self._kernel, ReadyKernel) else self._model.exact_supports()
+        centred = self.settings.reparameterized or ()  # Their priors have always been exact.
+        return {name: support for name, support in found.items() if name not in centred}
 
     def max_tree_depth(self) -> int | None:
         limits = self._kernel.depth_limits
@@ -158,7 +183,8 @@ class JaxSampler:
         programs = self._programs
         if (state := self._kept_starts.pop(chains, None)) is not None:
             return state
-        with model_errors("Preparing the model", self._request.model), self._compiled[0].active():
+        advice = advice_on_failure(self._request.model)
+        with model_errors("Preparing the model", advice), self._compiled[0].active():
             if programs.start is None:
                 with self._lock:
                     state = programs.start_eagerly(chains.start)
@@ -167,6 +193,7 @@ class JaxSampler:
                     self._start = self._start or self._compile_start(programs.start)
                 state = self._start(*programs.start_inputs(chains.start), programs.data)
             self._check_start(state, chains)
+            self._check_rounding(state, at_start=True)
         if len(self.settings.batches) * programs.state_bytes <= _MAX_KEPT_STARTS:
             self._kept_starts[chains] = state
         return state
@@ -193,6 +220,10 @@ class JaxSampler:
                 state = self._kernel.adapt_on_host(state, done)
         return state, JaxBlock(self, compiled, positions, summary)
 
+    def measure_rounding(self, state: State) -> float:
+        with self._compiled[0].active(), model_errors("Evaluating the model"):
+            return self._check_rounding(state, at_start=False)
+
     def state_to_arrays(self, state: State) -> Arrays:
         with self._arithmetic.active():
             return leaves_of(state)
@@ -203,7 +234,7 @@ class JaxSampler:
 
     def probe(self, state: State) -> Probe:
         with self._arithmetic.active(), model_errors("Evaluating the model"):
-            return self._checksum.probe(self._programs.first_position(state))
+            return self._checksum.probe(self._programs.first_positions(state, 1)[0])
 
     def repeat_probes(self, stored: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
         with self._arithmetic.active():
@@ -267,6 +298,21 @@ class JaxSampler:
                 self._compiled = self._compile_for([each.device for each in self._compiled])
         warn(f"The device ran out of memory, so {_describe_size(size, self._programs.size)}")
         return True
+
+    def _check_rounding(self, state: State, *, at_start: bool) -> float:
+        """Return the largest error from rounding, or raise if it matters and was not asked for."""
+        if self._rounding is None:
+            return 0.0
+        with self._lock:  # Its memory is in no thread's plan.
+            positions = self._programs.first_positions(state, _CHAINS_CHECKED_FOR_ROUNDING)
+            found = list(map(self._rounding.measure, positions))
+        reason, is_float32 = self.settings.precision_reason, not self._arithmetic.x64
+        was_asked_for = is_float32 and reason == PrecisionReason.GIVEN
+        harmful = [each for each in found if each.matters(at_start=at_start)]
+        if harmful and not was_asked_for:
+            why = _WHY_FLOAT32[reason] if is_float32 else ""
+            raise ModelError(f"{max(harmful)}, so the draws would be wrong. {why}{REMEDY}")
+        return max(found).error
 
     def _check_start(self, state: State, chains: range) -> None:
         """Refuse a start at which the density or its gradient is not finite."""

@@ -15,8 +15,8 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError, ModelError
-from tracekit.models.interface import Call, Model, PyTree, Values, seeded_key
-from tracekit.models.numpyro import NumPyroModel
+from tracekit.models.interface import Call, Model, PyTree, Values, fixed_key, seeded_key
+from tracekit.models.numpyro import KernelWithoutModel, NumPyroModel
 from tracekit.models.numpyro_private import ParamInfo, kernel_option
 from tracekit.models.variables import named_leaves
 from tracekit.samplers.settings import Request
@@ -114,6 +114,10 @@ class Kernel(abc.ABC):
     def values(self, position: PyTree, call: Call, key: jax.Array) -> Values:
         """Return the model's values at a result of `position`."""
         return self.model.values(position, call, key)
+
+    def log_density(self, position: PyTree, call: Call) -> jax.Array:
+        """Return the log density at a result of `position`."""
+        return self.model.log_density(position, call)
 
     def _keys(self, seed: PyTree, chain: PyTree) -> tuple[jax.Array, jax.Array]:
         """Return a chain's own key, and the key with which its superchain searches for a start."""
@@ -258,6 +262,13 @@ class ReadyKernel(Kernel):
         with self._holding_params():
             values = self._kernel.postprocess_fn(*call)(position)
         return dict(values) if self.model.sites else named_leaves(values)
+
+    def log_density(self, position: PyTree, call: Call) -> jax.Array:
+        """A Gibbs kernel's position is only partly unconstrained, so this has no Jacobian."""
+        if isinstance(self.model, KernelWithoutModel) and self.model.potential_fn:
+            return -jnp.asarray(self.model.potential_fn(position))
+        terms = self.model.log_density_terms(self.values(position, call, fixed_key()), call)
+        return sum(map(jnp.sum, terms.values()), jnp.zeros(()))
 
 
 def _copy_kernel(node: PyTree, copies: dict[int, MCMCKernel]) -> PyTree:

@@ -101,7 +101,7 @@ class Programs:
             self.start = jax.jit(self._start_chains).trace(*self.start_inputs(0), self._data_shapes)
             self.state = _shapes(self.start.out_info)
         self.state_bytes = nbytes(self.state)
-        self.position = jax.eval_shape(lambda s: self._first_chain(kernel.position(s)), self.state)
+        self.position = jax.eval_shape(lambda s: self._of_chain(kernel.position(s), 0), self.state)
         self._sizes = _ON_CPU if runs_on_cpu() else _ON_ACCELERATOR
         self._iteration_bytes = self.width * (nbytes(self.position) + _STATS_BYTES)
         self.is_desynchronised = self._vectorized and isinstance(kernel, FisherNUTS)
@@ -168,11 +168,13 @@ class Programs:
             return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
         return jax.tree.map(jnp.array, states[0])
 
-    def first_position(self, state: PyTree) -> PyTree:
-        """Return a copy, on the host, of the position of a batch's first chain."""
-        return jax.tree.map(
-            np.array, self._first_chain(jax.device_get(self.kernel.position(state)))
-        )
+    def first_positions(self, state: PyTree, count: int) -> list[PyTree]:
+        """Return copies, on the host, of the positions of up to so many of a batch's chains."""
+        positions = jax.device_get(self.kernel.position(state))
+        return [
+            jax.tree.map(np.array, self._of_chain(positions, chain))
+            for chain in range(min(count, self.width))
+        ]
 
     def _capacity_of(self, room: int) -> int:
         """Return how many positions of each chain fit in so many bytes."""
@@ -226,8 +228,8 @@ class Programs:
         inputs = self.positions(capacity), np.int32(0), np.int32(0), self._data_shapes
         return Recorder(group, block, jax.jit(record).trace(*inputs))
 
-    def _first_chain(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf[0], tree) if self._vectorized else tree
+    def _of_chain(self, tree: PyTree, chain: int) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[chain], tree) if self._vectorized else tree
 
 
 def trace_programs(kernel: Kernel) -> Programs:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.format.learnt import Learnt
+from tracekit.format.run_record import PrecisionReason, precision_reason
 from tracekit.schema import MAX_CHAINS
 from tracekit.validation import (
     check_model_args,
@@ -39,6 +40,7 @@ class Settings:
     adaptation: str
     chain_method: str
     precision: str | None
+    """It is None until it has been chosen."""
     log_likelihood: bool = False
     pool_adaptation: bool = False
     group_size: int | None = None
@@ -55,6 +57,7 @@ class Settings:
     """A digest of the starting points that another trace gave, if one did."""
     keeps_metric: bool | None = None
     """Whether warmup leaves that trace's metric and centring as they are. None until chosen."""
+    precision_reason: PrecisionReason = PrecisionReason.GIVEN
 
     def __post_init__(self) -> None:
         method = "vectorized" if self.chain_method == "vectorised" else self.chain_method
@@ -104,6 +107,7 @@ class Settings:
             "adaptation": self.adaptation,
             "chain_method": self.chain_method,
             "precision": self.precision,
+            "precision_reason": self.precision_reason.value,
             "log_likelihood": self.log_likelihood,
             "pool_adaptation": self.pool_adaptation,
             "group_size": self.group_size,
@@ -137,6 +141,10 @@ class Settings:
             warm_start=record.get("warm_start"),
             keeps_metric=record.get("keeps_metric"),
         )
+        if "precision" in record:
+            settings = settings.with_default_precision(
+                record["precision"], precision_reason(record)
+            )
         if not self.reparameterize:
             return settings
         return dataclasses.replace(
@@ -144,6 +152,12 @@ class Settings:
             reparameterize=record.get("reparameterize", False),
             reparameterized=tuple(record.get("reparameterized", ())),
         )
+
+    def with_default_precision(self, precision: str, reason: PrecisionReason) -> "Settings":
+        """Return these settings with a precision, unless they already have one."""
+        if self.precision is not None:
+            return self
+        return dataclasses.replace(self, precision=precision, precision_reason=reason)
 
     @property
     def random_seed(self) -> int:

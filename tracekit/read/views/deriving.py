@@ -1,6 +1,8 @@
 """The formula behind `Trace.derive`: a user's function of a block of the posterior."""
 
+import contextlib
 import itertools
+import sys
 import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -82,7 +84,8 @@ class DerivedFormula:
         labels = self._labels.isel(chain=block.chains).assign_coords(draw=block.draws)
         posterior = xr.Dataset(variables, labels.coords)
         try:
-            returned = self._function(posterior)
+            with _jax_in_float64():
+                returned = self._function(posterior)
         except (TracekitError, TracekitWarning, MemoryError):
             raise
         except Exception as error:
@@ -210,3 +213,9 @@ def _new_labels(results: Results, posterior: xr.Dataset) -> dict[str, object]:
             if dim in result.indexes and dim not in posterior.dims:
                 labels[str(dim)] = own
     return labels
+
+
+def _jax_in_float64() -> contextlib.AbstractContextManager[object]:
+    """Return the context in which a function that uses JAX does not round the draws to float32."""
+    jax = sys.modules.get("jax")
+    return jax.enable_x64(True) if jax else contextlib.nullcontext()

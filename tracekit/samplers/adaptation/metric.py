@@ -20,6 +20,7 @@ _BLOCK_ROWS = 4
 _MAX_UNBLOCKED = 2048
 """On the CPU, directions with more numbers are applied in blocks, so that unused ones are free."""
 _SCALE_LIMITS = (1e-10, 1e10)
+_SCALE_LIMITS_IN_FLOAT64 = (1e-30, 1e30)
 
 
 @stored_as(scale="scale", directions="rows", stretches="stretches")
@@ -86,7 +87,8 @@ def estimate_scale(squares: Array, previous: Array) -> Array:
     `squares` has two rows: the summed squared deviations of the draws, and of the gradients.
     """
     scale = jnp.sqrt(jnp.sqrt(squares[0]) / jnp.sqrt(squares[1]))
-    return jnp.where(jnp.isfinite(scale) & (scale > 0), jnp.clip(scale, *_SCALE_LIMITS), previous)
+    limits = _SCALE_LIMITS_IN_FLOAT64 if scale.dtype == "float64" else _SCALE_LIMITS
+    return jnp.where(jnp.isfinite(scale) & (scale > 0), jnp.clip(scale, *limits), previous)
 
 
 def _product(left: Array, right: Array) -> Array:

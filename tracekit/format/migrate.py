@@ -1,0 +1,29 @@
+"""What must be known of the traces of earlier releases in order to continue them."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+Support: TypeAlias = Literal["unit interval", "positive", "simplex"]
+
+FIRST_RUNNER_WITH_EXACT_EDGES = 4
+
+_MAX_SHARE_AT_THE_EDGE = 1e-3
+_MIN_VALUES_AT_THE_EDGE = 5
+
+
+def was_cut_at_the_edge(draws: np.ndarray, support: Support) -> bool:
+    """Return whether an earlier runner's draws of a site show that it lost mass at an edge.
+
+    It computed a density from the rounded value, so it missed most of the mass that lies closer
+    to an edge than floats can. Whatever it found there is only a small part of what it lost.
+    """
+    limits = np.finfo(draws.dtype)
+    smallest = float(limits.tiny) / float(limits.eps)
+    at_edge = (draws < smallest) | (draws > 1 / smallest)
+    if support == "unit interval":
+        at_edge |= draws >= 1 - limits.eps
+    elif support == "simplex":  # It broke a stick, and each break was clipped like a Beta.
+        rest = np.cumsum(draws[..., :0:-1], axis=-1, dtype=float)[..., ::-1]
+        at_edge[..., :-1] |= np.isclose(rest, limits.eps * draws[..., :-1], rtol=0.01, atol=0)
+    return bool(at_edge.sum() > max(_MAX_SHARE_AT_THE_EDGE * draws.size, _MIN_VALUES_AT_THE_EDGE))
