@@ -10,9 +10,9 @@ import pytest
 import tracekit
 from support import store_arrays
 from tracekit.cli import main
-from tracekit.cli.labels import fit_labels
-from tracekit.cli.model_data import read_model_data
 from tracekit.cli.models import load_model
+from tracekit.tables.arguments import read_fit_data
+from tracekit.tables.coords import fit_labels
 
 MODELS = """
 import numpy as np, numpyro, numpyro.distributions as dist
@@ -67,7 +67,7 @@ def run(capsys):
 def labels_for(name, file="fit.csv", **given):
     model = load_model(f"m.py:{name}")
     given = dict.fromkeys(["coords", "dims", "attrs"]) | given
-    return fit_labels(model, read_model_data(model, [file]), given)
+    return fit_labels(model, read_fit_data(model, [file]), given)
 
 
 def store_fit(name, levels=LEVELS, file="fit.csv"):

@@ -1,25 +1,26 @@
-"""Loading the model that `MODEL.py[:name]` points to, and giving it its data."""
+"""Loading the model that `MODEL.py[:name]` points to."""
 
-import functools
 import importlib.machinery
 import importlib.util
-import inspect
 import sys
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from tracekit.errors import InputError, ModelError, warn
+from tracekit.errors import InputError, ModelError
+from tracekit.format.run_record import PrecisionReason, precision_of, precision_reason
 from tracekit.models.frontends import LogDensity, is_pymc
+from tracekit.read.trace import Trace, view_of
 from tracekit.run.stopping import STOPPED
-from tracekit.validation import describe, listing, near_match, printable, suggestion
+from tracekit.validation import describe, printable, suggestion
 
 _MODULE = "_tracekit_model"
 
 
-def load_model(reference: str) -> object:
-    """Import the file of `FILE[:name]`, and return its `name`, which is `model` by default."""
+def load_model(reference: str, precision: str = "float64") -> object:
+    """Import the file of `FILE[:name]`, and return its `name`, which is `model` by default.
+
+    The arrays that the file makes with JAX have the given precision.
+    """
     file, _, name = reference.rpartition(":")
     if not file or not name.isidentifier() or Path(reference).is_file():
         file, name = reference, "model"
@@ -31,8 +32,11 @@ def load_model(reference: str) -> object:
     assert spec is not None
     module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script, so it can import its neighbours
+    import jax
+
     try:
-        loader.exec_module(module)
+        with jax.enable_x64(precision != "float32"):
+            loader.exec_module(module)
     except (Exception, SystemExit) as error:
         if getattr(error, "code", None) == STOPPED:
             raise
@@ -56,38 +60,11 @@ def load_model(reference: str) -> object:
     return getattr(module, name)
 
 
-def parameters_of(model: object) -> tuple[dict[str, inspect.Parameter], bool]:
-    """Return the parameters that a model takes by name, and whether it takes any other too."""
-    function: Any = getattr(model, "model", None) if hasattr(model, "sample_field") else model
-    if isinstance(model, LogDensity):
-        function = functools.partial(model.fn, None)
-    while hasattr(function, "process_message") and function.fn is not None:
-        function = function.fn  # an effect handler passes its arguments on
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return {}, True
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    return named, any(p.kind == p.VAR_KEYWORD for p in parameters)
-
-
-def model_kwargs(model: object, data: Mapping[str, object]) -> dict[str, object]:
-    """Return the data that the model takes. Files often hold more, such as sizes for Stan."""
-    named, open_ended = parameters_of(model)
-    unfilled = [name for name in named if name not in data]
-    unused = [] if open_ended else [name for name in data if name not in named]
-    for name in unused:
-        # With the usual `y=None`, a misspelt `y` would silently sample the prior.
-        if match := near_match(name, unfilled):
-            raise InputError(
-                f"The data has {name!r}, but the model takes {match!r}. Rename one of them."
-            )
-    if missing := [name for name in unfilled if named[name].default is inspect.Parameter.empty]:
-        given = f"The data has {listing(data)}." if data else "Pass a file with --data."
-        raise InputError(f"The model needs {listing(missing)}. {given}")
-    if unused:
-        warn(f"The model does not take {listing(unused)}; that data is not used.")
-    return {name: value for name, value in data.items() if name not in unused}
+def precision_on_import(trace: Trace) -> str:
+    """Return the precision in which the model's file was imported when a trace was sampled."""
+    manifest = view_of(trace).manifest
+    fell_back = precision_reason(manifest.run) == PrecisionReason.MODEL
+    return "float64" if fell_back else precision_of(manifest)
 
 
 def pickle_model_by_value() -> None:

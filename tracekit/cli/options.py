@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, CallbackParam, Option
 
-from tracekit.cli.data import json_option
 from tracekit.errors import ClusterError, InputError
 from tracekit.read.trace import Trace
 from tracekit.redaction import errors_without_secrets
+from tracekit.tables.files import parse_json
 from tracekit.target import Target
 from tracekit.validation import describe, printable, require_package, without_credentials
 
@@ -18,6 +18,19 @@ if TYPE_CHECKING:
     from distributed import Client
 
 JsonObject = dict[str, Any] | None
+
+
+def json_option(flag: str, text: str | None) -> object:
+    """Parse an option's JSON, given in place or in a file. It may be secret, so is never quoted."""
+    if text is None:
+        return None
+    if text.lstrip().startswith(("{", "[")):
+        return parse_json(text, flag, "keys and text need double quotes")
+    try:
+        content = Path(text).expanduser().read_bytes()
+    except OSError:
+        raise InputError(f"{flag} takes JSON text, or a file that exists and holds it.") from None
+    return parse_json(content, f"The file of {flag}", "correct the file")
 
 
 def json_flag(help_text: str) -> object:

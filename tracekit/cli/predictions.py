@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -15,12 +14,13 @@ from tracekit.analysis import findings
 from tracekit.analysis.compare import rank, require_same_observations
 from tracekit.cli import options
 from tracekit.cli.analysis import summary_file
-from tracekit.cli.labels import fitted_codings, naming_whole_floats, prediction_coords
-from tracekit.cli.model_data import ModelData, read_model_data
-from tracekit.cli.models import load_model, pickle_model_by_value
+from tracekit.cli.models import load_model, pickle_model_by_value, precision_on_import
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, TracekitError, held_warnings, warn
 from tracekit.read.trace import Trace, view_of
+from tracekit.tables.arguments import ModelData, read_new_data
+from tracekit.tables.coords import fitted_codings, prediction_coords
+from tracekit.tables.model_uses import naming_whole_floats
 from tracekit.validation import listing, mapping, plural, printable, without_credentials
 
 _VarName = Annotated[
@@ -212,12 +212,10 @@ def _model_and_data(
     new_groups: bool = False,
 ) -> tuple[object, ModelData]:
     """Load a model as the fit did, and its data with the fit's codes."""
-    if trace.settings.get("precision") == "float64":
-        os.environ["JAX_ENABLE_X64"] = "1"  # for the arrays that the model's file makes on import
-    model = load_model(reference)
+    model = load_model(reference, precision_on_import(trace))
     if settings["client"] is not None:
         pickle_model_by_value()
-    return model, read_model_data(model, files or (), fitted_codings(trace), new_groups=new_groups)
+    return model, read_new_data(model, files or (), fitted_codings(trace), new_groups=new_groups)
 
 
 def _observed_values(trace: Trace, var_name: str | None) -> np.ndarray | None:

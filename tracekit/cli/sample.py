@@ -1,5 +1,6 @@
 """`tracekit sample`."""
 
+import contextlib
 import os
 import sys
 from typing import Annotated
@@ -8,11 +9,14 @@ import typer
 
 import tracekit
 from tracekit.cli import options
-from tracekit.cli.labels import fit_labels, naming_whole_floats
-from tracekit.cli.model_data import read_model_data
-from tracekit.cli.models import load_model, pickle_model_by_value
+from tracekit.cli.models import load_model, pickle_model_by_value, precision_on_import
 from tracekit.cli.options import JsonObject, json_flag
+from tracekit.errors import TracekitError
 from tracekit.run.stopping import STOPPED, StopSignal
+from tracekit.tables.arguments import read_fit_data
+from tracekit.tables.codings import Coding
+from tracekit.tables.coords import fit_labels, fitted_codings
+from tracekit.tables.model_uses import naming_whole_floats
 from tracekit.validation import listing, plural, printable
 
 
@@ -69,7 +73,7 @@ def sample(
     ] = "auto",
     group_size: Annotated[int | None, _option("Vectorized chains in a group.", "N")] = None,
     superchains: Annotated[int | None, _option("Groups of chains that share a start.", "N")] = None,
-    precision: Annotated[str | None, _option("By default, JAX's.", "float32|float64")] = None,
+    precision: Annotated[str | None, _option("By default, float64.", "float32|float64")] = None,
     reproducible: Annotated[bool, _option("On a GPU, use only deterministic kernels.")] = True,
     resume: Annotated[
         bool, typer.Option("--resume", help="Resume the run at TARGET, if there is one.")
@@ -93,13 +97,13 @@ def sample(
     # The flags are the arguments of `tracekit.sample`, apart from these two.
     arguments = dict(locals())
     del arguments["data"], arguments["scheduler"]
-    if precision == "float64":
-        # Arrays that the model's file makes on import must not be rounded to float32.
-        os.environ["JAX_ENABLE_X64"] = "1"
     try:
         with StopSignal().listening():
-            function = load_model(model)
-            given = read_model_data(function, data or ())
+            stored, codings = _earlier_run(target, sink, storage_options) if resume else (None, {})
+            if warm_start and not stored:
+                stored, _ = _earlier_run(warm_start)
+            function = load_model(model, precision or stored or "float64")
+            given = read_fit_data(function, data or (), codings)
             arguments |= fit_labels(function, given, arguments)
         arguments |= {"model": function, "model_kwargs": given.kwargs}
         for column, coding in given.codings.items() if progress else ():
@@ -118,3 +122,13 @@ def sample(
     if trace.status != "complete" and trace.settings["draws"] <= draws:
         # With more planned, the trace was returned because it has all that was asked for.
         raise typer.Exit(STOPPED)
+
+
+def _earlier_run(
+    target: str, sink: str | None = None, storage_options: JsonObject = None
+) -> tuple[str | None, dict[str, Coding]]:
+    """Return the precision in which a stored run imported its model, and its labels' codes."""
+    # `tracekit.sample` says what is wrong with a target, if anything is.
+    with contextlib.suppress(TracekitError), tracekit.open(target, sink, storage_options) as trace:
+        return precision_on_import(trace), fitted_codings(trace)
+    return None, {}

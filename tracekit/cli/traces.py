@@ -10,13 +10,13 @@ from typer import Argument, Option
 import tracekit
 from tracekit.budget import format_size
 from tracekit.cli import options
-from tracekit.cli.labels import CODINGS_ATTRIBUTE
 from tracekit.cli.tables import print_table
 from tracekit.errors import SinkError, warn
 from tracekit.format.attrs import json_attrs
 from tracekit.format.manifest import FORMAT_VERSION
 from tracekit.read.source import Source
 from tracekit.read.trace import Trace, view_of
+from tracekit.tables.coords import CODINGS_ATTRIBUTE
 
 
 def convert(

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import tracekit
-from tracekit.cli.data import json_option, read_data
-from tracekit.cli.models import model_kwargs
+from tracekit.cli.options import json_option
+from tracekit.tables.files import read_data
+from tracekit.tables.signature import taken_names
 
 TEXT = (
     '{\r\n "n": 2,\r\n "θ": [[1, 2.5], [NaN, null]],\r\n "i": [0, 1], "b": [true], "no": null\r\n}'
@@ -67,12 +68,12 @@ def test_data_is_matched_to_the_models_parameters():
         pass
 
     with pytest.warns(tracekit.TracekitWarning, match="does not take 'N'"):
-        assert model_kwargs(model, {"x": 1, "N": 2}) == {"x": 1}
+        assert taken_names(model, ["x", "N"], []) == ["x"]
     with pytest.raises(tracekit.InputError, match="has 'Y', but the model takes 'y'"):
-        model_kwargs(model, {"x": 1, "Y": 2})
+        taken_names(model, ["x", "Y"], [])
     with pytest.raises(tracekit.InputError, match=r"needs 'x'.*--data"):
-        model_kwargs(model, {})
-    assert model_kwargs(lambda **data: None, {"N": 2}) == {"N": 2}
+        taken_names(model, [], [])
+    assert taken_names(lambda **data: None, ["N"], []) == ["N"]
 
 
 @pytest.mark.parametrize("text", ["{secret: hunter2}", "secret=hunter2"])

@@ -1,35 +1,24 @@
 """Making the labels of text columns the coordinates of a fit, and of predictions from it."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracekit.cli.columns import Text
-from tracekit.cli.model_data import COUNT_PREFIX, Coding, ModelData
-from tracekit.errors import InputError, ModelError
-from tracekit.models.frontends import load_model
+from tracekit.errors import InputError
 from tracekit.read.trace import Trace
-from tracekit.validation import listing, mapping
+from tracekit.tables.arguments import COUNT_PREFIX, ModelData
+from tracekit.tables.codings import Coding
+from tracekit.tables.columns import Text
+from tracekit.tables.model_uses import sites_of
+from tracekit.validation import mapping
 
 if TYPE_CHECKING:
     from tracekit.models.interface import Site
 
 CODINGS_ATTRIBUTE = "data_labels"
-
-
-def sites_of(model: object, kwargs: Mapping[str, object]) -> "dict[str, Site]":
-    """Return a model's sites, or none if it fails with these arguments. Running it says why."""
-    from tracekit.models.checks import model_errors
-    from tracekit.models.compiling import preparing
-    from tracekit.models.interface import Call
-
-    with contextlib.suppress(ModelError, InputError), preparing(), model_errors("Tracing"):
-        return load_model(model, Call((), kwargs), sampled=False).sites
-    return {}
 
 
 def fit_labels(model: object, data: ModelData, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +71,13 @@ def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str,
     coords: dict[str, list[str]] = {}
     for column, coding in data.codings.items():
         needed = int(np.asarray(data.kwargs.get(column, len(coding.labels) - 1)).max()) + 1
-        smallest = min((sizes[dim] for dim in coding.dims if dim in sizes), default=None)
+        shared = [
+            dim
+            for each in data.codings.values()
+            if each.labels == coding.labels
+            for dim in each.dims
+        ]
+        smallest = min((sizes[dim] for dim in shared if dim in sizes), default=None)
         if needed > (len(fitted[column].labels) if smallest is None else smallest):
             raise InputError(
                 f"With these data the model has no place for {coding.labels[needed - 1]!r} of "
@@ -91,31 +86,6 @@ def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str,
             )
         coords |= {dim: coding.labels[: sizes[dim]] for dim in coding.dims if dim in sizes}
     return _row_coords(data, sizes) | coords
-
-
-@contextlib.contextmanager
-def naming_whole_floats(model: object, kwargs: Mapping[str, object]) -> Iterator[None]:
-    """If the model fails, but would not with integers in place of floats like 3.0, say which."""
-    try:
-        yield
-    except ModelError as error:
-        whole = {
-            name: int(value) if isinstance(value, float) else np.asarray(value, int)
-            for name, value in kwargs.items()
-            if isinstance(value, float | np.ndarray)
-            and np.asarray(value).dtype.kind == "f"
-            and np.all((np.abs(value) < 2**53) & (np.round(value) == value))
-        }
-        if not whole or not sites_of(model, {**kwargs, **whole}):
-            raise
-        guilty = [n for n in whole if not sites_of(model, {**kwargs, **whole, n: kwargs[n]})]
-        if not guilty:
-            raise
-        example = float(np.asarray(kwargs[guilty[0]]).flat[0])
-        raise ModelError(
-            f"The model needs integers in {listing(guilty)}, and the data has floats such as "
-            f"{example}. Write them without a decimal point. {error}"
-        ) from error
 
 
 def _axis_names(site: "Site", given: object) -> list[str | None]:
@@ -155,10 +125,9 @@ def _axes_that_grow(
 def _row_coords(data: ModelData, sizes: Mapping[Any, int]) -> dict[str, list[str]]:
     """Return the unused columns that have a dimension's name, and a label for each of its rows."""
     coords = {}
-    for name, column in data.unused.items():
-        if sizes.get(name) == len(column.rows):
-            with contextlib.suppress(InputError):  # The model does not need it to be valid.
-                text = dataclasses.replace(column, order=()).decode()
-                if isinstance(text, Text) and len(text.labels) == len(text.codes):
-                    coords[name] = text.labels
+    for name in (name for name in data.unused if name in sizes):
+        with contextlib.suppress(InputError):  # The model does not need it to be valid.
+            text = data.unused[name].read([name])[name].decode()
+            if isinstance(text, Text) and len(text.codes) == len(set(text.codes)) == sizes[name]:
+                coords[name] = [text.labels[code] for code in text.codes]
     return coords

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tracekit
-from tracekit.cli.model_data import Coding, read_model_data
+from tracekit.tables.arguments import read_fit_data
+from tracekit.tables.codings import Coding
 
 CLEAN = "shop,price,sold\nOslo,1.5,3\nÅs,1250.25,0\nBergen,-0.125,12\nOslo,2,7\n"
 EXPECTED = {"shop": [1, 2, 0, 1], "price": [1.5, 1250.25, -0.125, 2], "sold": [3, 0, 12, 7]}
@@ -41,21 +42,6 @@ SAVED = {
 }
 
 
-def shops(shop, price, sold=None):
-    pass
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(*contents, model=shops, **options):
-        files = [tmp_path / f"{i}.csv" for i in range(len(contents))]
-        for file, content in zip(files, contents, strict=True):
-            file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_model_data(model, list(map(str, files)), **options)
-
-    return read
-
-
 def assert_arguments(data, expected):
     assert data.kwargs.keys() == expected.keys()
     for name, values in expected.items():
@@ -70,11 +56,11 @@ def test_a_file_as_people_save_it_gives_the_clean_files_arguments(read, how):
 
 
 def test_parquet_gives_the_same_and_keeps_the_order_of_ordered_labels(read):
-    frame = pd.DataFrame(EXPECTED, index=[5, 3, 9, 1]).astype({"sold": "uint8", "price": "float32"})
+    frame = pd.DataFrame(EXPECTED, index=[5, 3, 9, 1]).astype({"sold": "uint8"})
     frame["shop"] = pd.Categorical(["Oslo", "Ås", "Bergen", "Oslo"], ["Ås", "Oslo", "Bergen", "Z"])
     assert_arguments(read(frame.assign(day=pd.Timestamp("2026")).to_parquet()), EXPECTED)
     ordered = frame.assign(shop=frame.shop.cat.as_ordered())
-    assert read(ordered.to_parquet()).codings["shop"].labels == ["Ås", "Oslo", "Bergen"]
+    assert read(ordered.to_parquet()).codings["shop"].labels == ["Ås", "Oslo", "Bergen", "Z"]
     for bad, message in (
         (frame.assign(price=[1, 2, None, 3]), "Row 3 of the column 'price' .* is missing"),
         (frame.assign(sold=pd.array([1, None, 2, 3], "Int64")), "Row 2 of the column 'sold'"),
@@ -97,7 +83,7 @@ def test_numbers_are_read_exactly_or_called_ambiguous(tmp_path_factory, x, marks
     frame = pd.DataFrame({"x": x} if alone else {"x": x, "other": 1.5})
     frame.to_csv(path, sep=marks[0], decimal=marks[1], index=index)
     try:
-        found = read_model_data(lambda x: None, [str(path)]).kwargs["x"].tolist()
+        found = read_fit_data(lambda x: None, [str(path)]).kwargs["x"].tolist()
     except tracekit.InputError as error:
         found = x if "decimals or thousands" in str(error) and marks[0] != "," else error
     assert found == x

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tracekit.cli.data_tables import read_csv, read_parquet
 from tracekit.errors import InputError
+from tracekit.tables.columns import Table, open_bytes
 from tracekit.validation import describe, printable
 
 _WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _JSON_OBJECT = re.compile(rb"[\s\0\x80-\xff]*\{")  # after any byte-order mark
+_START_BYTES = 4096
 _MAX_DIGITS = 308  # any more may not fit a float64
 _MAX_DEPTH = 64  # NumPy's most dimensions
 
@@ -24,8 +25,8 @@ _SPECIAL = {"nan": math.nan, "na": math.nan} | {
 }
 
 
-def read_data(file: str, wanted: Collection[str] = ()) -> Mapping[str, object]:
-    """Read named values from JSON or NPZ, or the `Column`s of a table.
+def read_data(file: str, wanted: Collection[str] = ()) -> Mapping[str, object] | Table:
+    """Read named values from JSON or NPZ, or open a table.
 
     Lists become arrays. Single numbers stay Python numbers, so that a model can use them as shapes.
     `wanted` has the names that the model takes.
@@ -37,34 +38,27 @@ def read_data(file: str, wanted: Collection[str] = ()) -> Mapping[str, object]:
     try:
         if ending == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
             return _read_npz(path, shown)
-        content = path.read_bytes()
+        source = path if path.is_file() else path.read_bytes()  # A pipe can be read only once.
+        with open_bytes(source) as stream:
+            start = stream.read(_START_BYTES)
+            if ending == ".parquet" or start.startswith(b"PAR1"):
+                from tracekit.tables.parquet_table import ParquetTable
+
+                return ParquetTable(source, shown)
+            if ending != ".json" and not _JSON_OBJECT.match(start):
+                from tracekit.tables.text_table import TextTable
+
+                return TextTable(source, shown, wanted)
+            content = start + stream.read()
     except OSError as error:
         raise InputError(f"Cannot read {shown}: {error.strerror}. Check the path.") from error
-    if ending == ".parquet" or content.startswith(b"PAR1"):
-        return read_parquet(content, shown)
-    if ending != ".json" and not _JSON_OBJECT.match(content):
-        return read_csv(content, shown, wanted)
-    document = _parse(content, shown, "correct it, or end the name of a table with .csv")
+    document = parse_json(content, shown, "correct it, or end the name of a table with .csv")
     if not isinstance(document, dict):
         raise InputError(f'{shown} must hold one object of named values, such as {{"y": [1, 2]}}.')
     return {name: _convert(name, value, shown) for name, value in document.items()}
 
 
-def json_option(flag: str, text: str | None) -> object:
-    """Parse an option's JSON, given in place or in a file. It may be secret, so is never quoted."""
-    if text is None:
-        return None
-    if text.lstrip().startswith(("{", "[")):
-        return _parse(text, flag, "keys and text need double quotes")
-    try:
-        return _parse(
-            Path(text).expanduser().read_bytes(), f"The file of {flag}", "correct the file"
-        )
-    except OSError:
-        raise InputError(f"{flag} takes JSON text, or a file that exists and holds it.") from None
-
-
-def _parse(text: str | bytes, source: str, advice: str) -> object:
+def parse_json(text: str | bytes, source: str, advice: str) -> object:
     """Parse JSON, refusing repeated keys, huge integers and deep nesting. Errors name `source`."""
 
     def distinct(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -1,0 +1,1 @@
+"""Users' data files: reading their columns, coding their labels, and matching them to a model."""

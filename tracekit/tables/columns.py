@@ -1,0 +1,89 @@
+"""A table of data, and its columns. Importing this file imports no pyarrow."""
+
+import io
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from tracekit.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow
+
+ON_MISSING = "Fill it in or remove the row. For a model that takes NaN, give the column as JSON."
+REPEATED_NAME = "has the name of another. Rename one of them."
+
+
+def open_bytes(source: Path | bytes) -> BinaryIO:
+    """Open a file, or what was read from a pipe."""
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+def plain_name(name: str) -> str:
+    """Return the form in which "Test Score", "test.score" and "# test_score" are one name."""
+    return re.sub(r"[\W_]+", "_", name.lstrip("# ").strip().casefold())
+
+
+class Text(NamedTuple):
+    """A column of labels: the distinct ones in the order of their codes, and each row's code."""
+
+    labels: list[str]
+    codes: np.ndarray
+
+    @property
+    def has_one_row_each(self) -> bool:
+        """Whether each label is in exactly one row."""
+        return len(self.labels) == len(self.codes) == len(np.unique(self.codes))
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A column as it is in its file. Nothing is checked until a model takes it."""
+
+    name: str
+    source: str
+    rows: Sequence[int] | np.ndarray
+    """The number of each cell's row, as a spreadsheet shows it."""
+    cells: "pyarrow.ChunkedArray | None"
+    """Text or, from a file that has types, numbers or truth values."""
+    separator: str = ","
+    is_ordered: bool = False
+    """Whether the file states the labels and their order."""
+    problem: str = ""
+    """Why a model cannot take the column, if that is known without its cells."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether every value is missing."""
+        from tracekit.tables.cells import are_all_missing
+
+        return not self.problem and are_all_missing(self)
+
+    def decode(self) -> np.ndarray | Text:
+        """Return the values, or raise an error that names the first cell at fault."""
+        from tracekit.tables.cells import decode
+
+        if self.problem:
+            raise InputError(f"The column {self.name!r} of {self.source} {self.problem}")
+        return decode(self)
+
+    def error(self, position: int, fault: str, advice: str) -> InputError:
+        """Return the error for one cell."""
+        place = f"Row {self.rows[position]:,} of the column {self.name!r} in {self.source}"
+        return InputError(f"{place} {fault}. {advice}")
+
+
+@runtime_checkable
+class Table(Protocol):
+    """A file of named columns, of which only those that are asked for are read."""
+
+    @property
+    def names(self) -> list[str]:
+        """The distinct names of the columns."""
+
+    def read(self, names: Collection[str]) -> dict[str, Column]:
+        """Return these columns."""
