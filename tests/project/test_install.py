@@ -44,7 +44,7 @@ def scripts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("env")
     run(sys.executable, "-m", "venv", ".", cwd=folder)
     if uv := shutil.which("uv"):  # only what the project declares, but sooner than pip would
-        needs = ("-r", ROOT / "pyproject.toml", "-c", ROOT / "constraints.txt")
+        needs = ("-r", ROOT / "pyproject.toml")
         run(
             uv, "pip", "install", "-q", "--compile-bytecode", "--python", folder, *needs, cwd=folder
         )
@@ -62,7 +62,7 @@ def test_the_worked_example_runs_from_a_wheel_and_from_a_git_url(repository, scr
     script = "".join(blocks_of(ROOT / "docs/example.md", "sh"))
     for i, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
         shutil.copytree(ROOT / "examples/pupils", tmp_path / f"{i}/examples/pupils")
-        run(pip, "install", "-q", "-c", ROOT / "constraints.txt", source, cwd=tmp_path)
+        run(pip, "install", "-q", source, cwd=tmp_path)
         printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path / str(i))
         assert "level[Alder]" in printed
         assert re.search(r"se_diff\s+by_school.zarr .*\s+pooled.zarr .* -6\d\.\d\d ", printed)
@@ -80,7 +80,7 @@ def test_an_installed_adapter_is_found_passes_the_suite_and_takes_a_run(
     pip, command = scripts / "pip", scripts / "tracekit"
     (tmp_path / "examples").symlink_to(repository / "examples")
     write_adapter_files(tmp_path)
-    run(pip, "install", "-q", "-c", ROOT / "constraints.txt", repository, "pytest", cwd=tmp_path)
+    run(pip, "install", "-q", repository, "pytest", cwd=tmp_path)
     script = "".join(blocks_of(ROOT / "docs/adapters.md", "sh"))
     printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
     assert "A folder with a file for each chunk" in printed
