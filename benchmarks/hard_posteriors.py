@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from tracekit.cli.data import read_data
+from tracekit.tables.files import read_data
 
 FOLDER = os.environ.get("TRACEKIT_HARD_POSTERIORS")
 

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
-from tracekit.cli.data import read_data
+from tracekit.tables.files import read_data
 
 FOLDER = os.environ.get("TRACEKIT_REFERENCE_POSTERIORS")
 

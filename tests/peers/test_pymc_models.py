@@ -154,7 +154,7 @@ def impossible(pm):
         (discrete, {}, "'count' is discrete.*pymc_backend"),
         (foreign_op, {}, "No JAX conversion.*pymc_backend"),
         (lambda pm: None, {}, "no free variable"),
-        (impossible, {}, "density of 'y' is NaN or infinite"),
+        (impossible, {}, "observed at 'y' are outside the support"),
         (positive, {"model_args": (1,)}, "pm.set_data"),
         (positive, {"initial_values": {"scale": -1}}, "'scale' is outside the support"),
         (positive, {"initial_values": {"scael": 1}}, "Did you mean 'scale'"),

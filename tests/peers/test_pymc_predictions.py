@@ -50,12 +50,13 @@ def test_labels_that_the_fit_did_not_have_are_refused(fit):
 
 def test_an_index_past_the_end_is_named(fit, target):
     model = with_shops(list(SALES), rows=[1, 3, 1])
-    with pytest.raises(tracekit.TracekitWarning, match=r"index 3 is out of bounds .* size 3"):
+    message = r"index 3 from 'shop_of_row', in row 1 .* out of bounds .* size 3"
+    with pytest.raises(tracekit.ModelError, match=message):
         predicted(fit, model)
-    with pytest.raises(tracekit.TracekitWarning, match=r"index 3 is out of bounds .* size 3"):
+    with pytest.raises(tracekit.ModelError, match=message):
         tracekit.sample(model, target)
     for consecutive in ([1, 2, 3], [2, 3]):  # PyTensor may turn these into a slice
-        with pytest.raises((tracekit.TracekitWarning, tracekit.ModelError), match=r"index|shape"):
+        with pytest.raises(tracekit.ModelError, match=r"index|shape"):
             predicted(fit, with_shops(list(SALES), rows=consecutive))
 
 

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from numpyro.contrib.control_flow import scan
+from numpyro.infer import NUTS, init_to_value
 from scipy import stats
 
 import tracekit
@@ -91,6 +92,18 @@ def test_a_model_that_needs_float32_says_so_and_keeps_it(target, tmp_path):
     ).all()
     with pytest.raises(tracekit.ModelError, match="scan"):
         tracekit.sample(arguments[0], tmp_path / "other.zarr", (ORDINARY,), precision="float64")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_settings_that_jax_made_in_float32_are_widened(target, is_ready):
+    settings = {
+        "init_strategy": init_to_value(values={"mu": jnp.float32(2459000)}),
+        "inverse_mass_matrix": jnp.ones(1, "float32"),
+    }
+    model, settings = (NUTS(mean_of, **settings), {}) if is_ready else (mean_of, settings)
+    trace = tracekit.sample(model, target, (DATES,), **SHORT | settings | {"adaptation": "stan"})
+    assert trace.posterior["mu"].mean() == pytest.approx(DATES.mean(), abs=0.002)
 
 
 def of_many_trials(y):

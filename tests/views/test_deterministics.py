@@ -211,5 +211,5 @@ def test_a_large_trace_of_deterministics_mentions_the_option(target, capsys, dra
     tracekit.sample(outer, target, draws=draws, warmup=20, max_time=0)
     shown = " ".join("".join(capsys.readouterr()).split())
     assert (
-        "With deterministics=False (--no-deterministics) it would take 9.3 MiB" in shown
+        "With deterministics=False (--no-deterministics) it would take 18.5 MiB" in shown
     ) == is_mentioned

@@ -36,6 +36,7 @@ class DataFlow:
         self.arrays = named_arrays(model)
         shapes = (model.sites[name].shape or () for name in model.names("observed"))
         self._row_counts = {size for shape in shapes for size in (*shape, int(np.prod(shape)))}
+        self._given = {id(array): (name, array) for name, array in _given_arrays(model)}
         self._constant_sources = list(map(self._sources_of, self.program.consts))
         self._passed_sources = list(map(self._sources_of, self._passed))
 
@@ -67,10 +68,12 @@ class DataFlow:
     def _sources_of(self, array: PyTree) -> frozenset[str]:
         if not isinstance(array.dtype, np.dtype) or not array.ndim or array.dtype == bool:
             return frozenset()
+        if id(array) in self._given:
+            return frozenset([self._given[id(array)][0]])
         array = np.asarray(array)
         if names := [name for name, own in self.arrays.items() if _follows_from(array, own)]:
-            same = [name for name in names if np.may_share_memory(array, self.arrays[name])]
-            return frozenset(same or names[:1])
+            shared = [name for name in names if np.may_share_memory(array, self.arrays[name])]
+            return frozenset((shared or names)[:1])
         has_rows = len(array) in self._row_counts and not _counts_up(array)
         return frozenset([HELD_ROWS] if has_rows else [])
 
@@ -120,11 +123,16 @@ class _IndexWatcher(Interpreter):
 
 def named_arrays(model: Model) -> HostValues:
     """Return the numeric arrays among a model's data, under names such as "y" and "data['y']"."""
-    found = (pair for name, value in model.data().items() for pair in _arrays_in(name, value))
+    found = ((name, np.asarray(array)) for name, array in _given_arrays(model))
     return {name: array for name, array in found if array.dtype.kind in "biuf" and array.ndim}
 
 
-def _arrays_in(name: str, value: PyTree) -> Iterator[tuple[str, np.ndarray]]:
+def _given_arrays(model: Model) -> Iterator[tuple[str, PyTree]]:
+    for name, value in model.data().items():
+        yield from _arrays_in(name, value)
+
+
+def _arrays_in(name: str, value: PyTree) -> Iterator[tuple[str, PyTree]]:
     if isinstance(value, Mapping) or hasattr(value, "columns"):
         for key in value if isinstance(value, Mapping) else value.columns:
             yield from _arrays_in(f"{name}[{key!r}]", value[key])
@@ -132,7 +140,7 @@ def _arrays_in(name: str, value: PyTree) -> Iterator[tuple[str, np.ndarray]]:
         for place, item in enumerate(value):
             yield from _arrays_in(f"{name}[{place}]", item)
     elif isinstance(getattr(value, "dtype", None), np.dtype) or isinstance(value, list | tuple):
-        yield name, np.asarray(value)
+        yield name, value
 
 
 def _follows_from(array: np.ndarray, data: np.ndarray) -> bool:

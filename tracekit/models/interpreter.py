@@ -47,8 +47,8 @@ class Interpreter:
     def __init__(self, state: PyTree = ()) -> None:
         self.state = state
         """Arrays that `apply` may replace. They are carried through each scan and branch."""
-        self.step: jax.Array | None = None
-        """The step of the outermost scan that is running."""
+        self.steps: dict[str, jax.Array] = {}
+        """For each source that a running scan goes through, the row that it has come to."""
         self.call: JaxprEqn | None = None
         """The innermost call that is running."""
 
@@ -106,7 +106,7 @@ class Interpreter:
         ]
 
     def _scan(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-        body, outer_step = equation.params["jaxpr"], self.step
+        body, outer_steps = equation.params["jaxpr"], self.steps
         # JAX's versions record these counts differently. What is scanned has one more axis outside.
         carries = sum(
             outer.aval.ndim == inner.ndim  # type: ignore[attr-defined]
@@ -125,7 +125,7 @@ class Interpreter:
 
         def take_step(carry: PyTree, row: PyTree) -> tuple[PyTree, list[jax.Array]]:
             (self.state, arrays), (step, slices) = carry, row
-            self.step = step if outer_step is None else outer_step
+            self.steps = {name: step for value in scanned for name in value.sources} | outer_steps
             inputs = [
                 Value(array, True, was.sources) for array, was in zip(arrays, first, strict=True)
             ]
@@ -137,7 +137,7 @@ class Interpreter:
         (self.state, last), stacked = lax.scan(
             take_step, (self.state, as_carry(first)), rows, reverse=equation.params["reverse"]
         )
-        self.step = outer_step
+        self.steps = outer_steps
         return list(map(_with_array, results, [*last, *stacked]))
 
     def _branch(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:

@@ -156,7 +156,7 @@ class _Suspects(Interpreter):
         place = is_last.argmax()
         row = place // (is_last.size // shape[0]) if shape else 0
         index, size = (jnp.broadcast_to(each, shape).ravel()[place] for each in (index, size))
-        row = row if self.step is None else self.step
+        row = next((self.steps[name] for name in sorted(sources) if name in self.steps), row)
         found = _Entry(self.state.count, len(self.sources) - 1, row, index, size)  # type: ignore[arg-type]
         self.state = jax.tree.map(
             lambda new, old: jnp.where(is_last.any(), new, old).astype(old.dtype), found, self.state

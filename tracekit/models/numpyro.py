@@ -44,10 +44,12 @@ from tracekit.models.numpyro_sites import (
     find_sites,
     is_improper,
     prototype_trace,
+    scaled_log_density,
     trace_at,
 )
 from tracekit.models.numpyro_widening import widened
 from tracekit.models.priors import Place
+from tracekit.models.variables import in_present_precision
 from tracekit.validation import listing
 
 _START_RADIUS = 2  # as in NumPyro
@@ -93,7 +95,8 @@ class NumPyroModel(Model):
     ) -> None:
         super().__init__(call)
         self._data = named_arguments(function, call)
-        self._init_strategy, self._forward_mode = init_strategy or init_to_uniform, forward_mode
+        self._init_strategy = in_present_precision(init_strategy) or init_to_uniform
+        self._forward_mode = forward_mode
         function = function if sampled else AllRows(function)
         self.sites = find_sites(function, call)
         self._params = {name: self.sites[name].value for name in self.names("param")}
@@ -312,7 +315,7 @@ class NumPyroModel(Model):
         trace = prototype_trace(DefaultKey(self._function), key, strategy, call)
         sampled = {name: site for name, site in trace.items() if site["type"] == "sample"}
         with validation_enabled(False):
-            return {name: site["fn"].log_prob(site["value"]) for name, site in sampled.items()}
+            return {name: scaled_log_density(site) for name, site in sampled.items()}
 
     def has_own_random_numbers(self) -> bool:
         program = jax.make_jaxpr(lambda key: self.random_terms({}, self.call, key))(fixed_key())

@@ -63,7 +63,7 @@ def observation_error(
     traced = jax.jit(examine).trace(fixed_key(), arguments.arrays())
     if not jax.tree.leaves(traced.out_info):
         return None
-    program, inputs = compile_for_few_runs(traced, 2), jax.device_put(arguments.arrays())
+    program, inputs = compile_for_few_runs(traced, 2), arguments.arrays()
     one, another = (jax.device_get(program(jax.random.key(seed), inputs)) for seed in (0, 1))
     for name, values in data.items():
         is_outside = one[name].get("is_outside", False) & another[name].get("is_outside", False)

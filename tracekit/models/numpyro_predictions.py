@@ -23,6 +23,7 @@ from tracekit.models.numpyro_sites import (
     DefaultKey,
     NewGroups,
     Unobserved,
+    scaled_log_density,
     trace_at,
     unwrap,
 )
@@ -65,7 +66,7 @@ class Prediction:
         found = {}
         for name, site in sampled.items():
             with contextlib.suppress(NotImplementedError):  # a site that is only predicted
-                found[name] = site["fn"].log_prob(site["value"])
+                found[name] = scaled_log_density(site)
         if all(unwrap(site["fn"])[1] is True for site in sampled.values()):
             found |= {name: trace[name]["value"] for name in self.names if name not in sampled}
         return found

@@ -30,6 +30,12 @@ def kernel_option(kernel: MCMCKernel, name: str) -> PyTree:
     return vars(kernel).get(f"_{name}", vars(kernel).get(name))
 
 
+def change_kernel_option(kernel: MCMCKernel, name: str, change: Callable[[PyTree], PyTree]) -> None:
+    """Replace an argument of a kernel's constructor, if the kernel has kept it."""
+    if f"_{name}" in vars(kernel):
+        vars(kernel)[f"_{name}"] = change(kernel_option(kernel, name))
+
+
 def is_after_scan(message: Message) -> bool:
     """Return whether a site is being reported by a `scan` that has already run."""
     return bool(message.get("_control_flow_done"))

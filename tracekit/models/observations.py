@@ -53,7 +53,7 @@ def invalid_value_error(
     value = np.broadcast_to(values, shape)[tuple(np.argwhere(is_invalid)[0])]
     if np.isnan(value).any():
         return ModelError(f"{subject} hold NaN, first {in_row(row)}. {on_nan}")
-    shown = np.array2string(np.asarray(value), threshold=8, separator=", ")
+    shown = np.array2string(value, threshold=8, separator=", ") if value.ndim else value
     return ModelError(
         f"{subject} are outside the support of its distribution, first {in_row(row)}, which has "
         f"{shown}. {otherwise}"

@@ -102,7 +102,7 @@ class PyMCModel(Model):
     def log_density_terms(
         self, values: Values, call: Call, names: Sequence[str] | None = None
     ) -> Values:
-        return {name: term.sum() for name, term in self._own_terms(values, names).items()}
+        return {name: jnp.sum(term) for name, term in self._own_terms(values, names).items()}
 
     def elementwise_terms(self, values: Values, call: Call) -> Values:
         return self._own_terms(values, None)
@@ -198,7 +198,7 @@ class PyMCModel(Model):
         for name, prior in self._exact_priors.items():
             own = (parameters[f"{place} {name}"] for place in range(len(prior.parameters)))
             terms[prior_term(name)] = prior.density(position[self.position_name(name)], *own)
-        return sum((terms[name].sum() for name in terms if name not in left_out), jnp.zeros(()))
+        return sum((jnp.sum(terms[name]) for name in terms if name not in left_out), jnp.zeros(()))
 
     def _inside(self, position: Values) -> Values:
         """Return a position at which no variable with an exact prior rounds onto its edge."""

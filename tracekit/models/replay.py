@@ -51,13 +51,14 @@ def replaying(
 
     def attempt(precision: str) -> tuple[Arithmetic, T]:
         arithmetic = fitted._replace(x64=precision == "float64")
+        is_wider = arithmetic.x64 and not fitted.x64
         with arithmetic.active():
             with preparing(), model_errors("Preparing the model"):
                 replay = (
                     PriorReplay(trace, call, prior_draws) if prior_draws else Replay(trace, call)
                 )
-                is_another_model = arithmetic != fitted and replay.model.has_own_random_numbers()
-            if not (is_another_model and arithmetic.x64):
+                is_another_model = is_wider and replay.model.has_own_random_numbers()
+            if not is_another_model:
                 return arithmetic, build(replay)
         return attempt("float32")
 

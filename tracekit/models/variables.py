@@ -1,5 +1,6 @@
 """Turning a model's values into variables that can be stored: names, shapes, dtypes and dims."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
@@ -60,6 +61,19 @@ def storable(value: ArrayLike) -> jax.Array:
     if value.dtype.kind == "V" or value.dtype.name.startswith("float8"):
         return value.astype("float32" if jnp.issubdtype(value.dtype, jnp.floating) else "int8")
     return value
+
+
+def in_present_precision(setting: PyTree) -> PyTree:
+    """Widen the floats of a setting such as `init_to_value(...)`, which JAX made in float32."""
+    if isinstance(setting, functools.partial):
+        keywords = in_present_precision(setting.keywords)
+        return functools.partial(setting.func, *setting.args, **keywords)
+
+    def widen(leaf: PyTree) -> PyTree:
+        is_narrow = getattr(leaf, "dtype", None) == "float32"
+        return np.asarray(leaf, jnp.result_type(float)) if is_narrow else leaf
+
+    return jax.tree.map(widen, setting)
 
 
 def dimensions(

@@ -17,8 +17,8 @@ from numpyro.infer.mcmc import MCMCKernel
 from tracekit.errors import InputError, ModelError
 from tracekit.models.interface import Call, Model, PyTree, Values, fixed_key, seeded_key
 from tracekit.models.numpyro import KernelWithoutModel, NumPyroModel
-from tracekit.models.numpyro_private import ParamInfo, kernel_option
-from tracekit.models.variables import named_leaves
+from tracekit.models.numpyro_private import ParamInfo, change_kernel_option, kernel_option
+from tracekit.models.variables import in_present_precision, named_leaves
 from tracekit.samplers.settings import Request
 from tracekit.samplers.warm_start import WarmHint, WarmMatch, known_or, move_to
 from tracekit.validation import listing
@@ -149,7 +149,7 @@ class StanNUTS(Kernel):
             "adapt_step_size": nuts.adapt_step_size,
             "adapt_mass_matrix": nuts.adapt_mass_matrix,
             "dense_mass": nuts.dense_mass,
-            "inverse_mass_matrix": nuts.inverse_mass_matrix,
+            "inverse_mass_matrix": in_present_precision(nuts.inverse_mass_matrix),
         }
         strategy = nuts.init_strategy or init_to_uniform
         super().__init__(
@@ -280,6 +280,8 @@ def _copy_kernel(node: PyTree, copies: dict[int, MCMCKernel]) -> PyTree:
     if id(node) not in copies:
         copies[id(node)] = twin = copy.copy(node)
         vars(twin).update({name: _copy_kernel(part, copies) for name, part in vars(twin).items()})
+        for option in ("init_strategy", "inverse_mass_matrix"):
+            change_kernel_option(twin, option, in_present_precision)
     return copies[id(node)]
 
 
