@@ -1,9 +1,13 @@
-"""Run the GPU tests and a benchmark beside NumPyro, and write a table for the docs.
+"""Test and measure tracekit on a GPU, in parts of under 10 minutes, the most telling cases first.
+
+Each case has a process and a time limit of its own, and its result is stored at once. Run this
+again to continue with the cases that have no result yet.
 
 It installs nothing: this Python needs pytest and tracekit's dependencies, but not tracekit.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -16,12 +20,56 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = 570
-"""The time for everything. A case that would take longer is reported as not finished."""
-FULL = {"chains": [64, 4, 1024], "iterations": 300}
-SMALL = {"chains": [4], "iterations": 60}
+MORE_TO_RUN = 75
+"""The exit code of a part that left some cases for the next."""
+FULL = {"chains": 64, "warmup": 300, "draws": 300}
+SMALL = {"chains": 4, "warmup": 60, "draws": 60}
 LONGER = 4
-"""How many times the draws the second run has, with which device memory is compared."""
+"""How many times the draws the run has with which device memory is compared."""
+
+
+def test(name):
+    node = f"tests/gpu/test_gpu.py::{name}"
+    return ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", node]
+
+
+def measure(case, **arguments):
+    return [str(ROOT / "benchmarks/gpu_cases.py"), case, json.dumps(arguments)]
+
+
+def cases(*, rehearsal):
+    """Return the arguments of Python for each case, by name."""
+    usual = SMALL if rehearsal else FULL
+    irt = {"model": "irt", **usual}
+    indexed = {"model": "indexed", **usual, **({} if rehearsal else {"chains": 256})}
+    indexed["rows"] = 1000 if rehearsal else 100_000
+    float32, regression = (
+        {"precision": "float32"},
+        "test_a_regression_and_its_log_likelihood_are_right",
+    )
+    found = {
+        "device": measure("device"),
+        "regression, float64": test(f"{regression}[float64]"),
+        "regression, float32": test(f"{regression}[float32]"),
+        "same draws with an index": test(
+            "test_an_indexed_model_gives_the_same_draws_in_one_part_or_two"
+        ),
+        "kill and resume": measure("resume", **usual),
+        "irt": measure("tracekit", **irt),
+        "irt, float32": measure("tracekit", **irt, **float32),
+        "irt, float32, NumPyro": measure("numpyro", **irt, **float32),
+        "indexed": measure("tracekit", **indexed),
+        "indexed, not reproducible": measure("tracekit", **indexed, reproducible=False),
+        "indexed, NumPyro": measure("numpyro", **indexed),
+        "PyMC": measure("tracekit", model="pymc", **usual),
+        "irt, longer": measure("tracekit", **irt | {"draws": LONGER * usual["draws"]}),
+    }
+    if not rehearsal:  # These differ from the others only in their size.
+        found["irt, NumPyro"] = measure("numpyro", **irt)
+        for chains in (1024, 4):
+            found[f"irt, {chains} chains"] = measure("tracekit", **irt | {"chains": chains})
+            found[f"irt, {chains} chains, NumPyro"] = measure("numpyro", **irt | {"chains": chains})
+    return found
 
 
 def make_importable(folder):
@@ -35,83 +83,116 @@ def make_importable(folder):
         (record / "entry_points.txt").write_text("\n".join(["[tracekit]", *sinks]))
         paths.append(folder)
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-    os.environ["TRACEKIT_COMPILE_CACHE"] = f"{folder}/compiled"  # Each shape starts cold.
 
 
-def run_case(name, deadline, exit_code=0, **arguments):
-    """Return what a case of gpu_cases.py prints, or an empty dict if the time runs out."""
-    print(f"Measuring {name} {arguments}", flush=True)
-    command = [sys.executable, ROOT / "benchmarks/gpu_cases.py", name, json.dumps(arguments)]
-    try:
-        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
-        return {}
-    if done.returncode != exit_code:
-        sys.exit(f"The case {name!r} ended with the exit code {done.returncode}.")
-    return json.loads(done.stdout or "{}")
+def run_case(arguments, seconds):
+    """Return how a case ended, with the figures that it printed last, or else its last words."""
+    started, pipe = time.monotonic(), subprocess.PIPE
+    options = {"cwd": ROOT, "stdout": pipe, "stderr": pipe, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, *arguments], **options) as process:
+        try:
+            printed, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return {"outcome": "timed out", "took": seconds}
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # Its own children would hold the GPU.
+                os.killpg(process.pid, signal.SIGKILL)
+    result = {"outcome": "ok", "took": round(time.monotonic() - started)}
+    if process.returncode:
+        return result | {"outcome": "failed", "output": (printed + errors)[-4000:]}
+    last_line = printed.strip().rpartition("\n")[2]
+    return result | (json.loads(last_line) if last_line.startswith("{") else {})
 
 
-def row(chains, draws, ours, theirs):
-    """Return a line of the table."""
-    if not ours:
-        return f"| {chains:,} × {draws:,} | not finished | | | | |"
-    rate, peer = ours["ess_per_second"], ["", ""] if theirs is None else ["not finished", ""]
-    if theirs:
-        peer = [f"{theirs['ess_per_second']:,.1f}", f"{rate / theirs['ess_per_second']:.1f}"]
-    memory, storage = f"{ours['device_mib']:,.0f}", f"{ours['storage_share']:.1%}"
-    return f"| {chains:,} × {draws:,} | {' | '.join([f'{rate:,.1f}', *peer, memory, storage])} |"
+def run_part(commands, record, *, seconds, case_seconds):
+    """Run cases that have no result in `record` yet, while there is time. Return all results."""
+    lines = record.read_text().splitlines() if record.exists() else []
+    results = {result["case"]: result for result in map(json.loads, lines)}
+    last_start = time.monotonic() + seconds - case_seconds
+    for place, name in enumerate([name for name in commands if name not in results]):
+        if place and time.monotonic() > last_start:
+            break
+        print(f"{name}: ", end="", flush=True)
+        results[name] = result = {"case": name, **run_case(commands[name], case_seconds)}
+        with record.open("a") as file:
+            print(json.dumps(result), file=file)
+        record.with_suffix(".md").write_text(report(results))
+        print(f"{result['outcome']}, {result['took']} s", result.get("output", ""), flush=True)
+        if name == "device" and result["outcome"] != "ok":
+            record.unlink()  # Nothing else can run, and the next part must ask again.
+            break
+    return results
 
 
-def benchmark(folder, deadline, chains, iterations):
-    """Return the lines of the report, and the promises that were not kept."""
-    usual = {"chains": chains[0], "warmup": iterations, "draws": iterations}
-    ours = run_case("tracekit", deadline, **usual)
-    longer = run_case("tracekit", deadline, **usual | {"draws": LONGER * iterations})
-    run_case("die", deadline, -signal.SIGKILL, folder=folder, **usual)
-    resumed = run_case("resume", deadline, folder=folder, **usual)
-    if not (ours and longer and resumed):
-        sys.exit(f"Even the first cases took over {SECONDS} seconds.")
-    rows = {
-        (chains[0], iterations): (ours, run_case("numpyro", deadline, **usual)),
-        (chains[0], LONGER * iterations): (longer, None),
+def faults_of(results):
+    found = [
+        f"{name!r} {result['outcome']}."
+        for name, result in results.items()
+        if result["outcome"] not in ("ok", "skipped")
+    ]
+    usual, longer = (results.get(name, {}).get("device_mib") for name in ("irt", "irt, longer"))
+    if usual and longer and longer > 1.05 * usual:
+        found.append("Device memory grows with the draws.")
+    return found
+
+
+def report(results):
+    """Return the results so far as a table for the docs."""
+    machine = results.get("device", {})
+    columns = {
+        "ess_per_second": ("ESS a second", ",.1f"),
+        "useful_per_second": ("useful gradients a second", ",.0f"),
+        "device_mib": ("peak device MiB", ",.0f"),
+        "storage_share": ("time on storage", ".1%"),
     }
-    for count in chains[1:]:
-        sizes = usual | {"chains": count}
-        rows[count, iterations] = [run_case(n, deadline, **sizes) for n in ("tracekit", "numpyro")]
-    promises = {
-        "The resumed run differs from the unbroken one.": resumed["identical"],
-        "The kill came after the last draw.": resumed["kept"] < iterations,
-        "Device memory grows with the draws.": longer["device_mib"] <= 1.05 * ours["device_mib"],
-    }
-    return [
-        f"irt_2pl with {iterations} warmup iterations, compiling included. The longer run finds "
-        "its programs in the cache.\n",
-        "| chains × draws | ESS/s | NumPyro's | ratio | peak device MiB | time on storage |",
-        "| --- | --- | --- | --- | --- | --- |",
-        *(row(*size, *rows[size]) for size in sorted(rows)),
-        f"\nKilled after {resumed['kept']} of {iterations} draws and resumed, the run is "
-        f"{'' if resumed['identical'] else 'not '}bitwise identical to an unbroken one.",
-    ], [fault for fault, is_kept in promises.items() if not is_kept]
+    lines = [
+        f"On {machine.get('device')}, with JAX {machine.get('jax')}. Runs are in float64 unless "
+        "they say otherwise, and ESS a second includes compiling.\n",
+        f"| case | outcome | seconds | {' | '.join(title for title, _ in columns.values())} |",
+        "| --- " * (3 + len(columns)) + "|",
+    ]
+    for name, result in results.items():
+        cells = [
+            format(result[key], form) if key in result else "" for key, (_, form) in columns.items()
+        ]
+        outcome = ": ".join(filter(None, [result["outcome"], result.get("note")]))
+        lines.append(f"| {name} | {outcome} | {result['took']} | {' | '.join(cells)} |")
+    return "\n".join([*lines, "", *faults_of(results), ""])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU, at a small size")
-    parser.add_argument("--output", type=Path, default=Path("gpu-check.md"))
-    options, deadline = parser.parse_args(), time.monotonic() + SECONDS
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("gpu-check.jsonl"),
+        help="gets a line for each case; the table goes beside it, as .md",
+    )
+    parser.add_argument("--seconds", type=int, default=570, help="the limit for this part")
+    parser.add_argument("--case-seconds", type=int, default=150, help="the limit for each case")
+    parser.add_argument("--only", action="append", metavar="CASE", help="repeatable")
+    parser.add_argument("--first", metavar="CASE", help="leave out the cases before this one")
+    options = parser.parse_args()
+    commands = cases(rehearsal=options.cpu)
+    if unknown := {*(options.only or ()), options.first or "device"} - commands.keys():
+        parser.error(f"there is no case {unknown.pop()!r}. Choose from {list(commands)}.")
+    names = options.only or list(commands)[list(commands).index(options.first or "device") :]
+    commands = {name: commands[name] for name in ["device", *names]}
     os.environ["TRACEKIT_GPU_PLATFORM"] = "cpu" if options.cpu else "cuda"
+    os.environ["JAX_PLATFORMS"] = "cpu" if options.cpu else "cuda,cpu"  # With no GPU, JAX raises.
     with tempfile.TemporaryDirectory() as folder:
         make_importable(folder)
-        machine = run_case("device", deadline)
-        if machine["device"] == "cpu" and not options.cpu:
-            sys.exit("JAX sees no GPU. Install jax[cuda13] or jax[cuda12], or pass --cpu.")
-        tests = [sys.executable, "-m", "pytest", "-q", "--noconftest", "tests/gpu/test_gpu.py"]
-        have_failed = subprocess.run(tests, cwd=ROOT).returncode
-        lines, faults = benchmark(folder, deadline, **SMALL if options.cpu else FULL)
-    report = "\n".join([f"On {machine['device']}, with JAX {machine['jax']}:", *lines, ""])
-    options.output.write_text(report)
-    print(f"\n{report}\nThis is also in {options.output}.")
-    sys.exit(" ".join(faults + ["A GPU test failed."] * bool(have_failed)) or 0)
+        os.environ["TRACEKIT_COMPILE_CACHE"] = f"{folder}/compiled"
+        limits = {
+            "seconds": options.seconds,
+            "case_seconds": min(options.case_seconds, options.seconds),
+        }
+        results = run_part(commands, options.output, **limits)
+    print(f"\n{report(results)}This is also in {options.output.with_suffix('.md')}.")
+    if left := [name for name in commands if name not in results]:
+        print(f"{len(left)} cases are left. Run this again, or elsewhere with --first {left[0]!r}.")
+    sys.exit(1 if faults_of(results) else MORE_TO_RUN if left else 0)
 
 
 if __name__ == "__main__":

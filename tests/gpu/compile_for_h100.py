@@ -32,9 +32,10 @@ def programs_of_run(model, data, stop_at=None, **options):
 def all_programs(name):
     """Return the programs of a run and of its analyses. Shallow trees keep warmup short."""
     model, data = MODELS[name]
+    precision = "float64" if name == "indexed" else "float32"  # Only float32 can become TF32.
     with tempfile.TemporaryDirectory() as folder:
         with collecting_programs() as found:
-            options = OPTIONS | {"max_tree_depth": (1, 10), "draws": 1}
+            options = OPTIONS | {"max_tree_depth": (1, 10), "draws": 1, "precision": precision}
             trace = tracekit.sample(model, f"{folder}/run.zarr", (), data, **options)
         for analysis in (tracekit.log_likelihood, tracekit.posterior_predictive):
             with collecting_programs(stop_at="run") as its_own:
@@ -70,7 +71,9 @@ def test_the_device_waits_for_the_host_at_most_every_fourth_step(name, record_pr
 @for_model("regression")
 def test_device_memory_does_not_depend_on_the_number_of_draws():
     few = all_programs("regression")
-    many = programs_of_run(*MODELS["regression"], stop_at="record", draws=10**6)
+    many = programs_of_run(
+        *MODELS["regression"], stop_at="record", draws=10**6, precision="float32"
+    )
     for title in ("advance", "record"):
         assert many[title].device_bytes() == few[title].device_bytes()
 
@@ -88,7 +91,7 @@ def test_numpyros_tree_waits_at_every_step_and_has_atomics_if_not_reproducible(r
 @for_model("without remedies")
 def test_with_jaxs_own_precision_a_product_rounds_to_tf32():
     with jax.default_matmul_precision("default"):
-        options = {"adaptation": "stan", "reproducible": False}
+        options = {"adaptation": "stan", "reproducible": False, "precision": "float32"}
         found = programs_of_run(*MODELS["regression"], stop_at="advance", **options)
     assert found["advance"].tf32() > {"allowed"}
 

@@ -21,15 +21,17 @@ PRELUDE = """
 """
 
 
-def on_the_device(code, folder):
+def on_the_device(code, folder, *more):
     """With no other backend to fall back on."""
-    return python(PRELUDE + code, folder, PLATFORM, env=environment(JAX_PLATFORMS=PLATFORM))
+    return python(PRELUDE + code, folder, PLATFORM, *more, env=environment(JAX_PLATFORMS=PLATFORM))
 
 
-def test_a_regression_and_its_log_likelihood_are_right(tmp_path):
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_a_regression_and_its_log_likelihood_are_right(tmp_path, precision):
     """In TF32, its trees would reach their greatest depth."""
     code = """
-        trace, (model, data) = sample("regression", "run.zarr", draws=50), MODELS["regression"]
+        trace = sample("regression", "run.zarr", draws=50, precision=sys.argv[3])
+        model, data = MODELS["regression"]
         x, y, beta = data["x"], data["y"], trace.posterior["beta"].values
         covariance = np.linalg.inv(x.T @ x / 0.1**2 + np.eye(x.shape[1]) / 10**2)
         scores = (beta - covariance @ x.T @ y / 0.1**2) / np.sqrt(np.diag(covariance))
@@ -43,7 +45,7 @@ def test_a_regression_and_its_log_likelihood_are_right(tmp_path):
             "likelihood_error": abs(trace.log_likelihood["y"][0].values - expected).max(),
         }))
     """
-    found = on_the_device(code, tmp_path)
+    found = on_the_device(code, tmp_path, precision)
     assert found["method"] == "vectorized"
     assert found["steps"] < 30
     assert found["largest_error"] < 0.1
