@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+OUTER_IN_NUMPYRO = "numpyro-sequential-float64"  # so that all store the same trace
 CASES = {
     "outer": (
         1000,
@@ -24,7 +25,7 @@ CASES = {
             "tracekit-latents-cold",
             "tracekit-latents",
             "nutpie",
-            "numpyro",
+            OUTER_IN_NUMPYRO,
             "pymc",
         ],
     ),
@@ -33,17 +34,19 @@ CASES = {
         [
             "tracekit-cold",
             "tracekit",
+            "tracekit-float32-cold",
+            "tracekit-float32",
             *(f"numpyro-{m}" for m in ("sequential", "parallel", "vectorized")),
         ],
     ),
     "nested": (1000, ["tracekit-cold", "tracekit", "nutpie", "numpyro-parallel"]),
 }
-RUN_ONCE = ("numpyro", "pymc")  # on outer each takes a minute, and gigabytes
+RUN_ONCE = (OUTER_IN_NUMPYRO, "pymc")  # on outer each takes a minute, and gigabytes
 CHART_DRAWS = (100, 400)
 NAMES = {
     "tracekit-cold": "tracekit",
     "nutpie": "nutpie",
-    "numpyro": "NumPyro",
+    OUTER_IN_NUMPYRO: "NumPyro",
     "pymc": "PyMC ZarrTrace",
 }
 

@@ -12,12 +12,9 @@ VARIABLE = {"outer": "x", "logistic": "x", "nested": "tau"}
 
 
 def numpyro_model(workload):
-    import numpyro
-
     import hierarchies
     import workloads
 
-    numpyro.enable_x64()
     if workload == "nested":
         return hierarchies.nested, {}
     return getattr(workloads, workload), workloads.logistic_data() if workload == "logistic" else {}
@@ -37,22 +34,23 @@ def nested_in_pymc():
     return model
 
 
-def with_tracekit(workload, draws, stored="all"):
+def with_tracekit(workload, draws, variant="default"):
     import tracekit
 
     model, data = numpyro_model(workload)
     options = {"draws": draws, "warmup": WARMUP[workload], "progress": False}
-    if stored == "latents":  # Only then, since against_commit.py runs this on version 0.1.0 too.
-        options["deterministics"] = False
+    options |= {"latents": {"deterministics": False}, "float32": {"precision": "float32"}}.get(
+        variant, {}
+    )
     trace = tracekit.sample(model, "run.zarr", model_kwargs=data, **options)
     return trace.posterior[VARIABLE[workload]].values, trace.sample_stats["n_steps"].values
 
 
-def with_numpyro(workload, draws, method="sequential"):
+def with_numpyro(workload, draws, method="sequential", precision="float32"):
     import numpyro
 
+    numpyro.enable_x64(precision == "float64")
     numpyro.set_host_device_count(4 if method == "parallel" else 1)
-    import arviz
     import jax
 
     model, data = numpyro_model(workload)
@@ -61,6 +59,8 @@ def with_numpyro(workload, draws, method="sequential"):
     mcmc = numpyro.infer.MCMC(kernel, **options, chain_method=method, progress_bar=False)
     mcmc.run(jax.random.key(0), extra_fields=["num_steps"], **data)
     if workload == "outer":
+        import arviz
+
         arviz.from_numpyro(mcmc).to_zarr("run.zarr")
     return mcmc.get_samples(group_by_chain=True)[VARIABLE[workload]], mcmc.get_extra_fields()[
         "num_steps"

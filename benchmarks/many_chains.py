@@ -87,10 +87,11 @@ def run_numpyro(model, data, chains, warmup, draws):
     return figures(values, steps, gradients=steps.max(axis=0).sum(), **seconds)
 
 
+in_float32 = partial(run_tracekit, precision="float32")  # as NumPyro is
 SAMPLERS = {
-    "tracekit": run_tracekit,
-    "tracekit-centred": partial(run_tracekit, reparameterize=False),
-    "tracekit-centred-pooled": partial(run_tracekit, reparameterize=False, pool_adaptation=True),
+    "tracekit": in_float32,
+    "tracekit-centred": partial(in_float32, reparameterize=False),
+    "tracekit-centred-pooled": partial(in_float32, reparameterize=False, pool_adaptation=True),
     "numpyro": run_numpyro,
 }
 
