@@ -46,6 +46,17 @@ def pytest_collection_finish():
     gc.freeze()  # or each run would search every imported module for garbage
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_afterwards():
+    """Hide what a module leaves in JAX's caches from the garbage collector, for the same reason."""
+    from tracekit.models.jax_private import forget_converted_arrays
+
+    yield
+    forget_converted_arrays()  # It cannot find them once they are frozen.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def early_s3_server(request):
     """It is of no use for its first half minute, in which other tests can run."""

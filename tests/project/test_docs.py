@@ -9,7 +9,7 @@ import tracekit
 import tracekit_conformance
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = ROOT / "docs/api.md"
 
 

@@ -179,7 +179,8 @@ def test_a_healthy_run_says_what_was_checked(target, capsys):
 
 @pytest.mark.slow
 def test_a_healthy_run_of_100_000_parameters_is_quiet(target, capsys):
-    tracekit.sample(normals, target, (100_000,), draws=100, warmup=150, chains=2)
+    options = {"draws": 100, "warmup": 150, "chains": 2, "precision": "float32"}
+    tracekit.sample(normals, target, (100_000,), **options)
     messages = capsys.readouterr().err
     assert "1,000 of 100,000 parameters" in messages
     assert "Warning" not in messages
