@@ -20,7 +20,7 @@ def model():
 if __name__ == "__main__":
     # Not under /tmp, which on some systems is memory.
     with tempfile.TemporaryDirectory(suffix=".zarr", prefix="demo-", dir=".") as folder:
-        trace = tracekit.sample(model, folder, warmup=200, precision="float64")
+        trace = tracekit.sample(model, folder, warmup=200)
         series = trace.posterior["z"][:, :, 0, 0].values
         size = sum(file.stat().st_size for file in Path(folder).rglob("*"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
