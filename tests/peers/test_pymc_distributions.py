@@ -131,8 +131,6 @@ CASES = [
     pytest.param(name, marks=[] if name in ONCE_WRONG else pytest.mark.slow)
     for name in [*PARAMETERS, *OTHERS]
 ]
-# These densities use erfcx, for which PyTensor 2 has no JAX version.
-REFUSED_BY_PYMC_5 = ("Censored", "ExGaussian", "OrderedProbit", "TruncatedNormal")
 
 
 def variable(name, a, **given):
@@ -157,9 +155,5 @@ def test_predictions_and_log_likelihood_are_pymcs_own(name, target):
     both = [np.column_stack([values, values.sum(axis=1).round(6)]) for values in both]
     assert stats.ks_2samp(*both, method="asymp").pvalue.min() > 1e-4
 
-    if name in REFUSED_BY_PYMC_5 and pm.__version__.startswith("5."):
-        with pytest.raises(tracekit.ModelError, match="No JAX implementation"):
-            tracekit.log_likelihood(trace, model)
-    else:
-        found = tracekit.log_likelihood(trace, model).log_likelihood["y"].values[0, 0]
-        np.testing.assert_allclose(found, pm.logp(own, expected[0]).eval(), rtol=1e-6, atol=1e-9)
+    found = tracekit.log_likelihood(trace, model).log_likelihood["y"].values[0, 0]
+    np.testing.assert_allclose(found, pm.logp(own, expected[0]).eval(), rtol=1e-6, atol=1e-9)

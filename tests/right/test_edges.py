@@ -54,13 +54,13 @@ NUMPYRO = {
 PYMC = {
     "Beta": lambda pm, shape: pm.Beta("x", shape, 2 * shape),
     "Kumaraswamy": lambda pm, shape: pm.Kumaraswamy("x", 2 * shape, shape),
-    "Gamma": lambda pm, shape: pm.Gamma("x", shape, 3),
+    "Gamma": lambda pm, shape: pm.Gamma("x", shape, 3.0),
     "ChiSquared": lambda pm, shape: pm.ChiSquared("x", 2 * shape),
-    "InverseGamma": lambda pm, shape: pm.InverseGamma("x", shape, 3),
-    "Weibull": lambda pm, shape: pm.Weibull("x", shape, 3),
+    "InverseGamma": lambda pm, shape: pm.InverseGamma("x", shape, 3.0),
+    "Weibull": lambda pm, shape: pm.Weibull("x", shape, 3.0),
     "LogNormal": lambda pm, shape: pm.LogNormal("x", 1, 9 / shape),
     "HalfStudentT": lambda pm, shape: pm.HalfStudentT("x", shape, 3),
-    "Pareto": lambda pm, shape: pm.Pareto("x", shape, 3),
+    "Pareto": lambda pm, shape: pm.Pareto("x", shape, 3.0),
     "Dirichlet": lambda pm, shape: pm.Dirichlet("x", np.array([1, 2]) * shape),
     "StickBreakingWeights": lambda pm, shape: pm.StickBreakingWeights("x", shape, 1),
     "one family mixed": lambda pm, shape: pm.Mixture(
@@ -192,9 +192,13 @@ def test_a_likelihood_has_a_gradient_however_small_a_value_gets():
 
 def in_pymc(build, *arguments):
     pm = pytest.importorskip("pymc")
-    with pm.Model() as model:
-        build(pm, *arguments)
-    return load(model)
+    from pytensor.scalar.basic import autocast_float_as
+
+    # PyMC 5 would keep 3.0 as a float32, and round its logarithm in the terms that are compared.
+    with autocast_float_as("float64"):
+        with pm.Model() as model:
+            build(pm, *arguments)
+        return load(model)
 
 
 def assert_is_pymcs(model):

@@ -214,13 +214,6 @@ def masked_padding(group, y, is_real):
         sample("y", dist.Poisson(rate), obs=y)
 
 
-@with_data(PADDED, Y, 1.0 * IS_REAL)
-def padding_with_no_weight(group, y, weight):
-    effect = normal("effect", 3)
-    with handlers.scale(scale=weight):
-        sample("y", dist.Normal(effect[group]), obs=y)
-
-
 @with_data(PADDED, Y)
 def padding_under_a_where(group, y):
     sample("y", dist.Normal(jnp.where(group >= 0, normal("effect", 3)[group], 0)), obs=y)

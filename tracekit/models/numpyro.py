@@ -44,7 +44,6 @@ from tracekit.models.numpyro_sites import (
     find_sites,
     is_improper,
     prototype_trace,
-    scaled_log_density,
     trace_at,
 )
 from tracekit.models.numpyro_widening import widened
@@ -315,7 +314,7 @@ class NumPyroModel(Model):
         trace = prototype_trace(DefaultKey(self._function), key, strategy, call)
         sampled = {name: site for name, site in trace.items() if site["type"] == "sample"}
         with validation_enabled(False):
-            return {name: scaled_log_density(site) for name, site in sampled.items()}
+            return {name: site["fn"].log_prob(site["value"]) for name, site in sampled.items()}
 
     def has_own_random_numbers(self) -> bool:
         program = jax.make_jaxpr(lambda key: self.random_terms({}, self.call, key))(fixed_key())

@@ -23,7 +23,6 @@ from tracekit.models.numpyro_sites import (
     DefaultKey,
     NewGroups,
     Unobserved,
-    scaled_log_density,
     trace_at,
     unwrap,
 )
@@ -66,7 +65,7 @@ class Prediction:
         found = {}
         for name, site in sampled.items():
             with contextlib.suppress(NotImplementedError):  # a site that is only predicted
-                found[name] = scaled_log_density(site)
+                found[name] = site["fn"].log_prob(site["value"])
         if all(unwrap(site["fn"])[1] is True for site in sampled.values()):
             found |= {name: trace[name]["value"] for name in self.names if name not in sampled}
         return found

@@ -139,12 +139,6 @@ def trace_at(
     return dict(handlers.trace(seeded).get_trace(*call.args, **call.kwargs))
 
 
-def scaled_log_density(site: Message) -> jax.Array:
-    """Return a site's terms as they enter the model's density. A scale of 0 may mark padding."""
-    terms: jax.Array = site["fn"].log_prob(site["value"])
-    return terms if site["scale"] is None else site["scale"] * terms
-
-
 def find_sites(function: ModelFunction, call: Call) -> dict[str, Site]:
     """Return a model's sites in order, without its factors.
 

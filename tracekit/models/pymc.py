@@ -137,6 +137,9 @@ class PyMCModel(Model):
             point = make_point([*map(int, seed_words(seed)), chain])
         hint: dict[str, HostValues] = {"exact": {}, "centre": {}}
         for name, (site, value) in zip(self._free, point.items(), strict=True):
+            is_given = self._model.rvs_to_initial_values[self._model[name]] is not None
+            if not (is_given or name in initial_values):  # A vague prior's mean may overflow.
+                value = np.where(np.isfinite(value), value, 0)
             if not np.isfinite(value).all():
                 raise ModelError(
                     f"The initial value of {name!r} is outside the support of its "
@@ -197,7 +200,8 @@ class PyMCModel(Model):
         terms, parameters = self._own_terms(inside, None), self._exact_parameters(inside)
         for name, prior in self._exact_priors.items():
             own = (parameters[f"{place} {name}"] for place in range(len(prior.parameters)))
-            terms[prior_term(name)] = prior.density(position[self.position_name(name)], *own)
+            wide = (jnp.asarray(each, float) for each in own)  # PyMC 5 keeps 3 as an int8.
+            terms[prior_term(name)] = prior.density(position[self.position_name(name)], *wide)
         return sum((jnp.sum(terms[name]) for name in terms if name not in left_out), jnp.zeros(()))
 
     def _inside(self, position: Values) -> Values:

@@ -24,6 +24,7 @@ from pymc.logprob.transforms import LogOddsTransform, LogTransform, SimplexTrans
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
 from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
+from pytensor.scalar.math import Erfcx
 
 __all__ = [
     "MODULES_WITH_SAMPLE",
@@ -73,7 +74,11 @@ def has_default_bounds(variable: Variable, transform: IntervalTransform) -> bool
 
 def to_jax(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[object]]:
     """Convert a graph to a JAX function, as PyMC does for its own JAX samplers."""
+    from jax.scipy.special import erfcx
+
     with _settings_restored(), _converter_imported() as converter:
+        # Truncated and censored normals need it, and PyTensor 2 looks for it only in TensorFlow.
+        sys.modules[_DISPATCH].jax_funcify.register(Erfcx, lambda *_, **__: erfcx)
         function: Callable[..., Sequence[object]] = converter.get_jaxified_graph(inputs, outputs)
     return function
 
