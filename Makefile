@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= not slow
+WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-libraries lint bench gpu-compile gpu-check
+.PHONY: demo test test-libraries lint bench gpu-compile gpu-check gpu-rehearsal
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -15,7 +16,7 @@ test: $(VENV)/.test
 	@# Tests start hundreds of interpreters, which may be told to write no bytecode themselves.
 	@$(BIN)/python -m compileall -q tracekit plugins conformance benchmarks tests
 	@# The two workers fill both cores, so more threads for linear algebra would only wait.
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "$(TESTS)"
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "$(TESTS)" $(FOLDERS)
 
 # PyMC-Marketing does not install beside the newest PyMC, so these have their own environment.
 test-libraries:
@@ -33,6 +34,8 @@ HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentr
 # About four hours on two cores. docs/development.md describes the two folders of data.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
+	$(BIN)/python benchmarks/leapfrog_step.py
+	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/workflow.py table "$${TMPDIR:-/tmp}/tracekit-workflow"
 	$(BIN)/python benchmarks/cmdstan.py table "$${TMPDIR:-/tmp}/tracekit-cmdstan"
@@ -55,13 +58,21 @@ endif
 gpu-compile:
 	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/.gpu-compile
 	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 TRACEKIT_COMPILE_CACHE=off \
-		$(VENV)-gpu/bin/python -m pytest -n 2 --dist loadgroup --confcutdir tests/gpu --tb=line \
+		$(VENV)-gpu/bin/python -m pytest -n $(WORKERS) --dist loadgroup --confcutdir tests/gpu --tb=line \
 		tests/gpu/compile_for_h100.py
 
 # If PYTHON has JAX, it is used as it is. `make gpu-check FLAGS=--cpu` rehearses on the CPU.
 gpu-check:
 	@if $(PYTHON) -c 'import jax' 2>/dev/null; then $(PYTHON) benchmarks/gpu_check.py $(FLAGS); \
 	else $(MAKE) $(VENV)/.test $(VENV)/.cuda && $(BIN)/python benchmarks/gpu_check.py $(FLAGS); fi
+
+# Rehearses on the CPU as on a bare GPU machine: with JAX 0.11, and neither tracekit nor PyMC.
+# The newest JAX then runs the case that needs PyMC, and the tests.
+REHEARSE = benchmarks/gpu_check.py --cpu --seconds 3000 --case-seconds 600 --output "$$(mktemp -d)/results.jsonl"
+gpu-rehearsal: $(VENV)/.test
+	$(MAKE) VENV=$(VENV)-jax0.11 $(VENV)-jax0.11/.jax0.11
+	$(VENV)-jax0.11/bin/python $(REHEARSE)
+	$(BIN)/python $(REHEARSE) --only PyMC --only 'regression, float64' --only 'same draws with an index'
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: set PYTHON=..." if sys.version_info < (3, 11) else 0)'
@@ -71,6 +82,12 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda $(VENV)/.gpu-compile: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) -c constraints.txt -e ".[$*]"
+	@touch $@
+
+$(VENV)/.jax0.11: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) . 'jax==0.11.*' pytest
+	$(BIN)/python -m pip uninstall --quiet --yes tracekit-mcmc
 	@touch $@
 
 $(VENV)/.libraries: pyproject.toml tests/libraries/constraints.txt
