@@ -131,7 +131,7 @@ def _relative_efficiency(trace: Trace, context: AnalysisContext) -> float:
         return 1.0
     total, count, variables = 0.0, 0, view_of(trace).real_variables("posterior")
     for _, _, ess in map_parameters(variables, Batch.ess_mean, context, "Effective sizes"):
-        total, count = total + np.nansum(ess), count + np.isfinite(ess).sum()
+        total, count = total + np.nansum(ess), count + int(np.isfinite(ess).sum())
     return total / count / (trace.chains * trace.draws) if count else 1.0
 
 

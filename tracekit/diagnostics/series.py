@@ -197,7 +197,7 @@ def _effective_size(chains: np.ndarray) -> np.ndarray:
     ess = np.where(np.isnan(rho[:, 1]), np.nan, size / np.maximum(time, 1 / math.log10(size)))
     low, high = chains.min(axis=(1, 2)), chains.max(axis=(1, 2))
     is_constant = high - low <= np.finfo(float).resolution * np.maximum(abs(low), abs(high))
-    return np.where(is_constant & np.isfinite(high - low), size, ess)
+    return np.asarray(np.where(is_constant & np.isfinite(high - low), size, ess))
 
 
 def _split_chains(values: np.ndarray) -> np.ndarray:

@@ -46,7 +46,7 @@ class DecodedArray:
             draws = slice(region[1].start + self._first_draw, region[1].stop + self._first_draw)
             region = (region[0], draws, *region[2:])
         out = np.empty(region_shape(region), self._array.dtype)
-        stored_order = np.argsort(self._axes)
+        stored_order = np.argsort(self._axes).tolist()
         for part in split_region(region, self.unit):
             into = out[part.in_region or ...].transpose(stored_order)
             self._array.read_into(tuple(part.in_array[axis] for axis in stored_order), into)
