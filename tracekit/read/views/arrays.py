@@ -137,7 +137,7 @@ def _read_numbers(positions: Sequence[Positions]) -> np.ndarray:
 
 
 def _read_labels(labels: np.ndarray, positions: Sequence[Positions]) -> np.ndarray:
-    return labels.take(np.asarray(positions[0], np.intp), axis=0)
+    return np.asarray(labels[np.asarray(positions[0], np.intp)])
 
 
 def _read_taken(
