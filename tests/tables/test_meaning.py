@@ -91,6 +91,24 @@ def test_a_new_team_has_one_code_in_both_columns(read):
     assert (data.kwargs["home"][0], data.kwargs["n_home"]) == (data.kwargs["away"][1], 5)
 
 
+def test_another_spelling_is_refused_in_another_column_and_as_a_new_group(read):
+    message = "Row 3 of the column 'away' .* has 'a', and there is also the label 'A'"
+    with pytest.raises(tracekit.InputError, match=message):
+        read(games("ABC", "BaC"), model=matches)
+    fitted = dict.fromkeys(["home", "away"], Coding([*"ABC"]))
+    with pytest.raises(tracekit.InputError, match=message):
+        read(games("BBC", "BaC"), model=matches, fitted=fitted, new_groups=True)
+
+
+def test_genotypes_stay_apart_as_an_ordered_category_and_in_later_analyses(read):
+    genotypes = ["aa", "Aa", "AA"]
+    column = pd.Categorical(genotypes, genotypes, ordered=True)
+    data = read(parquet(dose=column, y=[1.0, 2, 3]), model=by_level)
+    assert data.codings["dose"].labels == genotypes
+    again = read(doses("AA", "aa"), model=by_level, fitted=data.codings)
+    assert again.kwargs["dose"].tolist() == [2, 0, 2]
+
+
 def test_a_resumed_run_keeps_its_codes_unless_they_were_wrong(read):
     kept = {"home": Coding([*"ABC"]), "away": Coding([*"BCD"])}
     assert read(games("BCAB", "CDBD"), model=attack_and_defence, kept=kept).codings == kept

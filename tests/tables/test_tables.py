@@ -131,9 +131,14 @@ def test_what_is_missing_or_ambiguous_is_refused_by_column_and_row(read, content
 
 
 @pytest.mark.parametrize("label", ["oslo", "Oslo."])
-def test_labels_that_look_alike_get_a_warning(read, label):
-    with pytest.warns(match=f"Row 5 .* has '{label}', which is another label than 'Oslo'"):
+def test_two_spellings_of_a_label_are_refused(read, label):
+    with pytest.raises(tracekit.InputError, match=f"Row 5 .* '{label}', and there .* 'Oslo'"):
         read(CLEAN.replace("Oslo,2", f"{label},2"))
+
+
+def test_punctuation_between_digits_keeps_labels_apart(read):
+    content = CLEAN.replace("Oslo,2", "plot 1.12,2").replace("Oslo", "plot 11.2")
+    assert {"plot 1.12", "plot 11.2"} < set(read(content).codings["shop"].labels)
 
 
 def with_areas(shop, n_shop, area, scale=1):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.errors import InputError, warn
+from tracekit.errors import InputError
 from tracekit.tables.columns import ON_MISSING, Column, Text
 
 MISSING = re.compile(r"(?i:|na|n/a|nan|null|<na>|[-–—.?]|#(n/a|nv|div/0!|value!|ref!|num!|name\?))")
@@ -74,11 +74,6 @@ def _clean(texts: pa.Array) -> pa.Array:
     return pa.array(
         [unicodedata.normalize("NFC", text) for text in trimmed.to_pylist()], trimmed.type
     )
-
-
-def _likeness(label: str) -> str:
-    """Return what is left of a label without its case, spaces and punctuation. "A+" stays."""
-    return re.sub(r"[\s\0.,;:_*'\"]", "", unicodedata.normalize("NFKC", label).casefold())
 
 
 class _Cells:
@@ -151,18 +146,12 @@ class _Cells:
 
     def _labels(self) -> Text:
         texts: list[str] = self.texts.to_pylist()
-        spellings: dict[str, str] = {}
         if self._column.is_ordered:
             labels = list(dict.fromkeys(self._stated.to_pylist()))
         else:
             self._refuse_what_are_not_labels(texts)
             # With one row for each label, the codes number the rows.
             labels = texts if len(texts) == len(self._indexes) else sorted(texts)
-        for text in texts:
-            if (other := spellings.setdefault(_likeness(text), text)) != text:
-                advice = "If they are one, spell them alike."
-                warn(str(self._error(text, f"which is another label than {other!r}", advice)))
-                break
         codes = {label: code for code, label in enumerate(labels)}
         return Text(labels, self._by_row([codes[text] for text in texts]))
 

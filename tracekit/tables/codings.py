@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -103,6 +105,7 @@ def codings_for_fit(
             if used <= set(was[names[0]].labels):
                 codings |= was
                 continue
+        _refuse_two_spellings(columns.values())
         labels, has_table = _order_labels(columns.values(), union), set[str]()
         for name, (column, text) in columns.items():
             is_whole = text.has_one_row_each and len(text.labels) == len(labels)
@@ -127,12 +130,39 @@ def codings_as_fitted(
         if not new_groups:
             advice = "For groups that are new, use `tracekit predict --new-groups`."
             each.listed.codes(known, "the fit did not have", advice)
+        _refuse_two_spellings([each.listed], extended.get(known, known))
         used = (text.labels[code] for code in np.unique(text.codes))
         extended[known] = list(dict.fromkeys([*extended.get(known, known), *used]))
     return {
         name: dataclasses.replace(fitted[name], labels=extended[tuple(fitted[name].labels)])
         for name in labelled
     }
+
+
+def _refuse_two_spellings(columns: Iterable[TextColumn], known: Collection[str] = ()) -> None:
+    """Raise for a label such as "oslo" beside "Oslo", unless it is `known` or a stated category."""
+    spellings, settled = {_likeness(label): label for label in known}, set(known)
+    for column, text in sorted(columns, key=lambda each: not each.column.is_ordered):
+        settled.update(text.labels if column.is_ordered else ())
+        for row in np.sort(np.unique(text.codes, return_index=True)[1]):
+            label = text.labels[text.codes[row]]
+            other = spellings.setdefault(_likeness(label), label)
+            if other != label and label not in settled:
+                advice = (
+                    "If they are one, spell them alike. If they are two, rename one, or give the "
+                    "column as an ordered category in Parquet."
+                )
+                fault = f"has {label!r}, and there is also the label {other!r}"
+                raise column.error(int(row), fault, advice)
+
+
+def _likeness(label: str) -> str:
+    """Return what is left of a label without its case, spaces and punctuation.
+
+    "A+" stays apart from "A", and "plot 1.12" from "plot 11.2".
+    """
+    folded = unicodedata.normalize("NFKC", label).casefold()
+    return re.sub(r"(?<=\d)(\W+|_)(?=\d)|[\s\0.,;:_*'\"]", r"\1", folded)
 
 
 def _order_labels(columns: Collection[TextColumn], union: set[str]) -> list[str]:
