@@ -192,10 +192,9 @@ def test_a_likelihood_has_a_gradient_however_small_a_value_gets():
 
 def in_pymc(build, *arguments):
     pm = pytest.importorskip("pymc")
-    from pytensor.scalar.basic import autocast_float_as
-
+    config = pytest.importorskip("pytensor").config
     # PyMC 5 would keep 3.0 as a float32, and round its logarithm in the terms that are compared.
-    with autocast_float_as("float64"):
+    with config.change_flags(cast_policy="numpy+floatX"):
         with pm.Model() as model:
             build(pm, *arguments)
         return load(model)
