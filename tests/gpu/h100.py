@@ -65,14 +65,17 @@ class Program:
 
     def __init__(self, traced, options):
         self._traced, self._options = traced, options
+        self._x64 = jax.enable_x64.value  # Lowering needs the precision in which it was traced.
 
     def _lower(self):
         jaxpr, places = self._traced.jaxpr, _sharding()
         inputs = jax.tree.leaves(self._traced.args_info)
         donated = [place for place, argument in enumerate(inputs) if argument.donated]
-        return jax.jit(
+        function = jax.jit(
             jaxpr_as_fun(jaxpr), in_shardings=places, out_shardings=places, donate_argnums=donated
-        ).lower(*jaxpr.in_avals)
+        )
+        with jax.enable_x64(self._x64):
+            return function.lower(*jaxpr.in_avals)
 
     @functools.cached_property
     def _compiled(self):
@@ -100,7 +103,9 @@ class Program:
 
     def host_callbacks(self):
         """Return the calls back into Python. Only with a card can they be lowered for one."""
-        return set(re.findall(r"custom_call @(\w*callback\w*)", self._traced.lower().as_text()))
+        with jax.enable_x64(self._x64):
+            text = self._traced.lower().as_text()
+        return set(re.findall(r"custom_call @(\w*callback\w*)", text))
 
     def device_bytes(self):
         """Return the memory of the arguments, the results and the scratch."""
