@@ -359,6 +359,11 @@ def censoring(pm):
 
 
 @in_pymc
+def a_vague_mean_with_truncation(pm):
+    pm.TruncatedNormal("y", pm.LogNormal("mean", 0, 50), 1, lower=-9, observed=Y)
+
+
+@in_pymc
 def shares_and_columns(pm):
     shares = np.exp(MATRIX) / np.exp(MATRIX).sum(1, keepdims=True)
     pm.Dirichlet("shares", pm.HalfNormal("a", shape=3), observed=shares)

@@ -30,6 +30,7 @@ from tracekit.models.pymc_labels import Labels
 from tracekit.models.pymc_observations import observation_error, refuse_minibatches
 from tracekit.models.pymc_priors import parents_first, prior_function
 from tracekit.models.pymc_private import (
+    LogTransform,
     make_initial_point_fn,
     replace_rvs_by_values,
     transformed_conditional_logp,
@@ -137,9 +138,8 @@ class PyMCModel(Model):
             point = make_point([*map(int, seed_words(seed)), chain])
         hint: dict[str, HostValues] = {"exact": {}, "centre": {}}
         for name, (site, value) in zip(self._free, point.items(), strict=True):
-            is_given = self._model.rvs_to_initial_values[self._model[name]] is not None
-            if not (is_given or name in initial_values):  # A vague prior's mean may overflow.
-                value = np.where(np.isfinite(value), value, 0)
+            if name not in initial_values:
+                value = self._without_overflow(name, value)
             if not np.isfinite(value).all():
                 raise ModelError(
                     f"The initial value of {name!r} is outside the support of its "
@@ -189,6 +189,15 @@ class PyMCModel(Model):
             if name in labels.observed
         )
         return next(filter(None, errors), None)
+
+    def _without_overflow(self, name: str, start: np.ndarray) -> np.ndarray:
+        """Move PyMC's default start to 0 where it is the huge mean of a very vague prior."""
+        variable = self._model[name]
+        if self._model.rvs_to_initial_values[variable] is not None:
+            return start
+        is_log = isinstance(self._model.rvs_to_transforms[variable], LogTransform)
+        largest = np.log(np.finfo(jnp.result_type(float)).max) / 2 if is_log else np.inf
+        return np.where(abs(start) < largest, start, 0)
 
     def _own_terms(self, position: Values, names: Sequence[str] | None) -> Values:
         """Return PyMC's own terms, with none summed."""
