@@ -86,6 +86,7 @@ class Runner:
             self._sample(driver, queue, progress)
             self._give_verdict(driver.plan, queue, progress)
             self._call_back(queue)
+        release_free_memory()  # or what the run has freed would add to the caller's next peak
         return committed_trace(queue)
 
     def _prepare(

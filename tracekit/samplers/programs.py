@@ -49,7 +49,7 @@ class _BufferSizes(NamedTuple):
     values: int
 
 
-_ON_CPU = _BufferSizes(2 * MIB, (8 * MIB, 64 * MIB), values=4 * MIB)
+_ON_CPU = _BufferSizes(2 * MIB, (8 * MIB, 64 * MIB), values=2 * MIB)
 _ON_ACCELERATOR = _BufferSizes(64 * MIB, (64 * MIB, 1024 * MIB), values=8 * MIB)
 _BUDGETED_VALUES = 1 * MIB
 """A budget need not have room for more of a recorder's values than this, or than one draw."""
