@@ -103,6 +103,8 @@ def test_a_new_group_is_drawn_only_when_asked_for(folder, run):
     (folder / "new.csv").write_text("shop\nA\nc\n")
     command = "predict m.py:counted run.zarr --data new.csv"
     assert "Did you mean 'a'? For groups that are new" in run(command, 1)
+    assert "there is also the label 'a'" in run(f"{command} --new-groups", 1)
+    (folder / "new.csv").write_text("shop\nd\nc\n")
     run(f"{command} --new-groups")
     drawn = tracekit.open("run.zarr").predictions["y"]
     np.testing.assert_allclose(drawn.mean(["chain", "draw"]), [50, 30], atol=1)
