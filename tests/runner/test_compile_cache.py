@@ -1,9 +1,17 @@
 import os
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from jax._src import compilation_cache
+from scipy.stats import norm
 
-from tracekit.models.compiling import compile_cache
+import tracekit
+from tracekit.models.cache import compile_cache
+from tracekit.models.jax_private import cache_writes
 
 
 @pytest.fixture
@@ -13,7 +21,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def compile_something():
-    with compile_cache():
+    with compile_cache(), cache_writes(True):
         return jax.jit(lambda x: 3 * x).lower(1.0).compile()(2.0)
 
 
@@ -55,3 +63,83 @@ def test_an_entry_that_a_kill_cut_short_is_dropped_in_silence(folder):
         os.truncate(entry, 20)
     assert compile_something() == 6
     assert not list(folder.rglob("*-cache"))
+
+
+SECRET = np.array([1.2345678901, -7.6543210987, 3.1415092653, 9.8765012345])
+
+
+def cached_bytes(folder):
+    """Return the contents of all the entries, which JAX compresses."""
+    entries = [path.read_bytes() for path in folder.rglob("*-cache")]
+    return b"".join(map(compilation_cache.decompress_executable, entries))
+
+
+def closing_over(y):
+    @jax.jit
+    def shifted(mu):
+        return mu + y[::-1]
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        total, _ = jax.lax.scan(lambda sum_, _: (sum_ + shifted(mu), None), jnp.zeros(4), length=2)
+        numpyro.deterministic("total", jax.lax.cond(mu > 0, lambda: shifted(mu), lambda: total))
+        numpyro.sample("y", dist.Normal(total - 2 * y[::-1] - mu, 10), obs=y)
+
+    return model
+
+
+def in_pymc(y):
+    import pymc as pm
+
+    with pm.Model() as model:
+        mu = pm.Normal("mu")
+        pm.Deterministic("total", mu + pm.Data("x", y[::-1]))
+        pm.Normal("y", mu, 10, observed=y)
+    return model
+
+
+OPTIONS = {"chains": 2, "warmup": 100, "draws": 300, "progress": False}
+
+
+@pytest.mark.slow
+@pytest.mark.both
+@pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
+@pytest.mark.parametrize("make", [closing_over, in_pymc])
+def test_data_stay_out_of_it_and_a_refit_compiles_nothing(folder, tmp_path, make):
+    entries = []
+    for shift in (0, 50):
+        y = SECRET + shift
+        trace = tracekit.sample(make(y), tmp_path / f"{shift}.zarr", **OPTIONS)
+        tracekit.log_likelihood(trace, make(y), progress=False)
+        mu = trace.posterior["mu"].values
+        assert mu.mean() == pytest.approx(y.sum() / 104, abs=0.3)
+        np.testing.assert_allclose(trace.log_likelihood["y"], norm.logpdf(y, mu[..., None], 10))
+        entries.append(set(folder.rglob("*-cache")))
+    assert entries[0]
+    assert entries[1] == entries[0]
+    assert not [value for value in SECRET if value.tobytes() in cached_bytes(folder)]
+
+
+def test_that_search_finds_data_which_are_compiled_in(folder):
+    with compile_cache(), cache_writes(True), jax.enable_x64(True):
+        jax.jit(lambda x: x * SECRET).lower(1.0).compile()
+    assert SECRET[0].tobytes() in cached_bytes(folder)
+
+
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_a_model_whose_data_are_single_numbers_is_not_cached(folder, check_only, as_argument):
+    def model(scale):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal()), scale), obs=y)
+
+    y, scale = (SECRET, 1.234) if as_argument else (1.234, 2)
+    check_only(model, scale)
+    assert not list(folder.rglob("*-cache"))
+
+
+def test_the_entries_of_earlier_releases_are_removed(folder):
+    for name in ("0123456789ab/jit_advance-1-cache", "mine/jit_advance-1-cache"):
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text("data")
+    compile_something()
+    assert not (folder / "0123456789ab").exists()
+    assert (folder / "mine/jit_advance-1-cache").exists()

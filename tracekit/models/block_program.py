@@ -59,7 +59,7 @@ class BlockProgram:
 
     def compile(self) -> None:
         """Get ready to run, and set `scratch_bytes`: the host's memory for intermediates."""
-        self._compiled = compile_program(self._program.lower())
+        self._compiled = compile_program(self._program)
         self.scratch_bytes = memory_of(self._compiled).scratch if runs_on_cpu() else 0
 
     def run(self, latents: HostValues, count: int, chain: int = 0, first: int = 0) -> HostValues:

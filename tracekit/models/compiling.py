@@ -2,30 +2,27 @@
 
 import contextlib
 import gc
-import hashlib
 import os
-import platform
 import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from tracekit.budget import MIB
 from tracekit.machine import release_free_memory
+from tracekit.models.cache import compile_cache
+from tracekit.models.hoisting import hoist
+from tracekit.models.interface import Model, PyTree
 from tracekit.models.jax_private import (
-    CACHE_ENTRIES,
-    CACHE_WARNING,
     LIBRARY_KERNELS_OPTION,
-    cache_in,
+    cache_writes,
     forget_converted_arrays,
     keep_precision_in_callbacks,
     values_computed,
 )
-
-MAX_CACHE_BYTES = 512 * MIB
 
 _MAX_UNOPTIMISED_VALUES = 10**10
 """Unoptimised code takes about as long to compute so many numbers as optimising it would."""
@@ -38,6 +35,8 @@ REPRODUCIBLE_ON_GPU = {
 }
 
 _TRACING = threading.RLock()  # NumPyro has one stack of handlers for all threads.
+_may_cache: list[bool] = []
+"""For each `preparing` block that is open, whether its model's programs may be cached."""
 
 
 class ProgramMemory(NamedTuple):
@@ -47,25 +46,83 @@ class ProgramMemory(NamedTuple):
     results: int
 
 
+@dataclass(frozen=True)
+class CompiledProgram:
+    """A program that is called like the function that was traced."""
+
+    compiled: jax.stages.Compiled
+    arrays: list[jax.Array]
+    """What that function closed over."""
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        if not self.arrays:
+            return self.compiled(*arguments)
+        return self.compiled(self.arrays, *jax.tree.leaves(arguments))
+
+
 @contextlib.contextmanager
-def preparing() -> Iterator[None]:
-    """Return the context in which to trace and compile a model. One thread enters at a time."""
+def preparing(model: Model | None = None) -> Iterator[None]:
+    """Return the context in which to trace and compile a model. One thread enters at a time.
+
+    Nothing is cached until the model is known: from this argument, or from `cache_programs_of`.
+    """
     with _TRACING, compile_cache(), warnings.catch_warnings():
         # In float32, JAX says this at each use of an array that was made in float64.
         warnings.filterwarnings("ignore", "Explicitly requested dtype")
         forget_converted_arrays()
+        _may_cache.append(model is not None and not _has_lone_numbers(model))
         try:
-            yield
+            with cache_writes(False):
+                yield
         finally:
+            _may_cache.pop()
             forget_converted_arrays()
     gc.collect()  # Tracing leaves cycles, which would pile up from call to call.
     release_free_memory()
 
 
+def cache_programs_of(model: Model) -> None:
+    """Let the programs that the present `preparing` block compiles be cached, if that is safe."""
+    with _TRACING:
+        if _may_cache:
+            _may_cache[-1] = not _has_lone_numbers(model)
+
+
+def _has_lone_numbers(model: Model) -> bool:
+    """Return whether some of a model's data are single numbers, which become part of its code.
+
+    A whole number among its arguments is taken for a size.
+    """
+    observed = (model.sites[name] for name in model.names("observed"))
+    if any(site.shape == () and site.value is not None for site in observed):
+        return True
+    arrays = jax.Array | np.ndarray | np.floating
+    return any(
+        not float(leaf).is_integer()
+        for leaf in jax.tree.leaves(list(model.data().values()))
+        if isinstance(leaf, float)
+        or (isinstance(leaf, arrays) and not leaf.ndim and np.issubdtype(leaf.dtype, np.floating))
+    )
+
+
 def compile_program(
-    lowered: jax.stages.Lowered, *, optimise: bool = True, reproducible: bool = True
+    traced: jax.stages.Traced, *, optimise: bool = True, reproducible: bool = True
+) -> CompiledProgram:
+    """Compile a program, without the arrays that it closes over.
+
+    Any Python function that it calls will run in this thread's precision.
+    """
+    traced, arrays, is_free_of_data = hoist(traced)
+    with cache_writes(is_free_of_data and _may_cache[-1:] == [True]):
+        compiled = _compile(traced.lower(), optimise, reproducible)
+    release_free_memory()
+    return CompiledProgram(compiled, arrays)
+
+
+def _compile(
+    lowered: jax.stages.Lowered, optimise: bool, reproducible: bool
 ) -> jax.stages.Compiled:
-    """Compile a program. Any Python function that it calls will run in this thread's precision."""
+    """Compile with tracekit's options for XLA."""
     keep_precision_in_callbacks(lowered)
     options: dict[str, str | int] = {} if optimise else {"xla_backend_optimization_level": 0}
     if reproducible and target_platform() == "gpu":
@@ -75,24 +132,22 @@ def compile_program(
     is_users_choice = LIBRARY_KERNELS_OPTION in os.environ.get("XLA_FLAGS", "")
     without_library = {} if is_users_choice else {LIBRARY_KERNELS_OPTION: ""}
     try:
-        compiled = lowered.compile(options | without_library)
+        return lowered.compile(options | without_library)
     except jax.errors.JaxRuntimeError as error:
         if LIBRARY_KERNELS_OPTION not in str(error):
             raise
-        compiled = lowered.compile(options)  # A later XLA may drop the option.
-    release_free_memory()
-    return compiled
+        return lowered.compile(options)  # A later XLA may drop the option.
 
 
-def compile_for_few_runs(traced: jax.stages.Traced, runs: int = 20) -> jax.stages.Compiled:
+def compile_for_few_runs(traced: jax.stages.Traced, runs: int = 20) -> CompiledProgram:
     """Compile a program that runs about so many times, and optimise it only if that pays."""
     is_heavy = runs * values_computed(traced.jaxpr.jaxpr) > _MAX_UNOPTIMISED_VALUES
-    return compile_program(traced.lower(), optimise=is_heavy)
+    return compile_program(traced, optimise=is_heavy)
 
 
-def memory_of(program: jax.stages.Compiled) -> ProgramMemory:
+def memory_of(program: CompiledProgram) -> ProgramMemory:
     """Return XLA's account of the memory that one call of a program takes."""
-    sizes = program.memory_analysis()
+    sizes = program.compiled.memory_analysis()
     assert sizes is not None
     return ProgramMemory(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
 
@@ -113,63 +168,3 @@ def target_platform() -> str:
 def runs_on_cpu() -> bool:
     """Return whether this thread's default device is the CPU."""
     return target_platform() == "cpu"
-
-
-@contextlib.contextmanager
-def compile_cache() -> Iterator[None]:
-    """Use tracekit's folder as JAX's cache, unless the user has set one up or turned it off.
-
-    Warnings are shown when the block ends, except JAX's about the cache. Those mean that a kill
-    has cut an entry short. JAX would never replace it, so the cache is emptied.
-    """
-    config = jax.config.values
-    is_users = config["jax_compilation_cache_dir"] or not config["jax_enable_compilation_cache"]
-    if is_users or (folder := _cache_folder()) is None:
-        yield
-        return
-    caught: list[warnings.WarningMessage] = []
-    try:
-        with cache_in(folder), warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("always", f".*{CACHE_WARNING}")
-            yield
-    finally:
-        others = [warning for warning in caught if CACHE_WARNING not in str(warning.message)]
-        for warning in others:
-            warnings.showwarning(
-                warning.message, warning.category, warning.filename, warning.lineno
-            )
-        with contextlib.suppress(OSError):  # Another process may be trimming it too.
-            _trim(folder, MAX_CACHE_BYTES if others == caught else 0)
-
-
-def processor(field: str = "model name") -> str:
-    """Return a field of /proc/cpuinfo, or the machine's architecture where there is none."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    values = (line.partition(":")[2].strip() for line in lines if line.startswith(field))
-    return next(values, platform.machine())
-
-
-def _cache_folder() -> Path | None:
-    """Make the cache's folder. Return None if the cache is off or cannot be written."""
-    chosen = os.environ.get("TRACEKIT_COMPILE_CACHE")
-    if chosen is not None and chosen.lower() in ("", "0", "off"):
-        return None
-    try:
-        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        # A home folder may be shared by machines that cannot run each other's code.
-        machine = hashlib.sha256((processor("flags") + processor("Features")).encode()).hexdigest()
-        folder = Path(chosen or Path(base, "tracekit", "compiled"), machine[:12])
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return None
-    return folder if os.access(folder, os.W_OK) else None
-
-
-def _trim(folder: Path, room: int) -> None:
-    """Delete empty entries, and the oldest ones beyond `room` bytes."""
-    entries = [(path, path.stat()) for path in folder.glob(CACHE_ENTRIES)]
-    for path, stat in sorted(entries, key=lambda entry: -entry[1].st_mtime):
-        room -= stat.st_size
-        if room < 0 or not stat.st_size:
-            path.unlink()

@@ -14,7 +14,8 @@ from tracekit.format.coords import as_stored
 from tracekit.format.fingerprint import digest_key, parse_digest_key, position_key, site_kind
 from tracekit.format.run_record import PROBES_ENTRY, sampled_sites
 from tracekit.models.arguments import Arguments, Data
-from tracekit.models.compiling import compile_for_few_runs, local_devices, processor
+from tracekit.models.cache import processor
+from tracekit.models.compiling import compile_for_few_runs, local_devices
 from tracekit.models.fingerprint import (
     changed_data,
     checksum,

@@ -64,6 +64,14 @@ def load_model(
     """
     if init_strategy is not None and (is_pymc(model) or isinstance(model, LogDensity)):
         raise InputError("init_strategy is for NumPyro models. Give initial_values instead.")
+    from tracekit.models.compiling import cache_programs_of
+
+    cache_programs_of(loaded := _load_model(model, call, sampled, init_strategy))
+    return loaded
+
+
+def _load_model(model: object, call: "Call", sampled: bool, init_strategy: object) -> "Model":
+    """Import only the front end that the model needs."""
     if is_pymc(model):
         from tracekit.models.pymc import PyMCModel
 

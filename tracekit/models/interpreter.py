@@ -23,7 +23,7 @@ from tracekit.models.jax_private import (
     needed_equations,
 )
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 """These only call another program, which is run in their place."""
 
 
@@ -87,7 +87,7 @@ class Interpreter:
             return self._scan(equation, operands)
         if name == "cond":
             return self._branch(equation, operands)
-        if name in _CALLS:
+        if name in CALLS:
             outer, self.call = self.call, equation
             results = self.run(parameters.get("jaxpr") or parameters["call_jaxpr"], operands)
             self.call = outer
@@ -107,16 +107,9 @@ class Interpreter:
 
     def _scan(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         body, outer_steps = equation.params["jaxpr"], self.steps
-        # JAX's versions record these counts differently. What is scanned has one more axis outside.
-        carries = sum(
-            outer.aval.ndim == inner.ndim  # type: ignore[attr-defined]
-            for outer, inner in zip(equation.outvars, body.out_avals, strict=True)
-        )
-        unscanned = sum(
-            jnp.ndim(outer.array) == inner.ndim
-            for outer, inner in zip(operands, body.in_avals, strict=True)
-        )
-        fixed, first = operands[: unscanned - carries], operands[unscanned - carries : unscanned]
+        constants, carries = scan_arity(equation)
+        unscanned = constants + carries
+        fixed, first = operands[:constants], operands[constants:unscanned]
         scanned, results = operands[unscanned:], list[Value]()
 
         def as_carry(values: Sequence[Value]) -> list[jax.Array]:
@@ -165,6 +158,18 @@ def bind(equation: JaxprEqn, arrays: Sequence[PyTree], **changes: object) -> lis
     """Apply an operation to other arrays, with any `changes` to its parameters."""
     results = equation.primitive.bind(*arrays, **equation.params | changes)
     return list(results) if equation.primitive.multiple_results else [results]
+
+
+def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
+    """Return how many of a scan's operands are the same in every step, and how many it carries."""
+    body = equation.params["jaxpr"]
+
+    # JAX's versions record these counts differently. What is scanned has one more axis outside.
+    def unscanned(outer: Sequence[PyTree], inner: Sequence[PyTree]) -> int:
+        return sum(var.aval.ndim == aval.ndim for var, aval in zip(outer, inner, strict=True))
+
+    carries = unscanned(equation.outvars, body.out_avals)
+    return unscanned(equation.invars, body.in_avals) - carries, carries
 
 
 def is_opaque(equation: JaxprEqn) -> bool:

@@ -5,6 +5,7 @@ tests/project/test_private_apis.py checks each of them.
 
 import contextlib
 import gc
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax._src import config
+from jax._src import config, source_info_util
 from jax._src.literals import TypedNdArray
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.extend.core import (  # type: ignore[attr-defined]
@@ -45,11 +46,8 @@ _COST_OF_AN_OPERATION = 16  # in numbers computed, however few it does compute
 
 @contextlib.contextmanager
 def cache_in(folder: Path) -> Iterator[None]:
-    """Keep all that this thread compiles in a folder. JAX's global settings are not changed."""
-    with (
-        config.compilation_cache_dir(str(folder)),
-        config.persistent_cache_min_compile_time_secs(0),
-    ):
+    """Make a folder this thread's compile cache. JAX's global settings are not changed."""
+    with config.compilation_cache_dir(str(folder)):
         reset_cache()  # JAX remembers the folder that it first saw.
         try:
             yield
@@ -57,16 +55,19 @@ def cache_in(folder: Path) -> Iterator[None]:
             reset_cache()
 
 
+def cache_writes(are_allowed: bool) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which this thread caches all that it compiles, or nothing."""
+    context: contextlib.AbstractContextManager[None]
+    context = config.persistent_cache_min_compile_time_secs(0.0 if are_allowed else math.inf)
+    return context
+
+
 def with_this_cache(function: Callable[[], T]) -> Callable[[], T]:
     """Return a function that uses this thread's compile cache in whichever thread it runs."""
     folder = config.compilation_cache_dir.value
-    min_seconds = config.persistent_cache_min_compile_time_secs.value
 
     def run() -> T:
-        with (
-            config.compilation_cache_dir(folder),
-            config.persistent_cache_min_compile_time_secs(min_seconds),
-        ):
+        with config.compilation_cache_dir(folder), cache_writes(False):
             return function()
 
     return run
@@ -117,6 +118,16 @@ def plain_program(traced: jax.stages.Traced) -> ClosedJaxpr:
     """Return a traced program with each compound operation, such as `searchsorted`, spelt out."""
     program: ClosedJaxpr = traced.lojax.jaxpr
     return program
+
+
+def repeat_equation(equation: JaxprEqn, operands: Sequence[PyTree]) -> list[PyTree]:
+    """Trace an operation again, on other operands, under the name that it had."""
+    primitive: Any = equation.primitive
+    origin = equation.source_info
+    names = source_info_util.current_name_stack() + origin.name_stack
+    with source_info_util.user_context(origin.traceback, name_stack=names), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def calling_functions(equation: JaxprEqn) -> list[CodeType]:

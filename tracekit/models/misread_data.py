@@ -67,7 +67,7 @@ def misread_entry(flow: DataFlow) -> ModelError | None:
     if not sources or not (suspects := int(compile_for_few_runs(counting, 1)(*flow.inputs))):
         return None
     inputs = jax.device_put(flow.inputs)
-    program = compile_program(jax.jit(with_changes).lower(np.int32(0), *inputs))
+    program = compile_program(jax.jit(with_changes).trace(np.int32(0), *inputs))
     _, unchanged = jax.device_get(program(np.int32(0), *inputs))
 
     def affected_sites(changed: int) -> list[str]:

@@ -164,7 +164,7 @@ def find_sites(function: ModelFunction, call: Call) -> dict[str, Site]:
     traced = jax.jit(computed_values).trace(key := fixed_key())
     if not traced.out_info:
         return sites
-    program = compile_program(traced.lower())
+    program = compile_program(traced)
     one, another = jax.device_get([program(key), program(jax.random.fold_in(key, 1))])
     for name, value in one.items():
         # An "observation" that changes with the latent sites, such as a residual, is not data.

@@ -196,6 +196,7 @@ class PyMCModel(Model):
         if self._model.rvs_to_initial_values[variable] is not None:
             return start
         is_log = isinstance(self._model.rvs_to_transforms[variable], LogTransform)
+        # Half the logarithm of the largest float, so that the value's square is finite too.
         largest = np.log(np.finfo(jnp.result_type(float)).max) / 2 if is_log else np.inf
         return np.where(abs(start) < largest, start, 0)
 

@@ -172,7 +172,7 @@ class Replay:
         self.require_stored(self.unstored)
         model, chosen = self.model, _choose(names, self.observed, self.observed, "observed site")
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
-        with preparing(), model_errors("Preparing the model"):
+        with preparing(model), model_errors("Preparing the model"):
             program = ReplayProgram(self, compute, budget, seed=0, observed=chosen)
             compare = functools.partial(
                 differences_from_fit, self.trace, names=chosen, held_out=held_out
@@ -193,7 +193,7 @@ class Replay:
         model.require_priors()
         chosen = _choose(names, model.latents, model.latents, "latent site")
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
-        with preparing(), model_errors("Preparing the model"):
+        with preparing(model), model_errors("Preparing the model"):
             program = ReplayProgram(self, compute, budget, seed=0)
             compare = functools.partial(differences_in_model, self.trace, with_values=False)
             found = self._compare_with_fit(program, compare)
@@ -220,7 +220,7 @@ class Replay:
             for name, indexes in self._indexes.items()
             if indexes is not None and (indexes < 0).any()
         }
-        with preparing(), model_errors("Preparing the model"):
+        with preparing(self.model), model_errors("Preparing the model"):
             redraws = Redraws(is_stored, self._to_draw_given_data(infer_discrete))
             if redraws.is_stored or redraws.given_data:
                 return ReplayProgram(self, model.redrawing_predictor(chosen, redraws), budget, seed)
@@ -285,7 +285,7 @@ class PriorReplay(Replay):
             and name not in model.hidden
         ]
         chosen = _choose(names, known, known, "site to draw")
-        with preparing(), model_errors("Drawing from the prior"):
+        with preparing(model), model_errors("Drawing from the prior"):
             program = ReplayProgram(self, model.prior_predictor(chosen), budget, seed)
         observed = {
             *self.observed,

@@ -37,10 +37,9 @@ class CompiledPrograms:
         self._data = jax.device_put(programs.data, device)
         reproducible = programs.kernel.settings.reproducible
         with self.active():
-            self._advance = compile_program(traced.advance.lower(), reproducible=reproducible)
+            self._advance = compile_program(traced.advance, reproducible=reproducible)
             self._recorders = [
-                (recorder.group, compile_program(recorder.program.lower()))
-                for recorder in traced.recorders
+                (recorder.group, compile_program(recorder.program)) for recorder in traced.recorders
             ]
         self.block = min(recorder.block for recorder in traced.recorders)
         """The most draws that one call of `record` returns."""

@@ -19,7 +19,8 @@ from tracekit.format.run_record import runner_version
 from tracekit.machine import all_cores
 from tracekit.models.arguments import Data
 from tracekit.models.arithmetic import FULL_PRECISION, Arithmetic
-from tracekit.models.compiling import compile_for_few_runs, processor, runs_on_cpu
+from tracekit.models.cache import processor
+from tracekit.models.compiling import compile_for_few_runs, runs_on_cpu
 from tracekit.models.fingerprint import (
     checksum,
     checksums_agree,

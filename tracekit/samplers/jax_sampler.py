@@ -21,7 +21,13 @@ from tracekit.machine import stop_keeping_large_blocks
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.bad_start import explain_bad_start
 from tracekit.models.checks import model_errors
-from tracekit.models.compiling import compile_for_few_runs, local_devices, preparing, runs_on_cpu
+from tracekit.models.compiling import (
+    CompiledProgram,
+    compile_for_few_runs,
+    local_devices,
+    preparing,
+    runs_on_cpu,
+)
 from tracekit.models.data_checks import check_data
 from tracekit.models.fingerprint import digest, model_fingerprint
 from tracekit.models.frontends import advice_on_failure, load_model, own_precision
@@ -109,7 +115,7 @@ class JaxSampler:
         self._arithmetic, self._devices = Arithmetic.current(), local_devices()
         self._may_regroup = request.settings.group_size is None
         self._lock = threading.Lock()
-        self._start: jax.stages.Compiled | None = None
+        self._start: CompiledProgram | None = None
         self._kept_starts: dict[range, State] = {}
 
     def describe(self) -> dict[str, object]:
@@ -254,7 +260,7 @@ class JaxSampler:
     def _compile_for(self, devices: Sequence[jax.Device]) -> list[CompiledPrograms]:
         return [CompiledPrograms(self._programs, self._traced, self._names, d) for d in devices]
 
-    def _compile_start(self, start: jax.stages.Traced) -> jax.stages.Compiled:
+    def _compile_start(self, start: jax.stages.Traced) -> CompiledProgram:
         with self._arithmetic.active(), jax.default_device(self._devices[0]):
             return compile_for_few_runs(start, _GRADIENTS_TO_START)
 
@@ -293,7 +299,7 @@ class JaxSampler:
             size = BlockSize(*(math.ceil(number / 2) for number in failed.size))
             if size == failed.size:
                 return False
-            with preparing():
+            with preparing(self._model):
                 self._traced = self._programs.for_block(self._names, size)
                 self._compiled = self._compile_for([each.device for each in self._compiled])
         warn(f"The device ran out of memory, so {_describe_size(size, self._programs.size)}")

@@ -1,0 +1,137 @@
+"""Making the arrays that a traced program closes over into inputs of that program.
+
+They are usually the user's data. As inputs they stay out of the compiled code, and so out of the
+cache on disk, and other data of the same shapes need no new compilation.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from tracekit.models.interface import PyTree
+from tracekit.models.interpreter import CALLS, scan_arity
+from tracekit.models.jax_private import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    plain_program,
+    repeat_equation,
+)
+
+Program = Jaxpr | ClosedJaxpr
+
+
+class Hoisted(NamedTuple):
+    """A program that takes `arrays`, and then the leaves of the original's arguments."""
+
+    traced: jax.stages.Traced
+    arrays: list[jax.Array]
+    is_free_of_data: bool
+    """False if an array lies inside an operation that cannot be given another input."""
+
+
+def hoist(traced: jax.stages.Traced) -> Hoisted:
+    """Return a program that computes the same, with its constant arrays as inputs."""
+    program = plain_program(traced)
+    found = {id(array): array for array in _arrays_in(program) if _may_be_data(array)}
+    if not found:
+        return Hoisted(traced, [], is_free_of_data=True)
+
+    def run(arrays: Sequence[jax.Array], *leaves: jax.Array) -> PyTree:
+        results = _evaluate(program, dict(zip(found, arrays, strict=True)), leaves)
+        return jax.tree.unflatten(traced.out_tree, results)
+
+    run.__name__ = traced.fun_name
+    # The device may share a NumPy array's memory, which the user is free to change.
+    arrays = jax.device_put([np.array(array) for array in found.values()])
+    inputs = jax.tree.leaves(traced.args_info)
+    donated = [place for place, each in enumerate(inputs, 1) if each.donated]
+    shapes = [
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+        for aval in jax.tree.leaves(traced.in_avals)
+    ]
+    hoisted = jax.jit(run, donate_argnums=donated).trace(arrays, *shapes)
+    return Hoisted(hoisted, arrays, not any(map(_may_be_data, _arrays_in(plain_program(hoisted)))))
+
+
+def _may_be_data(array: PyTree) -> bool:
+    """Return False for a random key, a single number, and indexes that only count up from 0."""
+    if not np.ndim(array) or not np.size(array) or not isinstance(array.dtype, np.dtype):
+        return False
+    flat = np.asarray(array).reshape(-1)
+    if flat.dtype.kind in "iu" and flat[-1] == len(flat) - 1:
+        return not np.array_equal(flat, np.arange(len(flat)))
+    return bool(flat[0] not in (0, 1) or (flat != flat[0]).any())
+
+
+def _arrays_in(program: Program) -> Iterator[PyTree]:
+    """Yield the constant arrays of a program, and of all that it calls."""
+    yield from getattr(program, "consts", ())
+    for equation in program.eqns:
+        yield from (v.val for v in equation.invars if isinstance(v, Literal) and np.ndim(v.val))
+        for inner in _programs_of(equation):
+            yield from _arrays_in(inner)
+
+
+def _programs_of(equation: JaxprEqn) -> Iterator[Program]:
+    """Yield the programs that an operation runs, with their constants."""
+    for value in equation.params.values():
+        for each in value if isinstance(value, tuple) else [value]:
+            if isinstance(each, Jaxpr | ClosedJaxpr):
+                yield each
+
+
+def _evaluate(
+    program: Program, given: Mapping[int, jax.Array], inputs: Sequence[PyTree]
+) -> list[PyTree]:
+    """Run a program with other values for those of its constants whose ids are `given`."""
+    jaxpr = getattr(program, "jaxpr", program)
+    constants = [given.get(id(array), array) for array in getattr(program, "consts", ())]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(var: PyTree) -> PyTree:
+        return given.get(id(var.val), var.val) if isinstance(var, Literal) else known[var]
+
+    for equation in jaxpr.eqns:
+        results = _apply(equation, given, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _apply(
+    equation: JaxprEqn, given: Mapping[int, jax.Array], operands: list[PyTree]
+) -> Sequence[PyTree]:
+    """Run one operation. One that has such a constant inside it is traced again."""
+    inner, name, parameters = list(_programs_of(equation)), equation.primitive.name, equation.params
+    if not any(id(array) in given for program in inner for array in _arrays_in(program)):
+        return repeat_equation(equation, operands)
+    if name in CALLS:
+        return _evaluate(inner[0], given, operands)
+    if name == "cond":
+        branches = [functools.partial(_evaluate, branch, given) for branch in inner]
+        return list(lax.switch(operands[0], branches, operands[1:]))
+    if name == "while":
+        for_test, first = parameters["cond_nconsts"], parameters["body_nconsts"]
+        test, body = operands[:for_test], operands[for_test : for_test + first]
+        return lax.while_loop(
+            lambda carry: _evaluate(parameters["cond_jaxpr"], given, [*test, *carry])[0],
+            lambda carry: _evaluate(parameters["body_jaxpr"], given, [*body, *carry]),
+            operands[for_test + first :],
+        )
+    if name == "scan":
+        fixed, carries = scan_arity(equation)
+
+        def step(carry: list[PyTree], row: list[PyTree]) -> tuple[list[PyTree], list[PyTree]]:
+            results = _evaluate(inner[0], given, [*operands[:fixed], *carry, *row])
+            return results[:carries], results[carries:]
+
+        options = {key: parameters[key] for key in ("length", "reverse", "unroll")}
+        first_carry, rows = operands[fixed : fixed + carries], operands[fixed + carries :]
+        last, stacked = lax.scan(step, first_carry, rows, **options)
+        return [*last, *stacked]
+    return repeat_equation(equation, operands)
