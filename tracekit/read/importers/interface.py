@@ -1,6 +1,6 @@
 """What an importer works with: a foreign store's arrays, and how to read them as a trace."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -29,6 +29,8 @@ class Array:
     read_into: Callable[[Region, np.ndarray], None]
     has_chunk: Callable[[tuple[int, ...]], bool] = lambda _: True
     """Tells whether the chunk at a position in the grid of chunks was ever written."""
+    files: Callable[[Region], Iterable[str]] = lambda _: [""]
+    """Lists the files that hold a region, by their paths in the store, which may be one file."""
 
     @property
     def chunk_draws(self) -> int:

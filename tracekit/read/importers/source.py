@@ -21,8 +21,17 @@ from tracekit.read.importers import arviz, emcee, flat, netcdf, netcdf3, nutpie,
 from tracekit.read.importers.cmdstan.run import find_run
 from tracekit.read.importers.cmdstan.values import parsing_bytes
 from tracekit.read.importers.decoding import DecodedArray
-from tracekit.read.importers.interface import Format, Interpretation, Library, Place, Tree
+from tracekit.read.importers.interface import (
+    Array,
+    Format,
+    Group,
+    Interpretation,
+    Library,
+    Place,
+    Tree,
+)
 from tracekit.read.importers.manifest import Contents, ManifestBuilder
+from tracekit.read.importers.versions import FileVersions
 from tracekit.read.stored import StoredSource
 from tracekit.redaction import errors_without_secrets
 from tracekit.registry import sink_errors
@@ -80,7 +89,8 @@ def foreign_source(target: Target) -> StoredSource | None:
         if not tree:
             return None
         interpretation = next(filter(None, (interpret(tree) for interpret in LIBRARIES)))
-        return _source_of(ForeignSource, target, open_tree, tree, interpretation)
+        unchanged = functools.partial(_open_unchanged, FileVersions.of(target, *_locate(target)))
+        return _source_of(ForeignSource, target, unchanged, tree, interpretation)
 
 
 def stan_source(targets: Sequence[Target]) -> StoredSource | None:
@@ -122,13 +132,42 @@ def _source_of(
     return kind(info, target, manifest)
 
 
-@contextlib.contextmanager
-def _open_tree(target: Target) -> Iterator[Tree]:
-    """Open the target with the first format that recognises it. If none does, the tree is empty."""
+def _locate(target: Target) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Return a target's file system, with nothing cached, and its path there."""
     fs, path = fsspec.filesystem("file"), target.location
     if target.scheme:
         fs, path = fsspec.core.url_to_fs(target.location, **target.storage_options)
         fs.invalidate_cache()
+    return fs, path
+
+
+@contextlib.contextmanager
+def _open_unchanged(versions: FileVersions) -> Iterator[Tree]:
+    """Open a store again, so that each read raises unless its files are still these versions."""
+    fs, _ = _locate(versions.target)
+
+    def guarded(array: Array) -> Array:
+        def read_into(region: Region, out: np.ndarray) -> None:
+            try:
+                array.read_into(region, out)
+            finally:
+                versions.require_same(fs, array.files(region))
+
+        return dataclasses.replace(array, read_into=read_into)
+
+    with _open_tree(versions.target) as tree:
+        yield {
+            name: Group(
+                group.attrs, {n: array and guarded(array) for n, array in group.arrays.items()}
+            )
+            for name, group in tree.items()
+        }
+
+
+@contextlib.contextmanager
+def _open_tree(target: Target) -> Iterator[Tree]:
+    """Open the target with the first format that recognises it. If none does, the tree is empty."""
+    fs, path = _locate(target)
     for open_format in FORMATS:
         with open_format(target, fs, path) as tree:
             if tree is not None:
@@ -154,7 +193,7 @@ class _ReadOnlySink:
                 "Make a copy with tracekit.convert, and use that."
             )
         self._manifest, self._contents, self._open_tree = manifest, contents, open_tree
-        self._files = contextlib.ExitStack()
+        self._target, self._files = target, contextlib.ExitStack()
         self._tree: Tree | None = None
 
     def manifest(self) -> Manifest:
@@ -167,9 +206,9 @@ class _ReadOnlySink:
         if not isinstance(place, Place):
             return place[region].copy()
         self._tree = self._tree or self._files.enter_context(self._open_tree())
-        stored = self._tree[place.group].arrays[place.name]
+        stored = self._tree.get(place.group, Group({})).arrays.get(place.name)
         if stored is None:
-            raise OSError("it has changed since it was opened")
+            raise TargetError(f"{self._target} was changed after it was opened. Open it again.")
         return DecodedArray(stored, place.first_draw).read(region)
 
     def close(self) -> None:

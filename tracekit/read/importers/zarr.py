@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import fsspec
 import numpy as np
 
-from tracekit.format.arrays import Region
+from tracekit.format.arrays import Region, split_region
 from tracekit.read.importers.interface import MANIFEST_KEY, Array, Group, Tree
 from tracekit.target import Target
 
@@ -142,4 +142,12 @@ class _Reader:
             key = posixpath.join(self._root, path, array.metadata.encode_chunk_key(position))
             return bool(array.shards or self._fs.exists(key))
 
-        return Array(dims, array.shape, array.dtype, array.chunks, attrs, read_into, has_chunk)
+        def files(region: Region) -> list[str]:
+            if self._fs.protocol == "zip":
+                return [""]
+            tiles = (part.tile for part in split_region(region, array.shards or array.chunks))
+            keys = ["zarr.json", ".zarray", *map(array.metadata.encode_chunk_key, tiles)]
+            return [f"{path}/{key}" for key in keys]
+
+        shape, chunks = array.shape, array.chunks
+        return Array(dims, shape, array.dtype, chunks, attrs, read_into, has_chunk, files)

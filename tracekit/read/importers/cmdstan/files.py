@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import fsspec
+import google_crc32c
 import numpy as np
 
 from tracekit.budget import MIB
@@ -52,6 +53,8 @@ class ChainFile:
     is_cut: bool
     """Whether the file ends inside a line."""
     last_row_checksum: int
+    checksum: int
+    """That of all the rows, which shows whether they are the same when they are parsed."""
 
     @property
     def draws(self) -> int:
@@ -112,7 +115,7 @@ def scan(target: Target) -> tuple[bytes, ChainFile]:
     lines = enumerate(lines_of(target), 1)
     settings, header = _read_preamble(target, (line for _, line in lines))
     commas = header.count(b",")
-    rows, adapted_at, last_row, is_cut = 0, None, b"", False
+    rows, adapted_at, last_row, is_cut, checksum = 0, None, b"", False, 0
     for number, line in lines:
         if not is_row(line):
             adapted_at = rows if line.startswith(_END_OF_WARMUP) else adapted_at
@@ -128,11 +131,12 @@ def scan(target: Target) -> tuple[bytes, ChainFile]:
                 f"{commas + 1:,} names. Restore the file, or leave it out."
             )
         else:
-            rows, last_row = rows + 1, line
+            rows, last_row, checksum = rows + 1, line, google_crc32c.extend(checksum, line)
     warmup, draws = _planned_rows(settings)
     warmup = min(warmup, rows) if adapted_at is None else adapted_at
     planned = max(draws, rows - warmup)
-    return header, ChainFile(target, settings, rows, warmup, planned, is_cut, zlib.crc32(last_row))
+    checksums = zlib.crc32(last_row), checksum
+    return header, ChainFile(target, settings, rows, warmup, planned, is_cut, *checksums)
 
 
 def _read_preamble(target: Target, lines: Iterator[bytes]) -> tuple[dict[str, str], bytes]:

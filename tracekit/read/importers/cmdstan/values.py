@@ -5,15 +5,16 @@ the text would parse each file again and again.
 """
 
 import collections
+import functools
 import itertools
 import math
 import os
 import tempfile
 import threading
-import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import google_crc32c
 import numpy as np
 
 from tracekit.budget import FLOAT64_BYTES, MIB, format_size
@@ -113,11 +114,12 @@ class ParsedValues:
 def _blocks(file: ChainFile, height: int) -> Iterator[tuple[int, list[bytes]]]:
     """Yield the rows that the scan counted, in blocks, each with the number of its first row."""
     rows = itertools.islice(filter(is_row, lines_of(file.target)), 1, 1 + file.rows)
-    blocks = math.ceil(file.rows / height)
+    blocks, checksum = math.ceil(file.rows / height), 0
     for block in range(blocks):
         lines = list(itertools.islice(rows, height))
+        checksum = functools.reduce(google_crc32c.extend, lines, checksum)
         is_short = len(lines) < min(height, file.rows - block * height)
-        if is_short or (block == blocks - 1 and zlib.crc32(lines[-1]) != file.last_row_checksum):
+        if is_short or (block == blocks - 1 and checksum != file.checksum):
             raise TargetError(f"{file.target} was overwritten after it was opened. Open it again.")
         yield block * height, lines
 
