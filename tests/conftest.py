@@ -106,7 +106,7 @@ def s3_port(tmp_path_factory):
 def s3(s3_port, tmp_path, monkeypatch):
     """An empty prefix, and the options that reach it."""
     s3_server.await_settled(s3_port)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "cache"))
     prefix = f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex[:8]}"
     return SimpleNamespace(prefix=prefix, options=s3_server.options_for(s3_port))
 

@@ -1,5 +1,10 @@
 """Stopping a run at chosen iterations, and comparing it with one that was never stopped."""
 
+import functools
+import itertools
+import os
+import signal
+
 from support import assert_same_bits
 from tracekit.run import memory
 from tracekit.run.loop import ChainThread
@@ -42,3 +47,38 @@ def assert_same_run(trace, unbroken):
     assert (trace.status, trace.groups) == ("complete", unbroken.groups)
     for group in unbroken.groups:
         assert_same_bits(unbroken[group], trace[group])
+
+
+def is_draft(file):
+    """Return whether this is the descriptor of a file that no reader sees before it is renamed."""
+    return isinstance(file, int) and os.readlink(f"/proc/self/fd/{file}").endswith(".partial")
+
+
+def kill_at_each_step(prepare, act):
+    """Run `act(step)` in a fork that dies at its step-th change to a file. Return how many died.
+
+    `prepare(step)` comes first. The calling process must have started no thread.
+    """
+    step = 0
+    while True:
+        if (child := os.fork()) == 0:
+            prepare(step)
+            die_at_change(step)
+            act(step)
+            os._exit(0)
+        if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
+            assert status == 0
+            return step
+        step += 1
+
+
+def die_at_change(step):
+    calls = itertools.count()
+
+    def dying(usual, file, *rest, **options):
+        if not is_draft(file) and next(calls) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return usual(file, *rest, **options)
+
+    for name in ("replace", "rename", "rmdir", "unlink", "pwrite"):
+        setattr(os, name, functools.partial(dying, getattr(os, name)))

@@ -1,7 +1,14 @@
 """Run and store large MCMC in fixed memory. The names listed here are the whole public API."""
 
 import importlib
+import sys
 import typing
+
+if sys.platform == "win32":
+    raise ImportError(
+        "tracekit needs the locks, signals and atomic renames of Linux or macOS. "
+        "On Windows, install it in WSL (the Windows Subsystem for Linux)."
+    )
 
 from tracekit.analysis.derived import (
     log_likelihood,
@@ -47,6 +54,7 @@ from tracekit.schema import Schema, Variable
 from tracekit.target import Target
 from tracekit.waiting import note_progress
 from tracekit.write.convert import convert
+from tracekit.write.removing import remove
 from tracekit.write.verify import verify
 from tracekit.write.writer import TraceWriter
 
@@ -92,6 +100,7 @@ __all__ = [
     "prior_predictive",
     "pymc_backend",
     "pymc_sampler",
+    "remove",
     "report",
     "sample",
     "sinks",

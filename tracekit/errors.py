@@ -2,11 +2,17 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Any
 
 DAMAGE_ADVICE = (
     "If the store is damaged, restore it from a copy, or save the draws that are still sound with "
     "tracekit.convert(..., salvage=True) (tracekit convert --salvage)."
+)
+SALVAGE_ADVICE = (
+    "Restore it from a copy, or recover the trace with tracekit.convert(..., salvage=True) "
+    "(tracekit convert --salvage)."
 )
 
 
@@ -59,6 +65,18 @@ class FormatError(TracekitError):
 
 class DamageError(FormatError, SinkError):
     """Stored values cannot be read. A writer that meets them fails, so this is of both kinds."""
+
+
+class ManifestError(FormatError):
+    """The manifest is damaged. `copies` are the sound ones that a salvage can choose from."""
+
+    def __init__(self, message: str, copies: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.copies = copies
+
+
+class LeftOutError(SinkError):
+    """A sink has stored what other programs added to a group, except for what the message names."""
 
 
 class StalledError(SinkError):

@@ -1,6 +1,8 @@
 """The whole contract between tracekit and a storage adapter."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -18,6 +20,24 @@ PROTOCOL_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker("tracekit")
 """Marks a plugin's `tracekit_sinks()`, which returns a list of `SinkInfo`."""
+
+
+_is_checked: ContextVar[bool | None] = ContextVar("is_checked", default=None)
+
+
+def read_is_checked() -> bool:
+    """Tell a sink's `read` whether tracekit will check the values, so that it need not."""
+    return bool(_is_checked.get())
+
+
+@contextlib.contextmanager
+def checked_by_tracekit(is_checked: bool = True) -> Iterator[None]:
+    """Set what `read_is_checked` returns. Of nested blocks, the outermost decides."""
+    token = _is_checked.set(is_checked if (outer := _is_checked.get()) is None else outer)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
 
 
 class TraceSink(Protocol):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import cast
 
 from tracekit.errors import SinkError, StalledError, TracekitWarning, warn
+from tracekit.format.arrays import Block
 from tracekit.protocol import SinkInfo, TraceSink
 from tracekit.redaction import errors_without_secrets
 from tracekit.target import Target
@@ -91,6 +92,11 @@ class SupervisedSink:
         method = getattr(self._sink, name)
         return lambda *arguments: self._call(functools.partial(method, *arguments))
 
+    def append_while(self, block: Block, meanwhile: Callable[[], None]) -> None:
+        """Append a block, and use the wait for other work."""
+        assert self._sink is not None
+        self._call(functools.partial(self._sink.append, block), meanwhile)
+
     def request_stop(self) -> None:
         """From now on, give the store up if it stalls."""
         self._stop_requested = lambda: True
@@ -107,13 +113,16 @@ class SupervisedSink:
             with contextlib.suppress(StalledError):  # nothing that was committed depends on it
                 self._outcome(call)
 
-    def _call(self, function: Callable[[], object]) -> object:
+    def _call(
+        self, function: Callable[[], object], meanwhile: Callable[[], None] = lambda: None
+    ) -> object:
         """Run a function on the sink's thread, and wait for its result."""
         if self._closed or os.getpid() != self._process:  # so there is no thread to call it on
+            meanwhile()
             return function()
         if self._given_up:
             raise self._stalled()
-        return self._outcome(self._submit(function))
+        return self._outcome(self._submit(function), meanwhile)
 
     def _submit(self, function: Callable[[], object]) -> _Call:
         call = _Call(errors_without_secrets(self._target)(function))
@@ -126,9 +135,10 @@ class SupervisedSink:
         if call.is_abandoned:
             raise SinkError(f"A call to {self._target} was cut short.")
 
-    def _outcome(self, call: _Call) -> object:
+    def _outcome(self, call: _Call, meanwhile: Callable[[], None] = lambda: None) -> object:
         """Wait for a call, and return its result or raise its error."""
         try:
+            meanwhile()
             self._wait_for(call)
         except BaseException:
             call.is_abandoned, self._timeout = True, self._timeout or INTERRUPT_TIMEOUT

@@ -29,6 +29,8 @@ class Target:
     """The user's options for the sink, such as compression."""
     given_path: str | None = field(default=None, compare=False)
     """A local path as the user named it. It is the one that messages show."""
+    replaces: "Target | None" = field(default=None, compare=False)
+    """If tracekit chose this location, for a trace that is to replace another: where that is."""
 
     @property
     def scheme(self) -> str | None:

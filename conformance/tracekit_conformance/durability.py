@@ -23,7 +23,7 @@ _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
 def kills(harness: Harness) -> None:
     """Kill writers at random moments, and just as a commit appears.
 
-    Each writer overwrites the last one's trace, so the kill must have freed its lock.
+    Each writer first clears the last one's trace, so the kill must have freed its lock.
     """
     moments = random.Random(0)
     for attempt in range(harness.kills + _EXTRA_KILLS_AT_COMMITS):
@@ -133,7 +133,7 @@ def damage(harness: Harness) -> None:
 @rule("durability.takeover", "Check for a new writer before each write.", needs="detects_takeover")
 def takeover(harness: Harness) -> None:
     """Move a trace away while it is being written, and have another writer take its place."""
-    path, schema = Path(harness.location), samples.schema(1, 2 * STEP)
+    path, schema = Path(harness.location), samples.schema(2, 2 * STEP)
     with contextlib.suppress(tracekit.SinkError):
         with harness.writer(schema) as first:
             first.append(**samples.draws(0, 100, 100 + STEP))
@@ -142,8 +142,10 @@ def takeover(harness: Harness) -> None:
                 for each in path.parent.glob(f"{path.name}*"):  # a lock may lie beside it
                     each.rename(each.with_name(f"moved-{each.name}"))
             with harness.writer(schema, overwrite=True) as second:
-                second.append(**samples.draws(0, 0, 2 * STEP))
-            first.append(**samples.draws(0, 200, 200 + STEP))
+                for chain in (0, 1):
+                    second.append(**samples.draws(chain, 0, 2 * STEP))
+            # This goes to a new shard. tracekit would check one that it had to rewrite.
+            first.append(**samples.draws(1, 200, 200 + STEP))
         raise RuleFailed("a writer reported success after another had taken its target over")
     samples.require_trace(harness, "complete", 2 * STEP)
 

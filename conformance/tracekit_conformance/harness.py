@@ -9,7 +9,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import IO, Any, cast
 
 import tracekit
@@ -53,8 +53,8 @@ class Harness:
         """Clear the current location, and forget it."""
         if self.location:
             # It is for the rules to report a faulty sink, and an error here would hide theirs.
-            with contextlib.suppress(Exception), self.open_sink(writable=True) as sink:
-                sink.clear()
+            with contextlib.suppress(Exception):
+                tracekit.remove(self.location, self.info, self.storage_options)
         self.location = ""
 
     def open_sink(self, *, writable: bool) -> "contextlib.closing[tracekit.TraceSink]":
@@ -75,8 +75,14 @@ class Harness:
         return tracekit.TraceWriter(self.location, schema, **{"sink": self.info, **options})
 
     def open(self) -> tracekit.Trace:
-        """Open the trace for reading."""
-        return tracekit.open(self.location, self.info, self.storage_options)
+        """Open the trace without tracekit's own checksums, which would hide the sink's faults."""
+
+        def open_sink(target: tracekit.Target, writable: bool) -> tracekit.TraceSink:
+            return cast(tracekit.TraceSink, _Unchecked(self.info.open(target, writable)))
+
+        return tracekit.open(
+            self.location, replace(self.info, open=open_sink), self.storage_options
+        )
 
     @contextlib.contextmanager
     def start_child(self, task: Callable[..., None], *arguments: object) -> Iterator["Child"]:
@@ -125,6 +131,20 @@ class Child:
         for line in self.process.stdout or ():
             if line.startswith(REPORT_PREFIX):
                 yield json.loads(line.removeprefix(REPORT_PREFIX))
+
+
+@dataclass(frozen=True)
+class _Unchecked:
+    """A sink whose manifest has no table of checksums, so its values are taken as they come."""
+
+    sink: tracekit.TraceSink
+
+    def manifest(self) -> tracekit.Manifest | None:
+        stored = self.sink.manifest()
+        return stored and replace(stored, checksums=None)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.sink, name)
 
 
 def _find_sink(sink: str) -> tracekit.SinkInfo:

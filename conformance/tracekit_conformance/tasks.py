@@ -37,7 +37,9 @@ def measure(harness: Harness, count: int) -> None:
 def write_until_killed(harness: Harness) -> None:
     """Append and commit again and again, and report the number of draws after each commit."""
     schema = samples.schema(2, 5000 * STEP)
-    with harness.writer(schema, memory_budget="2MiB", overwrite=True) as writer:
+    with harness.open_sink(writable=True) as sink:
+        sink.clear()
+    with harness.writer(schema, memory_budget="2MiB") as writer:
         for start in range(0, schema.draws, STEP):
             for chain in (0, 1):
                 writer.append(**samples.draws(chain, start, start + STEP))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import h5py
 import numpy as np
 
-from tracekit import Layout, Region, TracekitWarning, note_progress, sinkkit
+from tracekit import Layout, Region, TargetError, note_progress, sinkkit
 from tracekit_hdf5 import structure
 from tracekit_hdf5.tracefile import TraceFile
 
@@ -22,6 +21,10 @@ if TYPE_CHECKING:
 _LINK_ATTRS = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
 _STRUCTURE_ATTRS = {*_LINK_ATTRS, "CLASS", "NAME", "_NCProperties", structure.FIRST_CHECKSUM}
 _XARRAY_ATTRS = {"coordinates", "_FillValue"}
+
+
+class UnmovableError(TargetError):
+    """Something that another program added would not survive the rebuilding of the file."""
 
 
 class AdditionsReader(ABC):
@@ -63,9 +66,25 @@ class AdditionsReader(ABC):
         return sinkkit.open_added_variables(trace.reopen(), engine="h5netcdf", **options)
 
 
+def share_growing_draws(trace: TraceFile) -> bool:
+    """Return whether variables were added beside draws that other readers do not yet see all of."""
+    with trace.open_h5() as file:
+        return any(
+            added_children(file, trace.layout, array.group)
+            for array in trace.layout.arrays
+            if array.name == "draw" and file[array.path].shape != array.shape
+        )
+
+
 def added_nodes(file: h5py.File, layout: Layout) -> list[h5py.HLObject]:
     """List what was added directly to the root or to one of the trace's own groups."""
     return [node for group in ("", *layout.groups) for node in added_children(file, layout, group)]
+
+
+def users_data(file: h5py.File, layout: Layout) -> list[h5py.HLObject]:
+    """List the added groups and variables that outlive the trace."""
+    added = added_children(file, layout, "")
+    return [node for node in added if not sinkkit.belongs_to_run(node.name[1:])]
 
 
 def added_children(file: h5py.File, layout: Layout, group: str) -> list[h5py.HLObject]:
@@ -112,7 +131,7 @@ def copy_nodes(tops: Iterable[h5py.HLObject], new: h5py.File) -> None:
             continue
         copies[node.id] = node.name
         if isinstance(node, h5py.Dataset):
-            _warn_of_references(node.name, node.dtype)
+            _refuse_references(node.name, node.dtype)
         if isinstance(node, h5py.Group):
             new.create_group(node.name, track_order=True)
         elif isinstance(node, h5py.Dataset) and h5py.check_vlen_dtype(node.dtype):
@@ -198,7 +217,7 @@ def _copy_attrs(node: h5py.HLObject, keys: Iterable[str], new: h5py.File) -> Non
     """Copy these attributes to the node at the same path in `new`."""
     for key in keys:
         old = node.attrs.get_id(key)
-        _warn_of_references(f"the attribute {key!r} of {node.name}", old.dtype)
+        _refuse_references(f"the attribute {key!r} of {node.name}", old.dtype)
         if old.shape is None or old.dtype.hasobject:
             new[node.name].attrs.create(key, node.attrs[key], dtype=old.dtype)
             continue
@@ -219,11 +238,13 @@ def _copy_links(node: h5py.HLObject, new: h5py.File) -> None:
                 new[node.name][name] = node.get(name, getlink=True)
 
 
-def _warn_of_references(what: str, dtype: np.dtype) -> None:
-    """Warn if this dtype is HDF5's object reference, which points into the old file."""
+def _refuse_references(what: str, dtype: np.dtype) -> None:
+    """Raise if this dtype is HDF5's object reference, which would point into the old file."""
     if h5py.check_ref_dtype(dtype):
-        message = f"The HDF5 references in {what!r} are now invalid, as the file was rebuilt."
-        warnings.warn(message, TracekitWarning, stacklevel=1)
+        raise UnmovableError(
+            f"This needs the file rebuilt, which would break the HDF5 references in {what!r}. "
+            "Nothing was changed. Remove them, or store paths in their place."
+        )
 
 
 def _is_hard_link(group: h5py.Group, name: str) -> bool:

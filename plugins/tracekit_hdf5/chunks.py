@@ -9,8 +9,14 @@ import google_crc32c
 import h5py
 import numpy as np
 
-from tracekit import Region, note_progress, split_region
-from tracekit_hdf5.structure import CHECKSUM_BYTES, FIRST_CHECKSUM, chunk_grid, chunk_shape
+from tracekit import Region, note_progress, sinkkit, split_region
+from tracekit_hdf5.structure import (
+    CHECKSUM_BYTES,
+    FIRST_CHECKSUM,
+    chunk_grid,
+    chunk_shape,
+    full_shape,
+)
 
 _CHECKSUM = struct.Struct("<II")  # a chunk's CRC-32C, and the number of rows that it covers
 
@@ -43,7 +49,7 @@ class ChunkedDataset:
         if dataset.id.get_create_plist().get_nfilters():
             raise OSError("another program has rewritten the file with filters")
         self._file, self._has_draws = file, has_draws
-        self.shape, self._dtype = dataset.shape, dataset.dtype
+        self.shape, self._dtype = full_shape(dataset), dataset.dtype
         self._chunks, self._grid = chunk_shape(dataset), chunk_grid(dataset)
         first = int(np.ravel(dataset.attrs[FIRST_CHECKSUM])[0])  # xarray makes it a list
         self._checksums_offset = checksums_offset + first * CHECKSUM_BYTES
@@ -97,6 +103,9 @@ class ChunkedDataset:
     def read(self, region: Region, out: np.ndarray, counts: Sequence[int]) -> None:
         """Read a region into `out`, and raise if a chunk is missing or fails its checksum."""
         for tile, _, in_tile, in_region in split_region(region, self._chunks):
+            if sinkkit.read_is_checked():
+                out[in_region] = self._load(tile)[in_tile]
+                continue
             committed = self._committed_rows(tile, counts)
             needed = in_tile[1].stop if self._has_draws else 1
             try:
@@ -130,8 +139,8 @@ class ChunkedDataset:
         chunk = self._load(tile)
         if not needed <= rows <= (self._chunks[1] if self._has_draws else 1):
             raise OSError("a chunk was never written, or has been lost")
-        # One checksum cannot stay true for chains that share a chunk at different lengths. No
-        # writer of tracekit's makes such a chunk, but the protocol allows it.
+        # One checksum cannot stay true for chains that share a chunk at different lengths. Such
+        # a chunk has only tracekit's own checksum, which covers exactly the committed draws.
         if rows and len(set(committed)) == 1 and self._crc(chunk, rows) != checksum:
             raise OSError("a chunk fails its checksum")
         return chunk, rows

@@ -34,7 +34,7 @@ class LocalFile:
 
     def sync(self) -> None:
         """Make every earlier write durable."""
-        os.fsync(self.handle.fileno())
+        sinkkit.fsync(self.handle.fileno())
 
 
 class FileOwnership:
@@ -45,8 +45,9 @@ class FileOwnership:
     writer's ticket and draft.
     """
 
-    def __init__(self, path: Path, target: Target) -> None:
-        self._path, self._target = path, target
+    def __init__(self, path: Path, target: Target, *, is_private: bool) -> None:
+        """With `is_private`, only its owner may read a new file, as suits one that is staged."""
+        self._path, self._target, self._is_private = path, target, is_private
         self._lock = sinkkit.WriterLock(f"{path}.lock", target)
         stem = f"{path}.{uuid.uuid4().hex[:8]}"
         self._ticket, self.draft = Path(f"{stem}.ticket"), Path(f"{stem}.partial")
@@ -84,7 +85,7 @@ class FileOwnership:
         """Make an empty draft. An earlier one stays readable while it is open."""
         self.check()
         self.draft.unlink(missing_ok=True)
-        self.draft.touch(0o666 if self._permissions is None else 0o600)
+        self.draft.touch(0o600 if self._permissions or self._is_private else 0o666)
 
     def publish(self, file: Path) -> None:
         """Rename a file to the path, with the permissions of the one that was there."""

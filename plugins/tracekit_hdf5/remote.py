@@ -15,8 +15,8 @@ import numpy as np
 
 import tracekit
 from tracekit import ArraySpec, Block, Layout, Manifest, Region, Target, note_progress
-from tracekit.sinkkit import retry, s3_checksum_options
-from tracekit_hdf5.additions import AdditionsReader
+from tracekit.sinkkit import open_filesystem, retry, s3_checksum_options
+from tracekit_hdf5.additions import AdditionsReader, users_data
 from tracekit_hdf5.sink import HDF5Sink
 from tracekit_hdf5.tracefile import TraceFile
 
@@ -44,6 +44,16 @@ class _RemoteFile:
         """Do nothing, as nothing is ever written."""
 
 
+def _staged_path(name: str, folder: str | os.PathLike[str] | None) -> Path:
+    """Return where a run is staged. Temporary folders and caches may not outlast a restart."""
+    if folder is not None:
+        return Path(folder, name)
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    from_before = Path(cache, "tracekit", name)  # where versions before 0.3.0 left a killed run
+    return from_before if from_before.exists() else Path(state, "tracekit", name)
+
+
 class StagedSink(AdditionsReader):
     """A trace at a URL. Commits are durable on the local disk only, until `finalize` uploads it."""
 
@@ -53,14 +63,12 @@ class StagedSink(AdditionsReader):
                 "For a URL, the hdf5 sink's only entry in sink_options is staging_dir."
             )
         self._target, options = target, target.storage_options
-        self._fs, self._remote_path = fsspec.core.url_to_fs(target.location, **options)
+        self._fs, self._remote_path = open_filesystem(target)
         self._remote: TraceFile | None = None
         self._remote_version: object = None
-        # Not the temporary folder, which may be memory, and may not outlast a reboot.
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tracekit")
         endpoint = {**options, **options.get("client_kwargs", {})}.get("endpoint_url")
         name = hashlib.sha256(f"{target.location} {endpoint}".encode()).hexdigest()[:16] + ".nc"
-        self._staged = Path(target.sink_options.get("staging_dir", cache), name)
+        self._staged = _staged_path(name, target.sink_options.get("staging_dir"))
         self._local = HDF5Sink(target, True, self._staged) if writable else None
         self._is_writing = False
         self._replaced_version: object = None  # the only version that the upload may replace
@@ -117,7 +125,14 @@ class StagedSink(AdditionsReader):
         return self._remote.read(array, region)
 
     def clear(self) -> None:
-        """Remove both the staged file and the remote one."""
+        """Remove both the staged file and the remote one, except for the user's own data."""
+        if self._has_users_data():
+            self._download()
+            self._replaced_version, self._is_writing = self._version(), True
+            self._writer().clear()
+            retry(self._upload)
+            self._replaced_version = self._version()
+            return
         self._replaced_version, self._is_writing = None, True
         self._writer().discard()
         # Find out now, not after the run, whether the upload will be allowed.
@@ -156,15 +171,34 @@ class StagedSink(AdditionsReader):
         assert self._local is not None, "the sink was opened for reading"
         if not self._is_writing:
             if not self._local_if_latest() and self._remote_manifest() is not None:
-                partial = self._staged.with_suffix(".download")
-                context = contextvars.copy_context()  # fsspec may call back on another thread
-                progress = fsspec.Callback(hooks={"": lambda *_: context.copy().run(note_progress)})
-                retry(self._fs.get_file, self._remote_path, str(partial), callback=progress)
-                os.replace(partial, self._staged)
-                self._local.manifest()  # lets go of any stale file that it had open
-                self._is_unchanged_download = True
+                self._download()
             self._replaced_version, self._is_writing = self._version(), True
         return self._local
+
+    def _download(self) -> None:
+        """Make the staged file a copy of the remote one."""
+        assert self._local is not None
+        partial = self._staged.with_suffix(".download")
+        context = contextvars.copy_context()  # fsspec may call back on another thread
+        progress = fsspec.Callback(hooks={"": lambda *_: context.copy().run(note_progress)})
+        try:
+            partial.touch(0o600)
+            retry(self._fs.get_file, self._remote_path, str(partial), callback=progress)
+            os.replace(partial, self._staged)
+        finally:
+            partial.unlink(missing_ok=True)
+        self._is_unchanged_download = True
+        with contextlib.suppress(tracekit.FormatError):  # a damaged trace may be replaced too
+            self._local.manifest()  # lets go of any stale file that it had open
+
+    def _has_users_data(self) -> bool:
+        """Return whether the remote file holds anything that outlives its trace."""
+        with contextlib.suppress(tracekit.FormatError):
+            self._remote_manifest()
+        if self._remote is None or self._target.replaces:
+            return False
+        with self._remote.open_h5() as file:
+            return bool(users_data(file, self._remote.layout))
 
     def _local_if_latest(self) -> HDF5Sink | None:
         """Return the staged file's sink, unless the remote file is the one that counts.

@@ -96,6 +96,11 @@ def build(
         slots.attrs[_OWN_GROUPS] = json.dumps(layout.groups)
 
 
+def full_shape(dataset: h5py.Dataset) -> tuple[int, ...]:
+    """Return the shape that a dataset has room for. Other readers may be shown fewer draws."""
+    return tuple(most or size for most, size in zip(dataset.maxshape, dataset.shape, strict=True))
+
+
 def chunk_shape(dataset: h5py.Dataset) -> tuple[int, ...]:
     """Return the shape of a dataset's chunks. One without chunks counts as a single chunk."""
     return dataset.chunks or tuple(max(size, 1) for size in dataset.shape)
@@ -103,7 +108,7 @@ def chunk_shape(dataset: h5py.Dataset) -> tuple[int, ...]:
 
 def chunk_grid(dataset: h5py.Dataset) -> tuple[int, ...]:
     """Return the number of chunks along each axis."""
-    sizes = zip(dataset.shape, chunk_shape(dataset), strict=True)
+    sizes = zip(full_shape(dataset), chunk_shape(dataset), strict=True)
     return tuple(math.ceil(size / chunk) for size, chunk in sizes)
 
 
@@ -140,4 +145,4 @@ def _allocated() -> dict[str, object]:
     """Return the options that allocate a dataset at once, unfilled: filling takes seconds a GiB."""
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    return {"dcpl": properties, "fill_time": "never"}
+    return {"dcpl": properties, "fill_time": "never", "track_order": False}

@@ -12,7 +12,15 @@ import numpy as np
 
 from tracekit import ArraySpec, FormatError, Layout, Manifest, Piece, Region, Target, TargetError
 from tracekit_hdf5.chunks import ChunkedDataset, Storage
-from tracekit_hdf5.structure import CHECKSUMS, MANIFEST, ahead_path, built_groups, netcdf_dtype
+from tracekit_hdf5.lengths import ShownLengths
+from tracekit_hdf5.structure import (
+    CHECKSUMS,
+    MANIFEST,
+    ahead_path,
+    built_groups,
+    full_shape,
+    netcdf_dtype,
+)
 
 SLOT_HEADER = struct.Struct("<IQI")
 """What precedes a manifest: a CRC-32 of the rest, a serial number, and the text's length."""
@@ -24,7 +32,8 @@ _MAX_NAMES_SHOWN = 5
 class TraceFile:
     """A trace in an open file, which this object closes. `reopen` opens it anew, for xarray.
 
-    The manifest has two slots. A commit overwrites the older, so a torn write does no harm.
+    The manifest has two slots. A commit overwrites one and then the other, so neither a torn write
+    nor later damage to one of them loses it.
     """
 
     def __init__(self, storage: Storage, target: Target, reopen: Callable[[], IO[bytes]]) -> None:
@@ -34,6 +43,8 @@ class TraceFile:
         self._datasets: dict[str, list[tuple[int, ChunkedDataset]]] = {}
         self._manifest: Manifest | None = None
         self._serial = 0
+        self._intact_offset: int | None = None  # of the slot that the manifest is known to be in
+        self._lengths: ShownLengths | None = None
         try:
             with self.open_h5() as file:
                 self._slots_offset = int(file[MANIFEST].id.get_offset())
@@ -71,6 +82,7 @@ class TraceFile:
                     if not size or zlib.crc32(slot[_CRC_BYTES:]) != checksum:
                         continue
                     self._manifest, self._serial = Manifest.from_json(slot[header_bytes:]), serial
+                    self._intact_offset = at
                 self.layout = self._manifest.layout
                 return self._manifest
         raise FormatError(f"The manifest of {self._target} is damaged. Restore it from a copy.")
@@ -81,6 +93,10 @@ class TraceFile:
 
     def commit(self, manifest: Manifest) -> None:
         """Make the chunks durable, then their checksums, and then the manifest."""
+        if self._lengths is None:
+            with self.open_h5() as file:
+                self._lengths = ShownLengths(self.storage, file, manifest)
+        self._lengths.shrink_coordinates(manifest.counts)
         self.storage.sync()
         datasets = [dataset for parts in self._datasets.values() for _, dataset in parts]
         had_deferred = [dataset.write_deferred_checksums() for dataset in datasets]
@@ -89,12 +105,17 @@ class TraceFile:
         serial, text = self._serial + 1, manifest.to_json().encode()
         body = SLOT_HEADER.pack(0, serial, len(text))[_CRC_BYTES:] + text
         slot = zlib.crc32(body).to_bytes(_CRC_BYTES, "little") + body
-        self.storage.write_at(self._slots_offset + serial % 2 * self.slot_bytes, slot)
-        self._manifest, self._serial = manifest, serial
+        offsets = [self._slots_offset, self._slots_offset + self.slot_bytes]
+        first, second = sorted(offsets, key=lambda at: at == self._intact_offset)
+        self._lengths.resize(manifest.counts, coordinates=False)
+        self.storage.write_at(first, slot)
+        self._manifest, self._serial, self._intact_offset = manifest, serial, first
         self.storage.sync()
+        self._lengths.resize(manifest.counts, coordinates=True)
+        self.storage.write_at(second, slot)
 
     def shape(self, array: ArraySpec) -> tuple[int, ...]:
-        """Return the shape that other readers see."""
+        """Return the shape that the file has room for."""
         _, dataset = self._datasets_of(array)[0]
         return tuple(dataset.shape)
 
@@ -160,7 +181,7 @@ class TraceFile:
             with self.open_h5() as file:
                 found = [(0, main := file[array.path])]
                 if has_draws and ahead_path(array) in file:
-                    found.append((main.shape[1], file[ahead_path(array)]))
+                    found.append((full_shape(main)[1], file[ahead_path(array)]))
                 self._datasets[array.path] = [
                     (first, ChunkedDataset(self.storage, dataset, offset, has_draws=has_draws))
                     for first, dataset in found

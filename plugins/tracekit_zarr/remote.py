@@ -3,25 +3,28 @@
 import contextlib
 
 from tracekit import Target, note_progress
-from tracekit.sinkkit import ObjectStore, retry, s3_checksum_options
+from tracekit.sinkkit import ObjectStore, open_filesystem, retry, s3_checksum_options
 
+_PARTIAL = ".partial"
 _NO_OBJECT = ""  # the version of an object that does not exist
 _CONDITION_FAILED = (404, 409, 412)  # HTTP statuses
 
 
 class FsspecStore(ObjectStore):
-    """Files on any fsspec file system. Not all are atomic, and only S3 has conditional writes."""
+    """Files on any fsspec file system. Only S3 has conditional writes."""
 
     def __init__(self, target: Target) -> None:
         import fsspec
 
         super().__init__(target)
-        self._fs, root = fsspec.core.url_to_fs(target.location, **target.storage_options)
+        self._fs, root = open_filesystem(target)
         self._root = root.rstrip("/")
         names = self._fs.protocol
         protocols = {names} if isinstance(names, str) else set(names)
         self._is_s3 = "s3" in protocols
         self._has_folders = not protocols & {"s3", "gs", "abfs", "az"}
+        # On such a file system, as over SFTP, a write is not atomic but a rename is.
+        self._renames = self._has_folders and type(self._fs).mv is not fsspec.AbstractFileSystem.mv
         self._reads_from_end = bool(protocols & {"s3", "gs", "http", "https"})
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
@@ -43,7 +46,11 @@ class FsspecStore(ObjectStore):
         path = f"{self._root}/{key}"
         if self._has_folders:
             retry(self._fs.makedirs, path.rpartition("/")[0], exist_ok=True)
-        retry(self._fs.pipe_file, path, data, **s3_checksum_options(self._fs, data))
+        if self._renames:
+            retry(self._fs.pipe_file, path + _PARTIAL, data)
+            retry(self._fs.mv, path + _PARTIAL, path)
+        else:
+            retry(self._fs.pipe_file, path, data, **s3_checksum_options(self._fs, data))
 
     def version(self, key: str) -> object:
         """Return an S3 object's ETag."""
@@ -84,9 +91,8 @@ class FsspecStore(ObjectStore):
             return []
         # Consoles and some libraries store an empty object under a folder's own name.
         paths = ((entry["name"].rstrip("/"), entry.get("size")) for entry in found)
-        return sorted(
-            {p.rpartition("/")[2] for p, size in paths if p != folder or (size and not key)}
-        )
+        names = {p.rpartition("/")[2] for p, size in paths if p != folder or (size and not key)}
+        return sorted(names - {"zarr.json" + _PARTIAL})
 
     def delete(self, key: str) -> None:
         """Delete objects one by one: `rm` would read brackets in a variable's name as a pattern."""
@@ -95,6 +101,11 @@ class FsspecStore(ObjectStore):
             with contextlib.suppress(FileNotFoundError):
                 retry(self._fs.rm_file, file)
             note_progress()
+        if self._has_folders:
+            folders = [folder for folder, _, _ in self._fs.walk(f"{self._root}/{key}")]
+            for folder in reversed(folders):
+                with contextlib.suppress(OSError):
+                    self._fs.rmdir(folder)
         self.remove_if_empty(key)
 
     def remove_if_empty(self, key: str) -> None:

@@ -13,7 +13,7 @@ import google_crc32c
 import numpy as np
 
 from tracekit import ArraySpec, Piece, Region, Target, split_region
-from tracekit.sinkkit import Files, LocalFolder, ZarrLayoutSink
+from tracekit.sinkkit import Files, LocalFolder, ZarrLayoutSink, read_is_checked
 from tracekit_zarr.remote import FsspecStore
 
 _CRC_BYTES = 4
@@ -102,6 +102,7 @@ class _ShardCodec:
         """Read only the chunks that `region` touches."""
         array, size = self._array, self._chunk_bytes
         out = np.empty([axis.stop - axis.start for axis in region], array.numpy_dtype)
+        skip = read_is_checked()
         for shard in split_region(region, array.shards):
             key, into = self._key(shard.tile), out[shard.in_region]
             index = self._index(files.get(key, -self._index_bytes) or b"")
@@ -112,7 +113,7 @@ class _ShardCodec:
             for first, stop in _byte_ranges(sorted(parts), size, most):
                 data = files.get(key, first, stop) or b""
                 for start in range(first, stop, size):
-                    chunk = self._values(_checked(data, start - first, size))
+                    chunk = self._values(_checked(data, start - first, size, skip=skip))
                     into[parts[start].in_region] = chunk[parts[start].in_tile]
         return out
 
@@ -150,11 +151,11 @@ def _set_crc(buffer: np.ndarray) -> None:
     buffer[-_CRC_BYTES:] = np.frombuffer(_crc(buffer), np.uint8)
 
 
-def _checked(data: bytes, start: int, size: int) -> np.ndarray:
-    """Return `size` bytes of `data`, and raise unless they end with their CRC-32C."""
+def _checked(data: bytes, start: int, size: int, *, skip: bool = False) -> np.ndarray:
+    """Return `size` bytes of `data`. Without `skip`, raise unless they end with their CRC-32C."""
     if start + size > len(data):
         raise OSError("a shard is missing or cut short")
     buffer = np.frombuffer(data, np.uint8, size, start)
-    if buffer[-_CRC_BYTES:].tobytes() != _crc(buffer):
+    if not skip and buffer[-_CRC_BYTES:].tobytes() != _crc(buffer):
         raise OSError("a chunk or a shard's index fails its checksum")
     return buffer

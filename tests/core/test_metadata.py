@@ -143,7 +143,10 @@ def test_constants_are_stored_once(target):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "format 2.*Upgrade"),
+        (lambda m: m.update(format_version=3), "format 3.*Upgrade"),
+        (lambda m: m.update(format_version=1), "fails its checksum"),
+        (lambda m: m["counts"].update(posterior=[19, 20]), "fails its checksum"),
+        (lambda m: m.pop("checksum"), "damaged"),
         (lambda m: m.update(status="fine"), "damaged"),
         (lambda m: m.pop("counts"), "damaged"),
         (lambda m: m["counts"].update(posterior=[21, 20]), "damaged"),
@@ -159,6 +162,7 @@ def test_a_manifest_that_is_newer_or_absurd_is_refused(target, change, message):
     text = json.loads((target / "zarr.json").read_text())["attributes"]["tracekit_manifest"]
     assert Manifest.from_json(text).to_json() == text
     document = json.loads(text)
+    assert Manifest.from_json(json.dumps(document, indent=1, sort_keys=True)).id == document["id"]
     change(document)
     with pytest.raises(tracekit.FormatError, match=message):
         Manifest.from_json(json.dumps(document))

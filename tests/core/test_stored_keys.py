@@ -1,7 +1,9 @@
 """The keys of what is stored are the format, so no renaming in the code may change them."""
 
 import json
+import zlib
 
+import google_crc32c
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from tracekit import ArraySpec, Layout, Manifest
 from tracekit.format.checkpoint import load_state
 from tracekit.format.manifest import Saved
 from tracekit.format.state import encode_state
+from tracekit.read.trace import view_of
 
 
 def entry(group, name, dims, shape, dtype, role):
@@ -53,9 +56,15 @@ DOCUMENT = {
 }
 
 
-def test_a_manifest_is_read_from_and_written_to_the_pinned_keys():
-    manifest = Manifest.from_json(json.dumps(DOCUMENT))
-    assert manifest.to_json() == json.dumps(DOCUMENT, separators=(",", ":"))
+@pytest.mark.parametrize("table", ["AQAAAA==", [[1, 7], None]])
+def test_a_manifest_is_read_from_and_written_to_the_pinned_keys(table):
+    document = DOCUMENT | {"format_version": 2, "checksums": table, "serial": 5}
+    document["replaces"] = ["old", False]
+    canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    document["checksum"] = zlib.crc32(canonical.encode())
+    manifest = Manifest.from_json(json.dumps(document))
+    assert manifest.to_json() == json.dumps(document, separators=(",", ":"))
+    assert manifest.checksums in (b"\1\0\0\0", ((1, 7), None))
     assert manifest.checkpoint == (None, Saved(slot=1, size=20, checksum=300))
     assert manifest.layout.arrays[2] == ArraySpec(
         group="posterior",
@@ -103,4 +112,21 @@ def test_the_checkpoint_of_a_trace_writer_has_the_pinned_keys(target):
     sink = tracekit.sinks()["zarr"].info.open(tracekit.Target(str(target)), False)
     saved = load_state(sink.manifest(), 0, sink.read)
     sink.close()
-    assert saved == {"counts": {"posterior": (2,), "sample_stats": (2,)}, "state": "mine"}
+    counts = {"posterior": (2,), "sample_stats": (2,)}
+    assert saved == {"counts": counts, "state": "mine", "in_step": True}
+
+
+def test_the_table_of_checksums_is_as_the_format_describes_it(target):
+    with tracekit.TraceWriter(target, schema(2, coords={"k": ["a", "ø", "c"]})) as writer:
+        writer.append(**draws(1, 0, 2))
+    manifest = view_of(writer.finalize()).manifest
+
+    def checksum(place, data):
+        return google_crc32c.value(f"{manifest.id} {place} ".encode() + data)
+
+    values = draws(1, 0, 2)
+    assert np.frombuffer(manifest.checksums, "<u4").tolist() == [
+        checksum("posterior/k 0", b'["a","\\u00f8","c"]'),
+        *(0, checksum("posterior/x 1,0,0", values["posterior"]["x"].tobytes())),
+        *(0, checksum("sample_stats/lp 1,0", values["sample_stats"]["lp"].tobytes())),
+    ]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import draws, schema, spy_sink, write
+from tracekit.read.trace import view_of
 
 WIDTH = 20_000
 
@@ -46,7 +47,11 @@ def test_views_read_no_draws_and_a_series_reads_little(stored):
     assert reads == []
     series = tree["posterior"]["x"].isel(k=[0, -1]).values
     np.testing.assert_array_equal(series, values[[2, 0], 11:][..., [0, -1]])
-    assert sum(np.prod([s.stop - s.start for s in region]) for region in reads) == series.size
+    # A checksum covers a whole chunk, so the first and the last chunk of the two chains are read.
+    width = view_of(trace).variables("posterior")["x"].chunks[2]
+    assert {region[0].start for region in reads} == {0, 2}
+    assert {region[2].start for region in reads} == {0, (values.shape[2] - 1) // width * width}
+    assert all(region[2].stop - region[2].start <= width < values.shape[2] / 2 for region in reads)
 
 
 def test_split_warmup_is_a_view(target):

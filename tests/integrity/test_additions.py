@@ -296,11 +296,14 @@ def test_attributes_that_netcdf_cannot_hold_become_json(target):
     np.testing.assert_equal({key: found[key] for key in attrs}, expected)
 
 
-def test_a_sink_that_cannot_hold_additions_says_so(target, plain_sink):
+def test_a_sink_that_cannot_hold_additions_is_refused_unless_it_is_a_salvage(target, plain_sink):
     write(target)
     add_with_xarray(target, "prior", PRIOR)
-    with pytest.warns(TracekitWarning, match="cannot hold what other programs added to 'prior'"):
-        convert(target, target.with_suffix(".sqlite"), plain_sink, progress=False)
+    problem, copy = "cannot hold what other programs added to 'prior'", target.with_suffix(".db")
+    with pytest.raises(tracekit.SinkError, match=f"{problem}.*salvage=True"):
+        convert(target, copy, plain_sink, progress=False)
+    with pytest.warns(TracekitWarning, match=problem):
+        assert convert(target, copy, plain_sink, salvage=True, progress=False).draws == 20
 
 
 @pytest.mark.slow
@@ -327,7 +330,7 @@ def test_a_trace_never_shows_the_attributes_of_one_that_replaced_it(store, sink)
     with TraceWriter(store, schema(attrs={"run": 1}), sink):
         pass
     old = tracekit.open(store, sink)
-    with TraceWriter(store, schema(attrs={"run": 2}), sink, overwrite=True):
-        pass
+    with TraceWriter(store, schema(1, attrs={"run": 2}), sink, overwrite=True) as writer:
+        writer.append(**draws(0, 0, 20))
     add_with_xarray(store, "prior", PRIOR)
     assert (old.attrs["run"], old.groups) == (1, ("posterior", "sample_stats"))

@@ -166,7 +166,15 @@ def test_a_damaged_group_can_be_computed_again(target):
     assert (tracekit.verify(target, progress=False)["extra"]["y"] == 0.5).all()
 
 
-def test_taking_draws_back_is_announced_and_fails_an_open_reader(store, sink):
+@pytest.fixture
+def earlier_release(monkeypatch):
+    """Its writers committed draws after their last state, and did not mark their states."""
+    monkeypatch.setattr("tracekit.write.writer._has_state", lambda _: False)
+    monkeypatch.setattr("tracekit.write.writer._IN_STEP", "unknown")
+    return monkeypatch.undo
+
+
+def test_taking_draws_back_is_announced_and_fails_an_open_reader(store, sink, earlier_release):
     with TraceWriter(store, schema(1), sink) as writer:
         writer.append(**draws(0, 0, 3))
         writer.flush(state=3)
@@ -174,6 +182,7 @@ def test_taking_draws_back_is_announced_and_fails_an_open_reader(store, sink):
         writer.append(**draws(0, 3, 20))
     add_group(writer.finalize(), "extra", [{"y": np.ones(20)}])
     reader = tracekit.open(store, sink)
+    earlier_release()
     with pytest.warns(TracekitWarning, match="has 20 draws.* saved at 3, so the 17 after"):
         writer = TraceWriter(store, schema(1, 30), sink, resume=True)
     with writer:
@@ -185,13 +194,15 @@ def test_taking_draws_back_is_announced_and_fails_an_open_reader(store, sink):
     assert tracekit.open(store, sink)["extra"].sizes["draw"] == 3
 
 
-def test_damage_to_draws_that_are_taken_back_does_not_stop_the_run(store, sink):
+def test_damage_to_draws_that_are_taken_back_does_not_stop_the_run(store, sink, earlier_release):
     with TraceWriter(store, schema(1), sink) as writer:
         writer.flush(state=0)
         writer.append(**draws(0, 0, 5))
+    earlier_release()
     with pytest.warns(TracekitWarning, match="taken back"):
         writer = TraceWriter(store, schema(1), sink, resume=True)
     damage(store, value(0, 2))
     with writer:
         writer.append(**draws(0, 0, 2))
+        writer.flush(state=2)
     assert_holds_its_draws(tracekit.verify(store, sink, progress=False))

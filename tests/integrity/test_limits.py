@@ -7,7 +7,6 @@ import os
 import re
 import threading
 import traceback
-import warnings
 
 import h5py
 import numpy as np
@@ -19,7 +18,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import ROOT, python_on_small_disk, schema, write
-from tracekit import Schema, TracekitWarning, TraceWriter, Variable
+from tracekit import Schema, TraceWriter, Variable
 from tracekit.cli import main
 
 MODEL = str(ROOT / "examples/eight_schools.py")
@@ -120,32 +119,33 @@ def test_what_cannot_be_opened_is_described(tmp_path, capsys):
     os.truncate(cut / "zarr.json", 100)
     with h5py.File(other := tmp_path / "other.h5", "w") as file:
         file["weights"] = [1, 2]
-    for path, found in ((cut, "truncated or damaged: its 100 bytes"), (other, "holds 'weights'")):
+    for path, found, advice in (
+        (cut, "truncated or damaged: its 100 bytes", "--salvage"),
+        (other, "holds 'weights'", "ArviZ, nutpie and PyMC"),
+    ):
         line = refusal(capsys, "info", path)
         assert found in line
-        assert "ArviZ, nutpie and PyMC" in line
+        assert advice in line
 
 
 @pytest.mark.parametrize(
     ("dtype", "exact", "changed", "shown"),
     [
-        ("float32", [2**24, 2**40], [2**24 + 1], "16777217 is stored as 16777216.0"),
-        ("float32", [np.inf, np.nan, 0.1, 1e-300], [1e300], "1e+300 is stored as inf"),
-        ("float64", [-(2**63)], [2**63 - 1], "9223372036854775807 is stored as"),
-        ("float16", [2048], [70_000], "70000 is stored as inf"),
-        ("complex64", [1j], [1e300j], "is stored as"),
+        ("float32", [2**24, 2**40], [2**24 + 1], "16777217 would be stored as 16777216.0"),
+        ("float32", [np.inf, np.nan, 0.1, 1e-300], [1e300], "1e+300 would be stored as inf"),
+        ("float64", [-(2**63)], [2**63 - 1], "9223372036854775807 would be stored as"),
+        ("float16", [2048], [70_000], "70000 would be stored as inf"),
+        ("complex64", [1j], [1e300j], "would be stored as"),
     ],
 )
-def test_a_value_that_its_dtype_changes_is_warned_of_once(target, dtype, exact, changed, shown):
+def test_a_value_that_its_dtype_changes_is_refused(target, dtype, exact, changed, shown):
     plan = Schema(chains=1, draws=9, variables=[Variable("v", dtype=dtype)])
-    with TraceWriter(target, plan) as writer, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with TraceWriter(target, plan) as writer:
         writer.append(posterior={"v": exact}, chain=0)
-        assert not caught
-        for _ in range(2):
+        with pytest.raises(tracekit.InputError) as caught:
             writer.append(posterior={"v": changed}, chain=0)
-    assert [each.category for each in caught] == [TracekitWarning]
-    assert shown in str(caught[0].message)
+    assert shown in str(caught.value)
+    assert writer.finalize().draws == len(exact)
 
 
 @pytest.mark.slow
@@ -220,7 +220,7 @@ def test_no_message_or_chained_error_holds_a_secret(
     url, ending, refusing_server, target, monkeypatch, capsys
 ):
     monkeypatch.setattr("tracekit.sinkkit.remote.RETRY_PAUSES", ())
-    monkeypatch.setenv("XDG_CACHE_HOME", str(target.parent))
+    monkeypatch.setenv("XDG_STATE_HOME", str(target.parent))
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{refusing_server}")
     url, source = url.format(server=refusing_server, ending=ending), write(target)
     sink = "hdf5" if ending == ".nc" else "zarr"

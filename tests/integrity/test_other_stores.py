@@ -18,7 +18,7 @@ from tracekit import TracekitWarning, TraceWriter
 @pytest.fixture
 def imitate(monkeypatch, tmp_path):
     """Make a scheme name an empty store in memory, of a class with these habits."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
 
     def register(scheme, habits):
         def strip(cls, path):

@@ -24,7 +24,7 @@ from support import (
     store_arrays,
     write,
 )
-from tracekit import FormatError, TracekitWarning, TraceWriter, convert
+from tracekit import FormatError, TraceWriter, convert
 from tracekit.cli import main
 
 
@@ -112,10 +112,9 @@ def test_a_running_trace_is_not_replaced(store, sink, source):
         convert(source, store, sink, overwrite=True)
 
 
-def test_a_sink_that_cannot_swap_has_the_source_read_first(tmp_path, source, plain_sink):
+def test_a_sink_that_cannot_swap_keeps_the_old_copy_too(tmp_path, source, plain_sink):
     write(store := tmp_path / "run.sqlite", 4, sink=plain_sink)
-    with pytest.warns(TracekitWarning, match="removed before .* 'sqlite' cannot swap"):
-        assert convert(source, store, plain_sink, overwrite=True, progress=False).draws == 9
+    assert convert(source, store, plain_sink, overwrite=True, progress=False).draws == 9
     assert damage(source, 1e6 + 8 + 1 / 3)
     with pytest.raises(FormatError):
         convert(source, store, plain_sink, overwrite=True, progress=False)
@@ -123,26 +122,29 @@ def test_a_sink_that_cannot_swap_has_the_source_read_first(tmp_path, source, pla
     assert trace.draws == 9
 
 
-def test_without_room_for_both_it_warns_and_replaces(tmp_path, sink):
+def test_without_room_for_both_it_is_refused_until_the_old_copy_is_removed(tmp_path, sink):
     write(source := tmp_path / "source.nc", 300, 1000)
     (tmp_path / "disk").mkdir()
     said, count = python_on_small_disk(
         tmp_path / "disk",
         "size=8m",
         """
-        import json, sys, warnings, tracekit
+        import json, sys, tracekit
         from support import write
 
         write(sys.argv[2], 290, 1000, sink=sys.argv[3])
-        with warnings.catch_warnings(record=True) as caught:
-            copy = tracekit.convert(*sys.argv[1:], overwrite=True)
-        print(json.dumps([str(caught[0].message), tracekit.verify(copy).draws]))
+        try:
+            tracekit.convert(*sys.argv[1:], overwrite=True)
+        except tracekit.TargetError as error:
+            assert tracekit.verify(*sys.argv[2:]).draws == 290
+            tracekit.remove(*sys.argv[2:])
+            print(json.dumps([str(error), tracekit.verify(tracekit.convert(*sys.argv[1:])).draws]))
         """,
         source,
         tmp_path / "disk" / f"run{SINKS[sink]}",
         sink,
     )
-    assert ("no room for both" in said, count) == (True, 300)
+    assert ("tracekit.remove" in said, count) == (True, 300)
 
 
 @pytest.mark.parametrize("chains", [[2, 0, 1], [1]])
@@ -197,13 +199,5 @@ def test_a_wrapper_with_only_the_first_protocols_methods_still_works(target, sou
 
     wrapper = dataclasses.replace(info, open=open_wrapper)
     assert_holds_its_draws(write(target, sink=wrapper))
-    with pytest.warns(TracekitWarning, match="cannot swap"):
-        copy = convert(source, target, wrapper, overwrite=True, progress=False)
+    copy = convert(source, target, wrapper, overwrite=True, progress=False)
     assert (copy.draws, copy.groups) == (9, ("posterior", "sample_stats"))
-
-
-def test_a_copy_that_a_kill_left_can_itself_be_the_source(target):
-    write(target, 4)
-    write(left := target.with_name("run.zarr.0123abcd.incoming"), 9, sink="zarr")
-    assert convert(left, target, overwrite=True, progress=False).draws == 9
-    assert_holds_its_draws(tracekit.open(left))

@@ -55,7 +55,7 @@ def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
         ("KeepsAReference", "memory.no-reference", "still held"),
         ("DropsTheLastBlock", "correctness.uneven-blocks", "other values|missing"),
         ("NarrowsDtypes", "correctness.dtypes", "'float64' came back with other values"),
-        ("AssumesOneChainInAPiece", "correctness.shared-shards", "other values"),
+        ("AssumesOneChainInAPiece", "correctness.shared-shards", "fails its checksum"),
         ("DeclareWipes", "correctness.extend", "missing"),
         slow("CommitsBeforeItsData", "durability.kills", "other values|missing"),
         ("SwallowsErrors", "durability.failed-writes", "other values|missing"),

@@ -119,10 +119,10 @@ def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch, every):
             for chain, count in enumerate(trace.chain_draws):
                 found = trace.select_chains([chain]).posterior["x"].values[0]
                 assert np.array_equal(found, model.values["posterior/x"][chain, :count])
-        expected = model.values["posterior/x"][:, : trace.draws]
         for reader in (h5py.File, netCDF4.Dataset):
             with reader(crashed, "r") as file:
-                assert np.array_equal(file["posterior/x"][:][:, : trace.draws], expected)
+                shown = file["posterior/x"][:]
+                assert np.array_equal(shown, model.values["posterior/x"][:, : shown.shape[1]])
         crashed.unlink()
 
 

@@ -142,7 +142,7 @@ def test_the_commands_reach_s3(s3, tmp_path, capsys):
 
 @pytest.mark.parametrize("name", ["run.zarr", "run.nc"])
 def test_any_fsspec_url_works(tmp_path, monkeypatch, name):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     url = f"memory://{tmp_path.name}/{name}"
     write(url, 5, 9)
     assert_holds_its_draws(write(url, overwrite=True))

@@ -10,7 +10,7 @@ from tracekit.cli.analysis import export, report, summary
 from tracekit.cli.predictions import compare, loo, predict
 from tracekit.cli.sample import sample
 from tracekit.cli.sinks import conformance, sinks
-from tracekit.cli.traces import convert, info, verify
+from tracekit.cli.traces import convert, info, remove, verify
 from tracekit.cli.watch import watch
 from tracekit.errors import StalledError, TracekitError, TracekitWarning
 from tracekit.run.stopping import STOPPED
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 for _command in (
     *(sample, info, sinks, summary, report, loo, compare, predict),
-    *(export, watch, convert, verify, conformance),
+    *(export, watch, convert, verify, remove, conformance),
 ):
     app.command()(_command)
 

@@ -1,9 +1,9 @@
-"""`tracekit info`, `tracekit convert` and `tracekit verify`."""
+"""`tracekit info`, `tracekit convert`, `tracekit verify` and `tracekit remove`."""
 
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -13,10 +13,10 @@ from tracekit.cli import options
 from tracekit.cli.tables import print_table
 from tracekit.errors import SinkError, warn
 from tracekit.format.attrs import json_attrs
-from tracekit.format.manifest import FORMAT_VERSION
+from tracekit.format.labels import CODINGS_ATTRIBUTE
 from tracekit.read.source import Source
 from tracekit.read.trace import Trace, view_of
-from tracekit.tables.coords import CODINGS_ATTRIBUTE
+from tracekit.target import resolve_target
 
 
 def convert(
@@ -62,6 +62,20 @@ def verify(
         target, sink, storage_options, memory_budget=memory_budget, progress=progress
     )
     print(f"No damage found in {sum(trace.chain_draws):,} draws ({trace.status}).")
+
+
+def remove(
+    target: options.TraceArgument,
+    sink: options.SinkName = None,
+    storage_options: options.StorageOptions = None,
+    only: Annotated[
+        Literal["old", "new"] | None,
+        Option(help="Of a trace and its unfinished replacement, remove only this one."),
+    ] = None,
+) -> None:
+    """Remove a trace, and any unfinished replacement of it."""
+    tracekit.remove(target, sink, storage_options, only=only)
+    print(f"Removed the {only + ' ' if only else ''}trace at {resolve_target(target)}.")
 
 
 def info(
@@ -127,7 +141,7 @@ def _facts(trace: Trace) -> dict[str, Any]:
     return {
         "target": str(source.target),
         "sink": source.info.name,
-        "format_version": None if source.is_foreign else FORMAT_VERSION,
+        "format_version": None if source.is_foreign else source.manifest.format_version,
         "status": trace.status,
         "reason": trace.reason,
         "resumable": any(manifest.checkpoint),

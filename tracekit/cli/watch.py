@@ -12,6 +12,7 @@ import tracekit
 from tracekit.cli.options import SinkName, StorageOptions, TraceArgument
 from tracekit.format.run_record import ChainProgress, decode_progress
 from tracekit.progress import Status, format_duration, time_left
+from tracekit.read.opening import open_newest
 from tracekit.read.trace import view_of
 from tracekit.run.status import ChainTable
 from tracekit.validation import printable
@@ -31,7 +32,7 @@ def watch(
     live = None
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         while True:
-            with tracekit.open(target, sink, storage_options) as trace:
+            with open_newest(target, sink, storage_options) as trace:
                 before = last
                 if last is None or last.manifest != view_of(trace).manifest:
                     last = _Commit(trace)

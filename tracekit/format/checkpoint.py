@@ -24,7 +24,7 @@ Reader = Callable[[ArraySpec, Region], np.ndarray]
 
 def state_array(layout: Layout) -> ArraySpec | None:
     """Return the array that holds the checkpoint, if there is one yet."""
-    return next((array for array in layout.arrays if array.role == "state"), None)
+    return next((array for array in layout.arrays if array.path == f"{STATE_GROUP}/slots"), None)
 
 
 def with_slots(layout: Layout, entries: int, size: int, shard_bytes: int) -> Layout:

@@ -140,7 +140,9 @@ def tile_draws(shape: Shape, itemsize: int, height: int, plan: WritePlan) -> Til
     A chunk is as tall as its shard and narrow, so one scalar's series reads little else.
     """
     (chains, draws, *rest), together = shape, plan.pattern.lockstep
-    height = _even_part(draws, min(height, _chunk_bytes(plan) // itemsize))
+    # Chains that arrive together share a short shard, so that losing one costs no whole chains.
+    tallest = min(_chunk_bytes(plan), plan.shard_bytes // together) // itemsize
+    height = _even_part(draws, min(height, tallest))
     chunks, shards = tile_constant((*rest, together, height), itemsize, plan)
     chunk_width, shard_width = chunks[-2], shards[-2]
     if together < chains:

@@ -1,7 +1,9 @@
 """The manifest: the one document that says what a trace holds. A commit replaces it."""
 
+import base64
 import json
 import math
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -11,7 +13,7 @@ from tracekit.format.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES, STAND_IN, Arr
 from tracekit.format.attrs import decode_attrs
 from tracekit.validation import describe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A manifest may come from anywhere, and these are far beyond what tracekit writes.
 _MAX_SIZE = 2**63 - 1
@@ -32,6 +34,26 @@ class Saved(NamedTuple):
     slot: int
     size: int
     checksum: int
+
+
+class Page(NamedTuple):
+    """One page of the table of checksums: which of its two slots is live, and its own checksum."""
+
+    slot: int
+    checksum: int
+
+
+Checksums: TypeAlias = bytes | tuple[Page | None, ...]
+"""A short table itself, or the pages of a long one. None stands for a page of zeros."""
+
+
+class Replaces(NamedTuple):
+    """The trace whose place another is being written to take."""
+
+    id: str
+    """Empty if that trace's manifest is damaged."""
+    is_due: bool
+    """Whether the new trace has come far enough to take that place."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +85,16 @@ class Manifest:
     """Random for each writer, so that one can tell that another has committed since."""
     rewinds: tuple[Mapping[str, int], ...] = ()
     """For each time that a resume took draws back, the first such draw of each group."""
+    checksums: Checksums | None = None
+    """The table of the chunks' checksums. A trace in format 1 has none."""
+    serial: int = 0
+    """Rises with each commit, so that the later of two manifests of one trace can be told."""
+    replaces: Replaces | None = None
+
+    @property
+    def format_version(self) -> int:
+        """The format that the trace is in."""
+        return 1 if self.checksums is None else FORMAT_VERSION
 
     def shape_of(self, array: ArraySpec) -> tuple[int, ...]:
         """Return the shape of the part of `array` that is committed in every chain."""
@@ -83,7 +115,7 @@ class Manifest:
         """Return the stored document. Its keys are the format, whatever the fields are called."""
         arrays = [_array_to_json(array) for array in self.layout.arrays]
         document = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "id": self.id,
             "status": self.status,
             "layout": {"attrs": self.layout.attrs, "arrays": arrays},
@@ -96,7 +128,11 @@ class Manifest:
             "derived": self.derived,
             "writer": self.writer,
             "rewinds": self.rewinds,
+            "checksums": _checksums_to_json(self.checksums),
+            "serial": self.serial,
+            "replaces": self.replaces and [self.replaces.id, self.replaces.is_due],
         }
+        document["checksum"] = _checksum(document)
         return json.dumps(document, allow_nan=False, separators=(",", ":"))
 
     @classmethod
@@ -119,14 +155,39 @@ class Manifest:
                 derived=dict(document.get("derived", {})),
                 writer=str(document.get("writer", "")),
                 rewinds=tuple(map(dict, document.get("rewinds", ()))),
+                checksums=_checksums_from_json(document.get("checksums")),
+                serial=_sizes([document.get("serial", 0)], 0)[0],
+                replaces=Replaces(*found) if (found := document.get("replaces")) else None,
             )
             _check_consistent(manifest)
             _check_records(manifest)
+            has_checksum = "checksum" in document or document["format_version"] > 1
+            if has_checksum and document.pop("checksum") != _checksum(document):
+                raise ValueError("it fails its checksum")
         except _SIGNS_OF_DAMAGE as error:
             raise FormatError(
                 f"The trace's manifest is damaged ({describe(error)}). Restore it from a copy."
             ) from error
         return manifest
+
+
+def _checksum(document: Mapping[str, object]) -> int:
+    """Return a manifest's own checksum. It holds for a sink that spaces or orders JSON anew."""
+    return zlib.crc32(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _checksums_to_json(table: Checksums | None) -> object:
+    """Return the table in base64, or the list of its pages."""
+    if isinstance(table, bytes):
+        return base64.b64encode(table).decode()
+    return table and [page and [page.slot, page.checksum] for page in table]
+
+
+def _checksums_from_json(table: str | list[list[int] | None] | None) -> Checksums | None:
+    """Undo `_checksums_to_json`."""
+    if isinstance(table, str):
+        return base64.b64decode(table, validate=True)
+    return None if table is None else tuple(Page(*_sizes(p, 0)) if p else None for p in table)
 
 
 def _check_version(version: int) -> None:

@@ -4,12 +4,23 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tracekit.format.manifest import Manifest
+
 Support: TypeAlias = Literal["unit interval", "positive", "simplex"]
 
 FIRST_RUNNER_WITH_EXACT_EDGES = 4
 
 _MAX_SHARE_AT_THE_EDGE = 1e-3
 _MIN_VALUES_AT_THE_EDGE = 5
+
+
+def is_later_in_format_1(spare: Manifest, in_root: Manifest) -> bool:
+    """Return whether a Zarr store's spare manifest is later than the root's. Neither has a serial.
+
+    Every writer stored the spare one first, except those of version 0.1.0, which have no name.
+    """
+    has_more = sum(spare.counts["posterior"]) > sum(in_root.counts["posterior"])
+    return has_more or in_root.writer not in ("", spare.writer)
 
 
 def was_cut_at_the_edge(draws: np.ndarray, support: Support) -> bool:

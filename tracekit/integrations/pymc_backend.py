@@ -10,6 +10,7 @@ from tracekit.registry import choose_sink
 from tracekit.target import Location, resolve_target
 from tracekit.validation import mapping, require_package, seconds
 from tracekit.write.destination import Destination
+from tracekit.write.replacing import check_target
 from tracekit.write.writer import TraceWriter
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def pymc_backend(
     where = resolve_target(target, storage_options, sink_options)
     interval, budget = seconds("commit_interval", commit_interval), parse_budget(memory_budget)
     info = choose_sink(where, sink)
-    Destination(info, where, overwrite, interval).check()
+    check_target(Destination(info, where, overwrite, interval))
 
     from tracekit.integrations.pymc_recording import RecordingOptions
     from tracekit.integrations.pymc_trace import Backend

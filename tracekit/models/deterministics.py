@@ -73,7 +73,8 @@ class Deterministics:
         self.inputs = list(replay.latents)
         variables = _with_fitting_dims(replay.variables(shapes), trace)
         sizes = {dim: n for v in variables for dim, n in zip(v.dims, v.shape, strict=True)}
-        self.coords = {d: c for d, c in model.coords.items() if 0 < len(c) == sizes.get(d)}
+        own = {dim: c for dim, c in model.coords.items() if 0 < len(c) == sizes.get(dim)}
+        self.coords: dict[str, object] = {**own, **view_of(trace).coords(sizes)}
         input_bytes = sum(draws.size * draws.dtype.itemsize for draws in replay.latents.values())
         self.outputs = [
             Output(

@@ -9,7 +9,7 @@ from tracekit.read.source import Source
 
 def with_additions(dataset: xr.Dataset, source: Source, group: str) -> xr.Dataset:
     """Return one of the trace's own groups with its additions, cut to the draws that it shows."""
-    attrs = source.added_attrs(group)
+    attrs = source.new_attrs(group)
     dataset = dataset.assign_attrs(attrs.get("", {}))
     for array in source.manifest.layout.arrays:
         if array.group == group and array.name in attrs:
@@ -31,7 +31,8 @@ def added_group(source: Source, group: str) -> xr.Dataset:
     """Open a group that another program added."""
     added = source.added_variables(group)
     dataset = xr.Dataset() if added is None else _for_dask(added)
-    return dataset.assign_attrs(source.added_attrs(group).get("", {}))
+    attrs = source.added_attrs(group) if group else source.new_attrs(group)
+    return dataset.assign_attrs(attrs.get("", {}))
 
 
 def _for_dask(dataset: xr.Dataset) -> xr.Dataset:

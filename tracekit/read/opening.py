@@ -1,10 +1,13 @@
 """`tracekit.open` and `tracekit.concat`: from locations to traces."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tracekit.errors import InputError, NoTraceError, SinkError, TargetError
+from tracekit.errors import InputError, NoTraceError, SinkError, TargetError, TracekitError, warn
+from tracekit.format.incoming import describe_wait, has_displaced, incoming_target, is_meant_for
 from tracekit.protocol import SinkInfo
 from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
@@ -15,6 +18,8 @@ from tracekit.validation import listing
 
 TraceLike: TypeAlias = Trace | Location | Sequence[Location]
 """A trace, or what `open` takes."""
+
+Opener: TypeAlias = Callable[[SinkInfo, Target], StoredSource]
 
 _FORMATS_READ = (
     "tracekit reads its own traces; netCDF files and Zarr stores as ArviZ, nutpie and PyMC write "
@@ -39,14 +44,26 @@ def open(
             decides, or else each sink is tried.
         storage_options: fsspec's options for reaching a URL, such as credentials.
     """
-    targets = resolve_targets(target, storage_options)
+    return open_targets(resolve_targets(target, storage_options), sink, _with_replacement)
+
+
+def open_newest(
+    target: Location, sink: str | SinkInfo | None, storage_options: Mapping[str, object] | None
+) -> Trace:
+    """Open the run that is replacing a trace or, if there is none, that trace."""
+    newest = functools.partial(_with_replacement, newest=True)
+    return open_targets(resolve_targets(target, storage_options), sink, newest)
+
+
+def open_targets(targets: list[Target], sink: str | SinkInfo | None, opener: Opener) -> Trace:
+    """Open a trace of tracekit's own with `opener`, or else another library's."""
     if len(targets) > 1 and (source := _foreign_source(targets)):
         return Trace(source)
     if len(targets) > 1:
         raise NoTraceError(f"None of {listing(map(str, targets))} has a file of Stan's draws.")
     (where,) = targets
     try:
-        return Trace(_own_source(where, sink))
+        return Trace(_own_source(where, sink, opener))
     except (SinkError, TargetError) as error:
         failure = error
     # In a bucket, no sink can tell whether a name that it does not know is a trace.
@@ -95,18 +112,49 @@ def _foreign_source(targets: list[Target]) -> StoredSource | None:
     return (foreign_source(targets[0]) if len(targets) == 1 else None) or stan_source(targets)
 
 
-def _own_source(target: Target, sink: str | SinkInfo | None) -> StoredSource:
+def _with_replacement(info: SinkInfo, target: Target, *, newest: bool = False) -> StoredSource:
+    """Open the trace that counts as the target's, and warn if another is to take its place."""
+    new, incoming = incoming_target(target), None
+    if target.scheme or os.path.exists(new.location):
+        # The user may be allowed to read nothing but the target.
+        with (
+            contextlib.suppress(TracekitError),
+            contextlib.closing(StoredSource(info, new)) as each,
+        ):
+            incoming = each
+    try:
+        source = StoredSource(info, target)
+    except NoTraceError as error:
+        if incoming is None or not is_meant_for(incoming.manifest, None):
+            raise
+        if newest or has_displaced(incoming.manifest, None):
+            return incoming
+        error.args = (f"{error} The unfinished run that was to replace it is at {new}.",)
+        raise
+    if incoming is None or not is_meant_for(incoming.manifest, source.manifest):
+        return source
+    if newest or has_displaced(incoming.manifest, source.manifest):
+        source.close()
+        return incoming
+    warn(
+        "This is the old trace, and a replacement has begun. If that run has stopped, resume=True "
+        f"(--resume) continues it. {describe_wait(new)}"
+    )
+    return source
+
+
+def _own_source(target: Target, sink: str | SinkInfo | None, opener: Opener) -> StoredSource:
     """Open a trace that tracekit wrote."""
     try:
         info = choose_sink(target, sink)
     except SinkError:
-        if sink is None and target.scheme is None and (source := _try_each_sink(target)):
+        if sink is None and target.scheme is None and (source := _try_each_sink(target, opener)):
             return source
         raise
-    return StoredSource(info, target)
+    return opener(info, target)
 
 
-def _try_each_sink(target: Target) -> StoredSource | None:
+def _try_each_sink(target: Target, opener: Opener) -> StoredSource | None:
     """Open a trace whose name does not say its format. Return None if it may be a broken sink's."""
     if not os.path.exists(target.location):
         raise NoTraceError(f"There is no trace at {target}. Check the path.") from None
@@ -114,7 +162,7 @@ def _try_each_sink(target: Target) -> StoredSource | None:
     for sink in installed:
         if sink.info and not sink.problem:
             try:
-                return StoredSource(sink.info, target)
+                return opener(sink.info, target)
             except (TargetError, SinkError):
                 continue
     if any(sink.problem for sink in installed):

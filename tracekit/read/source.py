@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tracekit.errors import warn
 from tracekit.format.arrays import STAND_IN, STATE_GROUP, ArraySpec, Region, whole
 from tracekit.format.manifest import Manifest
 from tracekit.target import Target
+from tracekit.validation import listing
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -110,6 +112,21 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def added_attrs(self, group: str) -> dict[str, dict[str, object]]:
         """Read the attributes that were added to a group, under "", and to its arrays."""
+
+    def new_attrs(self, group: str) -> dict[str, dict[str, object]]:
+        """Return `added_attrs` without those that tracekit wrote, as a change may be damage."""
+        layout, found = self.manifest.layout, self.added_attrs(group)
+        own = {array.name: array.attrs for array in layout.arrays if array.group == group}
+        own[""] = layout.attrs
+        if changed := [key for name in found for key in found[name] if key in own.get(name, ())]:
+            warn(
+                f"The attribute {listing(changed)} of {self.target} was changed after tracekit "
+                "stored it, and the stored value is shown. Give a new value a new name."
+            )
+        return {
+            name: {key: value for key, value in attrs.items() if key not in own.get(name, ())}
+            for name, attrs in found.items()
+        }
 
     @abc.abstractmethod
     def added_variables(self, group: str) -> "xr.Dataset | None":

@@ -9,23 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tracekit.errors import (
-    DAMAGE_ADVICE,
-    DamageError,
-    FormatError,
-    NoTraceError,
-    TargetError,
-    TracekitError,
-)
+from tracekit.errors import NoTraceError, TargetError
 from tracekit.format.arrays import ArraySpec, Region
 from tracekit.format.manifest import Manifest
 from tracekit.protocol import EditableSink, SinkInfo, TraceSink, as_editable
+from tracekit.read.checked import CheckedReader
 from tracekit.read.source import ChainOrigin, Positions, Source
 from tracekit.registry import sink_errors
 from tracekit.supervision import open_reader
 from tracekit.target import Target
-from tracekit.validation import describe
-from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -38,11 +30,14 @@ class StoredSource(Source):
     `Source` documents the methods.
     """
 
+    reader_class = CheckedReader
+
     def __init__(self, info: SinkInfo, target: Target, manifest: Manifest | None = None) -> None:
         self.info = info
         self.target = target
         self._lock = threading.RLock()
         self._sink: TraceSink | None = None
+        self._reader: CheckedReader | None = None
         manifest = manifest or self._stored_manifest()
         if manifest is None:
             self.close()
@@ -67,7 +62,7 @@ class StoredSource(Source):
     def close(self) -> None:
         with self._lock:
             if self._sink is not None:
-                self._sink = None
+                self._sink = self._reader = None
                 self._release()
 
     def read(self, array: ArraySpec, positions: Sequence[Positions]) -> np.ndarray:
@@ -101,6 +96,11 @@ class StoredSource(Source):
 
     def check_unchanged(self, *groups: str) -> None:
         stored = self._stored_manifest()
+        if (stored is None or stored.id != self.manifest.id) and self.target.replaces:
+            with self._lock:  # It may have taken the place that it was written for.
+                self.close()
+                self.target = self.target.replaces or self.target
+            stored = self._stored_manifest()
         if stored is None or stored.id != self.manifest.id:
             raise TargetError(
                 f"The trace at {self.target} was removed or overwritten after it was opened. "
@@ -146,29 +146,13 @@ class StoredSource(Source):
                 yield as_editable(self.info, self._open_sink())
 
     def read_region(self, array: ArraySpec, region: Region) -> np.ndarray:
-        return read_region(self._open_sink(), self.target, array, region)
+        with self._lock:
+            if self._reader is None:
+                self._reader = self.reader_class(self._open_sink(), self.target, self.manifest)
+            return self._reader.read(array, region)
 
     def has_newer_commit(self) -> bool:
         return self._stored_manifest() != self.manifest
-
-
-def read_region(sink: TraceSink, target: Target, array: ArraySpec, region: Region) -> np.ndarray:
-    """Read one region. If the sink cannot, raise an error that names its chains and draws."""
-    try:
-        with preserve_interrupts():
-            return np.asarray(sink.read(array, region))
-    except Exception as error:
-        if isinstance(error, TracekitError) and not isinstance(error, FormatError):
-            raise
-        what = "the checkpoint" if array.role == "state" else f"{array.label!r} of {array.group}"
-        where = "".join(
-            f", {dim}s {span.start} to {span.stop - 1}"
-            for dim, span in zip(array.dims, region, strict=True)
-            if dim in ("chain", "draw")
-        )
-        raise DamageError(
-            f"Could not read {what}{where} in {target}: {describe(error)}. {DAMAGE_ADVICE}"
-        ) from error
 
 
 class _AxisRead(NamedTuple):

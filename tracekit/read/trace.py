@@ -146,6 +146,8 @@ class Trace:
     ) -> "Trace":
         """Return a view of some of the posterior's variables, or of some draws.
 
+        It has no labels but those of the dimensions that its variables have.
+
         Args:
             var_names: The variables to keep in the posterior. "~name" leaves one out.
             draws: The draws to keep in every group that follows the posterior, such as
@@ -159,7 +161,7 @@ class Trace:
             source = selecting.select_variables(source, names, keep_added=only_leaves_out)
         if not isinstance(draws, slice) or draws != slice(None):
             source = selecting.select_draws(source, _draws_in(draws, self.draws))
-        return Trace(source)
+        return Trace(selecting.without_unused_labels(source))
 
     def derive(self, fn: "Callable[[xr.Dataset], Mapping[Any, Any]]") -> "Trace":
         """Return a view whose posterior has further variables, which are computed on read.

@@ -58,7 +58,7 @@ class TraceView:
     def added_attrs(self) -> dict[str, object]:
         """The attributes that other programs have added to the root."""
         with skip_unreadable_additions():
-            return self.source.added_attrs("").get("", {})
+            return self.source.new_attrs("").get("", {})
         return {}
 
     def _stored_name(self, group: str) -> str:
@@ -134,7 +134,8 @@ class TraceView:
     def coords(self, sizes: Mapping[str, int]) -> "dict[str, pd.Index]":
         """Return the labels that the run gave to dimensions of these names and sizes."""
         labelled = {a.group for a in self.manifest.layout.arrays if a.role == "coordinate"}
-        return {
+        store = self.source.stores[0]  # It still has the labels that a selection has left out.
+        return ({} if store is self.source else TraceView(store).coords(sizes)) | {
             dim: index
             for group in reversed(self.own_groups)
             if group in labelled and group not in self.manifest.derived

@@ -22,6 +22,7 @@ from tracekit.validation import mapping, seconds
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.destination import Destination
 from tracekit.write.guests import require_concurrent
+from tracekit.write.replacing import check_target
 from tracekit.write.resume import ExistingTrace
 
 if TYPE_CHECKING:
@@ -115,7 +116,8 @@ def sample(
             model runs only in float32, or the run resumes or warm starts from one in float32.
         reproducible: False lets a GPU use faster kernels, with which no two runs are the same.
         resume: Continue the run at `target`, or extend it; start afresh if there is none.
-        overwrite: Replace the trace at `target`. Nothing but a trace is ever replaced.
+        overwrite: Replace the trace at `target`, once the new run is complete. Nothing but a trace
+            is ever replaced.
         commit_interval: The most seconds between commits.
         until: Targets such as {"ess": 400, "r_hat": 1.01}: end once every parameter meets them,
             or at `draws`. `trace.reason` is then "converged" or "unconverged".
@@ -175,7 +177,7 @@ def sample(
         require_concurrent(destination.info)
     with stop.listening(), ExistingTrace.find(destination) as existing:
         if existing is None:
-            destination.check()
+            check_target(destination)
         else:
             spec = spec.with_settings(settings.with_stored_choices(existing.manifest.run))
         spec = with_warm_start(spec, warm_start, existing)

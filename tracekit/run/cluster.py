@@ -33,6 +33,7 @@ def cluster_driver(
     existing: ExistingTrace | None,
 ) -> Iterator["ClusterDriver | None"]:
     """Prepare a run on one worker, and yield its driver, or None if `existing` is finished."""
+    destination = existing.destination if existing else destination
     remote, packed_spec = RemoteRun(uuid.uuid4().hex, factory, destination), pack(spec)
     if existing:
         _check_batches_have_own_shards(existing.manifest)
@@ -113,8 +114,9 @@ class ClusterDriver:
             batches = sorted((waiting.popleft() for _ in range(count)), key=min)
             ticket = run.queue.call(lambda session: admit(session.destination, session.sink))
             run_spec = None if worker in self._threads else (self._packed_spec, self.plan)
+            destination, manifest = run.queue.session.destination, run.queue.session.committed
             segment = SegmentTask(
-                self._remote, ticket, run.queue.session.committed, batches, draws, run_spec
+                self._remote, destination, ticket, manifest, batches, draws, run_spec
             )
             try:
                 self._tickets[self._executor.start(worker, segment, tuple(batches))] = ticket
@@ -140,6 +142,7 @@ class ClusterDriver:
         self._threads[task.worker] = report.threads
         self._bytes_written += report.progress.bytes_written
         self._seconds_waited[task.worker] += report.progress.seconds_waited
+        run.queue.call(lambda session: session.checksums.uncommitted.update(report.checksums))
         for batch, state in report.states.items():
             run.checkpoints.adopt(batch, state, report.progress.chains[batch])
         if report.probes is not None:

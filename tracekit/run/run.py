@@ -29,6 +29,7 @@ from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
 from tracekit.write.queue import WriteQueue
 from tracekit.write.resume import ExistingTrace
+from tracekit.write.session import WriteSession
 from tracekit.write.view import committed_trace
 from tracekit.write.writer import noted_on
 
@@ -73,7 +74,7 @@ class Runner:
                 driver = self._prepare(existing, stack)
             if driver is None:
                 assert existing is not None
-                info, target = self.destination.info, self.destination.target
+                info, target = self.destination.info, existing.destination.target
                 self.display.say(f"{target} already has these draws.")
                 trace = Trace(StoredSource(info, target, existing.manifest))
                 self._check_convergence(trace)
@@ -82,6 +83,7 @@ class Runner:
             queue = self._open_queue(driver.plan, existing)
             stack.callback(queue.abandon)  # it is closed by then, unless Ctrl-C came twice
             self._announce(driver, resuming=existing is not None)
+            self._announce_replacement(queue.session)
             progress = RunProgress(driver.plan.settings, queue)
             self._sample(driver, queue, progress)
             self._give_verdict(driver.plan, queue, progress)
@@ -137,6 +139,14 @@ class Runner:
         if not resuming and (advice := _advice_on_deterministics(driver.plan)):
             self.display.say(advice)
 
+    def _announce_replacement(self, session: WriteSession) -> None:
+        if session.destination.target.replaces is not None:
+            when = "has its first draws, as the disk cannot hold both"
+            self.display.say(
+                f"The old trace stays until the new one "
+                f"{when if session.is_short_of_room else 'is complete'}."
+            )
+
     def _sample(self, driver: Driver, queue: WriteQueue, progress: RunProgress) -> None:
         """Advance the chains, and close the trace as complete, stopped or failed."""
         checkpoints = CheckpointManager(queue, driver.plan.settings)
@@ -169,6 +179,10 @@ class Runner:
     def _advance(self, driver: Driver, run: RunContext) -> str | None:
         """Return the reason why the run is complete, or None if it was stopped before that."""
         settings, until, chains = driver.plan.settings, self.spec.until, run.progress.chains
+        if run.queue.session.is_short_of_room:
+            driver.advance(run, min(settings.thin, settings.draws))
+            run.commit()
+            run.queue.call(lambda session: session.make_room())
         goals = [settings.draws]
         if until:
             done = max(chain.draws for chain in chains)

@@ -23,10 +23,12 @@ from tracekit.run.stopping import StopSignal
 from tracekit.samplers.interface import Probe, SamplerFactory
 from tracekit.supervision import open_reader
 from tracekit.waiting import stopping_when
+from tracekit.write.checksums import Uncommitted
 from tracekit.write.destination import Destination
 from tracekit.write.guests import GuestSession
 from tracekit.write.queue import WriteQueue
 from tracekit.write.resume import ExistingTrace
+from tracekit.write.session import WriteSession
 
 MIN_SEGMENT_SECONDS = 0.2
 SAMPLER_TIMEOUT = 3600  # seconds for which a worker keeps the sampler of a client that has vanished
@@ -49,7 +51,8 @@ class RemoteRun:
         """Do what `prepare_run` does, on a worker, and return the plan."""
         info, target = self.destination.info, self.destination.target
         with self.activate(), contextlib.closing(open_reader(info, target)) as sink:
-            existing = ExistingTrace(self.destination, sink, manifest) if manifest else None
+            session = WriteSession(self.destination, sink, manifest) if manifest else None
+            existing = ExistingTrace(session) if session else None
             prepared = prepare_run(self.factory, unpack(packed_spec), existing, machines)
         if prepared is None:
             return None
@@ -111,6 +114,7 @@ class SegmentReport(NamedTuple):
     progress: SegmentProgress
     states: dict[range, Saved | None]
     """Where each batch's state was saved."""
+    checksums: Uncommitted
     probes: list[Probe] | None
     threads: int
     """How many batches this worker advances at a time."""
@@ -121,6 +125,8 @@ class SegmentTask:
     """The task that runs one segment on a worker."""
 
     run: RemoteRun
+    destination: Destination
+    """Where the trace is now. One that replaces another moves."""
     ticket: str
     manifest: Manifest
     batches: list[range]
@@ -137,7 +143,7 @@ class SegmentTask:
                     return None
                 spec, plan = unpack(self.run_spec[0]), self.run_spec[1]
                 prepared = prepare_to_join(self.run.factory, spec, plan, self.manifest)
-            destination, writes = self.run.destination, prepared.plan.memory.writes
+            destination, writes = self.destination, prepared.plan.memory.writes
             session = GuestSession(destination, self.ticket, self.manifest, writes.shard_bytes)
             queue = WriteQueue(session, writes)
             try:
@@ -178,4 +184,4 @@ class SegmentTask:
         checkpoints.close("stopped", "", finalize=False)
         saved = queue.session.committed.checkpoint
         states = {batch: saved[entry_of(batch, settings)] for batch in batches}
-        return SegmentReport(so_far(), states, probes, threads)
+        return SegmentReport(so_far(), states, queue.session.checksums.uncommitted, probes, threads)

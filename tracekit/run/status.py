@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracekit.budget import format_size
+from tracekit.format.incoming import describe_wait
 from tracekit.format.run_record import MAX_ROUNDING, ChainProgress, decode_progress
 from tracekit.progress import Alert, Column, Row, Status, format_duration, time_left
 from tracekit.samplers.settings import Settings
@@ -138,13 +139,13 @@ class RunProgress(ChainTable):
                 f"({format_size(self._total_bytes)}) in {took}, "
                 f"{self._time_waited()} of it waiting on the sink."
             )
-        how = "Ended early,"
+        how, target = "Ended early,", self._queue.session.destination.target
         if manifest.status == "stopped":
             how = f"Stopped by {manifest.progress['reason']}"
         return (
             f"{how} after {took}. The trace keeps {plural(sum(counts), 'draw')}, {min(counts):,} "
             "of them in every chain, and the sampler's state. To continue, run it again with "
-            "resume=True (--resume)."
+            f"resume=True (--resume).{f' {describe_wait(target)}' if target.replaces else ''}"
         )
 
     def problems(self, max_tree_depth: int | None) -> list[str]:

@@ -4,6 +4,7 @@ Only the names listed here are public; the modules behind them are not. An adapt
 them. Importing this package loads no storage library.
 """
 
+from tracekit.protocol import read_is_checked
 from tracekit.sinkkit.additions import (
     belongs_to_run,
     copy_additions,
@@ -11,10 +12,10 @@ from tracekit.sinkkit.additions import (
     name_taken_error,
     open_added_variables,
 )
-from tracekit.sinkkit.disk import copy_permissions, fsync_path, is_same_file
+from tracekit.sinkkit.disk import copy_permissions, fsync, fsync_path, is_same_file
 from tracekit.sinkkit.files import Files, LocalFolder
 from tracekit.sinkkit.locks import WriterLock, take_over, taken_over_error
-from tracekit.sinkkit.remote import ObjectStore, retry, s3_checksum_options
+from tracekit.sinkkit.remote import ObjectStore, open_filesystem, retry, s3_checksum_options
 from tracekit.sinkkit.zarr_sink import ZarrLayoutSink
 
 __all__ = [
@@ -26,11 +27,14 @@ __all__ = [
     "belongs_to_run",
     "copy_additions",
     "copy_permissions",
+    "fsync",
     "fsync_path",
     "is_reserved_name",
     "is_same_file",
     "name_taken_error",
     "open_added_variables",
+    "open_filesystem",
+    "read_is_checked",
     "retry",
     "s3_checksum_options",
     "take_over",

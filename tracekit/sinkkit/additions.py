@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracekit.errors import TargetError, TracekitWarning
+from tracekit.errors import LeftOutError, TargetError
 from tracekit.format.arrays import STAND_IN, STATE_GROUP, Region, split_region, whole
 from tracekit.format.chunks import tile_of
 from tracekit.target import Target
@@ -74,7 +73,8 @@ def copy_additions(
     called for the group, and before any variable is written. `write_dataset(dataset)` stores one
     small variable. For a numeric variable of more than `block_bytes`, `create_array(name, variable,
     chunks)` makes an empty array and returns a function `write(region, values)`. Each attribute is
-    reduced to JSON's types and then passed through `encode_attr`, if that is given.
+    reduced to JSON's types and then passed through `encode_attr`, if that is given. If some
+    variable cannot be stored, the others are, and then a `SinkError` names it.
     """
     import xarray as xr
 
@@ -89,6 +89,7 @@ def copy_additions(
     for owner, added in {**attrs, "": group_attrs}.items():
         write_attrs(owner, encoded(added))
 
+    problems = []
     for name in sorted(variables.variables, key=lambda name: name not in variables.dims):
         variable = variables.variables[name].to_base_variable().copy(deep=False)
         variable.encoding, variable.attrs = {}, encoded(variable.attrs)
@@ -99,14 +100,15 @@ def copy_additions(
             try:
                 write_dataset(xr.Dataset({name: variable}))
             except (TypeError, ValueError) as error:
-                message = f"The added variable {name!r} cannot be copied, and is left out: {error}"
-                warnings.warn(message, TracekitWarning, stacklevel=1)
+                problems.append(f"The added variable {name!r} cannot be copied ({error}).")
             continue
         chunks = tile_of(variable.shape, block_bytes // variable.dtype.itemsize)
         write = create_array(str(name), variable, chunks)
         for part in split_region(whole(variable.shape), chunks):
             write(part.in_array, variable[part.in_array].values)
             note_progress()
+    if problems:
+        raise LeftOutError(" ".join(problems))
 
 
 def _as_json(value: object) -> object:

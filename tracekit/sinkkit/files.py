@@ -41,7 +41,7 @@ class Files(ABC):
         self._ticket: str | None = None  # the key of the ticket that each write checks
         self._writer_folder: str | None = None  # where that ticket is, if it is a writer's
         self._can_fence = True  # whether a write and the check of its ticket are one step
-        self._has_guests = self._has_warned = False
+        self._has_guests = False
 
     @abstractmethod
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
@@ -89,6 +89,8 @@ class Files(ABC):
                 self.remove(folder)
             if folder is not None or had_guests:
                 self.remove_if_empty(_TICKETS)
+                if self._target.replaces is not None:
+                    self.remove_if_empty("")
 
     def take_over(self, is_unchanged: Callable[[], bool]) -> None:
         """Shut out every other writer. Call this before each change; only the first call acts.
@@ -109,8 +111,16 @@ class Files(ABC):
 
     def admit(self, ticket: str) -> None:
         """Store a guest's ticket, as `ConcurrentSink.admit` must."""
+        if self._writer_folder is None and not self._has_guests:
+            self._can_fence = self._probe_fencing(f"{_TICKETS}/{ticket}/probe")
         self._has_guests = True
-        self._warn_unless_fenced()
+        if not self._can_fence:
+            self.revoke(ticket)
+            raise TargetError(
+                f"Writes to {self._target} cannot be made conditional, so a worker that only "
+                "seemed dead could overwrite committed draws. On a cluster, use a shared file "
+                "system, S3 with conditional writes, or GCS with sink='tensorstore'."
+            )
         self.put(f"{_TICKETS}/{ticket}/ticket", b"admitted")
 
     def revoke(self, ticket: str) -> None:
@@ -129,8 +139,13 @@ class Files(ABC):
         own = uuid.uuid4().hex
         self._writer_folder = folder = f"{_TICKETS}/{own}"
         self._can_fence = self._probe_fencing(f"{folder}/probe")
-        if self._target.scheme in ("s3", "s3a"):
-            self._warn_unless_fenced()
+        if not self._can_fence and self._target.scheme in ("s3", "s3a"):
+            warnings.warn(
+                f"Writes to {self._target} cannot be made conditional, so start no second run "
+                "there while this one writes. Upgrading botocore or the server may help.",
+                TracekitWarning,
+                stacklevel=1,
+            )
         self.put(f"{folder}/ticket", b"writer")
         self._ticket = f"{folder}/ticket"
         for other in self.names(_TICKETS):
@@ -143,17 +158,6 @@ class Files(ABC):
     def _probe_fencing(self, scratch_key: str) -> bool:
         """Return whether a write and the check of its ticket can be made one step."""
         return True
-
-    def _warn_unless_fenced(self) -> None:
-        if not self._can_fence and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"Writes to {self._target} cannot be made conditional, so a writer or a worker "
-                "that has been replaced may still overwrite one shard. Make sure that only one "
-                "run writes there. On S3, upgrading botocore or the server may help.",
-                TracekitWarning,
-                stacklevel=1,
-            )
 
 
 class LocalFolder(Files):
@@ -207,8 +211,10 @@ class LocalFolder(Files):
             partial = self._temporary(path, f"{len(self._batch)}" if self._ticket else path.name)
             try:
                 with open(partial, "wb") as file:
-                    if replacing := path.exists():
-                        copy_permissions(path.stat(), partial)
+                    replacing = path.exists()
+                    with contextlib.suppress(FileNotFoundError):
+                        like = path if replacing else self._root / "zarr.json"
+                        copy_permissions(like.stat(), partial)
                     file.write(data)
                 if replacing:
                     self._batch.append((partial, path, self._syncer.submit(fsync_path, partial)))

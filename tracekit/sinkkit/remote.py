@@ -47,6 +47,22 @@ def retry(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     return call(*args, **kwargs)
 
 
+def open_filesystem(target: Target) -> "tuple[AbstractFileSystem, str]":
+    """Return fsspec's file system for a URL, and the path in it.
+
+    An S3 client is told to add no checksum of its own to those of `s3_checksum_options`, since some
+    servers, such as Cloudflare R2, refuse a request with two.
+    """
+    import fsspec
+
+    options = dict(target.storage_options)
+    if target.scheme in ("s3", "s3a"):
+        given = options.get("config_kwargs") or {}
+        options["config_kwargs"] = {"request_checksum_calculation": "when_required", **given}
+    fs, path = fsspec.core.url_to_fs(target.location, **options)
+    return fs, path
+
+
 def s3_checksum_options(fs: "AbstractFileSystem", data: bytes) -> dict[str, str]:
     """Return the options for `fs.pipe_file` that make an S3 server check `data`; for others, none.
 

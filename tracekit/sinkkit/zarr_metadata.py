@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracekit.errors import FormatError, InputError, TargetError
+from tracekit.errors import SALVAGE_ADVICE, FormatError, InputError, ManifestError, TargetError
 from tracekit.format.arrays import ArraySpec
 from tracekit.format.manifest import Manifest
+from tracekit.format.migrate import is_later_in_format_1
 from tracekit.sinkkit.files import Files
 from tracekit.target import Target
 
 ZARR_JSON = "zarr.json"
 MANIFEST_ATTRIBUTE = "tracekit_manifest"
 SPARE_MANIFEST = "posterior/draw/tracekit_manifest.json"
-"""A second copy, as xarray replaces all of the root's attributes when it adds one.
+"""A second copy, in case the root is damaged, or xarray replaces its attributes when it adds one.
 
 No library looks inside an array's folder.
 """
@@ -144,6 +145,8 @@ class Root(NamedTuple):
     text: bytes | None
     manifest: Manifest | None = None
     compression: Document | None = None
+    damage: ManifestError | None = None
+    """Why the trace must not be opened. `manifest` is then the spare copy, if that is sound."""
 
 
 def read_root(files: Files, target: Target, known: Root | None) -> Root:
@@ -152,39 +155,82 @@ def read_root(files: Files, target: Target, known: Root | None) -> Root:
     If its text is the same as that of `known`, then `known` is returned without parsing it again.
     """
     text = files.get(ZARR_JSON)
-    if text is None:
-        if names := sorted(files.names()):
-            shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
-            raise _not_a_trace(target, f"a folder that holds {shown} but no {ZARR_JSON}")
-        return Root(None)
-    if known is not None and known.text == text:
+    if text is not None and known is not None and known.text == text and not known.damage:
         return known
+    if text is None and not (names := sorted(files.names())):
+        return Root(None)
+    spare = _read_spare_manifest(files)
     try:
-        document = json.loads(text)
+        document, manifest = _parse_root(text, spare)
+    except FormatError as error:
+        if files.get(ZARR_JSON) != text:  # a writer has replaced the trace meanwhile
+            return read_root(files, target, None)
+        copies = error.copies if isinstance(error, ManifestError) else [spare] * bool(spare)
+        if not copies and not isinstance(error, ManifestError):
+            raise
+        remedy = SALVAGE_ADVICE if copies else "Restore it from a copy."
+        cause = str(error).removesuffix(" Restore it from a copy.")
+        damage = ManifestError(
+            f"Could not read the {ZARR_JSON} of {target}. {cause} {remedy}", copies
+        )
+        return Root(text, spare, _compression_of({}, files, target) if spare else None, damage)
+    if text is None:
+        shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
+        raise _not_a_trace(target, f"a folder that holds {shown} but no {ZARR_JSON}")
+    if document is None:
+        raise _not_a_trace(target, f"a folder whose {ZARR_JSON} is not valid JSON")
+    if manifest is not None:
+        return Root(text, manifest, _compression_of(document, files, target))
+    if MANIFEST_ATTRIBUTE not in (document.get("attributes") or {}):
+        raise _not_a_trace(target, "a Zarr store that another program wrote or rewrote")
+    return Root(text)  # a writer has claimed the folder, but not committed
+
+
+def _parse_root(
+    text: bytes | None, spare: Manifest | None
+) -> tuple[Document | None, Manifest | None]:
+    """Return the root's document and the manifest that counts. Raise if it is a damaged trace's."""
+    try:
+        document = json.loads(text or b"")
         attrs = dict(document.get("attributes") or {})
     except (ValueError, TypeError, AttributeError, RecursionError):
-        if MANIFEST_ATTRIBUTE.encode() in text or files.get(SPARE_MANIFEST):
-            raise TargetError(
-                f"The {ZARR_JSON} of the trace {target} is truncated or damaged: its "
-                f"{len(text):,} bytes are not valid JSON. Restore it from a copy."
-            ) from None
-        raise _not_a_trace(target, f"a folder whose {ZARR_JSON} is not valid JSON") from None
+        if spare is None and MANIFEST_ATTRIBUTE.encode() not in (text or b""):
+            return None, None
+        cause = "It is missing."
+        if text is not None:
+            cause = f"It is truncated or damaged: its {len(text):,} bytes are not valid JSON."
+        raise ManifestError(cause, [spare] * bool(spare)) from None
     if MANIFEST_ATTRIBUTE not in attrs:
-        if (manifest := _read_spare_manifest(files)) is None:
-            raise _not_a_trace(target, "a Zarr store that another program wrote or rewrote")
-    elif attrs[MANIFEST_ATTRIBUTE] is None:  # a writer has claimed the folder, but not committed
-        return Root(text)
-    else:
-        manifest = Manifest.from_json(attrs[MANIFEST_ATTRIBUTE])
-        # A program that edited the root may have put back attributes that it read long before.
-        # It can be told from tracekit by how the text begins.
-        is_edited = not text.startswith(encode(group_document({})).removesuffix(b"}}"))
-        if is_edited and (spare := _read_spare_manifest(files)) and _is_later(spare, manifest):
-            manifest = spare
+        return document, spare
+    # Since format 2, the spare copy is stored after the root and removed before it. So it is ahead
+    # only if an older root has been put back.
+    can_tell = spare is not None and spare.format_version > 1
+    if attrs[MANIFEST_ATTRIBUTE] is None:
+        return document, spare if can_tell else None
+    manifest = Manifest.from_json(attrs[MANIFEST_ATTRIBUTE])
+    if spare is None:
+        return document, manifest
+    if can_tell and spare.id != manifest.id:
+        cause = f"It and {SPARE_MANIFEST} belong to different runs."
+        raise ManifestError(cause, [spare, manifest])
+    if can_tell or manifest.format_version > 1:
+        return document, spare if spare.serial > manifest.serial else manifest
+    # A program that edited the root may have put back attributes that it read long before. It can
+    # be told from tracekit by how the text begins.
+    is_edited = not (text or b"").startswith(encode(group_document({})).removesuffix(b"}}"))
+    return document, spare if is_edited and is_later_in_format_1(spare, manifest) else manifest
+
+
+def _compression_of(document: Document, files: Files, target: Target) -> Document | None:
+    """Return the compression that all of a trace's arrays share."""
     try:
         nodes = (document.get("consolidated_metadata") or {}).get("metadata", {})
         array = nodes.get("posterior/draw") or read_node(files, "posterior/draw")
-        return Root(text, manifest, _stored_compression(array))
+        (sharding,) = array["codecs"]
+        if not (codecs := sharding["configuration"]["codecs"][1:-1]):
+            return None
+        level = codecs[0]["configuration"]["level"]
+        return compression_codec({"compression": codecs[0]["name"], "level": level})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise FormatError(
             f"The metadata of {target} was damaged or rewritten. Read it with xarray, "
@@ -192,32 +238,17 @@ def read_root(files: Files, target: Target, known: Root | None) -> Root:
         ) from error
 
 
-def _stored_compression(array: Document) -> Document | None:
-    """Return the compression of one sharded array, which all arrays of its trace share."""
-    (sharding,) = array["codecs"]
-    if not (codecs := sharding["configuration"]["codecs"][1:-1]):
-        return None
-    level = codecs[0]["configuration"]["level"]
-    return compression_codec({"compression": codecs[0]["name"], "level": level})
-
-
 def _read_spare_manifest(files: Files) -> Manifest | None:
-    """Read the spare manifest, unless another program or version 0.1.0 has resized the trace."""
-    if (text := files.get(SPARE_MANIFEST)) is None:
+    """Read the spare manifest, unless it is damaged or version 0.1.0 has resized the trace."""
+    try:
+        manifest = Manifest.from_json(files.get(SPARE_MANIFEST) or b"")
+    except FormatError:
         return None
-    manifest = Manifest.from_json(text)
+    if manifest.format_version > 1:
+        return manifest
     (draws,) = (array for array in manifest.layout.arrays if array.path == "posterior/draw")
     stored_shape = tuple(read_node(files, draws.path).get("shape", ()))
     return manifest if stored_shape in (draws.shape, manifest.shape_of(draws)) else None
-
-
-def _is_later(spare: Manifest, in_root: Manifest) -> bool:
-    """Return whether the spare manifest is the later of the two.
-
-    Every writer stores the spare one first, except those of version 0.1.0, which have no name.
-    """
-    has_more = sum(spare.counts["posterior"]) > sum(in_root.counts["posterior"])
-    return has_more or in_root.writer not in ("", spare.writer)
 
 
 def _not_a_trace(target: Target, found: str) -> TargetError:

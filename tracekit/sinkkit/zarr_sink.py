@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracekit.errors import FormatError
+from tracekit.errors import FormatError, ManifestError
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region
 from tracekit.format.manifest import Manifest
 from tracekit.sinkkit import additions, disk, zarr_additions
@@ -92,6 +92,8 @@ class ZarrLayoutSink(ABC):
             self._root, self._additions = root, None
             if root.manifest is not None:
                 self._compression = root.compression
+        if root.damage is not None:
+            raise root.damage
         return root.manifest
 
     def declare(self, layout: Layout) -> None:
@@ -139,17 +141,17 @@ class ZarrLayoutSink(ABC):
                 self.write_piece(piece)
 
     def commit(self, manifest: Manifest) -> None:
-        """Make the shards durable, then the spare manifest, and then replace the root document."""
+        """Make the shards durable, then replace the root document, and then the spare manifest."""
         self._take_over()
         root = self._find_additions(manifest.layout).root_document(manifest, self._compression)
         earlier = self._root.manifest if self._root else None
         if earlier:
             self._mark_pending(set(earlier.layout.groups) - set(manifest.layout.groups))
         self.files.sync()
+        self._write_root(root, manifest)
         text = root["attributes"][metadata.MANIFEST_ATTRIBUTE]
         self.files.put(metadata.SPARE_MANIFEST, text.encode())
         self.files.sync()
-        self._write_root(root, manifest)
         if earlier and manifest.rewinds != earlier.rewinds:
             self._remove_uncommitted_shards(manifest)
 
@@ -172,6 +174,10 @@ class ZarrLayoutSink(ABC):
         """Remove the manifest, and then the groups that belong to the run."""
         self._take_over()
         groups = self._groups_of_run()
+        if self.target.replaces is not None:  # nothing in such a place is the user's own
+            groups = sorted(set(self.files.names()) - {ZARR_JSON})
+        if "posterior" in groups:
+            self.files.remove(metadata.SPARE_MANIFEST)
         self._claim()
         for group in groups:
             self.files.remove(group)
@@ -325,7 +331,10 @@ class ZarrLayoutSink(ABC):
 
     def _known_manifest(self) -> Manifest | None:
         """Return the manifest that was last read or written, and read it only if there is none."""
-        return self.manifest() if self._root is None else self._root.manifest
+        if self._root is None:
+            with contextlib.suppress(ManifestError):  # a salvage reads by the spare one
+                self.manifest()
+        return self._root.manifest if self._root else None
 
     def _find_additions(self, layout: Layout | None = None) -> zarr_additions.Additions:
         """Return what is in neither the declared layout nor `layout`."""

@@ -124,13 +124,15 @@ def codings_as_fitted(
         if name not in fitted:
             raise InputError(
                 f"The column {name!r} of {each.listed.column.source} has text, and the trace does "
-                "not say which codes the fit gave to its labels. Give the codes themselves."
+                "not say which codes the fit gave to its labels. Give the codes themselves or, "
+                "if the trace is a selected copy, use the original."
             )
         known, text = tuple(fitted[name].labels), each.listed.text
-        if not new_groups:
+        if new_groups:
+            _refuse_two_spellings([each.listed], extended.get(known, known))
+        else:
             advice = "For groups that are new, use `tracekit predict --new-groups`."
             each.listed.codes(known, "the fit did not have", advice)
-        _refuse_two_spellings([each.listed], extended.get(known, known))
         used = (text.labels[code] for code in np.unique(text.codes))
         extended[known] = list(dict.fromkeys([*extended.get(known, known), *used]))
     return {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracekit.errors import InputError
+from tracekit.format.labels import CODINGS_ATTRIBUTE
 from tracekit.read.trace import Trace
 from tracekit.tables.arguments import COUNT_PREFIX, ModelData
 from tracekit.tables.codings import Coding
@@ -17,8 +18,6 @@ from tracekit.validation import mapping
 
 if TYPE_CHECKING:
     from tracekit.models.interface import Site
-
-CODINGS_ATTRIBUTE = "data_labels"
 
 
 def fit_labels(model: object, data: ModelData, given: Mapping[str, Any]) -> dict[str, Any]:

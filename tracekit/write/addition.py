@@ -37,10 +37,11 @@ def adding_to(source: StoredSource) -> Iterator["Addition"]:
     """Take a trace's lock, and yield the means to add a group to its latest commit."""
     source.check_unchanged()
     destination = Destination(source.info, source.target, overwrite=False, resume=True)
-    with ExistingTrace.find(destination) as existing:
+    with ExistingTrace.find(destination, newest=False) as existing:
         if existing is None:
             raise TargetError(f"There is no trace at {source.target}. Check the path.")
         existing.require_writable()
+        source.check_unchanged()  # Taking the lock may have finished a replacement.
         with contextlib.closing(
             StoredSource(source.info, source.target, existing.manifest)
         ) as latest:
@@ -141,7 +142,7 @@ class Addition:
         with session.destination.errors(doing, "What it held before is unchanged."):
             # A group itself may be damaged, and computing it again is the cure.
             others = old.counts.keys() - {*groups, *stand_ins}
-            session.check_last_shards({other: old.counts[other] for other in others})
+            session.check_last_chunks({other: old.counts[other] for other in others})
             first_names = stand_ins if is_replacement else groups
             if not set(first_names).isdisjoint(old.layout.groups):  # left by one that was killed
                 self._commit_and_drop(self._layout(without=stand_ins), {}, old.derived)

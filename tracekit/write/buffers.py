@@ -89,8 +89,7 @@ class ShardBuffers:
                 buffers[array.path] = _Buffer(first, stop, room)
                 self.bytes_allocated += room.nbytes
             start, _, room = buffers[array.path]
-            with np.errstate(over="ignore"):  # `TraceWriter` has warned of that, by name.
-                room[:, first - start : end - start] = values[array.path][:, part]
+            room[:, first - start : end - start] = values[array.path][:, part]
         self.counts[lane.start : lane.stop] = [end] * len(lane)
         self._seal_lane(lane, only_full=True)
 

@@ -3,13 +3,15 @@
 import contextlib
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from tracekit.format.checkpoint import with_slots
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import lay_out
-from tracekit.format.manifest import Manifest
+from tracekit.format.manifest import Manifest, Replaces
 from tracekit.schema import Schema, tagged_attrs
 from tracekit.write.destination import Destination
+from tracekit.write.replacing import Replacement, ReplacingSession
 from tracekit.write.session import WriteSession
 
 
@@ -34,7 +36,7 @@ def create_trace(
         layout = with_slots(layout, entries, entry_bytes, plan.shard_bytes)
     counts = {a.group: (0,) * schema.chains for a in layout.arrays if a.role == "draws"}
     manifest = Manifest(uuid.uuid4().hex, "running", layout, counts, tagged_attrs(schema))
-    with creating(destination, manifest, plan.shard_bytes, remedy) as session:
+    with creating(destination, manifest, plan.shard_bytes, remedy, is_run=True) as session:
         session.write(blueprint.fixed_pieces())
         session.commit({}, checkpoint=(None,) * entries, **records)
     return session
@@ -42,31 +44,34 @@ def create_trace(
 
 @contextlib.contextmanager
 def creating(
-    destination: Destination, manifest: Manifest, block_bytes: int, remedy: str
+    destination: Destination, manifest: Manifest, block_bytes: int, remedy: str, *, is_run: bool
 ) -> Iterator[WriteSession]:
     """Yield a session in which a new trace's arrays exist, but nothing is committed yet.
 
-    If the block raises, the trace is removed and the session closed. Otherwise it stays open.
+    If the destination holds a trace, the new one begins beside it. With `is_run` it can be resumed
+    there. If the block raises, it is removed and the session closed. Otherwise that stays open.
     """
+    manifest, replacement = replace(manifest, replaces=None), Replacement(destination)
     with contextlib.ExitStack() as undo:
-        session = WriteSession(destination, destination.open(), manifest, block_bytes, is_new=True)
+        undo.callback(replacement.close)
+        unfinished = replacement.settle()
+        if destination.holds_trace(replacement.sink) or (unfinished and destination.overwrite):
+            replacement.require_free(manifest.layout)
+            if is_run:
+                manifest = replace(manifest, replaces=Replaces(replacement.old_id(), is_due=False))
+            sink, old = replacement.open_incoming(), destination.target
+            session: WriteSession = ReplacingSession(
+                replacement, sink, manifest, block_bytes, is_new=True
+            )
+        else:
+            sink, old = replacement.sink, None
+            session = WriteSession(destination, sink, manifest, block_bytes, is_new=True)
         undo.callback(session.close)
-        replacing = destination.holds_trace(session.sink)
         with destination.errors("create"):
-            destination.check_room(manifest.layout.arrays, replacing=replacing)
+            session.check_room(manifest.layout.arrays)
         destination.warn_of_many_files(manifest.layout, remedy)
-        with destination.errors("create"):
-            session.clear()
-            undo.callback(_discard, session)
-            session.declare(manifest.layout)
+        with destination.errors("create"), session.creating(permissions_of=old):
+            if old is not None:
+                replacement.shut_out_old_writer()
             yield session
         undo.pop_all()
-
-
-def _discard(session: WriteSession) -> None:
-    """Remove a trace that was being created, unless another writer's has taken its place."""
-    with contextlib.suppress(Exception):  # The error that brought us here matters more.
-        stored = session.sink.manifest() or session.committed
-        # A whole copy whose upload failed is kept, as that error says.
-        if stored.id == session.committed.id and stored.status == "running":
-            session.clear()

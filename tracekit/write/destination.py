@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from tracekit.budget import format_size
 from tracekit.errors import FormatError, InputError, TargetError, warn
@@ -16,8 +17,12 @@ from tracekit.registry import sink_errors
 from tracekit.supervision import open_supervised
 from tracekit.target import Target
 
+Share: TypeAlias = Callable[[ArraySpec], float]
+"""Gives the fraction of an array that is still to be written."""
+
 MANY_FILES = 100_000
 
+_STAT_BLOCK_BYTES = 512
 _FILES_BESIDE_SHARDS = 2  # Each array also has a folder and a file of metadata.
 _UNWRITABLE_ADVICE = "Check that the location can be written to, or choose another."
 
@@ -54,11 +59,6 @@ class Destination:
         with sink_errors(f"open {self.target} for writing", _UNWRITABLE_ADVICE):
             return open_supervised(self.info, self.target, writable=True)
 
-    def check(self) -> bool:
-        """Refuse a target that is taken or cannot be written. Return whether it holds a trace."""
-        with contextlib.closing(self.open()) as sink:
-            return self.holds_trace(sink)
-
     def holds_trace(self, sink: TraceSink) -> bool:
         """Return whether there is a trace to overwrite. Raise if anything else is in the way."""
         with sink_errors(f"open {self.target} for writing", _UNWRITABLE_ADVICE):
@@ -76,14 +76,13 @@ class Destination:
     def check_room(
         self,
         arrays: Iterable[ArraySpec],
-        share: Callable[[ArraySpec], float] = lambda _: 1,
+        share: Share = lambda _: 1,
         *,
         replacing: bool = False,
     ) -> None:
         """Refuse a local disk that has too few bytes or inodes for these arrays.
 
-        `share` gives the fraction of an array that is still to be written. With `replacing`, what
-        is at the target now counts as free.
+        With `replacing`, what is at the target now counts as free.
         """
         if self.target.scheme is not None:
             return
@@ -96,9 +95,15 @@ class Destination:
         existing = next(p for p in (path, *path.parents) if p.exists())
         free_bytes, disk = shutil.disk_usage(existing).free, os.statvfs(existing)
         free_files = disk.f_favail if disk.f_files else math.inf  # Some disks have no limit.
-        if replacing and (needed_bytes > free_bytes or needed_files > free_files):
+        if (
+            replacing
+            and existing == path
+            and (needed_bytes > free_bytes or needed_files > free_files)
+        ):
             for file in (path, *path.rglob("*")):
-                free_bytes, free_files = free_bytes + file.lstat().st_size, free_files + 1
+                status = file.lstat()  # A file with holes takes less than its size.
+                free_bytes += min(status.st_size, _STAT_BLOCK_BYTES * status.st_blocks)
+                free_files += 1
         if needed_bytes > free_bytes:
             raise TargetError(
                 f"The trace needs {format_size(needed_bytes)}, and the disk of {self.target} has "

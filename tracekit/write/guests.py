@@ -14,6 +14,7 @@ from tracekit.format.manifest import Manifest
 from tracekit.protocol import ConcurrentSink, SinkInfo, TraceSink
 from tracekit.supervision import open_supervised
 from tracekit.validation import describe
+from tracekit.write.checksums import Uncommitted
 from tracekit.write.destination import Destination
 from tracekit.write.session import WriteSession
 
@@ -35,6 +36,17 @@ class GuestSession(WriteSession):
     def declare(self, layout: Layout) -> None:
         """Refuse, because only the client can change the arrays."""
         raise SinkError("The sampler's state has outgrown its slot. Resume without a cluster.")
+
+    def _with_checksums(self, manifest: Manifest) -> Manifest:
+        """Leave the table to the client, which is sent `checksums.uncommitted`."""
+        self.checksums.settle(self.committed, manifest)
+        return manifest
+
+    def _with_table(self, layout: Layout) -> Layout:
+        return layout
+
+    def _note_commit(self, manifest: Manifest) -> None:
+        self.committed = self._pending = manifest
 
     def _store_manifest(self, manifest: Manifest) -> None:
         cast(ConcurrentSink, self.sink).sync()
@@ -89,7 +101,7 @@ def write_on_workers(
     size = math.ceil(len(chains) / executor.worker_count())
     tickets: dict[range, str] = {}
 
-    def make_task(part: range) -> Task[object]:
+    def make_task(part: range) -> Task[Uncommitted]:
         tickets[part] = admit(destination, session.sink)
         join = functools.partial(GuestSession, destination, tickets[part], manifest, block_bytes)
         return functools.partial(_write_as_guest, join, write, part)
@@ -99,7 +111,8 @@ def write_on_workers(
 
     try:
         parts = [chains[first : first + size] for first in chains[::size]]
-        list(executor.map(parts, make_task, advance, end))
+        for _, checksums in executor.map(parts, make_task, advance, end):
+            session.checksums.uncommitted.update(checksums)
     finally:
         for part in list(tickets):
             end(part)
@@ -107,11 +120,12 @@ def write_on_workers(
 
 def _write_as_guest(
     join: Callable[[], GuestSession], write: WriteChains, chains: range, context: TaskContext
-) -> None:
-    """On a worker: join the trace, write some chains, and make them durable."""
+) -> Uncommitted:
+    """On a worker: join the trace, write some chains durably, and return their checksums."""
     with contextlib.closing(join()) as session:
         write(session, chains, context.advance)
         session.commit({})
+    return session.checksums.uncommitted
 
 
 def _join(destination: Destination, ticket: str) -> TraceSink:

@@ -59,13 +59,13 @@ class WriteQueue:
     """Takes draws from any thread, and writes them to a session on a thread of its own.
 
     Only that thread uses the session from now on, and it closes the session at the end. The queue
-    commits when it is told to, and also every `commit_interval` seconds.
+    commits when it is told to, and also every `commit_interval` seconds unless that is None.
     """
 
     def __init__(
-        self, session: WriteSession, plan: WritePlan, commit_interval: float = math.inf
+        self, session: WriteSession, plan: WritePlan, commit_interval: float | None = None
     ) -> None:
-        self.session, self._plan, self._commit_interval = session, plan, commit_interval
+        self.session, self._plan, self.commit_interval = session, plan, commit_interval
         self._sealed: deque[SealedBuffer] = deque()
         self._tasks: deque[_Task] = deque()
         self.buffers = self._split_warmup()
@@ -146,8 +146,12 @@ class WriteQueue:
             return cast(Result, self._wait_for(self._submit(lambda: use(self.session), after=0)))
 
     def save_state(self, entry: int, state: object) -> None:
-        """Store a sampler's state in an entry of the checkpoint. The next commit makes it count."""
+        """Store a sampler's state in an entry of the checkpoint. The next commit makes it count.
+
+        From now on the queue commits only when it is told to, so that no draw outruns its state.
+        """
         parts = encode_state(state)  # A state that cannot be stored must not fail the writer.
+        self.commit_interval = None
         self.call(lambda session: session.save_state(entry, parts))
 
     @preserve_interrupts()
@@ -236,7 +240,13 @@ class WriteQueue:
         by_group = self.group_counts(counts)
         self._has_new_draws, self._last_commit = False, time.monotonic()
         after = self._buffers_written + len(self._sealed)
-        return self._submit(lambda: self.session.commit(by_group, **changes), after)
+
+        def commit() -> None:
+            self.session.commit(by_group, **changes)
+            if counts is None and not changes:  # Otherwise a move would lose uncommitted draws.
+                self.session.make_room()
+
+        return self._submit(commit, after)
 
     def _submit(self, run: Callable[[], object], after: int) -> _Task:
         self._tasks.append(task := _Task(run, after))
@@ -301,7 +311,7 @@ class WriteQueue:
         """Wait for a task that can run, or else for buffers. Return None once abandoned."""
         with self._lock:
             while not self._is_abandoned:
-                until_commit = self._last_commit + self._commit_interval - time.monotonic()
+                until_commit = self._seconds_until_commit()
                 if self._has_new_draws and until_commit <= 0 and not self._tasks:
                     self._request_commit(None, {})
                 ready = len(self._sealed)
@@ -313,6 +323,13 @@ class WriteQueue:
                     return self._oldest_pieces(ready)
                 self._changed.wait(min(until_commit, 3600) if self._has_new_draws else None)
             return None
+
+    def _seconds_until_commit(self) -> float:
+        if self.commit_interval is None:
+            return math.inf
+        if self.session.is_short_of_room and any(self.buffers[Phase.SAMPLING].counts):
+            return 0
+        return self._last_commit + self.commit_interval - time.monotonic()
 
     def _oldest_pieces(self, most: int) -> list[Piece]:
         """Return the oldest buffer's piece, and those behind it that fit in the same block."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,14 +12,14 @@ from tracekit.errors import ResumeError, SinkError, StalledError, TracekitError
 from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, shard_regions, whole
 from tracekit.format.checkpoint import load_state
 from tracekit.format.chunks import WritePlan
-from tracekit.format.layout import lay_out, range_pieces
+from tracekit.format.incoming import incoming_target
+from tracekit.format.layout import lay_out
 from tracekit.format.manifest import Manifest
-from tracekit.protocol import TraceSink
-from tracekit.read.stored import read_region
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import open_supervised
 from tracekit.validation import listing
 from tracekit.write.destination import Destination
+from tracekit.write.replacing import Replacement, ReplacingSession
 from tracekit.write.session import WriteSession
 
 _MAX_DIFFERENCES_SHOWN = 4
@@ -34,22 +34,22 @@ def largest_shard(manifest: Manifest) -> int:
 class ExistingTrace:
     """A stored trace whose lock this process holds. Nothing changes it before `reopen`."""
 
-    def __init__(self, destination: Destination, sink: TraceSink, manifest: Manifest) -> None:
-        self.destination, self.manifest = destination, manifest
-        self.session = WriteSession(destination, sink, manifest)
+    def __init__(self, session: WriteSession) -> None:
+        self.session, self.destination = session, session.destination
+        self.manifest = session.committed
         self.unwritable: SinkError | None = None
         """Why the trace could be opened only for reading, if so. It is then complete."""
-        self._read = functools.partial(read_region, sink, destination.target)
         self._stays_open = False
 
     @staticmethod
     @contextlib.contextmanager
-    def find(destination: Destination) -> Iterator["ExistingTrace | None"]:
+    def find(destination: Destination, *, newest: bool = True) -> Iterator["ExistingTrace | None"]:
         """Yield the trace to resume, if that was asked for and there is one.
 
-        Its lock is released at the end of the block, unless it was reopened.
+        With `newest`, that is an unfinished replacement if there is one. Its lock is released at
+        the end of the block, unless it was reopened.
         """
-        existing = _open_existing(destination) if destination.resume else None
+        existing = _open_existing(destination, newest) if destination.resume else None
         try:
             yield existing
         finally:
@@ -82,7 +82,12 @@ class ExistingTrace:
             "changed. Undo the difference to resume it, choose another target, or start again "
             f"with overwrite=True (--overwrite) in place of resume. {remedy}"
         )
-        raise ResumeError(message.rstrip())
+        if (old := self.destination.target.replaces) is not None:
+            message += (
+                f" That run is an unfinished replacement of {old}. To resume the old one instead, "
+                "first call tracekit.remove with only='new' (tracekit remove --only new)."
+            )
+        raise ResumeError(message.replace("  ", " ").rstrip())
 
     def check_schema(self, schema: Schema, plan: WritePlan) -> None:
         """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""
@@ -101,7 +106,7 @@ class ExistingTrace:
 
     def load(self, entry: int) -> Any:
         """Return the committed state in an entry of the checkpoint, or None."""
-        return load_state(self.manifest, entry, self._read)
+        return load_state(self.manifest, entry, self.session.read)
 
     def reopen(
         self,
@@ -123,17 +128,14 @@ class ExistingTrace:
         drawn = [a for a in layout.arrays if a.role == "draws" and a.group in lengths]
         counts, rewinds = _rewound(old, counts)
         with self.destination.errors("resume"):
-            self.destination.check_room(
+            session.check_room(
                 drawn, lambda array: 1 - float(np.mean(old.counts[array.group])) / array.shape[1]
             )
-            session.check_last_shards({group: counts[group] for group in lengths})
+            session.check_last_chunks({group: counts[group] for group in lengths})
             if any(max(old.counts[array.group]) > array.shape[1] for array in drawn):
                 session.declare(old.layout)  # Committed draws cannot be cut before this commit.
                 session.commit(counts, status="running", rewinds=rewinds)
-            session.declare(layout)
-            for array in layout.arrays:
-                if array.dims == ("draw",) and array.group in lengths:
-                    session.write(range_pieces(array, min(session.committed.counts[array.group])))
+            session.resize(layout)
             progress = {key: value for key, value in old.progress.items() if key != "reason"}
             changes |= {"layout": layout, "progress": progress, "rewinds": rewinds}
             session.commit(counts, status="running", **changes)
@@ -147,37 +149,50 @@ class ExistingTrace:
     def _holds(self, array: ArraySpec, values: Mapping[str, np.ndarray]) -> bool:
         """Return whether a stored constant or coordinate has the values under its path."""
         return all(
-            _are_alike(array, self._read(array, region), values[array.path][region or ...])
+            _are_alike(array, self.session.read(array, region), values[array.path][region or ...])
             for region in shard_regions(array, whole(array.shape))
         )
 
 
-def _open_existing(destination: Destination) -> ExistingTrace | None:
+def _open_existing(destination: Destination, newest: bool) -> ExistingTrace | None:
     """Open the trace for writing or, if it is complete and read-only, for reading."""
     try:
-        return _find_in_sink(destination, destination.open())
+        return _open_for_writing(destination, newest)
     except SinkError as unwritable:
         if destination.target.scheme is None and not isinstance(unwritable, StalledError):
-            with contextlib.suppress(TracekitError, OSError):  # The first error says more.
+            # The first error says more.
+            with contextlib.suppress(TracekitError, OSError), contextlib.ExitStack() as undo:
                 reader = open_supervised(destination.info, destination.target, writable=False)
-                if existing := _find_in_sink(destination, reader):
-                    if existing.manifest.status == "complete":
-                        existing.unwritable = unwritable
-                        return existing
-                    reader.close()
+                undo.callback(reader.close)
+                manifest = reader.manifest()
+                is_alone = not os.path.exists(incoming_target(destination.target).location)
+                if manifest and manifest.status == "complete" and is_alone:
+                    existing = ExistingTrace(WriteSession(destination, reader, manifest))
+                    existing.unwritable = unwritable
+                    undo.pop_all()
+                    return existing
         raise
 
 
-def _find_in_sink(destination: Destination, sink: TraceSink) -> ExistingTrace | None:
-    """Return the trace that an open sink holds. If it holds none, close the sink."""
-    manifest = None
-    try:
+def _open_for_writing(destination: Destination, newest: bool) -> ExistingTrace | None:
+    """Lock a trace, or the run that is to replace it. If there is none, release the lock."""
+    with contextlib.ExitStack() as undo:
+        replacement = undo.enter_context(contextlib.closing(Replacement(destination)))
+        is_incoming = replacement.settle() is not None and newest
+        sink = replacement.sink
+        if is_incoming:
+            sink = undo.enter_context(contextlib.closing(replacement.open_incoming()))
         with destination.errors("open", "Check that it can be read and written."):
             manifest = sink.manifest()
-    finally:
         if manifest is None:
-            sink.close()
-    return None if manifest is None else ExistingTrace(destination, sink, manifest)
+            return None
+        session = (
+            ReplacingSession(replacement, sink, manifest)
+            if is_incoming
+            else WriteSession(destination, sink, manifest)
+        )
+        undo.pop_all()
+    return ExistingTrace(session)
 
 
 def _rewound(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,14 +12,25 @@ from tracekit.budget import KIB
 from tracekit.errors import FormatError, TargetError
 from tracekit.format import checkpoint
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, shard_pieces
+from tracekit.format.checksums import (
+    Chunk,
+    Covered,
+    chunks_in,
+    room_for_table,
+    table_array,
+    with_table,
+)
+from tracekit.format.layout import range_pieces
 from tracekit.format.manifest import Manifest, Saved
 from tracekit.format.regions import committed_regions
 from tracekit.format.state import Bytes
 from tracekit.protocol import TraceSink
-from tracekit.read.stored import read_region
-from tracekit.supervision import open_reader
-from tracekit.write.destination import Destination
-from tracekit.write.integrity import kept_by_append, kept_by_resizing
+from tracekit.read.checked import CheckedReader
+from tracekit.sinkkit.disk import copy_outer_permissions
+from tracekit.supervision import SupervisedSink, open_reader
+from tracekit.target import Target
+from tracekit.write.checksums import TableWriter, last_chunks
+from tracekit.write.destination import Destination, Share
 
 # The first state sizes the stripes, and later ones may be larger.
 _MIN_FIRST_STATE_BYTES = 64 * KIB
@@ -28,8 +39,9 @@ _MIN_FIRST_STATE_BYTES = 64 * KIB
 class WriteSession:
     """A sink that is open for writing, and what was stored in it since its last commit.
 
-    Before a call that replaces anything, it checks that the target is still this writer's, and
-    that the draws which the sink would rewrite can be read. It is for one thread at a time.
+    Whatever is written gets a checksum, and each commit stores the table of those. Before a call
+    that replaces anything, it checks that the target is still this writer's. It is for one thread
+    at a time.
     """
 
     def __init__(
@@ -42,17 +54,65 @@ class WriteSession:
         is_new: bool = False,
     ) -> None:
         """With `is_new`, `manifest` is not in the sink until the first commit."""
-        self.destination, self.sink, self._is_new = destination, sink, is_new
+        self.destination = destination
         self.block_bytes = block_bytes
         """The most bytes of shards that one append may touch, unless a single shard is larger."""
-        self.committed = manifest
+        self.is_short_of_room = False
+        """Whether the run can be completed only after `make_room`."""
+        self._permissions_of: Target | None = None
+        self._attach(sink, manifest, is_new=is_new)
+
+    def _attach(self, sink: TraceSink, manifest: Manifest, *, is_new: bool = False) -> None:
+        self.sink, self.committed, self._is_new = sink, manifest, is_new
         self._pending = dataclasses.replace(manifest, writer=uuid.uuid4().hex)
+        stored = Manifest(manifest.id, "running", Layout(()), {}) if is_new else manifest
+        self._declared, self._table_array = stored.layout, table_array(stored.layout)
+        self._reader = CheckedReader(sink, self.destination.target, stored)
+        self.checksums = TableWriter(manifest.id, self._reader, self._read_back)
+
+    @contextlib.contextmanager
+    def creating(self, permissions_of: Target | None = None) -> Iterator[None]:
+        """Clear the target, and declare a new trace. If the block raises, that is removed."""
+        self._permissions_of, replaces = permissions_of, self.committed.replaces
+        self.sink.clear()
+        try:
+            self._copy_permissions()
+            self.declare(self.committed.layout)
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):  # The error that brought us here matters more.
+                stored = self.sink.manifest() or self.committed
+                # Another writer's trace stays, and so does a whole one that could not be moved.
+                is_whole = stored.status != "running" or stored.replaces != replaces
+                if stored.id == self.committed.id and not is_whole:
+                    self.sink.clear()
+            raise
+
+    def check_room(self, arrays: Iterable[ArraySpec], share: Share = lambda _: 1) -> None:
+        """Refuse a disk that has no room for this share of each array."""
+        self.destination.check_room(arrays, share)
+
+    def make_room(self) -> None:
+        """Remove the trace that this one replaces, if its room is needed. Here there is none."""
 
     def declare(self, layout: Layout) -> None:
-        """Make exactly these arrays exist."""
+        """Make exactly these arrays exist, and the one for their checksums if they need it."""
         self._check_still_ours()
+        table = room_for_table(layout, self._table_array)
         with self._naming_damage():
-            self.sink.declare(layout)
+            self.sink.declare(with_table(layout, table))
+        self._declared, self._table_array = with_table(layout, table), table
+
+    def resize(self, layout: Layout) -> None:
+        """Declare the arrays at the run's full length, and number its further draws."""
+        self.declare(layout)
+        for array in layout.arrays:
+            if (
+                array.role == "range"
+                and array.name == "draw"
+                and array.group in self.committed.counts
+            ):
+                self.write(range_pieces(array, min(self.committed.counts[array.group])))
 
     def write(self, pieces: Iterable[Piece]) -> None:
         """Cut pieces at the edges of shards, and append them to the sink a block at a time."""
@@ -60,8 +120,13 @@ class WriteSession:
         for block in _blocks(pieces, self.block_bytes):
             if not info.detects_takeover:
                 self._check_still_ours()
-            self._check_shards_rewritten_by(block)
-            self.sink.append(block)
+            with self._unless_taken_over():
+                find_checksums = self.checksums.prepare(block)
+            try:
+                cast(SupervisedSink, self.sink).append_while(block, find_checksums)
+            except (OSError, ValueError):
+                self._check_committed_part_of(block)  # The sink may have met damage in a shard.
+                raise
 
     def save_state(self, entry: int, parts: Sequence[Bytes]) -> None:
         """Write a checkpoint: store an encoded state in the spare slot of one of its entries.
@@ -97,10 +162,15 @@ class WriteSession:
         With `finalize=True` among them, this is the last commit.
         """
         finalize, last = changes.pop("finalize", False), self.committed
-        groups = changes.get("layout", self._pending.layout).groups
+        layout = self._with_table(changes.pop("layout", self._pending.layout))
+        groups = layout.groups
         counts = {g: row for g, row in {**self._pending.counts, **counts}.items() if g in groups}
-        manifest = dataclasses.replace(self._pending, counts=counts, **changes)
         self._check_still_ours()
+        manifest = self._with_checksums(
+            dataclasses.replace(
+                self._pending, layout=layout, counts=counts, serial=last.serial + 1, **changes
+            )
+        )
         ends_short = any(manifest.shape_of(a) != a.shape for a in manifest.layout.arrays)
         has_new_work = counts != last.counts or manifest.checkpoint != last.checkpoint
         # Cutting a trace short may take long or meet damage, so its draws are secured first.
@@ -110,11 +180,15 @@ class WriteSession:
             self._note_commit(manifest)
         if finalize:
             if ends_short:
-                self.check_last_shards(manifest.counts)
+                self.check_last_chunks(manifest.counts)
             with self._naming_damage():
                 self.sink.finalize(manifest)
             self._note_commit(manifest)
             self._check_readers_see_it()
+
+    def finish(self, counts: Mapping[str, tuple[int, ...]], /, **changes: Any) -> None:
+        """Finalize a trace that is all that it is meant to be, whatever its status."""
+        self.commit(counts, **{**changes, "finalize": True})
 
     @contextlib.contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -133,45 +207,72 @@ class WriteSession:
                         self.commit({}, finalize=True, status="failed", progress=progress)
             raise
 
-    def clear(self) -> None:
-        """Remove the trace at the target, or what a run left there before its first commit."""
-        self.sink.clear()
-
     def close(self) -> None:
         """Release the sink's files and its lock, without committing."""
         self.sink.close()
 
     def read(self, array: ArraySpec, region: Region) -> np.ndarray:
         """Read a region within one shard, or raise a `FormatError` that names it."""
-        try:
-            return read_region(self.sink, self.destination.target, array, region)
-        except FormatError:
-            self._check_still_ours()  # A store that is gone or out of reach is not damaged.
-            raise
+        with self._unless_taken_over():
+            return self._reader.read(array, region)
 
-    def check_last_shards(self, counts: Mapping[str, Sequence[int]]) -> None:
-        """Read the shards in which these groups' chains end, before the trace changes shape."""
-        for array in self.committed.layout.arrays:
-            if array.role == "draws" and array.group in counts:
-                self._check_readable(array, kept_by_resizing(array, counts[array.group]))
+    def check_last_chunks(self, counts: Mapping[str, Sequence[int]]) -> None:
+        """Read the chunks in which these groups' chains end, to meet any damage there at once."""
+        with self._unless_taken_over():
+            for array in self.committed.layout.arrays:
+                if array.role == "draws" and array.group in counts:
+                    for chunk in last_chunks(array, counts[array.group]):
+                        self._reader.read_covered(chunk, self._reader.committed(chunk))
+
+    def _check_committed_part_of(self, block: Block) -> None:
+        with self._unless_taken_over():
+            for piece in (piece for piece in block if piece.array.role == "draws"):
+                for chunk in chunks_in(piece.array, piece.region):
+                    if any((committed := self._reader.committed(chunk)).rows):
+                        self._reader.read_covered(chunk, committed)
+
+    def _with_table(self, layout: Layout) -> Layout:
+        """Return a layout to commit. A trace in format 1 may first need room for its table."""
+        if room_for_table(layout, self._table_array) != self._table_array:
+            self.declare(self._declared)
+        return with_table(layout, self._table_array)
+
+    def _with_checksums(self, manifest: Manifest) -> Manifest:
+        with self._unless_taken_over():
+            table = self.checksums.table_for(manifest, self.write)
+        return dataclasses.replace(manifest, checksums=table)
 
     def _store_manifest(self, manifest: Manifest) -> None:
         self.sink.commit(manifest)
 
     def _note_commit(self, manifest: Manifest) -> None:
         self.committed = self._pending = manifest
+        self._reader.move_to(manifest)
+        if self._is_new:
+            self._copy_permissions()
         self._is_new = False
 
-    def _check_shards_rewritten_by(self, block: Block) -> None:
-        uncommitted = self.destination.info.detects_damage
-        for piece in (piece for piece in block if piece.array.role == "draws"):
-            counts = self.committed.counts.get(piece.array.group) or (0,) * piece.array.shape[0]
-            regions = kept_by_append(piece, counts, uncommitted=uncommitted)
-            self._check_readable(piece.array, regions)
+    def _copy_permissions(self) -> None:
+        if self._permissions_of is not None and self._permissions_of.scheme is None:
+            copy_outer_permissions(self._permissions_of.location, self.destination.target.location)
 
-    def _check_readable(self, array: ArraySpec, regions: Iterable[Region]) -> None:
-        for region in regions:
-            self.read(array, region)
+    def _read_back(self, chunk: Chunk, covered: Covered) -> np.ndarray:
+        """Read a chunk's appended rows. Some sinks can do that only after a commit of any kind."""
+        if not self.destination.info.detects_damage and not self._is_new:
+            with contextlib.suppress(FormatError):
+                return self._reader.read_covered(chunk, covered)
+            self._check_still_ours()
+            self._store_manifest(self.committed)
+        return self._reader.read_covered(chunk, covered)
+
+    @contextlib.contextmanager
+    def _unless_taken_over(self) -> Iterator[None]:
+        """Let damage be reported only of a store that is still there, and is still ours."""
+        try:
+            yield
+        except FormatError:
+            self._check_still_ours()
+            raise
 
     @contextlib.contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -181,7 +282,8 @@ class WriteSession:
         except FormatError:
             if not self._is_new:
                 for array in self.committed.layout.arrays:
-                    self._check_readable(array, committed_regions(self.committed, array))
+                    for region in committed_regions(self.committed, array):
+                        self.read(array, region)
             raise
 
     def _check_still_ours(self) -> None:

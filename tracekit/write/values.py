@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tracekit.errors import InputError, warn
+from tracekit.errors import InputError
 from tracekit.format.arrays import ArraySpec
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.validation import describe, listing, mapping, suggestion
@@ -64,20 +64,6 @@ def check_length(
         )
 
 
-def warn_of_losses(
-    arrays: Sequence[ArraySpec], values: Mapping[str, np.ndarray], warned_of: set[str]
-) -> None:
-    """Warn of a value that its dtype changes, unless its variable is already in `warned_of`."""
-    for array in arrays:
-        variable = array.path.removeprefix(WARMUP_PREFIX)
-        if variable not in warned_of and (loss := _first_loss(values[array.path], array)):
-            warn(
-                f"{array.label!r} is declared as {array.dtype}, so {loss[0]} is stored as "
-                f"{loss[1]}. Declare a wider dtype to keep such values."
-            )
-            warned_of.add(variable)
-
-
 def _as_draws(array: ArraySpec, given: object, chains: int | None) -> np.ndarray:
     """Return `given` as a view that leads with (chain, draw), or refuse it if it does not fit."""
     try:
@@ -93,6 +79,11 @@ def _as_draws(array: ArraySpec, given: object, chains: int | None) -> np.ndarray
         raise InputError(
             f"{array.label!r} is declared as {array.dtype}, which cannot hold these "
             f"{values.dtype} values. Convert them, or declare another dtype."
+        )
+    if loss := _first_loss(view, array):
+        raise InputError(
+            f"{array.label!r} is declared as {array.dtype}, so {loss[0]} would be stored as "
+            f"{loss[1]}. Convert the values yourself, or declare a wider dtype."
         )
     return view
 

@@ -6,14 +6,15 @@ from collections.abc import Generator, Mapping
 from typing import NamedTuple
 
 from tracekit.budget import Budget
-from tracekit.errors import DAMAGE_ADVICE, FormatError
+from tracekit.errors import DAMAGE_ADVICE, FormatError, warn
 from tracekit.format.arrays import ArraySpec, Region, whole
 from tracekit.format.checkpoint import state_array
 from tracekit.format.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.progress import byte_progress
-from tracekit.protocol import SinkInfo
+from tracekit.protocol import SinkInfo, checked_by_tracekit
 from tracekit.read.opening import TraceLike, open
 from tracekit.read.source import Source
+from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.walk import checkpoint_pieces, plan_walk
@@ -40,16 +41,35 @@ def verify(
 ) -> Trace:
     """Read all that is committed, and return the trace. Damage raises a `FormatError`.
 
-    Given a view, it reads the whole of each trace behind the view.
+    Given a view, it reads the whole of each trace behind the view. For a trace without tracekit's
+    checksums, a warning says what could not be checked.
     """
     budget = Budget.parse(memory_budget)
     with target if isinstance(target, Trace) else open(target, sink, storage_options) as trace:
         for store in view_of(trace).source.stores:
-            require_sound(store, budget, progress)
+            with checked_by_tracekit(False):  # Other readers rely on the sink's own checksums.
+                _require_sound(store, budget, progress)
+            if store.manifest.checksums is None:
+                warn(_what_was_not_checked(store))
     return trace
 
 
-def require_sound(source: Source, budget: Budget, progress: bool) -> None:
+def _what_was_not_checked(store: StoredSource) -> str:
+    """Say what reading cannot show of a trace that has none of tracekit's checksums."""
+    why = "is in format 1, which has none of tracekit's checksums"
+    remedy = "It gains them when it is next written to, and so does a copy made with convert."
+    if store.is_foreign:
+        why, remedy = "is another library's", "A copy made with convert has checksums."
+    unchecked = "changed bytes"
+    if store.info.detects_damage:
+        unchecked = "changed labels or settings, or a shard that was swapped for another whole one"
+    return (
+        f"{store.target} {why}. All of it can be read, but it could not be checked for "
+        f"{unchecked}. {remedy}"
+    )
+
+
+def _require_sound(source: Source, budget: Budget, progress: bool) -> None:
     """Read all that is committed, and raise a `FormatError` that lists the first faults."""
     with contextlib.closing(find_faults(source, budget, progress)) as faults:
         lines = [fault.message for fault in itertools.islice(faults, _MAX_FAULTS_SHOWN)]

@@ -11,8 +11,9 @@ from typing import Any, Self, cast
 from numpy.typing import ArrayLike
 
 from tracekit.budget import Budget
-from tracekit.errors import InputError, SinkError, warn
+from tracekit.errors import InputError, ResumeError, SinkError, warn
 from tracekit.format.chunks import WritePattern, WritePlan, plan_lockstep_writes, plan_writes
+from tracekit.format.incoming import describe_wait
 from tracekit.format.manifest import Status
 from tracekit.protocol import SinkInfo
 from tracekit.read.trace import Trace
@@ -24,22 +25,26 @@ from tracekit.validation import seconds, whole_number
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
-from tracekit.write.queue import Phase, WriteQueue, backpressure_timeout
+from tracekit.write.queue import DrawCounts, Phase, WriteQueue, backpressure_timeout
 from tracekit.write.resume import ExistingTrace, largest_shard
 from tracekit.write.session import WriteSession
-from tracekit.write.values import check_length, checked_values, warn_of_losses
+from tracekit.write.values import check_length, checked_values
 from tracekit.write.view import committed_trace
 
 _RELEASE_TIMEOUT = 10.0  # seconds
+_IN_STEP = "in_step"
+"""The key that marks a state whose writer commits no draws without one until it is complete."""
 
 
 class TraceWriter:
     """Writes any sampler's draws to `target` in the background, within `memory_budget`.
 
-    Leaving a `with` block finalizes the trace. Leaving it by an exception keeps every appended
-    draw too.
+    Leaving a `with` block finalizes the trace. Leaving it by an exception keeps the draws too.
+    Once `flush` has been given a state, draws are committed only with a state, or when the run is
+    complete. So a resume never has to take a committed draw back.
 
     Args:
+        overwrite: Replace the trace at `target`, once the new one is complete.
         resume: Continue the trace at `target`, if there is one. It continues from the last state
             that was given to `flush`, or else from the last commit.
         commit_interval: The most seconds that appended draws wait for a commit to begin.
@@ -82,13 +87,13 @@ class TraceWriter:
             else:
                 session = create_trace(destination, schema, plan, remedy)
         self._is_read_only = existing is not None and existing.unwritable is not None
-        self._attach(WriteQueue(session, plan, interval), lockstep=lockstep)
+        queue = WriteQueue(session, plan, None if any(session.committed.checkpoint) else interval)
+        self._attach(queue, lockstep=lockstep)
         weakref.finalize(self, _release, self._queue, self._process).atexit = False
 
     def _attach(self, queue: WriteQueue, *, lockstep: bool) -> None:
         self._queue, self._lockstep, self._process = queue, lockstep, os.getpid()
-        self._appending = threading.Lock()
-        self._warned_of: set[str] = set()
+        self._appending, self._is_finalized = threading.Lock(), False
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
@@ -130,21 +135,29 @@ class TraceWriter:
         values = checked_values(buffers.arrays, groups, len(chains) if has_chain_axis else None)
         with self._appending if timeout is None else _held_within(timeout, self._appending):
             check_length(buffers.arrays, values, chains, buffers.counts)
-            warn_of_losses(buffers.arrays, values, self._warned_of)
             self._queue.put(phase, chains, values, timeout)
 
     def flush(self, state: object = None) -> None:
         """Commit now. When this returns, every appended draw survives a kill.
 
         `state` is the sampler's own state after those draws: numbers, text and arrays, in lists
-        and dicts. A writer that resumes the trace has it as `.state`.
+        and dicts. A writer that resumes the trace has it as `.state`. Once it has been given, each
+        later flush needs it too.
         """
         self._check_process()
         if self._is_read_only:
             return
         with self._appending:
             if state is not None:
-                self._queue.save_state(0, {"counts": self._queue.group_counts(), "state": state})
+                counts = self._queue.group_counts()
+                self._queue.save_state(0, {"counts": counts, "state": state, _IN_STEP: True})
+            elif _has_state(self._queue):
+                if _draws_past_state(self._queue):
+                    warn(
+                        "flush() has committed nothing: a writer that has saved a state commits "
+                        "draws only together with one. Call flush(state=...)."
+                    )
+                return
             self._queue.commit()
 
     def finalize(self) -> Trace:
@@ -153,7 +166,18 @@ class TraceWriter:
         The status is "complete", or "stopped" if some chain has fewer draws than the schema.
         """
         self._check_process()
-        self._queue.close(_final_status(self._queue))
+        queue, status = self._queue, _final_status(self._queue)
+        is_repeated, self._is_finalized = self._is_finalized, True
+        left_out = 0 if is_repeated or status == "complete" else _draws_past_state(queue)
+        queue.close(status, _final_counts(queue))
+        if not is_repeated and queue.session.destination.target.replaces:
+            warn(f"The run ended early. {describe_wait(queue.session.destination.target)}")
+        if left_out:
+            warn(
+                f"The run ended early, so {queue.session.destination.target} ends at its last "
+                f"state, and a resume makes the {left_out:,} draws after that again. To keep them, "
+                "call flush(state=...) after the last append."
+            )
         return committed_trace(self._queue)
 
     def __enter__(self) -> Self:
@@ -167,7 +191,8 @@ class TraceWriter:
             if is_interrupt:
                 cast(SupervisedSink, self._queue.session.sink).request_stop()
             with noted_on(error):
-                self._queue.close("stopped" if is_interrupt else "failed")
+                status: Status = "stopped" if is_interrupt else "failed"
+                self._queue.close(status, _final_counts(self._queue))
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -206,20 +231,31 @@ class TraceWriter:
         is_finished = min(stored["posterior"]) == schema.draws
         if (saved := existing.load(0)) is not None:
             self.state = saved["state"]
-            if not is_finished:  # The sampler will make the draws after its state again.
-                counts = saved["counts"]
+            if not is_finished:
+                counts = _counts_to_resume_from(existing, saved)
         if existing.unwritable and is_finished:
             return existing.keep_open()
-        existing.require_writable()
-        groups = stored.keys() & {"posterior", WARMUP_PREFIX + "posterior"}
-        before, after = (sum(sum(each[group]) for group in groups) for each in (stored, counts))
-        if after < before:
-            warn(
-                f"{existing.destination.target} has {before:,} draws, but its last state was saved "
-                f"at {after:,}, so the {before - after:,} after that are taken back. To keep "
-                "them all next time, call flush(state=...) after the last append."
-            )
         return existing.reopen(schema, plan, counts)
+
+
+def _counts_to_resume_from(
+    existing: ExistingTrace, saved: Mapping[str, Any]
+) -> Mapping[str, tuple[int, ...]]:
+    """Return the counts at a saved state. Only an earlier release's trace may be cut to them."""
+    existing.require_writable()
+    stored, target = existing.manifest.counts, existing.destination.target
+    counts: Mapping[str, tuple[int, ...]] = saved["counts"]
+    groups = stored.keys() & {"posterior", WARMUP_PREFIX + "posterior"}
+    before, after = (sum(sum(each[group]) for group in groups) for each in (stored, counts))
+    gap = f"{target} has {before:,} draws, but its last state was saved at {after:,}"
+    if after < before and saved.get(_IN_STEP):
+        raise ResumeError(
+            f"{gap}, so it cannot be extended. Nothing was changed. A run can be extended if it "
+            "calls flush(state=...) after its last append."
+        )
+    if after < before:
+        warn(f"{gap}, so the {before - after:,} after that are taken back, to be made again.")
+    return counts
 
 
 def writer_into(queue: WriteQueue) -> TraceWriter:
@@ -245,11 +281,34 @@ def _final_status(queue: WriteQueue) -> Status:
     return "complete" if min(buffers.counts) == buffers.arrays[0].shape[1] else "stopped"
 
 
+def _has_state(queue: WriteQueue) -> bool:
+    """Return whether a state has been committed, after which draws are committed only with one."""
+    return any(queue.session.committed.checkpoint)
+
+
+def _draws_past_state(queue: WriteQueue) -> int:
+    """Return how many draws were appended after the last state, if there is a state."""
+    appended = sum(sum(buffers.counts) for buffers in queue.buffers.values())
+    return appended - sum(map(sum, _committed_counts(queue).values())) if _has_state(queue) else 0
+
+
+def _committed_counts(queue: WriteQueue) -> DrawCounts:
+    """Return each chain's committed draws in each phase."""
+    counts = queue.session.committed.counts
+    return {phase: counts.get(phase.value + "posterior", ()) for phase in Phase}
+
+
+def _final_counts(queue: WriteQueue) -> DrawCounts | None:
+    """Return the counts for the last commit, or None for all the draws that were appended."""
+    ends_at_state = _has_state(queue) and _final_status(queue) != "complete"
+    return _committed_counts(queue) if ends_at_state else None
+
+
 def _release(queue: WriteQueue, process: int) -> None:
     """Finalize the trace of a writer that was dropped, which frees its lock."""
     if os.getpid() != process or queue.is_closed:
         return
-    queue.request_close(_final_status(queue))
+    queue.request_close(_final_status(queue), _final_counts(queue))
     # The garbage collector may call this from anywhere, even from a thread that the sink needs.
     if not threading.current_thread().name.startswith("tracekit-"):
         queue.wait_until_closed(_RELEASE_TIMEOUT)

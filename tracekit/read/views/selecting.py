@@ -1,11 +1,13 @@
 """Views of part of a trace: some of its chains, draws or variables, or its warmup split off."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracekit.format.labels import with_labels_of
 from tracekit.read.source import Source
 from tracekit.read.views.arrays import CHAIN_AXIS, DRAW_AXIS, Group, groups_of, join
 from tracekit.read.views.source import ViewSource, all_additions
@@ -55,6 +57,23 @@ def select_variables(parent: Source, names: Sequence[str], *, keep_added: bool) 
     remake = partial(select_variables, names=names, keep_added=keep_added)
     additions = all_additions if keep_added else _added_outside_posterior
     return ViewSource(groups, [parent], remake, additions=additions)
+
+
+def without_unused_labels(parent: Source) -> Source:
+    """Return a view with only the labels of dimensions that its variables have."""
+    groups, labelled = groups_of(parent), set[str]()
+    for name, group in groups.items():
+        labelled.update(*map(group.dims, group.variables))
+        used = {dim for array in group.variables.values() for dim in array.spec.dims}
+        arrays = {label: a for label, a in group.arrays.items() if used.issuperset(a.spec.dims)}
+        groups[name] = Group(arrays, group.counts)
+    view = ViewSource(groups, [parent], without_unused_labels)
+    layout = replace(
+        view.manifest.layout, attrs=with_labels_of(view.manifest.layout.attrs, labelled)
+    )
+    attrs = with_labels_of(view.manifest.attrs, labelled)
+    view.manifest = replace(view.manifest, layout=layout, attrs=attrs)
+    return view
 
 
 def split_warmup(parent: Source, count: int) -> Source:
