@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tracekit.analysis import findings
-from tracekit.analysis.output import output_file
+from tracekit.analysis.output import output_file, require_page_or_nothing
 from tracekit.analysis.summary import summarise
+from tracekit.format.labels import with_labels_of
 from tracekit.read.draws import Draws
 from tracekit.read.opening import TraceLike, as_trace
 from tracekit.read.trace import Trace, view_of
@@ -45,6 +46,7 @@ def report(
 
     trace = as_trace(trace)
     with output_file(output, trace) as (path, file):
+        require_page_or_nothing(output)
         table, odd_chains = summarise(
             trace, var_names, memory_budget, progress=progress, client=client
         )
@@ -95,7 +97,7 @@ def _page_contents(
         "sampler": figures.energy_and_divergences(energy, diverging) if has_stats else None,
         "chain_columns": ["chain", *by_chain],
         "chain_rows": list(zip(range(_MAX_LISTED_CHAINS), *by_chain.values(), strict=False)),
-        "sections": [("Settings", settings), ("Attributes", trace.attrs)],
+        "sections": [("Settings", settings), ("Attributes", with_labels_of(trace.attrs, ()))],
     }
 
 

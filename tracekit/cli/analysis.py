@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
 
@@ -137,7 +137,9 @@ def export(
 
 
 @contextlib.contextmanager
-def summary_file(output: str | None, trace: Trace) -> "Iterator[Callable[[pd.DataFrame], None]]":
+def summary_file(
+    output: str | None, trace: Trace, inputs: Iterable[str] = ()
+) -> "Iterator[Callable[[pd.DataFrame], None]]":
     """Check the file that `-o` names, and yield the function that writes a table to it."""
     if output is None:
         yield lambda _: None
@@ -145,7 +147,7 @@ def summary_file(output: str | None, trace: Trace) -> "Iterator[Callable[[pd.Dat
     suffix = Path(output).suffix.lower()
     if suffix not in (".csv", ".json") and not is_stream(output):
         raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
-    with output_file(output, trace) as (_, file):
+    with output_file(output, trace, inputs=inputs) as (_, file):
         yield functools.partial(_write_json if suffix == ".json" else _write_csv, file=file)
 
 

@@ -148,7 +148,9 @@ def predict(
     """Store a prediction at every draw, for old or new data, and show their intervals."""
     with (
         tracekit.open(target, sink, storage_options) as trace,
-        summary_file(output, trace) as write_summary,
+        summary_file(
+            output, trace, [model, model.rpartition(":")[0], *(data or ())]
+        ) as write_summary,
         options.dask_client(scheduler) as client,
     ):
         settings: dict[str, Any] = {

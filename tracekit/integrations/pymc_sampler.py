@@ -16,19 +16,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tracekit.analysis.derived import log_prior
-from tracekit.errors import InputError, NoTraceError, TracekitError, warn
-from tracekit.read.opening import open
+from tracekit.errors import FormatError, InputError, NoTraceError, TargetError, TracekitError, warn
+from tracekit.read.opening import open_newest
 from tracekit.read.trace import Trace
 from tracekit.registry import choose_sink
 from tracekit.run.api import sample
 from tracekit.target import Location, Target, resolve_target
-from tracekit.validation import require_package, suggestion
+from tracekit.validation import mapping, require_package, suggestion
 
 _SAMPLE_OPTIONS = [
     name
     for name, parameter in inspect.signature(sample).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY
 ]
+_MARK = "tracekit_run"
+"""The attribute that says which run of which block a trace is, such as "2 of run.zarr"."""
 _replacing = threading.RLock()  # Blocks may nest, but those of two threads could end in any order.
 
 
@@ -42,6 +44,7 @@ def pymc_sampler(target: Location, **options: Any) -> Iterator[list[Trace]]:
 
     Args:
         target: Where to store the first run. After "run.zarr" come "run-2.zarr" and so on.
+            With `overwrite=True`, such a name is passed over if it holds anything else.
         options: Those of `sample`, such as `resume=True`. They take precedence over the arguments
             of `pm.sample`, because libraries pass defaults of their own.
     """
@@ -80,8 +83,11 @@ class _Runs:
 
         self.was_called = True
         call = translate(arguments, self._options)
-        location = _numbered(self._target, next(self._numbers))
-        options = call.options
+        location, options = self._target.given_path or self._target.location, call.options
+        if (number := next(self._numbers)) > 1:
+            mark = f"{number} of {posixpath.basename(str(self._target).rstrip('/'))}"
+            location = self._later_location(number, mark)
+            options = {**options, "attrs": {**mapping("attrs", options.get("attrs")), _MARK: mark}}
         if "seed" not in options:
             options = {**options, "seed": _stored_or_new_seed(location, options)}
         started = time.monotonic()
@@ -95,6 +101,29 @@ class _Runs:
             }
             log_prior(trace, call.model, var_names=call.log_prior, **shared)
         return as_pymc_result(trace, call, time.monotonic() - started)
+
+    def _later_location(self, number: int, mark: str) -> str:
+        """Return where a later run goes. The user did not name it, so it overwrites only its own.
+
+        That is the numbered location that has this run's mark, or else the first one that is free.
+        """
+        first = _numbered(self._target, number)
+        if not self._options.get("overwrite") and not self._options.get("resume"):
+            return first
+        for location in (_numbered(self._target, each) for each in itertools.count(number)):
+            try:
+                with _open_newest(location, self._options) as stored:
+                    found = stored.attrs.get(_MARK)
+            except NoTraceError:
+                break
+            except (TargetError, FormatError):
+                found = None
+            if found == mark:
+                return location
+            if location == first and found is not None:
+                first = ""
+        # A run that an earlier version began has no mark, and a resume checks that it is the same.
+        return first if first and self._options.get("resume") else location
 
 
 @contextlib.contextmanager
@@ -129,13 +158,16 @@ def _replacing_sample(runs: _Runs) -> Iterator[None]:
 
 
 def _numbered(target: Target, number: int) -> str:
-    """Return the location of a block's run: "run.zarr" for the first, and then "run-2.zarr"."""
+    """Return a location such as "run-2.zarr"."""
     location = target.given_path or target.location
-    if number == 1:
-        return location
     path, mark, query = location.partition("?") if target.scheme else (location, "", "")
     stem, ending = posixpath.splitext(path.rstrip("/"))
     return f"{stem}-{number}{ending}{mark}{query}"
+
+
+def _open_newest(location: str, options: Mapping[str, Any]) -> Trace:
+    """Open the run that a resume at this location would continue."""
+    return open_newest(location, options.get("sink"), options.get("storage_options"))
 
 
 def _stored_or_new_seed(location: str, options: Mapping[str, Any]) -> int:
@@ -144,7 +176,7 @@ def _stored_or_new_seed(location: str, options: Mapping[str, Any]) -> int:
     if not options.get("resume"):
         return new_seed
     try:
-        with open(location, options.get("sink"), options.get("storage_options")) as stored:
+        with _open_newest(location, options) as stored:
             return int(stored.settings.get("seed", new_seed))
     except NoTraceError:
         return new_seed
