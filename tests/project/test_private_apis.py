@@ -169,6 +169,18 @@ def test_jax_private_names_the_functions_that_traced_an_operation():
     assert double.__code__ in calling_functions(equation)
 
 
+def test_jax_private_tells_the_turns_of_a_loop_from_other_places_in_the_code():
+    from tracekit.models.jax_private import call_stack
+
+    def triple(x):
+        for _ in range(2):
+            x = jnp.sin(x)
+        return jnp.sin(x)
+
+    first, second, third = map(call_stack, jax.make_jaxpr(triple)(1.0).eqns)
+    assert first == second != third
+
+
 def test_jax_private_makes_jax_forget_an_array_that_it_has_rounded():
     from tracekit.models.jax_private import forget_converted_arrays
 

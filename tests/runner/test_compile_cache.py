@@ -7,10 +7,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax._src import compilation_cache
+from jax.scipy import special, stats
 from scipy.stats import norm
 
 import tracekit
 from tracekit.models.cache import compile_cache
+from tracekit.models.hoisting import hoist
 from tracekit.models.jax_private import cache_writes
 
 
@@ -115,7 +117,7 @@ def test_data_stay_out_of_it_and_a_refit_compiles_nothing(folder, tmp_path, make
         assert mu.mean() == pytest.approx(y.sum() / 104, abs=0.3)
         np.testing.assert_allclose(trace.log_likelihood["y"], norm.logpdf(y, mu[..., None], 10))
         entries.append(set(folder.rglob("*-cache")))
-    assert entries[0]
+    assert any("advance" in entry.name for entry in entries[0])
     assert entries[1] == entries[0]
     assert not [value for value in SECRET if value.tobytes() in cached_bytes(folder)]
 
@@ -143,3 +145,26 @@ def test_the_entries_of_earlier_releases_are_removed(folder):
     compile_something()
     assert not (folder / "0123456789ab").exists()
     assert (folder / "mine/jit_advance-1-cache").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
+def test_data_that_a_python_loop_goes_through_stay_out_of_it(folder, target):
+    def model():
+        slope = numpyro.sample("slope", dist.Normal())
+        numpyro.sample("y", dist.Normal(jnp.stack([slope * x for x in SECRET])), obs=np.ones(4))
+
+    tracekit.sample(model, target, **OPTIONS)
+    assert not [value for value in SECRET if value.tobytes() in cached_bytes(folder)]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_cached"),
+    [
+        (lambda x: special.betaln(x, x) + special.log_ndtr(x) + special.ndtri(x), True),
+        (lambda x: sum(stats.norm.logpdf(y, x) for y in SECRET), False),
+        (lambda x: sum(special.xlogy(y, x) for y in SECRET), False),
+    ],
+)
+def test_a_loop_over_data_is_told_from_a_series_in_jax(function, is_cached):
+    assert hoist(jax.jit(jax.value_and_grad(function)).trace(0.5)).is_free_of_data == is_cached

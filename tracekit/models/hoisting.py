@@ -5,6 +5,7 @@ cache on disk, and other data of the same shapes need no new compilation.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,11 +20,15 @@ from tracekit.models.jax_private import (
     Jaxpr,
     JaxprEqn,
     Literal,
+    call_stack,
+    is_series_term,
     plain_program,
     repeat_equation,
 )
 
 Program = Jaxpr | ClosedJaxpr
+
+_MIN_VALUES_OF_A_LOOP = 3
 
 
 class Hoisted(NamedTuple):
@@ -32,15 +37,16 @@ class Hoisted(NamedTuple):
     traced: jax.stages.Traced
     arrays: list[jax.Array]
     is_free_of_data: bool
-    """False if an array lies inside an operation that cannot be given another input."""
+    """False if an array cannot be made an input, or the model has gone through one in a loop."""
 
 
 def hoist(traced: jax.stages.Traced) -> Hoisted:
     """Return a program that computes the same, with its constant arrays as inputs."""
     program = plain_program(traced)
     found = {id(array): array for array in _arrays_in(program) if _may_be_data(array)}
+    is_unrolled = _has_unrolled_data(program)
     if not found:
-        return Hoisted(traced, [], is_free_of_data=True)
+        return Hoisted(traced, [], is_free_of_data=not is_unrolled)
 
     def run(arrays: Sequence[jax.Array], *leaves: jax.Array) -> PyTree:
         results = _evaluate(program, dict(zip(found, arrays, strict=True)), leaves)
@@ -56,7 +62,35 @@ def hoist(traced: jax.stages.Traced) -> Hoisted:
         for aval in jax.tree.leaves(traced.in_avals)
     ]
     hoisted = jax.jit(run, donate_argnums=donated).trace(arrays, *shapes)
-    return Hoisted(hoisted, arrays, not any(map(_may_be_data, _arrays_in(plain_program(hoisted)))))
+    is_left = any(map(_may_be_data, _arrays_in(plain_program(hoisted))))
+    return Hoisted(hoisted, arrays, is_free_of_data=not is_left and not is_unrolled)
+
+
+def _has_unrolled_data(program: Program) -> bool:
+    """Return whether one place in the code was reached with several different fractions.
+
+    That is how a Python loop over an array looks, and it makes each value a part of the code.
+    """
+    numbers: defaultdict[object, set[float]] = defaultdict(set)
+    for equation in _equations_in(program):
+        for place, var in enumerate(equation.invars):
+            if isinstance(var, Literal) and _is_fraction(var.val) and not is_series_term(equation):
+                numbers[place, equation.primitive, call_stack(equation)].add(float(var.val))
+    return any(len(found) >= _MIN_VALUES_OF_A_LOOP for found in numbers.values())
+
+
+def _is_fraction(value: PyTree) -> bool:
+    """Return whether a constant is a single finite number that is not whole."""
+    number = np.asarray(value)
+    return not number.ndim and number.dtype.kind == "f" and 0 < float(number) % 1 < 1
+
+
+def _equations_in(program: Program) -> Iterator[JaxprEqn]:
+    """Yield the operations of a program, and of all that it calls."""
+    for equation in program.eqns:
+        yield equation
+        for inner in _programs_of(equation):
+            yield from _equations_in(inner)
 
 
 def _may_be_data(array: PyTree) -> bool:

@@ -136,6 +136,22 @@ def calling_functions(equation: JaxprEqn) -> list[CodeType]:
     return list(traceback.raw_frames()[0]) if traceback else []
 
 
+def is_series_term(equation: JaxprEqn) -> bool:
+    """Return whether an operation is arithmetic inside one of JAX's special functions."""
+    return equation.primitive.name in ("add", "mul", "polynomial", "select_n") and any(
+        Path(code.co_filename).match(file)
+        for code in calling_functions(equation)
+        for file in ("jax/_src/scipy/*.py", "jax/_src/lax/erf.py")
+    )
+
+
+def call_stack(equation: JaxprEqn) -> tuple[tuple[int, int], ...]:
+    """Return a key for the very instructions that were running when an operation was traced."""
+    traceback = equation.source_info.traceback
+    functions, offsets = traceback.raw_frames() if traceback else ((), ())
+    return tuple(zip(map(id, functions), offsets, strict=True))
+
+
 class SplitProgram(NamedTuple):
     """A traced function of a random key and other inputs, cut where the key begins to matter."""
 
