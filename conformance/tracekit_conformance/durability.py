@@ -111,11 +111,14 @@ def damage(harness: Harness) -> None:
     variables = [tracekit.Variable("x", (WIDTH,), values.dtype)]
     schema = tracekit.Schema(chains=1, draws=len(values), variables=variables)
 
-    def require_error_or_exact(after: str) -> None:
-        with harness.open() as trace, contextlib.suppress(tracekit.FormatError):
-            require(trace.draws >= STEP, f"after damage and {after}, it opened as {trace!r}")
+    def require_error_or_exact(after: str, opened: tracekit.Trace) -> None:
+        with opened as trace, contextlib.suppress(tracekit.FormatError):
+            require(trace.draws >= STEP, f"after {after}, it opened as {trace!r}")
             found = trace.posterior["x"].values[0]
-            require_same(found, values[: trace.draws], f"after damage and {after}, 'x'")
+            require_same(found, values[: trace.draws], f"after {after}, 'x'")
+
+    def open_checked() -> tracekit.Trace:
+        return tracekit.open(harness.location, harness.info, harness.storage_options)
 
     for delete in (False, True) if harness.info.file_per_shard else (False,):
         harness.use_new_location()
@@ -123,11 +126,13 @@ def damage(harness: Harness) -> None:
             writer.append(posterior={"x": values[:STEP]}, chain=0)
             writer.flush()
             _damage(harness, values[1].tobytes()[:_PATTERN_BYTES], delete=delete)
+            require_error_or_exact("damage", harness.open())
             writer.append(posterior={"x": values[STEP : 2 * STEP]}, chain=0)
-        require_error_or_exact("an append")
+        # A sink cannot tell a lost shard from a new one, so after a write tracekit's check counts.
+        require_error_or_exact("damage and an append", open_checked())
         with contextlib.suppress(tracekit.FormatError), harness.writer(schema, resume=True) as new:
             new.append(posterior={"x": values[new.chain_draws[0] :]}, chain=0)
-        require_error_or_exact("a resume")
+        require_error_or_exact("damage and a resume", open_checked())
 
 
 @rule("durability.takeover", "Check for a new writer before each write.", needs="detects_takeover")
@@ -147,7 +152,7 @@ def takeover(harness: Harness) -> None:
             # This goes to a new shard. tracekit would check one that it had to rewrite.
             first.append(**samples.draws(1, 200, 200 + STEP))
         raise RuleFailed("a writer reported success after another had taken its target over")
-    samples.require_trace(harness, "complete", 2 * STEP)
+    samples.require_trace(harness, "complete", 2 * STEP, 2 * STEP)
 
 
 def _await_commit(harness: Harness, writer: Child) -> None:

@@ -130,6 +130,7 @@ class StagedSink(AdditionsReader):
             self._download()
             self._replaced_version, self._is_writing = self._version(), True
             self._writer().clear()
+            self._writer().manifest()  # what it last read was the old trace's
             retry(self._upload)
             self._replaced_version = self._version()
             return
@@ -145,10 +146,10 @@ class StagedSink(AdditionsReader):
     def close(self) -> None:
         """Close the staged file, and remove it if it is only a copy of the remote one."""
         if self._local is not None:
-            if self._is_unchanged_download:
-                self._local.discard()
-                self._is_unchanged_download = False
-            self._local.close()
+            with contextlib.closing(self._local):
+                if self._is_unchanged_download:
+                    self._is_unchanged_download = False
+                    self._local.discard()
 
     def store_additions(
         self,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _UNREAD = object()
+_COPY_BYTES = 2**20
 
 # A generous first size for a manifest's slot. One that outgrows it costs a copy of the file.
 _SLOT_BASE_BYTES = 2**16  # for the run's settings and progress
@@ -151,12 +152,20 @@ class HDF5Sink(additions.AdditionsReader):
                 self._owner.release()
 
     def replace_with(self, staged: Target) -> None:
-        """Copy the user's own data into the file `staged`, and rename that over this one."""
-        owner = self._take_over()
-        with self._users_data() as kept:
-            if kept:
-                self._copy_into(Path(staged.location), kept)
-        owner.publish(Path(staged.location))
+        """Rename the file `staged` over this one, or a copy of it with the user's own data."""
+        owner, new = self._take_over(), Path(staged.location)
+        try:
+            with self._users_data() as kept:
+                if kept:  # A crash could corrupt the file that gets them, so that is a draft.
+                    owner.start_draft()
+                    with new.open("rb") as source, owner.draft.open("wb") as draft:
+                        while draft.write(source.read(_COPY_BYTES)):
+                            tracekit.note_progress()
+                    self._copy_into(owner.draft, kept)
+            owner.publish(owner.draft if kept else new)
+        finally:
+            owner.draft.unlink(missing_ok=True)
+        new.unlink(missing_ok=True)
         self._close_file()
 
     def store_additions(

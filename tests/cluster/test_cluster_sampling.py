@@ -152,6 +152,21 @@ def test_a_paused_worker_is_passed_over_and_a_slow_sink_still_lets_segments_adva
     assert_same_run(trace, alone)
 
 
+@pytest.mark.parametrize("place", ["zarr", "zarr on S3"], indirect=True)
+@pytest.mark.slow
+def test_a_refit_replaces_the_old_trace_only_once_it_is_ready(client, alone, place):
+    def fail(chains, done):
+        if done == 5:
+            raise RuntimeError("the model failed")
+
+    where = place.pop("target")
+    write(where, 7, **place)
+    with pytest.raises(Exception, match="the model failed"):
+        run(where, Fake(before_iteration=fail), client=client, overwrite=True, **place)
+    assert tracekit.open(where, **place).draws == 7
+    assert_same_run(tracekit.verify(run(where, client=client, overwrite=True, **place)), alone)
+
+
 def test_what_cannot_work_is_refused_before_sampling(client, target, tmp_path):
     with pytest.raises(tracekit.SinkError, match="'hdf5' takes one writer at a time"):
         run(tmp_path / "run.nc", client=client)
@@ -170,6 +185,12 @@ def test_what_cannot_work_is_refused_before_sampling(client, target, tmp_path):
     assert isinstance(refusal.value.__cause__, ZeroDivisionError)
     with pytest.raises(tracekit.ClusterError, match="cannot be sent"):
         tracekit.sample(model, target, (Y, threading.Lock()), client=client, **OPTIONS)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_store_without_conditional_writes_is_refused_before_sampling(client, tmp_path):
+    with pytest.raises(tracekit.TargetError, match="cannot be made conditional"):
+        run(f"local://{tmp_path}", client=client)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,8 +1,13 @@
 """With `overwrite=True`, the old trace stays until the new run is ready to take its place."""
 
 import os
+import signal
 import stat
+import threading
+import time
+from pathlib import Path
 
+import h5py
 import pytest
 import xarray as xr
 
@@ -21,6 +26,7 @@ from support import (
     python_on_small_disk,
     schema,
     snapshot,
+    spy_sink,
     write,
 )
 from tracekit import TracekitWarning, TraceWriter
@@ -130,7 +136,8 @@ def test_the_replacement_of_a_trace_that_was_deleted_by_hand_is_not_taken_for_a_
     store.unlink()
     with pytest.raises(tracekit.TargetError, match="unfinished run that was to replace it"):
         tracekit.open(store)
-    write(store, 6)
+    with pytest.warns(TracekitWarning, match="only='new'"):
+        write(store, 6)
     with TraceWriter(store, schema(2, 6), resume=True) as writer:
         assert (writer.state, writer.chain_draws) == (None, (6, 6))
 
@@ -152,6 +159,19 @@ def test_a_group_that_would_clash_at_the_end_is_refused_first(store, sink):
     plan = tracekit.Schema(chains=1, draws=1, variables=variables)
     with pytest.raises(tracekit.TargetError, match="holds 'mine'"):
         TraceWriter(store, plan, sink, overwrite=True)
+
+
+def test_hdf5_references_that_an_overwrite_would_break_keep_both_traces(tmp_path):
+    write(store := tmp_path / "run.nc", 4)
+    with h5py.File(store, "a") as file:
+        file.create_group("mine").attrs["points_to"] = file["posterior"].ref
+    with pytest.raises(tracekit.TracekitError, match="HDF5 references"):
+        write(store, 9, overwrite=True)
+    with pytest.warns(TracekitWarning, match=BEGUN):
+        assert tracekit.open(store).draws == 4
+    with h5py.File(store, "a") as file:
+        del file["mine"]
+    assert TraceWriter(store, schema(2, 9), resume=True).finalize().draws == 9
 
 
 def test_only_those_who_may_read_the_old_trace_can_read_the_new(store, sink):
@@ -176,6 +196,7 @@ def test_only_those_who_may_read_the_old_trace_can_read_the_new(store, sink):
     ("url", "beside"),
     [
         ("s3://bucket/a/run.zarr/", "s3://bucket/a/run.zarr.tracekit-incoming.zarr"),
+        ("memory://run.nc", "memory://run.nc.tracekit-incoming.nc"),
         ("s3://bucket", "s3://bucket/tracekit-incoming"),
         ("cache::az://box/run?sig=a.b", "cache::az://box/run.tracekit-incoming?sig=a.b"),
     ],
@@ -284,3 +305,77 @@ def test_once_a_state_is_saved_draws_are_committed_only_with_one(store, sink, en
     with pytest.raises(tracekit.ResumeError, match="cannot be extended"):
         TraceWriter(store, schema(1, 30), sink, resume=True)
     assert tracekit.open(store, sink).draws == 20
+
+
+def test_ctrl_c_in_a_flush_never_parts_the_state_from_its_draws(target):
+    def interrupt(block):
+        if block[0].array.role == "state" and armed:
+            armed.clear()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+
+    def flush_twice():
+        with TraceWriter(target, schema(1), spy_sink(append=interrupt)) as writer:
+            for count in (5, 10):
+                writer.append(**draws(0, count - 5, count))
+                writer.flush(state=count)
+                armed.append(True)
+
+    armed, previous = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        flush_twice()
+    signal.signal(signal.SIGINT, previous)
+    with TraceWriter(target, schema(1), resume=True) as writer:
+        assert (writer.state, writer.chain_draws) == (10, (10,))
+
+
+@pytest.fixture
+def failed_move(store, sink, monkeypatch):
+    """An old trace with a group of the user's, and a complete run that could not take its place."""
+
+    def full(*_):
+        raise OSError("No space left on device")
+
+    write(store, 4, sink=sink)
+    add_with_xarray(store, "mine", xr.Dataset({"a": ("n", [1.0, 2.0])}))
+    with monkeypatch.context() as patch:
+        patch.setattr("tracekit.sinkkit.disk.swap_folders", full)
+        patch.setattr("tracekit_hdf5.sink.HDF5Sink._copy_into", full)
+        with pytest.raises(tracekit.SinkError, match="The new trace is kept at"):
+            write(store, 9, sink=sink, overwrite=True)
+
+
+def test_a_move_that_is_tried_again_takes_the_users_group_as_it_is_by_then(
+    store, sink, failed_move
+):
+    add_with_xarray(store, "mine", mine := xr.Dataset({"a": ("n", [7.0, 8.0])}))
+    trace = TraceWriter(store, schema(2, 9), sink, resume=True).finalize()
+    xr.testing.assert_identical(trace["mine"], mine)
+    assert (trace.draws, os.listdir(store.parent)) == (9, [store.name])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_run_that_could_not_be_moved_can_be_given_up(store, sink, failed_move, is_damaged):
+    new = Path(incoming_target(resolve_target(store)).location)
+    if is_damaged:
+        os.truncate(new / "zarr.json" if new.is_dir() else new, 2000)
+        with pytest.raises(tracekit.FormatError, match="only='new'"):
+            TraceWriter(store, schema(2, 9), sink, resume=True)
+    tracekit.remove(store, sink, only="new")
+    assert (tracekit.open(store, sink).draws, os.listdir(store.parent)) == (4, [store.name])
+
+
+@pytest.mark.parametrize("ending", [".zarr", ".nc"])
+def test_a_copy_that_would_lose_the_users_variable_at_a_url_is_refused(
+    tmp_path, ending, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name, count in (("old", 4), ("new", 9)):
+        write(path := tmp_path / f"{name}{ending}", count)
+        add_with_xarray(path, "mine", xr.Dataset({name: 1}))
+    url = f"local://{tmp_path}/old{ending}"
+    with pytest.raises(tracekit.TargetError, match="holds 'mine/old'"):
+        tracekit.convert(path, url, overwrite=True, progress=False)
+    assert tracekit.open(url).draws == 4
+    tracekit.remove(url)
+    assert sorted(os.listdir(tmp_path)) == [f"new{ending}", f"old{ending}"]

@@ -1,5 +1,6 @@
 """The memory promise, as the peak RSS of whole processes. Sizes are in MiB."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -170,3 +171,38 @@ def test_over_30_runs_in_one_process_memory_and_compiling_level_off(target):
     assert max(peaks[20:]) <= 1.05 * max(peaks[1:10])
     assert compiled[0][0] > 0
     assert compiled[-1][1] == compiled[0][1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chains", "count", "width", "lockstep", "sink"),
+    [(4096, 1000, 10, True, "zarr"), (4096, 200, 10, False, "hdf5"), (2, 10**6, 30, False, "zarr")],
+)
+def test_the_checksums_of_many_chains_or_draws_fit_the_budget(
+    tmp_path, chains, count, width, lockstep, sink
+):
+    """It writes, commits now and then, and verifies. The floor has a single block of draws."""
+    code = """
+        import json, sys, numpy as np, tracekit
+
+        def peak():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+
+        target, (chains, count, width, lockstep, sink) = sys.argv[1], json.loads(sys.argv[2])
+        block, peaks = np.ones((chains, max(2000 // chains, 2), width)), []
+        for draws in (block.shape[1], count):
+            variables = [tracekit.Variable("x", width)]
+            plan = tracekit.Schema(chains=chains, draws=draws, variables=variables)
+            options = {"lockstep": lockstep, "memory_budget": "16MiB"}
+            with tracekit.TraceWriter(f"{target}/{draws}", plan, sink, **options) as writer:
+                for done in range(0, draws, block.shape[1]):
+                    writer.append(posterior={"x": block})
+                    if done % (count // 20) == 0:
+                        writer.flush()
+            tracekit.verify(writer.finalize(), memory_budget="16MiB", progress=False)
+            peaks.append(peak())
+        print(json.dumps(peaks))
+        """
+    floor, peak = python(code, tmp_path, json.dumps([chains, count, width, lockstep, sink]))
+    shutil.rmtree(tmp_path)
+    assert peak <= floor + 16

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tracekit
-from support import assert_same_bits, spy_sink
+from support import assert_same_bits, snapshot, spy_sink, write
 from tracekit.integrations.pymc_sampler import _numbered
 from tracekit.target import resolve_target
 
@@ -172,6 +172,19 @@ def test_the_result_is_lazy_and_of_pymcs_type_and_a_second_run_resumes_its_own(m
         longer = tracekit.open(target.with_name(name))
         assert longer.draws == 30
         assert_same_bits(before, longer.posterior.isel(draw=slice(20)))
+
+
+@pytest.mark.slow
+def test_overwriting_passes_over_a_numbered_trace_that_is_not_the_blocks_own(model, target):
+    write(unrelated := target.with_name("run-2.zarr"))
+    before = snapshot(unrelated)
+    for draws in (10, 20):
+        with tracekit.pymc_sampler(target, overwrite=True):
+            for _ in range(2):
+                pm.sample(model=model, **SHORT | {"draws": draws})
+    assert snapshot(unrelated) == before
+    assert sorted(path.stem for path in target.parent.iterdir()) == ["run", "run-2", "run-3"]
+    assert tracekit.open(target.with_name("run-3.zarr")).draws == 20
 
 
 @pytest.mark.slow

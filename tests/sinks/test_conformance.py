@@ -61,7 +61,7 @@ def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
         ("SwallowsErrors", "durability.failed-writes", "other values|missing"),
         ("TakesNoLock", "durability.one-writer", "second writer"),
         ("ClearsWhatItRefuses", "durability.one-writer", "second writer was refused too late"),
-        ("FillsInWhatIsMissing", "durability.damage", "after damage and an append.*other values"),
+        ("FillsInWhatIsMissing", "durability.damage", "after damage.*other values"),
         ("AppendsToWhateverIsAtThePath", "durability.takeover", "other values"),
         ("DropsWhatGuestsAppend", "concurrency.guests", "missing"),
         ("ForgetsToRevoke", "concurrency.tickets", "could still append"),

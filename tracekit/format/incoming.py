@@ -62,12 +62,13 @@ def _is_arriving(incoming: Manifest, present: Manifest) -> bool:
 
 
 def _beside_url(url: str) -> str:
-    """Change the name in a URL. A bucket's name stays, as another could be anyone's."""
+    """Change the name in a URL. A bucket or a host keeps its own, as another could be anyone's."""
     links = url.split("::")
     at = next(i for i, link in enumerate(links) if "://" in link)
     address, mark, query = links[at].partition("?")
     scheme, _, path = address.partition("://")
     path = path.rstrip("/")
-    name = f"{path}.{_MARK}{posixpath.splitext(path)[1]}" if "/" in path else f"{path}/{_MARK}"
+    is_bucket = "/" not in path and scheme not in ("memory", "local", "file")
+    name = f"{path}/{_MARK}" if is_bucket else f"{path}.{_MARK}{posixpath.splitext(path)[1]}"
     links[at] = f"{scheme}://{name}{mark}{query}"
     return "::".join(links)

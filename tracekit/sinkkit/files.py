@@ -111,16 +111,7 @@ class Files(ABC):
 
     def admit(self, ticket: str) -> None:
         """Store a guest's ticket, as `ConcurrentSink.admit` must."""
-        if self._writer_folder is None and not self._has_guests:
-            self._can_fence = self._probe_fencing(f"{_TICKETS}/{ticket}/probe")
         self._has_guests = True
-        if not self._can_fence:
-            self.revoke(ticket)
-            raise TargetError(
-                f"Writes to {self._target} cannot be made conditional, so a worker that only "
-                "seemed dead could overwrite committed draws. On a cluster, use a shared file "
-                "system, S3 with conditional writes, or GCS with sink='tensorstore'."
-            )
         self.put(f"{_TICKETS}/{ticket}/ticket", b"admitted")
 
     def revoke(self, ticket: str) -> None:
@@ -131,7 +122,11 @@ class Files(ABC):
         """Write as the guest with this ticket from now on, as `ConcurrentSink.join` must."""
         self._ticket = f"{_TICKETS}/{ticket}/ticket"
         self.check_ticket()
-        self._can_fence = self._probe_fencing(f"{_TICKETS}/{ticket}/probe")
+        if not self._probe_fencing(f"{_TICKETS}/{ticket}/probe"):
+            raise PermissionError(
+                "its writes cannot be made conditional, as they can on S3 or with "
+                "sink='tensorstore', so a worker that only seemed dead could overwrite draws"
+            )
         self.put(f"{_TICKETS}/{ticket}/joined", b"joined")
 
     def _take_writer_ticket(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -223,17 +224,26 @@ class ZarrLayoutSink(ABC):
         """Link what is not part of the run into the folder `staged`, and swap the two folders."""
         self._take_over()
         old, new = Path(self.target.location), Path(staged.location)
-        if kept := set(self.files.names()) - {ZARR_JSON, *self._groups_of_run()}:
+        kept = set(self.files.names()) - {ZARR_JSON, *self._groups_of_run()}
+        record = Path(f"{new}.linked")  # An earlier attempt's links may be partial, or stale.
+        if kept or record.exists():
             with contextlib.closing(type(self)(staged, True)) as copy:
+                for name in json.loads(record.read_bytes() or b"[]") if record.exists() else ():
+                    copy.files.remove(name)
                 manifest = copy.manifest()
                 assert manifest is not None
                 self._require_free(kept & set(manifest.layout.groups), manifest.layout)
                 for name in kept & set(copy.files.names()) - set(manifest.layout.groups):
                     self._require_nothing_lost(name, copy.files)
-                disk.link_into(new, (old / name for name in kept - set(copy.files.names())))
+                names = sorted(kept - set(copy.files.names()))
+                record.write_text(json.dumps(names))
+                for path in (record, record.parent):
+                    disk.fsync_path(path)
+                disk.link_into(new, (old / name for name in names))
                 copy.commit(manifest)
         self.files.check_ticket()
         disk.swap_folders(new, old)
+        record.unlink(missing_ok=True)
 
     # EditableSink.
 

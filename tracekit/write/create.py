@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tracekit.errors import warn
 from tracekit.format.checkpoint import with_slots
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import lay_out
@@ -64,6 +65,12 @@ def creating(
                 replacement, sink, manifest, block_bytes, is_new=True
             )
         else:
+            if unfinished:
+                warn(
+                    f"The unfinished run that was to replace an earlier {destination.target} stays "
+                    f"at {replacement.incoming.target}. To remove it, call tracekit.remove with "
+                    "only='new' (tracekit remove --only new)."
+                )
             sink, old = replacement.sink, None
             session = WriteSession(destination, sink, manifest, block_bytes, is_new=True)
         undo.callback(session.close)

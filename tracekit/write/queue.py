@@ -18,7 +18,7 @@ from tracekit.budget import format_size
 from tracekit.format.arrays import Piece
 from tracekit.format.chunks import WritePlan
 from tracekit.format.manifest import Status
-from tracekit.format.state import encode_state
+from tracekit.format.state import Bytes, encode_state
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.validation import describe
 from tracekit.waiting import preserve_interrupts
@@ -41,7 +41,7 @@ class Phase(enum.Enum):
 
 
 DrawCounts: TypeAlias = Mapping[Phase, Sequence[int]]
-"""For each phase, a number of draws for each chain."""
+"""For some phases, a number of draws for each chain. A commit leaves the others as they are."""
 
 
 @dataclass
@@ -100,8 +100,9 @@ class WriteQueue:
         """Return these counts, or those of all the draws that were put, for each stored group."""
         by_group: dict[str, tuple[int, ...]] = {}
         for phase, buffers in self.buffers.items():
-            row = tuple(counts[phase] if counts else buffers.counts)
-            by_group |= {array.group: row for array in buffers.arrays}
+            if counts is None or phase in counts:
+                row = tuple(buffers.counts if counts is None else counts[phase])
+                by_group |= {array.group: row for array in buffers.arrays}
         return by_group
 
     def put(
@@ -146,13 +147,21 @@ class WriteQueue:
             return cast(Result, self._wait_for(self._submit(lambda: use(self.session), after=0)))
 
     def save_state(self, entry: int, state: object) -> None:
-        """Store a sampler's state in an entry of the checkpoint. The next commit makes it count.
+        """Store a sampler's state in an entry of the checkpoint. The next commit makes it count."""
+        parts = encode_state(state)  # A state that cannot be stored must not fail the writer.
+        self.call(lambda session: session.save_state(entry, parts))
+
+    @preserve_interrupts()
+    def commit_with_state(self, state: object) -> None:
+        """Commit all the draws that were put, with a state, in one step that Ctrl-C cannot split.
 
         From now on the queue commits only when it is told to, so that no draw outruns its state.
         """
-        parts = encode_state(state)  # A state that cannot be stored must not fail the writer.
-        self.commit_interval = None
-        self.call(lambda session: session.save_state(entry, parts))
+        parts = encode_state(state)
+        with self._lock:
+            self._check_open()
+            self.commit_interval = None
+            self._wait_for(self._request_commit(None, {}, parts))
 
     @preserve_interrupts()
     def commit(self, counts: DrawCounts | None = None, **changes: object) -> None:
@@ -235,13 +244,17 @@ class WriteQueue:
         self.seconds_waited += now - max(started, self._waited_until)
         self._waited_until = now
 
-    def _request_commit(self, counts: DrawCounts | None, changes: Mapping[str, object]) -> _Task:
+    def _request_commit(
+        self, counts: DrawCounts | None, changes: Mapping[str, object], state: Sequence[Bytes] = ()
+    ) -> _Task:
         self.seal()
         by_group = self.group_counts(counts)
         self._has_new_draws, self._last_commit = False, time.monotonic()
         after = self._buffers_written + len(self._sealed)
 
         def commit() -> None:
+            if state:
+                self.session.save_state(0, state)
             self.session.commit(by_group, **changes)
             if counts is None and not changes:  # Otherwise a move would lose uncommitted draws.
                 self.session.make_room()

@@ -41,6 +41,7 @@ class Replacement:
         self.incoming = dataclasses.replace(destination, target=incoming_target(destination.target))
         location = self.incoming.target.location
         self._folder = None if destination.target.scheme else Path(location).parent
+        self._is_inside = location.startswith(destination.target.location.rstrip("/") + "/")
         self.sink = destination.open()
 
     def close(self) -> None:
@@ -50,7 +51,7 @@ class Replacement:
     @property
     def swapping(self) -> SwappingSink | None:
         """The sink, if it can swap the two traces."""
-        if self._folder is None or self._folder.is_relative_to(self.destination.target.location):
+        if self._folder is None or self._is_inside:
             return None
         return as_swapping(self.destination.info, self.sink)
 
@@ -64,19 +65,33 @@ class Replacement:
         """Return the id of the trace at the destination, which is empty if it has none."""
         return present.id if (present := self.present()) else ""
 
-    def settle(self) -> Manifest | None:
-        """Finish whatever a kill cut short. Return the manifest of a run that is still incoming."""
-        present = self.present()
+    def read_incoming(self) -> Manifest | None:
+        """Read the manifest in the place for the new trace, if there is one."""
         if self._folder is not None and not self._folder.exists():
             return None
         try:
             with contextlib.closing(self.incoming.open()) as sink, self.incoming.errors("open"):
-                incoming = sink.manifest()
-        except TracekitError:
-            # The user's keys may reach nothing but the target, and overwriting starts again anyway.
-            if self._folder is None or self.destination.overwrite:
-                return None
-            raise
+                return sink.manifest()
+        except TracekitError as error:
+            if self._folder is None and not isinstance(error, FormatError):
+                return None  # The user's keys may reach nothing but the target.
+            raise FormatError(
+                f"The unfinished replacement of {self.destination.target} cannot be read. To give "
+                f"it up, call tracekit.remove with only='new' (tracekit remove --only new). {error}"
+            ) from error
+
+    def settle(self, *, needs_incoming: bool = False) -> Manifest | None:
+        """Finish whatever a kill cut short. Return the manifest of a run that is still incoming.
+
+        One that is damaged is an error only with `needs_incoming`.
+        """
+        present = self.present()
+        try:
+            incoming = self.read_incoming()
+        except FormatError:
+            if needs_incoming:
+                raise
+            return None
         if incoming is None:
             if self._folder is not None:
                 self.remove_incoming()
@@ -91,6 +106,11 @@ class Replacement:
 
     def open_incoming(self) -> TraceSink:
         """Open the place for the new trace, which none can read who cannot read the old one."""
+        if self._is_inside and not self.destination.info.keeps_additions:  # `clear` may take both.
+            raise TargetError(
+                f"No new trace can be written beside {self.destination.target}. "
+                f"{self._how_to_do_without()}"
+            )
         if self._folder is not None:
             with self.destination.errors("replace", self._how_to_do_without()):
                 make_folder_for(Path(self.destination.target.location), self._folder)
@@ -110,6 +130,18 @@ class Replacement:
                 for group in set(editable.added_groups()) & set(layout.groups):
                     if not belongs_to_run(group):
                         raise name_taken_error(self.destination.target, group)
+
+    def require_nothing_lost(self, new: TraceSink) -> None:
+        """Refuse a new trace that has one of the user's groups, without all its variables."""
+        ours, theirs = (as_editable(self.destination.info, sink) for sink in (self.sink, new))
+        if ours is None or theirs is None or not (arriving := set(theirs.added_groups())):
+            return
+        with contextlib.suppress(FormatError):
+            for group in arriving & set(ours.added_groups()):
+                if not belongs_to_run(group.partition("/")[0]):
+                    before, after = (set(s.added_variables(group) or ()) for s in (ours, theirs))
+                    if lost := sorted(map(str, before - after)):
+                        raise name_taken_error(self.destination.target, f"{group}/{lost[0]}")
 
     def has_room(self, arrays: Iterable[ArraySpec], share: Share) -> bool:
         """Return whether this share of the new trace fits beside the old, and can then be moved."""
@@ -224,6 +256,8 @@ class ReplacingSession(WriteSession):
         if (replacement := self._replacement) is None:
             super().finish(counts, **changes)
             return
+        if not self._is_run:
+            replacement.require_nothing_lost(self.sink)
         changes |= {"finalize": True, "replaces": Replaces(self._old_id, is_due=True)}
         super().commit(counts, **changes)
         self.sink.close()

@@ -178,7 +178,7 @@ def _open_for_writing(destination: Destination, newest: bool) -> ExistingTrace |
     """Lock a trace, or the run that is to replace it. If there is none, release the lock."""
     with contextlib.ExitStack() as undo:
         replacement = undo.enter_context(contextlib.closing(Replacement(destination)))
-        is_incoming = replacement.settle() is not None and newest
+        is_incoming = replacement.settle(needs_incoming=newest) is not None and newest
         sink = replacement.sink
         if is_incoming:
             sink = undo.enter_context(contextlib.closing(replacement.open_incoming()))

@@ -150,15 +150,14 @@ class TraceWriter:
         with self._appending:
             if state is not None:
                 counts = self._queue.group_counts()
-                self._queue.save_state(0, {"counts": counts, "state": state, _IN_STEP: True})
-            elif _has_state(self._queue):
-                if _draws_past_state(self._queue):
-                    warn(
-                        "flush() has committed nothing: a writer that has saved a state commits "
-                        "draws only together with one. Call flush(state=...)."
-                    )
-                return
-            self._queue.commit()
+                self._queue.commit_with_state({"counts": counts, "state": state, _IN_STEP: True})
+            elif not _has_state(self._queue):
+                self._queue.commit()
+            elif _uncommitted_draws(self._queue):
+                warn(
+                    "flush() has committed nothing: a writer that has saved a state commits "
+                    "draws only together with one. Call flush(state=...)."
+                )
 
     def finalize(self) -> Trace:
         """End the run and return the trace. It is safe to call this again.
@@ -168,11 +167,10 @@ class TraceWriter:
         self._check_process()
         queue, status = self._queue, _final_status(self._queue)
         is_repeated, self._is_finalized = self._is_finalized, True
-        left_out = 0 if is_repeated or status == "complete" else _draws_past_state(queue)
         queue.close(status, _final_counts(queue))
         if not is_repeated and queue.session.destination.target.replaces:
             warn(f"The run ended early. {describe_wait(queue.session.destination.target)}")
-        if left_out:
+        if not is_repeated and (left_out := _uncommitted_draws(queue)):
             warn(
                 f"The run ended early, so {queue.session.destination.target} ends at its last "
                 f"state, and a resume makes the {left_out:,} draws after that again. To keep them, "
@@ -282,26 +280,22 @@ def _final_status(queue: WriteQueue) -> Status:
 
 
 def _has_state(queue: WriteQueue) -> bool:
-    """Return whether a state has been committed, after which draws are committed only with one."""
-    return any(queue.session.committed.checkpoint)
+    """Return whether the writer has a state, after which draws are committed only with one."""
+    return queue.commit_interval is None
 
 
-def _draws_past_state(queue: WriteQueue) -> int:
-    """Return how many draws were appended after the last state, if there is a state."""
-    appended = sum(sum(buffers.counts) for buffers in queue.buffers.values())
-    return appended - sum(map(sum, _committed_counts(queue).values())) if _has_state(queue) else 0
-
-
-def _committed_counts(queue: WriteQueue) -> DrawCounts:
-    """Return each chain's committed draws in each phase."""
-    counts = queue.session.committed.counts
-    return {phase: counts.get(phase.value + "posterior", ()) for phase in Phase}
+def _uncommitted_draws(queue: WriteQueue) -> int:
+    """Return how many draws were appended after the last commit."""
+    committed = queue.session.committed.counts
+    return sum(
+        sum(buffers.counts) - sum(committed.get(phase.value + "posterior", ()))
+        for phase, buffers in queue.buffers.items()
+    )
 
 
 def _final_counts(queue: WriteQueue) -> DrawCounts | None:
-    """Return the counts for the last commit, or None for all the draws that were appended."""
-    ends_at_state = _has_state(queue) and _final_status(queue) != "complete"
-    return _committed_counts(queue) if ends_at_state else None
+    """Return the counts for the last commit: None for all the draws, or {} for no further one."""
+    return {} if _has_state(queue) and _final_status(queue) != "complete" else None
 
 
 def _release(queue: WriteQueue, process: int) -> None:
