@@ -20,7 +20,9 @@ def measure(harness: Harness, count: int) -> None:
     """Write, open and read a trace. Report the peak RSS after each step, in MiB."""
     for draws in (1, count):  # the first round loads whatever is loaded on first use
         schema = samples.schema(1, draws, MEASURED_WIDTH)
-        with harness.writer(schema, memory_budget=BUDGET_MIB * 2**20, overwrite=True) as writer:
+        with harness.open_sink(writable=True) as sink:
+            sink.clear()
+        with harness.writer(schema, memory_budget=BUDGET_MIB * 2**20) as writer:
             for start in range(0, draws, 2):
                 writer.append(**samples.draws(0, start, min(start + 2, draws), MEASURED_WIDTH))
             writer.flush()

@@ -168,3 +168,29 @@ def test_data_that_a_python_loop_goes_through_stay_out_of_it(folder, target):
 )
 def test_a_loop_over_data_is_told_from_a_series_in_jax(function, is_cached):
     assert hoist(jax.jit(jax.value_and_grad(function)).trace(0.5)).is_free_of_data == is_cached
+
+
+@pytest.mark.parametrize("levels", [0, 1, 2])
+def test_a_loop_whose_rows_end_at_different_times_gives_the_same_without_its_data(levels):
+    @jax.jit
+    def add(total):
+        return total + np.abs(SECRET)
+
+    def count(limit):
+        def step(carry):
+            return add(carry[0]), jax.random.split(carry[1])[0]
+
+        first = jnp.zeros(4), jax.random.key(0)
+        total, key = jax.lax.while_loop(lambda carry: carry[0].sum() < limit, step, first)
+        return total, jax.random.key_data(key)
+
+    limits = np.linspace(200, 0, 3**levels).reshape((3,) * levels)
+    for _ in range(levels):
+        count = jax.vmap(count)
+    program, arrays, is_free_of_data = hoist(jax.jit(count).trace(limits))
+    assert is_free_of_data
+    assert len(arrays) == 1
+    for found, expected in zip(
+        program.lower().compile()(arrays, limits), count(limits), strict=True
+    ):
+        np.testing.assert_array_equal(found, expected)

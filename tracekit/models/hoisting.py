@@ -6,7 +6,7 @@ cache on disk, and other data of the same shapes need no new compilation.
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -146,16 +146,17 @@ def _apply(
         return repeat_equation(equation, operands)
     if name in CALLS:
         return _evaluate(inner[0], given, operands)
-    if name == "cond":
+    if name == "cond" and not parameters.get("branches_platforms"):
         branches = [functools.partial(_evaluate, branch, given) for branch in inner]
         return list(lax.switch(operands[0], branches, operands[1:]))
     if name == "while":
         for_test, first = parameters["cond_nconsts"], parameters["body_nconsts"]
         test, body = operands[:for_test], operands[for_test : for_test + first]
-        return lax.while_loop(
+        return _repeat_while(
             lambda carry: _evaluate(parameters["cond_jaxpr"], given, [*test, *carry])[0],
             lambda carry: _evaluate(parameters["body_jaxpr"], given, [*body, *carry]),
             operands[for_test + first :],
+            is_batched=bool(parameters["cond_jaxpr"].out_avals[0].shape),
         )
     if name == "scan":
         fixed, carries = scan_arity(equation)
@@ -169,3 +170,24 @@ def _apply(
         last, stacked = lax.scan(step, first_carry, rows, **options)
         return [*last, *stacked]
     return repeat_equation(equation, operands)
+
+
+def _repeat_while(
+    test: Callable[[list[PyTree]], jax.Array],
+    step: Callable[[list[PyTree]], list[PyTree]],
+    first: list[PyTree],
+    *,
+    is_batched: bool,
+) -> list[PyTree]:
+    """Run a loop. Under `vmap` it has a test for each row, and a row that is done stays."""
+    if not is_batched:
+        return lax.while_loop(test, step, first)
+
+    def step_unfinished_rows(carry: list[PyTree]) -> list[PyTree]:
+        going = test(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(going, old.shape, range(going.ndim)), new, old)
+            for new, old in zip(step(carry), carry, strict=True)
+        ]
+
+    return lax.while_loop(lambda carry: test(carry).any(), step_unfinished_rows, first)
