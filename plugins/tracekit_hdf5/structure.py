@@ -24,6 +24,7 @@ FIRST_CHECKSUM = "_tracekit_first_checksum"
 CHECKSUM_BYTES = 8
 
 _OWN_GROUPS = "_tracekit_groups"
+_METADATA_CACHE_BYTES = 2**18
 
 # netCDF shows a dimension scale of this name as a bare dimension, so other readers see no variable.
 _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable.{:10d}"
@@ -31,7 +32,16 @@ _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable.{:10d}"
 
 def edit(path: Path) -> h5py.File:
     """Open a file for changes, without HDF5's lock. A crash may corrupt it, so use a copy."""
-    return h5py.File(path, "r+", locking=False)
+    return with_small_cache(h5py.File(path, "r+", locking=False))
+
+
+def with_small_cache(file: h5py.File) -> h5py.File:
+    """Limit HDF5's cache of metadata. An index of many chunks takes 7 times its size there."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+    return file
 
 
 def ahead_path(array: ArraySpec) -> str:
@@ -64,7 +74,7 @@ def build(
     With `counts`, arrays end where the shortest chain does, and further draws go in `AHEAD`.
     """
     # netCDF's C library adds to a file only if it records the order in which things were made.
-    with h5py.File(path, "w", locking=False, track_order=True) as file:
+    with with_small_cache(h5py.File(path, "w", locking=False, track_order=True)) as file:
         file.attrs.update(layout.attrs)
         for group in layout.groups:
             file.create_group(group, track_order=True).attrs.update(layout.attrs)

@@ -20,6 +20,7 @@ from tracekit_hdf5.structure import (
     built_groups,
     full_shape,
     netcdf_dtype,
+    with_small_cache,
 )
 
 SLOT_HEADER = struct.Struct("<IQI")
@@ -62,7 +63,7 @@ class TraceFile:
 
     def open_h5(self) -> h5py.File:
         """Open the file with h5py, for reading."""
-        return h5py.File(self.storage.handle, "r")
+        return with_small_cache(h5py.File(self.storage.handle, "r"))
 
     def close(self) -> None:
         """Close the file."""
