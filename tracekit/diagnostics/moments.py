@@ -31,6 +31,8 @@ class MomentsPlan(NamedTuple):
     tile: tuple[int, ...]
     """A pass takes whole tiles of this shape, if one fits."""
     parameters: int
+    max_draws: int
+    """The height of a strip at most. One that lies within a shard is read without a copy."""
 
 
 class _Spread:
@@ -82,8 +84,9 @@ def plan_moments(draws: Draws, budget: Budget) -> MomentsPlan:
         width < draws.size
         and _STRIP_COPIES * FLOAT64_BYTES * in_shard + sums * width <= budget.free
     ):
-        return MomentsPlan(in_shard, draws.array.shards[2:], width)
-    return MomentsPlan(values, draws.chunks[2:], min(wanted, 1 + budget.free // per_parameter))
+        return MomentsPlan(in_shard, draws.array.shards[2:], width, draws.array.shards[1])
+    parameters = min(wanted, 1 + budget.free // per_parameter)
+    return MomentsPlan(values, draws.chunks[2:], parameters, draws.count)
 
 
 def moments(
@@ -141,7 +144,8 @@ def _batches(
     """Read some chains, and yield where each batch ends and its spread, as (chain, parameter)."""
     stops, batch = iter(edges[1:]), _Spread(len(chains), len(origin))
     stop = next(stops)
-    for span in draws.spans(plan.strip_values // (len(chains) * region_size(region))):
+    height = plan.strip_values // (len(chains) * region_size(region))
+    for span in draws.spans(min(height, plan.max_draws)):
         strip, at = draws.read(chains, span, region), span.start
         while at < span.stop:
             end = min(stop, span.stop)
