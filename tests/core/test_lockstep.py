@@ -1,5 +1,6 @@
 """Chains that advance together share shards, in a writer and in a copy."""
 
+import itertools
 import types
 import warnings
 
@@ -188,3 +189,17 @@ def test_only_a_sink_with_a_file_for_each_shard_is_warned_of(store, sink, monkey
     tracekit.convert(store, store.with_stem("copy"), sink, progress=False)
     warned = [each for each in recwarn if "files of about" in str(each.message)]
     assert len(warned) == (0 if sink == "hdf5" else 2)
+
+
+def test_chunks_of_one_parameter_hold_the_right_values_however_the_draws_arrive(store, sink):
+    values = np.random.default_rng(0).random((256, 70, 2, 3))
+    plan = Schema(chains=256, draws=70, variables=[Variable("x", (2, 3))])
+    with TraceWriter(store, plan, sink, "8MiB", lockstep=True) as writer:
+        for start, stop in itertools.pairwise([0, 10, 11, 12, 42, 45, 70]):
+            writer.append(posterior={"x": values[:, start:stop]})
+            if stop in (11, 42):
+                writer.flush()
+    trace = tracekit.verify(store, sink, progress=False)
+    (array,) = view_of(trace).manifest.sampled_arrays()
+    assert (array.chunks[0], *array.chunks[2:]) == (256, 1, 1)
+    np.testing.assert_array_equal(trace.posterior["x"], values)

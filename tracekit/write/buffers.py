@@ -17,6 +17,8 @@ from tracekit.budget import MIB
 from tracekit.format.arrays import ArraySpec, Piece, draw_nbytes, whole
 from tracekit.format.chunks import WritePlan
 
+_MIN_DRAWS_TO_TRANSPOSE = 8  # a cache line of float64
+
 
 class SealedBuffer(NamedTuple):
     """The filled part of a buffer, and the size of the whole buffer."""
@@ -85,7 +87,7 @@ class ShardBuffers:
         for array in self.arrays:
             if array.path not in buffers:
                 stop = self._buffer_end(array, first)
-                room = _allocate((len(lane), stop - first, *array.shape[2:]), array.numpy_dtype)
+                room = _make_room(array, len(lane), stop - first, values[array.path].shape[1])
                 buffers[array.path] = _Buffer(first, stop, room)
                 self.bytes_allocated += room.nbytes
             start, _, room = buffers[array.path]
@@ -129,6 +131,18 @@ def _buffer_heights(arrays: Sequence[ArraySpec], plan: WritePlan) -> dict[str, i
     room = (plan.queue_bytes - one_draw) // 2  # One row fills while another is written.
     share = 1 if row <= plan.row_bytes else min(room / row, 1)
     return {array.path: max(int(share * array.shards[1]), 1) for array in arrays}
+
+
+def _make_room(array: ArraySpec, chains: int, height: int, draws_at_once: int) -> np.ndarray:
+    """Make a buffer of the shape (chain, draw, ...).
+
+    If a chunk holds one parameter of many chains, each series is kept together in memory, where
+    the sink and the checksum find it sooner. That pays only if several draws arrive at once.
+    """
+    is_narrow = array.chunks[0] > 1 and math.prod(array.chunks[2:]) == 1
+    if is_narrow and draws_at_once >= _MIN_DRAWS_TO_TRANSPOSE:
+        return np.moveaxis(_allocate((chains, *array.shape[2:], height), array.numpy_dtype), -1, 1)
+    return _allocate((chains, height, *array.shape[2:]), array.numpy_dtype)
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
