@@ -28,6 +28,7 @@ SLOT_HEADER = struct.Struct("<IQI")
 
 _CRC_BYTES = 4
 _MAX_NAMES_SHOWN = 5
+_H5PY_ERRORS = OSError, LookupError, TypeError, AttributeError, ValueError, RuntimeError
 
 
 class TraceFile:
@@ -52,13 +53,13 @@ class TraceFile:
                 self.slot_bytes = int(file[MANIFEST].size) // 2
                 self._checksums_offset = int(file[CHECKSUMS].id.get_offset())
                 self.built_groups = built_groups(file)
-        except (OSError, LookupError, TypeError, AttributeError, ValueError) as error:
+        except _H5PY_ERRORS as error:
             with contextlib.closing(self):
                 if "truncated file" in str(error):
                     raise FormatError(f"{target} is cut short. Restore it from a copy.") from error
                 raise TargetError(
                     f"{target} is {self._describe()}. "
-                    "It is not a tracekit trace, and is left as it is."
+                    "It is not a tracekit trace that can be read, and is left as it is."
                 ) from error
 
     def open_h5(self) -> h5py.File:
@@ -153,8 +154,8 @@ class TraceFile:
         try:
             with self.open_h5() as file:
                 names = ", ".join(map(repr, list(file)[:_MAX_NAMES_SHOWN])) or "nothing"
-        except OSError:
-            return "a file that HDF5 cannot open"
+        except _H5PY_ERRORS:
+            return "damaged, or is no HDF5 file"
         return f"another program's HDF5 file, which holds {names}"
 
     def _split(

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -160,3 +161,14 @@ def test_writing_and_reading_import_no_other_backend(target):
         print(json.dumps(list(sys.modules)))
     """
     assert not {"zarr", "tensorstore", "jax"} & set(python(code, target))
+
+
+def test_a_damaged_continuation_of_the_root_is_an_error_that_says_so(target):
+    write(target)
+    data = bytearray(target.read_bytes())
+    for found in re.finditer(b"OCHK", bytes(data)):  # where HDF5 continues an object's header
+        data[found.end()] ^= 1
+    target.write_bytes(data)
+    with pytest.raises(tracekit.TargetError, match="is damaged, or"):
+        tracekit.TraceWriter(target, schema(), resume=True)
+    assert target.read_bytes() == data

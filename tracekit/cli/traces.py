@@ -75,7 +75,8 @@ def remove(
 ) -> None:
     """Remove a trace, and any unfinished replacement of it."""
     tracekit.remove(target, sink, storage_options, only=only)
-    print(f"Removed the {only + ' ' if only else ''}trace at {resolve_target(target)}.")
+    what = {"old": "old trace at", "new": "unfinished replacement of", None: "trace at"}[only]
+    print(f"Removed the {what} {resolve_target(target)}.")
 
 
 def info(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracekit.errors import ResumeError, SinkError, StalledError, TracekitError
+from tracekit.errors import ResumeError, SinkError, StalledError
 from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, shard_regions, whole
 from tracekit.format.checkpoint import load_state
 from tracekit.format.chunks import WritePlan
@@ -161,7 +161,7 @@ def _open_existing(destination: Destination, newest: bool) -> ExistingTrace | No
     except SinkError as unwritable:
         if destination.target.scheme is None and not isinstance(unwritable, StalledError):
             # The first error says more.
-            with contextlib.suppress(TracekitError, OSError), contextlib.ExitStack() as undo:
+            with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
                 reader = open_supervised(destination.info, destination.target, writable=False)
                 undo.callback(reader.close)
                 manifest = reader.manifest()
