@@ -37,6 +37,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/leapfrog_step.py
 	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
+	$(BIN)/python benchmarks/integrity.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/workflow.py table "$${TMPDIR:-/tmp}/tracekit-workflow"
 	$(BIN)/python benchmarks/cmdstan.py table "$${TMPDIR:-/tmp}/tracekit-cmdstan"
 	$(BIN)/python benchmarks/against_commit.py 9618ee1

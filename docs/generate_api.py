@@ -40,10 +40,10 @@ SECTIONS = [
         "summary report log_likelihood posterior_predictive loo prior_predictive log_prior export",
     ),
     (
-        "Copying and checking a trace",
+        "Looking after a trace",
         "See [Sinks](sinks.md) and [Integrity](integrity.md).",
         "tracekit",
-        "convert verify sinks",
+        "convert verify remove sinks",
     ),
     (
         "Writing from another sampler",
