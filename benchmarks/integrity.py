@@ -96,12 +96,12 @@ def compare(folder, commit, repeats):
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(earlier := Path(scratch, "earlier"), filter="data")
         runs = {earlier: [], ROOT: []}
-        for _ in range(repeats):
-            for root, found in runs.items():
+        for repeat in range(repeats):
+            for root in sorted(runs, reverse=repeat % 2):  # Neither always goes first.
                 paths = os.pathsep.join(str(root / each) for each in ("", "plugins"))
                 command = [sys.executable, __file__, f"{scratch}/traces", "--once"]
                 environment = os.environ | {"PYTHONPATH": paths}
-                found.append(json.loads(subprocess.check_output(command, env=environment)))
+                runs[root].append(json.loads(subprocess.check_output(command, env=environment)))
         ratios = {}
         for name in runs[ROOT][0]:
             before, now = (statistics.median(run[name] for run in each) for each in runs.values())

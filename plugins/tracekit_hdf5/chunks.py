@@ -123,16 +123,16 @@ class ChunkedDataset:
                     region = region[0], slice(region[1].start, region[1].start + rows), *region[2:]
                 yield region
 
-    def _committed_rows(self, tile: tuple[int, ...], counts: Sequence[int]) -> list[int]:
-        """Count the committed draws that a chunk holds of each of its chains."""
+    def _committed_rows(self, tile: tuple[int, ...], counts: Sequence[int]) -> set[int]:
+        """Return the different numbers of committed draws that a chunk holds of its chains."""
         if not self._has_draws or not counts:
-            return [0]
+            return {0}
         width, height = self._chunks[:2]
-        chains = counts[tile[0] * width : (tile[0] + 1) * width]
-        return [min(max(count - tile[1] * height, 0), height) for count in chains]
+        lengths = set(counts[tile[0] * width : (tile[0] + 1) * width])
+        return {min(max(length - tile[1] * height, 0), height) for length in lengths}
 
     def _load_checked(
-        self, tile: tuple[int, ...], committed: Sequence[int], needed: int
+        self, tile: tuple[int, ...], committed: set[int], needed: int
     ) -> tuple[np.ndarray, int]:
         """Return a chunk that has at least the `needed` rows, and the number that it has."""
         checksum, rows = self._checksum(tile)
@@ -141,7 +141,7 @@ class ChunkedDataset:
             raise OSError("a chunk was never written, or has been lost")
         # One checksum cannot stay true for chains that share a chunk at different lengths. Such
         # a chunk has only tracekit's own checksum, which covers exactly the committed draws.
-        if rows and len(set(committed)) == 1 and self._crc(chunk, rows) != checksum:
+        if rows and len(committed) == 1 and self._crc(chunk, rows) != checksum:
             raise OSError("a chunk fails its checksum")
         return chunk, rows
 
@@ -164,5 +164,7 @@ class ChunkedDataset:
         self._deferred.pop(tile, None)
 
     def _checksum_at(self, tile: tuple[int, ...]) -> int:
-        position = int(np.ravel_multi_index(tile, self._grid)) if tile else 0
+        position = 0
+        for index, count in zip(tile, self._grid, strict=True):
+            position = position * count + index
         return self._checksums_offset + position * CHECKSUM_BYTES
