@@ -1,6 +1,6 @@
 """This tree beside an earlier commit, in turns: the speed of sinks and gradients, and whole runs.
 
-python benchmarks/against_commit.py 9618ee1
+python benchmarks/against_commit.py 693ebf8
 """
 
 import argparse
