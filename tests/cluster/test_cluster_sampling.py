@@ -190,7 +190,7 @@ def test_what_cannot_work_is_refused_before_sampling(client, target, tmp_path):
 
 def test_a_store_without_conditional_writes_is_refused_before_sampling(client, tmp_path):
     with pytest.raises(tracekit.TargetError, match="cannot be made conditional"):
-        run(f"local://{tmp_path}", client=client)
+        run(f"local://{tmp_path}", sink="zarr", client=client)
     assert not list(tmp_path.iterdir())
 
 
