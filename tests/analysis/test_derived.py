@@ -31,13 +31,19 @@ def numpyro_log_likelihood(trace):
         return numpyro.infer.log_likelihood(model, latents, X, Y, batch_ndims=2)["y"]
 
 
+def assert_log_likelihood_is_numpyros(trace):
+    """A log density near zero is a difference of terms near one, and keeps their rounding."""
+    expected, rounding = numpyro_log_likelihood(trace), np.finfo(float).eps
+    np.testing.assert_allclose(trace.log_likelihood["y"], expected, rtol=1e-12, atol=rounding)
+
+
 @pytest.mark.slow
 def test_the_log_likelihood_is_numpyros_on_every_sink(original, tmp_path, sink):
     copy = tmp_path / f"a{SINKS[sink]}"
     trace = tracekit.convert(original, copy, sink, progress=False)
     assert tracekit.log_likelihood(trace, model, (X, Y)) is trace
     assert list(trace.log_likelihood) == ["y"]
-    np.testing.assert_allclose(trace.log_likelihood["y"], numpyro_log_likelihood(trace), rtol=1e-12)
+    assert_log_likelihood_is_numpyros(trace)
     assert trace.log_likelihood["y"].sel(row="r3").shape == (2, 150)
     assert_same_bits(original.posterior, trace.posterior)
     with view_of(trace).source.info.plain_reader(view_of(trace).source.target) as plain:
@@ -49,7 +55,7 @@ def test_a_log_likelihood_stored_by_sample_changes_no_draw_and_grows_on_resume(o
     run(target, draws=60, log_likelihood=True)
     trace = run(target, log_likelihood=True, resume=True)
     assert_same_bits(original.posterior, trace.posterior)
-    np.testing.assert_allclose(trace.log_likelihood["y"], numpyro_log_likelihood(trace), rtol=1e-12)
+    assert_log_likelihood_is_numpyros(trace)
     assert trace.log_likelihood["y"].dims == ("chain", "draw", "row")
     refused = pytest.raises(tracekit.InputError, match="The run itself stores")
     with refused, pytest.warns(tracekit.TracekitWarning, match="the data in 'y' differ"):
@@ -168,7 +174,7 @@ def test_a_group_is_added_on_s3(original, s3, name):
     trace = tracekit.convert(original, url, storage_options=s3.options, progress=False)
     tracekit.log_likelihood(trace, model, (X, Y))
     trace = tracekit.open(url, storage_options=s3.options)
-    np.testing.assert_allclose(trace.log_likelihood["y"], numpyro_log_likelihood(trace), rtol=1e-12)
+    assert_log_likelihood_is_numpyros(trace)
 
 
 def test_mistakes_are_named_and_change_nothing(fitted, target):
