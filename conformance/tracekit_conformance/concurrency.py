@@ -34,6 +34,13 @@ def _commit_and_check(harness: Harness, sink: ConcurrentSink, *counts: int) -> N
     samples.require_trace(harness, manifest.status, *counts)
 
 
+def _can_join(harness: Harness, ticket: str) -> bool:
+    """Return whether a guest can join. A sink may refuse with any exception."""
+    with contextlib.suppress(Exception), harness.join_as_guest(ticket):
+        return True
+    return False
+
+
 def _require_refused(guest: ConcurrentSink, what: str) -> None:
     """Fail if a guest can still append."""
     try:
@@ -61,14 +68,23 @@ def guests(harness: Harness) -> None:
         _commit_and_check(harness, sink, _DRAWS, _DRAWS, STEP)
 
 
+@rule("concurrency.early-guests", "Keep tickets apart from the trace's own files.", needs=_FLAG)
+def early_guests(harness: Harness) -> None:
+    """Admit a guest before there is a trace. The writer's first `clear` must then revoke it."""
+    with harness.open_sink(writable=True) as sink, contextlib.ExitStack() as stack:
+        cast(ConcurrentSink, sink).admit("early")
+        stack.enter_context(harness.join_as_guest("early"))
+        require(sink.manifest() is None, "a target with only a ticket has a manifest")
+        sink.clear()
+        hint = "Remove every earlier ticket in a writer's first `declare` or `clear`."
+        require(not _can_join(harness, "early"), "a ticket outlived the first `clear`", hint)
+
+
 @rule("concurrency.tickets", "Check the ticket in `join`, and before each write.", needs=_FLAG)
 def tickets(harness: Harness) -> None:
     """Try an unknown ticket, a revoked one, and one from before another writer took over."""
     with _writer_sink(harness) as sink, contextlib.ExitStack() as stack:
-        stranger = None
-        with contextlib.suppress(Exception):  # a sink may refuse with any exception
-            stranger = stack.enter_context(harness.join_as_guest("unknown"))
-        require(stranger is None, "a guest joined with a ticket that was never admitted")
+        require(not _can_join(harness, "unknown"), "a guest joined with a ticket never admitted")
         sink.admit("revoked")
         sink.admit("outlived")
         revoked = stack.enter_context(harness.join_as_guest("revoked"))

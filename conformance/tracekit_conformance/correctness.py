@@ -1,22 +1,15 @@
-"""Rules for correctness: what goes in comes back.
+"""Rules for what goes in through `TraceWriter`, as a sampler's draws do, and must come back."""
 
-The first rules write through `TraceWriter`, as a sampler does. The rest call the sink directly.
-"""
-
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from hypothesis import HealthCheck, Phase, settings, stateful
-from hypothesis import strategies as st
 
 from tracekit import Schema, Trace, Variable
 from tracekit_conformance import samples
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.model import CHAINS, MAX_DRAWS, ModelledSink
 from tracekit_conformance.rules import require, require_same, rule
 
 _DTYPES = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16"
@@ -42,7 +35,23 @@ def _noise(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).random((2, 3, *shape))
 
 
-@rule("correctness.dtypes", "Store each array in `array.numpy_dtype`, or in a wider type.")
+@rule(
+    "correctness.basics",
+    "Have `read` return what `append` was given, and `manifest` what `finalize` was given.",
+    works_staged=True,
+)
+def basics(harness: Harness) -> None:
+    """Write a small trace in one go, and read it. Most other rules need this much to work."""
+    with harness.writer(samples.schema(1, 3, 2)) as writer:
+        writer.append(**samples.draws(0, 0, 3, 2))
+    samples.require_trace(harness, "complete", 3, width=2)
+
+
+@rule(
+    "correctness.dtypes",
+    "Store each array in `array.numpy_dtype`, or in a wider type.",
+    works_staged=True,
+)
 def dtypes(harness: Harness) -> None:
     """Store the extremes of every dtype, and whole chunks of what may be a store's fill value."""
     values = {"nans": np.full((2, 3), np.nan), "zeros": np.zeros((2, 3), "int32")}
@@ -58,14 +67,32 @@ def dtypes(harness: Harness) -> None:
     _round_trip(harness, values)
 
 
-@rule("correctness.shapes", "Allow arrays with no axes, and axes of length 0.")
+@rule(
+    "correctness.nan-bits", "Store a float's bytes, and take no NaN for a gap.", works_staged=True
+)
+def nan_bits(harness: Harness) -> None:
+    """Store NaNs with signs and payloads, alone in their chunks and beside numbers."""
+    values = {}
+    for dtype in map(np.dtype, ("f2", "f4", "f8")):
+        bits = np.array([np.nan, -np.nan] * 3, dtype).view(f"u{dtype.itemsize}")
+        nans = (bits + np.arange(6, dtype=bits.dtype)).view(dtype)
+        values[f"only_{dtype}"] = np.resize(nans[1:], (2, 3, 5))
+        values[f"some_{dtype}"] = np.resize(np.append(nans, dtype.type(1)), (2, 3, 7))
+    _round_trip(harness, values)
+
+
+@rule("correctness.shapes", "Allow arrays with no axes, and axes of length 0.", works_staged=True)
 def shapes(harness: Harness) -> None:
     """Store scalars, empty arrays and arrays of many axes."""
     kinds = [(), (0,), (1,), (2, 0, 3), (2, 1, 3, 2)]
     _round_trip(harness, {f"v{i}": _noise(*shape) for i, shape in enumerate(kinds)})
 
 
-@rule("correctness.names", "Key arrays by `array.path`, and treat it as text, not as a pattern.")
+@rule(
+    "correctness.names",
+    "Key arrays by `array.path`, and treat it as text, not as a pattern.",
+    works_staged=True,
+)
 def names(harness: Harness) -> None:
     """Store variables whose names a file system, a pattern or a query could confuse."""
     labels = ["a/b", "a.b", "a_b", "A_b", "a\\b", "θ", "..", "zarr.json", "x" * 300, "a b", "c"]
@@ -73,7 +100,11 @@ def names(harness: Harness) -> None:
     _round_trip(harness, {n: _noise(2) + i for i, n in enumerate(labels)}, dims={"c": ["k/θ"]})
 
 
-@rule("correctness.coordinates", 'Store arrays of the dtype "str" as text of any length.')
+@rule(
+    "correctness.coordinates",
+    'Store arrays of the dtype "str" as text of any length.',
+    works_staged=True,
+)
 def coordinates(harness: Harness) -> None:
     """Store labels that are text, dates or of several levels."""
     coords: dict[str, pd.Index] = {
@@ -89,17 +120,32 @@ def coordinates(harness: Harness) -> None:
         require(found[dim].tolist() == labels.tolist(), f"the labels of {dim!r} came back changed")
 
 
-@rule("correctness.attributes", "Store `manifest.to_json()` whole, however long it is.")
+@rule(
+    "correctness.attributes",
+    "Store `manifest.to_json()` whole, however long it is.",
+    works_staged=True,
+)
 def attributes(harness: Harness) -> None:
-    """Store attributes of several types, and very long ones."""
+    """Store attributes of several types and very long ones, and a manifest's other fields."""
     attrs = {"none": None, "flag": True, "nested": {"a": [1, "θ"]}, "n": np.int8(3), "empty": ""}
     attrs |= {"long": "x" * 100_000, "_hidden": "y" * 300_000}
     found = _round_trip(harness, {"x": _noise()}, attrs=attrs).attrs
     for key, value in attrs.items():
         require(repr(found.get(key)) == repr(value), f"the attribute {key!r} came back changed")
+    harness.use_new_location()
+    with harness.writer(samples.schema(1, 2)) as writer:
+        writer.append(**samples.draws(0, 0, 1))
+        writer.flush(state={"step": 0.25})
+    with harness.open_sink(writable=False) as reader:
+        manifest = samples.manifest_of(reader)
+    require(any(manifest.checkpoint), "the manifest has lost its field `checkpoint`")
 
 
-@rule("correctness.uneven-blocks", "Store every piece at its region, even part of a shard.")
+@rule(
+    "correctness.uneven-blocks",
+    "Store every piece at its region, even part of a shard.",
+    works_staged=True,
+)
 def uneven_blocks(harness: Harness) -> None:
     """Append blocks of many sizes, with commits inside shards."""
     with harness.writer(samples.schema(1, 23, _WIDE, warmup=2), memory_budget="4MiB") as writer:
@@ -113,7 +159,11 @@ def uneven_blocks(harness: Harness) -> None:
         require_same(trace["warmup_sample_stats"]["lp"].values, [[51.0, 52.0]], "warmup")
 
 
-@rule("correctness.shared-shards", "Allow shards, chunks and regions that span several chains.")
+@rule(
+    "correctness.shared-shards",
+    "Allow shards, chunks and regions that span several chains.",
+    works_staged=True,
+)
 def shared_shards(harness: Harness) -> None:
     """Write many chains in lockstep, stop inside a shard, and resume."""
     # Under this budget, neither the chains nor the commits divide evenly among the shards.
@@ -137,7 +187,11 @@ def _write_uneven_chains(harness: Harness) -> None:
             writer.append(**samples.draws(chain, start, stop, _WIDE))
 
 
-@rule("correctness.chain-speeds", "In `finalize`, keep the draws of chains that ran ahead.")
+@rule(
+    "correctness.chain-speeds",
+    "In `finalize`, keep the draws of chains that ran ahead.",
+    works_staged=True,
+)
 def chain_speeds(harness: Harness) -> None:
     """Read back a run whose chains ended at different lengths."""
     _write_uneven_chains(harness)
@@ -148,6 +202,7 @@ def chain_speeds(harness: Harness) -> None:
     "correctness.independent-reader",
     "In `finalize`, cut each array to `manifest.shape_of`.",
     needs="plain_reader",
+    works_staged=True,
 )
 def independent_reader(harness: Harness) -> None:
     """Compare what the plain reader sees of such a run with what tracekit sees."""
@@ -158,9 +213,21 @@ def independent_reader(harness: Harness) -> None:
             for name, expected in trace[group].variables.items():
                 require(tree[group][name].dims == expected.dims, f"{name!r} has other dims")
                 require_same(tree[group][name].values, expected.values, f"to that reader, {name!r}")
+        with harness.open_sink(writable=False) as reader:
+            layout = samples.manifest_of(reader).layout
+        for node in (tree, *(tree[group] for group in trace.groups)):
+            missing = [key for key, value in layout.attrs.items() if node.attrs.get(key) != value]
+            hint = "Put `layout.attrs` on the root and on every group."
+            require(
+                not missing, f"to that reader, {node.path} lacks the attributes {missing}", hint
+            )
 
 
-@rule("correctness.overwrite", "Have `clear` remove the whole trace, and `manifest` return None.")
+@rule(
+    "correctness.overwrite",
+    "Have `clear` remove the whole trace, and `manifest` return None.",
+    works_staged=True,
+)
 def overwrite(harness: Harness) -> None:
     """Replace a trace by one with fewer groups and other shapes."""
     with harness.open_sink(writable=False) as sink:
@@ -171,117 +238,3 @@ def overwrite(harness: Harness) -> None:
     samples.require_trace(harness, "complete", 4, width=5)
     with harness.open() as trace:
         require(len(trace.groups) == 2, f"it opened with the groups {trace.groups}")
-
-
-@contextlib.contextmanager
-def _partly_written(harness: Harness) -> Iterator[ModelledSink]:
-    """Start a trace with 7 and 3 of its 10 draws committed. Afterwards, commit it and check it."""
-    with contextlib.closing(ModelledSink(harness)) as model:
-        model.append(0, 7)
-        model.append(1, 3)
-        model.commit()
-        yield model
-        model.check()  # nothing so far may have harmed the last commit
-        model.commit()
-        model.check()
-
-
-@rule("correctness.repeated-append", "Let a piece replace what its region holds.")
-def repeated_append(harness: Harness) -> None:
-    """Store committed and uncommitted draws again."""
-    with _partly_written(harness) as model:
-        model.repeat(0, 2, 7)
-        model.append(1, 4)
-        model.repeat(1, 0, 7)
-
-
-@rule("correctness.reopen", "Opening for writing must keep the trace, and `close` must not commit.")
-def reopen(harness: Harness) -> None:
-    """Resume after `close`, and after `finalize`."""
-    with _partly_written(harness) as model:
-        model.append(0, 3)
-        model.reopen()
-        model.append(0, 2)
-        model.commit(final=True)
-        model.append(1, 7)
-
-
-@rule("correctness.extend", "When `declare` lengthens an array, keep its values.")
-def extend(harness: Harness) -> None:
-    """Lengthen arrays that hold uncommitted draws."""
-    with _partly_written(harness) as model:
-        model.append(0, 3)
-        model.resize(25)
-        model.append(0, 15)
-
-
-@rule("correctness.trim", "When `declare` shortens an array, keep the values that still fit.")
-def trim(harness: Harness) -> None:
-    """Shorten arrays, and lengthen them again."""
-    with _partly_written(harness) as model:
-        model.resize(7)
-        model.commit()
-        model.check()
-        model.resize(14)
-        model.append(0, 7)
-
-
-@rule("correctness.add-group", "When `declare` adds arrays, leave the others as they are.")
-def add_group(harness: Harness) -> None:
-    """Add a group, and append to it."""
-    with _partly_written(harness) as model:
-        model.add_group("log_likelihood")
-        model.append(1, 5, "log_likelihood")
-
-
-@rule("correctness.state-machine", "Repeat the listed steps, and fix the first that goes wrong.")
-def state_machine(harness: Harness) -> None:
-    """Run random sequences of all of these steps, and check the last commit after each step."""
-    chains, groups = st.integers(0, CHAINS - 1), st.sampled_from(["posterior", "extra"])
-
-    class Machine(stateful.RuleBasedStateMachine):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = ModelledSink(harness)
-
-        @stateful.rule(chain=chains, size=st.integers(1, 9), group=groups, commit=st.booleans())
-        def append(self, chain: int, size: int, group: str, commit: bool) -> None:
-            if group not in self.model.counts:
-                self.model.add_group(group)
-            self.model.append(chain, size, group)
-            if commit:
-                self.model.commit()
-
-        @stateful.rule(chain=chains, start=st.integers(0, 9))
-        def repeat(self, chain: int, start: int) -> None:
-            self.model.repeat(chain, start, self.model.counts["posterior"][chain])
-
-        @stateful.rule(draws=st.integers(1, MAX_DRAWS))
-        def resize(self, draws: int) -> None:
-            self.model.resize(draws)
-
-        @stateful.rule(finalize=st.booleans())
-        def reopen(self, finalize: bool) -> None:
-            if finalize:
-                self.model.commit(final=True)
-            else:
-                self.model.reopen()
-
-        @stateful.invariant()
-        def holds_its_last_commit(self) -> None:
-            self.model.check()
-
-        def teardown(self) -> None:
-            self.model.close()
-
-    run = settings(
-        max_examples=8,
-        stateful_step_count=12,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],  # shrinking against a real store takes minutes
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    stateful.run_state_machine_as_test(Machine, settings=run)

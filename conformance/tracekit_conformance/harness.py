@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import IO, Any, cast
 
 import tracekit
+from tracekit_conformance.stored_files import StoredFiles
 
 REPORT_PREFIX = "tracekit-report "
 """This starts each line that a child process reports, as the sink may print too."""
@@ -37,24 +39,41 @@ class Harness:
     def __post_init__(self) -> None:
         self.info = _find_sink(self.sink)
         self.is_remote = tracekit.Target(self.prefix).scheme is not None
+        self.suffix = self.info.suffixes[0] if self.info.suffixes else ""
 
     @property
     def target(self) -> tracekit.Target:
         """The current location, with its options."""
         return tracekit.Target(self.location, self.storage_options, self.sink_options)
 
+    @property
+    def files(self) -> StoredFiles:
+        """The files at the current location, and beside it under names that begin alike."""
+        return StoredFiles(self.location, self.storage_options)
+
     def use_new_location(self) -> None:
         """Remove the trace at the current location, if any, and choose an unused one."""
         self.remove_trace()
-        suffix = self.info.suffixes[0] if self.info.suffixes else ""
-        self.location = f"{self.prefix.rstrip('/')}/{uuid.uuid4().hex[:12]}{suffix}"
+        self.location = f"{self.prefix.rstrip('/')}/{uuid.uuid4().hex[:12]}{self.suffix}"
+
+    @contextlib.contextmanager
+    def elsewhere(self, location: str) -> Iterator["Harness"]:
+        """Yield a harness for a second trace, which is removed afterwards."""
+        other = replace(self, location=location)
+        try:
+            yield other
+        finally:
+            other.remove_trace()
 
     def remove_trace(self) -> None:
         """Clear the current location, and forget it."""
         if self.location:
             # It is for the rules to report a faulty sink, and an error here would hide theirs.
+            with contextlib.suppress(Exception), self.open_sink(writable=True) as sink:
+                sink.manifest()
+                sink.clear()
             with contextlib.suppress(Exception):
-                tracekit.remove(self.location, self.info, self.storage_options)
+                self.files.remove_all()
         self.location = ""
 
     def open_sink(self, *, writable: bool) -> "contextlib.closing[tracekit.TraceSink]":
@@ -90,21 +109,28 @@ class Harness:
         with (
             tempfile.TemporaryFile("w+") as errors,
             subprocess.Popen(
-                [sys.executable, "-m", task.__module__],
+                [sys.executable, "-m", "tracekit_conformance.child"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                process_group=0,  # so that its forks are killed with it
             ) as process,
         ):
             try:
                 child = Child(process, errors)
                 # The options may hold keys, which anyone could read on a command line.
-                child.send(json.dumps([task.__name__, asdict(self), arguments]))
+                child.send(json.dumps([task.__module__, task.__name__, asdict(self), arguments]))
                 yield child
             finally:
-                process.kill()
+                with contextlib.suppress(ProcessLookupError, PermissionError):  # It has ended.
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def report(value: object) -> None:
+    """In a child process, send a value to the parent."""
+    print(f"\n{REPORT_PREFIX}{json.dumps(value)}", flush=True)
 
 
 @dataclass(frozen=True)
@@ -120,11 +146,11 @@ class Child:
 
     def receive(self) -> Any:
         """Wait for its next report, and raise if it ends without one."""
-        if (report := next(self.reports(), None)) is not None:
-            return report
+        if (value := next(self.reports(), None)) is not None:
+            return value
         self.errors.seek(0)
         last = (self.errors.read().strip().splitlines() or ["no message"])[-1]
-        raise RuntimeError(f"the writing process ended with code {self.process.wait()}: {last}")
+        raise RuntimeError(f"a child process ended with code {self.process.wait()}: {last}")
 
     def reports(self) -> Iterator[Any]:
         """Yield its reports until it ends."""

@@ -1,16 +1,24 @@
 """Rules for memory and backpressure. Sizes are in MiB, and peaks are those of a child process."""
 
+import contextlib
 import gc
+import os
+import threading
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 import tracekit
 from tracekit_conformance import samples, tasks
+from tracekit_conformance.driver import ModelledSink
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.rules import RuleFailed, require, rule
-from tracekit_conformance.tasks import BUDGET_MIB, MEASURED_WIDTH
+from tracekit_conformance.tasks import BUDGET_MIB, MEASURED_WIDTH, SHARD_MIB
 
 _FEW, _SOME, _MANY = 2, 160, 1600  # draws
+_SLACK_MIB = 8  # for what the allocator and the backend keep besides
+_ROUNDS, _STEPS_IN_ROUND = 4, 5
 _TRACE_MIB = _MANY * MEASURED_WIDTH * 8 / 2**20
 
 
@@ -29,6 +37,48 @@ def flat(harness: Harness) -> None:
     some, many = (_measured(harness, draws)["written"] for draws in (_SOME, _MANY))
     problem = f"ten times the draws took the peak from {some:.0f} to {many:.0f} MiB"
     require(many <= 1.05 * some, problem)
+
+
+@rule("memory.append", "In `append`, hold at most three copies of the shards that it touches.")
+def append(harness: Harness) -> None:
+    """Measure two appends to one large shard."""
+    with harness.start_child(tasks.measure_append) as child:
+        grown = child.receive()
+    problem = f"appending to a shard of {SHARD_MIB} MiB raised the peak by {grown:.0f} MiB"
+    require(grown <= 3 * SHARD_MIB + _SLACK_MIB, problem)
+
+
+@rule("memory.descriptors", "Close each file when you are done with it, and the rest in `close`.")
+def descriptors(harness: Harness) -> None:
+    """Count open files and threads over many commits, and over many sinks that were closed."""
+    closed = []  # They are kept, as the garbage collector must not be what closes their files.
+
+    def commit() -> None:
+        model.append(0, 4)
+        model.commit()
+        closed.append(reader := harness.info.open(harness.target, False))
+        reader.manifest()
+        for array, region in model.draw_regions(0, 0, 1):
+            for sink in (model.sink, reader):
+                sink.read(array, region)
+        reader.close()
+
+    def reopen() -> None:
+        closed.append(model.sink)
+        model.reopen()
+
+    with contextlib.closing(ModelledSink(harness, compact=True)) as model:
+        model.create(draws=4 * _ROUNDS * _STEPS_IN_ROUND)
+        for doing, step in (("commit, with a reader", commit), ("writer that is closed", reopen)):
+            counts = [(len(os.listdir("/dev/fd")), threading.active_count())]
+            for _ in range(_ROUNDS):
+                for _ in range(_STEPS_IN_ROUND):
+                    step()
+                counts.append((len(os.listdir("/dev/fd")), threading.active_count()))
+            # A pool grows for a while, but only a leak grows in every round.
+            for kind, growth in zip(("file", "thread"), np.diff(counts, axis=0).T, strict=True):
+                is_leak = min(growth) >= _STEPS_IN_ROUND - 1
+                require(not is_leak, f"another {kind} stays open for each {doing}")
 
 
 @rule("memory.no-reference", "Finish writing, or copy, before `append` returns.")
@@ -84,7 +134,11 @@ def budget(harness: Harness) -> None:
     require(over <= BUDGET_MIB, problem)
 
 
-@rule("backpressure.errors", "After a failed `append`, `finalize` must still take the last commit.")
+@rule(
+    "backpressure.errors",
+    "After a failed `append`, `finalize` must still take the last commit.",
+    shows="correctness",
+)
 def errors(harness: Harness) -> None:
     """Make `append` raise after it has stored its block."""
     cause, is_broken = OSError("a fault, made by the suite"), False

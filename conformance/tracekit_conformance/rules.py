@@ -1,22 +1,45 @@
 """What a rule is, and the ways in which it fails or does not apply."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tracekit_conformance.harness import Harness
 
-Check = Callable[[Harness], None]
+Guarantee: TypeAlias = Literal["correctness", "memory", "kills", "power cuts", "concurrency"]
 
 
 class RuleFailed(AssertionError):
-    """The sink did not do what the rule says."""
+    """The sink did not do what the rule says. `hint` replaces the rule's usual advice."""
+
+    def __init__(self, problem: str, hint: str = "") -> None:
+        super().__init__(problem)
+        self.hint = hint
 
 
 class NotApplicable(Exception):
-    """The rule does not apply to this sink or target, for the reason given."""
+    """The protocol does not ask this of the sink or the target, for the reason given."""
+
+
+class NotChecked(Exception):
+    """The rule applies, but cannot be checked here, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How far a rule that passed has gone."""
+
+    states: int = 0
+    """The number of different crash states, or of failures, that were tried."""
+    not_checked: str = ""
+    """What it had to leave out, and why."""
+
+
+Check: TypeAlias = Callable[[Harness], Evidence | None]
 
 
 @dataclass(frozen=True)
@@ -25,40 +48,42 @@ class Rule:
 
     check: Check
     advice: str
+    guarantee: Guarantee
     needs: str | None
     """The field of `SinkInfo` that a sink must set for the rule to apply."""
-
-    def apply(self, harness: Harness) -> None:
-        """Run the check at a new location. Raise `RuleFailed` or `NotApplicable`, or pass."""
-        if self.needs and not getattr(harness.info, self.needs):
-            raise NotApplicable(f"the sink does not set {self.needs}")
-        harness.use_new_location()
-        try:
-            self.check(harness)
-        except NotApplicable:
-            raise
-        except Exception as error:
-            kind = "" if isinstance(error, RuleFailed) else f"{type(error).__name__}: "
-            steps = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-            message = f"{kind}{str(error).rstrip('.')}.{steps} To fix it: {self.advice}"
-            raise RuleFailed(message) from error
-        finally:
-            harness.remove_trace()
+    works_staged: bool
+    """Whether it reads only finalized traces, which are all that a staging sink shows at a URL."""
 
 
 RULES: dict[str, Rule] = {}
 """Every rule by its id, in the order in which they run."""
 
+_GUARANTEE_OF_FAMILY: dict[str, Guarantee] = {
+    "correctness": "correctness",
+    "memory": "memory",
+    "backpressure": "memory",
+    "durability": "correctness",
+    "concurrency": "concurrency",
+}
 
-def rule(id: str, advice: str, *, needs: str | None = None) -> Callable[[Check], None]:
-    """Return a decorator that adds a check to `RULES`."""
-    return lambda check: RULES.update({id: Rule(check, advice, needs)})
+
+def rule(
+    id: str,
+    advice: str,
+    *,
+    shows: Guarantee | None = None,
+    needs: str | None = None,
+    works_staged: bool = False,
+) -> Callable[[Check], None]:
+    """Return a decorator that adds a check to `RULES`. It `shows` its family's guarantee."""
+    guarantee = shows or _GUARANTEE_OF_FAMILY[id.partition(".")[0]]
+    return lambda check: RULES.update({id: Rule(check, advice, guarantee, needs, works_staged)})
 
 
-def require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str, hint: str = "") -> None:
     """Fail the rule unless the condition holds."""
     if not condition:
-        raise RuleFailed(problem)
+        raise RuleFailed(problem, hint)
 
 
 def require_same(found: ArrayLike, expected: ArrayLike, what: str) -> None:
@@ -66,4 +91,18 @@ def require_same(found: ArrayLike, expected: ArrayLike, what: str) -> None:
     got, wanted = np.asarray(found), np.asarray(expected)
     require(got.shape == wanted.shape, f"{what} has the shape {got.shape}, not {wanted.shape}")
     require(got.dtype == wanted.dtype, f"{what} has the dtype {got.dtype}, not {wanted.dtype}")
-    require(got.tobytes() == wanted.tobytes(), f"{what} came back with other values")
+    is_text = wanted.dtype == object
+    is_same = got.tolist() == wanted.tolist() if is_text else got.tobytes() == wanted.tobytes()
+    require(is_same, f"{what} came back with other values")
+
+
+def explain(error: BaseException) -> str:
+    """Return an error's text. Unless a rule raised it, add its type and where it came from."""
+    text = str(error).rstrip(".")
+    if isinstance(error, RuleFailed):
+        return text
+    frames = traceback.extract_tb(error.__traceback__)
+    place = (
+        f" (in `{frames[-1].name}`, {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    )
+    return f"{type(error).__name__}: {text}{place}"

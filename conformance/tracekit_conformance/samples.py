@@ -8,7 +8,7 @@ import numpy as np
 
 import tracekit
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import require, require_same
+from tracekit_conformance.rules import RuleFailed, require, require_same
 
 WIDTH = 500
 """The size of `x`, unless a rule needs another."""
@@ -46,7 +46,8 @@ def region(array: tracekit.ArraySpec, chain: int, start: int, stop: int) -> trac
 def manifest_of(sink: tracekit.TraceSink) -> tracekit.Manifest:
     """Return the manifest of a sink that must have one."""
     manifest = sink.manifest()
-    assert manifest is not None, "the committed manifest is gone"
+    if manifest is None:
+        raise RuleFailed("the committed manifest is gone")
     return manifest
 
 
@@ -79,3 +80,24 @@ def intercept(info: tracekit.SinkInfo, around: Callable[..., object]) -> traceki
             return lambda *arguments: around(name, getattr(self._sink, name), *arguments)
 
     return dataclasses.replace(info, open=cast(type[tracekit.TraceSink], Wrapper))
+
+
+def whole(shape: tuple[int, ...]) -> tracekit.Region:
+    """Return the region that covers an array of this shape."""
+    return tuple(slice(0, size) for size in shape)
+
+
+def describe(array: tracekit.ArraySpec, region: tracekit.Region) -> str:
+    """Name a region of an array, as in "posterior/x[0:1, 4:8]"."""
+    return f"{array.path}[{', '.join(f'{axis.start}:{axis.stop}' for axis in region)}]"
+
+
+def describe_call(method: str, *arguments: Any) -> str:
+    """Name a call of a sink's, with what tells it from the other calls of that method."""
+    if method == "append" and arguments[0]:
+        return f"`append` of {describe(*arguments[0][0][:2])}"
+    if method in ("commit", "finalize"):
+        return f"`{method}` of the draws {arguments[0].counts['posterior']}"
+    if method == "declare":
+        return f"`declare` of {', '.join(arguments[0].groups)}"
+    return f"`{method}`"

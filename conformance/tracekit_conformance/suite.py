@@ -5,28 +5,24 @@ import importlib
 import os
 import tempfile
 import unittest
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import tracekit
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import RULES, NotApplicable, RuleFailed
+from tracekit_conformance.report import Result
+from tracekit_conformance.rules import RULES, Evidence, NotApplicable, NotChecked, explain
 
-for _family in ("correctness", "memory", "durability", "concurrency"):
-    importlib.import_module(f"tracekit_conformance.{_family}")  # each registers its rules
+for _module in (
+    *("correctness", "calls", "targets", "flags", "memory"),
+    *("damage", "sharing", "crashes.rules", "concurrency"),
+):
+    importlib.import_module(f"tracekit_conformance.{_module}")  # each registers its rules
+
+_BASICS = "correctness.basics"
 
 Options = Mapping[str, object] | None
-
-
-@dataclass(frozen=True)
-class Result:
-    """The outcome of one rule."""
-
-    id: str
-    outcome: Literal["passed", "failed", "skipped"]
-    message: str
-    """What went wrong and what to change, or why the rule does not apply."""
 
 
 def run(
@@ -49,14 +45,7 @@ def run(
             raise tracekit.InputError(f"No rule is named {name!r}. Choose from: {choices}.")
     with _harness(sink, prefix, storage_options, sink_options, kills) as harness:
         for id in [id for id in RULES if not rules or {id, id.split(".")[0]} & set(rules)]:
-            try:
-                RULES[id].apply(harness)
-            except RuleFailed as failure:
-                yield Result(id, "failed", str(failure))
-            except NotApplicable as reason:
-                yield Result(id, "skipped", str(reason))
-            else:
-                yield Result(id, "passed", "")
+            yield _apply(id, harness)
 
 
 class SinkConformance:
@@ -85,10 +74,39 @@ class SinkConformance:
         options = self.storage_options, self.sink_options
         with _harness(self.sink, self.prefix, *options, self.kills) as harness:
             harness.measurements = self._measurements
-            try:
-                RULES[rule_id].apply(harness)
-            except NotApplicable as reason:
-                raise unittest.SkipTest(str(reason)) from None
+            result = _apply(rule_id, harness)
+        if result.outcome == "failed":
+            raise AssertionError(result.message)
+        if result.outcome == "skipped":
+            raise unittest.SkipTest(result.message)
+        if result.not_checked:
+            warnings.warn(f"Not checked: {result.not_checked}", tracekit.TracekitWarning, 1)
+
+
+def _apply(id: str, harness: Harness) -> Result:
+    """Hold the sink to one rule, at a new location."""
+    rule = RULES[id]
+    try:
+        if rule.needs and not getattr(harness.info, rule.needs):
+            raise NotApplicable(f"the sink does not set {rule.needs}")
+        if harness.is_remote and harness.info.stages_remote and not rule.works_staged:
+            raise NotChecked("the sink stages its trace, so test this in a local folder")
+        harness.use_new_location()
+        evidence = rule.check(harness) or Evidence()
+    except NotApplicable as reason:
+        return Result(id, "skipped", f"Does not apply: {reason}.")
+    except NotChecked as reason:
+        return Result(id, "skipped", f"Not checked: {reason}.", not_checked=str(reason))
+    except Exception as error:
+        steps = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+        problem, hint = f"{explain(error)}.{steps}", getattr(error, "hint", "") or rule.advice
+    else:
+        return Result(id, "passed", "", not_checked=evidence.not_checked, states=evidence.states)
+    finally:
+        harness.remove_trace()
+    if id != _BASICS and _apply(_BASICS, harness).outcome == "failed":
+        hint = f"Start with {_BASICS}: it fails too, and may be the cause."
+    return Result(id, "failed", f"{problem} To fix it: {hint}", hint)
 
 
 @contextlib.contextmanager
@@ -101,9 +119,9 @@ def _harness(
     settings = dict(storage_options or {}), dict(sink_options or {}), kills
     if prefix is not None and (scheme := tracekit.Target(prefix).scheme):
         harness = Harness(sink, prefix, *settings)
-        if harness.info.stages_remote or not harness.info.reaches(scheme):
+        if not harness.info.reaches(scheme):
             raise tracekit.InputError(
-                f"The sink {sink!r} does not write there directly. Test it in a local folder."
+                f"The sink {sink!r} cannot reach that URL. Test it in a local folder."
             )
         yield harness
         return

@@ -1,19 +1,22 @@
 """What the rules run in a child process: to measure it, to kill it, or to deny it writes."""
 
-import json
 import resource
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 import tracekit
 from tracekit_conformance import samples
-from tracekit_conformance.harness import REPORT_PREFIX, Harness
+from tracekit_conformance.harness import Harness, report
 from tracekit_conformance.samples import STEP
 
 BUDGET_MIB = 16
 MEASURED_WIDTH = 25_000
+SHARD_MIB = 32
 
 
 def measure(harness: Harness, count: int) -> None:
@@ -33,7 +36,26 @@ def measure(harness: Harness, count: int) -> None:
             peaks["read_by_opening"] = (_proc_field("io", "rchar") - read) / 2**20
             trace.posterior["x"][:, :, 7].load()
             peaks["series"] = _peak_mib()
-    _report(peaks)
+    report(peaks)
+
+
+def measure_append(harness: Harness) -> None:
+    """Fill one large shard in two appends. Report how far that raised the peak RSS, in MiB."""
+    shape = (1, 512, SHARD_MIB * 2**20 // (512 * 8))
+    with harness.writer(samples.schema(*shape)) as writer:
+        writer.append(**samples.draws(0, 0, 1, shape[2]))  # This loads what is loaded on first use.
+    with harness.open_sink(writable=True) as sink:
+        layout = samples.manifest_of(sink).layout
+        (x,) = (array for array in layout.arrays if array.name == "x")
+        others = tuple(array for array in layout.arrays if array != x)
+        x = replace(x, chunks=(*shape[:2], shape[2] // 16), shards=shape)
+        sink.clear()
+        sink.declare(replace(layout, arrays=(*others, x)))
+        values = np.random.default_rng(0).random((1, 256, shape[2]))
+        before = _peak_mib()
+        for draw in (0, 256):
+            sink.append((tracekit.Piece(x, samples.region(x, 0, draw, draw + 256), values),))
+        report(_peak_mib() - before)
 
 
 def write_until_killed(harness: Harness) -> None:
@@ -46,7 +68,7 @@ def write_until_killed(harness: Harness) -> None:
             for chain in (0, 1):
                 writer.append(**samples.draws(chain, start, start + STEP))
             writer.flush()
-            _report(start + STEP)
+            report(start + STEP)
             # It slows down so that it neither finishes nor fills the pipe.
             time.sleep(0.002 if start < 1000 * STEP else 0.1)
 
@@ -57,13 +79,13 @@ def write_with_a_pause(harness: Harness) -> None:
         with harness.writer(samples.schema(1, 2 * STEP)) as writer:
             writer.append(**samples.draws(0, 0, STEP))
             writer.flush()
-            _report("paused")
+            report("paused")
             input()
             writer.append(**samples.draws(0, STEP, 2 * STEP))
     except tracekit.TracekitError as error:
-        _report(str(error))
+        report(str(error))
     else:
-        _report("")
+        report("")
 
 
 def write_while_refused(harness: Harness, during: list[str]) -> None:
@@ -86,9 +108,9 @@ def write_while_refused(harness: Harness, during: list[str]) -> None:
                 writer.flush()
                 refusing = True
     except tracekit.SinkError:
-        _report(True)
+        report(True)
     else:
-        _report(False)
+        report(False)
 
 
 def append_as_guest(harness: Harness, ticket: str, chain: int, count: int) -> None:
@@ -97,7 +119,7 @@ def append_as_guest(harness: Harness, ticket: str, chain: int, count: int) -> No
         for start in range(0, count, STEP):
             samples.append(guest, chain, start, start + STEP)
         guest.sync()
-        _report("synced")
+        report("synced")
         sys.stdin.readline()  # closing the sink could make up for a faulty `sync`
 
 
@@ -105,19 +127,14 @@ def append_until_revoked(harness: Harness) -> None:
     """For each ticket that is sent, join and append wrong draws until that fails."""
     for ticket in sys.stdin:
         with harness.join_as_guest(ticket.strip()) as guest:
-            _report("joined")
+            report("joined")
             try:
                 for error in range(1, 2000):
                     samples.append(guest, 0, 0, STEP, error)
             except Exception:  # a sink may refuse with any exception
-                _report("refused")
+                report("refused")
             else:
-                _report("never refused")
-
-
-def _report(value: object) -> None:
-    """Send a value to the parent process."""
-    print(f"\n{REPORT_PREFIX}{json.dumps(value)}", flush=True)
+                report("never refused")
 
 
 def _proc_field(file: str, field: str) -> int:
@@ -131,8 +148,3 @@ def _peak_mib() -> float:
     """Return the peak RSS. On Linux, getrusage would count the parent's peak too."""
     kibibytes = _proc_field("status", "VmHWM")
     return kibibytes / 1024 if kibibytes else resource.getrusage(resource.RUSAGE_SELF)[2] / 2**20
-
-
-if __name__ == "__main__":
-    task, fields, arguments = json.loads(sys.stdin.readline())
-    globals()[task](Harness(**fields), *arguments)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from typing import Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -10,6 +11,9 @@ import tracekit
 from tracekit.cli import options
 from tracekit.cli.tables import print_table
 from tracekit.validation import printable
+
+if TYPE_CHECKING:
+    from tracekit_conformance import Result
 
 
 def sinks(as_json: options.AsJson = False) -> None:
@@ -51,13 +55,15 @@ def conformance(
     rule: Annotated[
         list[str] | None, Option(metavar="ID", help="Only this rule or family; repeatable.")
     ] = None,
-    kills: Annotated[int, Option(min=1, metavar="N", help="How many kills to try.")] = 6,
+    kills: Annotated[
+        int, Option(min=1, metavar="N", help="How many real kills, if no tracer can run.")
+    ] = 6,
     as_json: options.AsJson = False,
 ) -> None:
     """Check a sink against the rules that every sink must meet. Fails if any rule does."""
     import tracekit_conformance
 
-    results, totals = [], {"passed": 0, "failed": 0, "skipped": 0}
+    results = []
     for result in tracekit_conformance.run(
         sink,
         prefix=prefix,
@@ -66,14 +72,38 @@ def conformance(
         rules=rule or None,
         kills=kills,
     ):
-        results.append(dataclasses.asdict(result))
-        totals[result.outcome] += 1
+        results.append(result)
         if not as_json:  # a row at a time, as the suite takes a while
-            mark = "FAILED" if result.outcome == "failed" else result.outcome
-            print(f"{result.id:32} {mark:8} {printable(result.message)}".rstrip(), flush=True)
+            print(_row(result), flush=True)
+    outcomes = [result.outcome for result in results]
+    totals = {kind: outcomes.count(kind) for kind in ("passed", "failed", "skipped")}
+    guarantees = tracekit_conformance.guarantees(results)
     if as_json:
-        print(json.dumps({"sink": sink, **totals, "rules": results}, indent=2))
+        rules = [dataclasses.asdict(result) for result in results]
+        report = {"sink": sink, **totals, "guarantees": guarantees, "rules": rules}
+        print(json.dumps(report, indent=2))
     else:
         print(", ".join(f"{count} {kind}" for kind, count in totals.items()))
+        print(_last_line(guarantees))
     if totals["failed"]:
         raise Exit(1)
+
+
+def _row(result: "Result") -> str:
+    """Return a rule's line in the table."""
+    mark, note = "FAILED" if result.outcome == "failed" else result.outcome, result.message
+    if result.outcome == "passed" and result.not_checked:
+        note = f"Not checked: {result.not_checked}."
+    elif result.states:
+        note = f"{result.states:,} cases"
+    return f"{result.id:32} {mark:8} {printable(note)}".rstrip()
+
+
+def _last_line(guarantees: Mapping[str, str]) -> str:
+    """Say which guarantees were shown, and how it stands with the others."""
+    sentences = []
+    for standing in ("shown", "partly shown", "failed", "not checked"):
+        names = ", ".join(name for name, found in guarantees.items() if found == standing)
+        if names or standing == "shown":
+            sentences.append(f"{standing.capitalize()}: {names or 'nothing'}.")
+    return " ".join(sentences)

@@ -1,0 +1,175 @@
+"""Searching on an S3 server. The log is the list of requests, as a relay on loopback sees them."""
+
+import contextlib
+import errno
+import http.client
+import http.server
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import fsspec
+
+from tracekit import TracekitWarning
+from tracekit_conformance.crashes.search import Fault, Finding, Run, Search
+from tracekit_conformance.crashes.states import ROOT, Change, Log, Name, Operation, Sector, State
+from tracekit_conformance.crashes.workloads import (
+    Inspection,
+    Workload,
+    inspect,
+    perform,
+    workloads_for,
+)
+from tracekit_conformance.harness import Harness
+
+_REFUSAL = b"<Error><Code>AccessDenied</Code><Message>Refused by the suite.</Message></Error>"
+
+Answer = tuple[int, list[tuple[str, str]], bytes]
+"""An HTTP status, headers and a body."""
+
+
+def search_all(harness: Harness, method: str) -> list[Finding]:
+    """Search each workload under a prefix of its own."""
+    options: dict[str, Any] = harness.storage_options
+    endpoint = urlsplit(options.get("endpoint_url") or "")
+    if harness.target.scheme != "s3" or endpoint.scheme != "http":
+        reason = "requests are recorded only for S3, with an http:// endpoint_url in its options"
+        return [Finding(not_checked=reason)]
+
+    def search(numbered: tuple[int, Workload]) -> Finding:
+        number, work = numbered
+        with contextlib.closing(BucketSite(harness, work, str(number), endpoint.netloc)) as site:
+            return site.set_up() or Search(site, work).find(method)
+
+    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as threads:
+        warnings.simplefilter("ignore", TracekitWarning)  # A sink may warn of the faults made here.
+        return list(threads.map(search, enumerate(workloads_for(harness.info, is_remote=True))))
+
+
+class BucketSite:
+    """A workload under a prefix. Only its runs go through the relay."""
+
+    errors: tuple[int, ...] = (errno.EACCES,)  # Clients repeat a request after most others.
+    has_atomic_writes = True
+
+    def __init__(self, harness: Harness, work: Workload, name: str, server: str) -> None:
+        prefix = f"{harness.location}/{name}"
+        self._harness = replace(harness, location=f"{prefix}/run{harness.suffix}")
+        self._fs, self._root = fsspec.core.url_to_fs(prefix, **harness.storage_options)
+        self._work, self._start = work, State()
+        self._contents: dict[str, bytes] = {}  # by ETag
+        self._exit = contextlib.ExitStack()
+        self._on_change: Callable[[str, Callable[[], Answer]], Answer] = lambda _, send: send()
+        url = self._exit.enter_context(_relay(server, lambda *given: self._on_change(*given)))
+        options = {**harness.storage_options, "endpoint_url": url}
+        self._relayed = replace(self._harness, storage_options=options)
+
+    def close(self) -> None:
+        """Stop the relay, and remove all that is under the prefix."""
+        with self._exit:
+            self._restore({})
+
+    def set_up(self) -> Finding | None:
+        """Write the trace that the workload starts from. Return the reason if that fails."""
+        if error := perform(self._harness, self._work.set_up, [0, 0]):
+            return Finding(not_checked=f"the sink fails with no crash at all: {error}")
+        self._start = self.state()
+        return None
+
+    def run(self, fault: Fault | None = None, *, with_changes: bool = True) -> Run:
+        """Run the workload through the relay, and list the prefix after each change."""
+        self._restore(held := dict(self._start))
+        signals, nodes = [0, 0], iter(range(ROOT + 1, 2**63))
+
+        def changes_to(old: State, new: State) -> tuple[Change, ...]:
+            changes: list[Change] = [Name(ROOT, key, None) for key in old.keys() - new.keys()]
+            for key, content in new.items():
+                if isinstance(content, bytes) and content != old.get(key):
+                    changes += [Sector(node := next(nodes), 0, content), Name(ROOT, key, node)]
+            return tuple(changes)
+
+        def on_change(request: str, send: Callable[[], Answer]) -> Answer:
+            nonlocal held
+            is_refused = fault is not None and fault.position == len(log.operations)
+            signals[1] |= is_refused
+            answer = (403, [], _REFUSAL) if is_refused else send()
+            before, held = held, self.state() if with_changes else held
+            text = request.replace(f"/{self._root}/", "")
+            log.operations.append(Operation(text, "write", signals[0], changes_to(before, held)))
+            return answer
+
+        log, self._on_change = Log(changes_to({}, held)), on_change
+        error = perform(self._relayed, self._work.calls, signals)
+        is_whole = not with_changes or held == self.state()
+        return Run(log, signals[0], error, unseen=None if is_whole else "it ignores endpoint_url")
+
+    def state(self) -> State:
+        """Return the objects under the prefix."""
+        self._fs.invalidate_cache()
+        state = State()
+        for path, found in self._fs.find(f"{self._root}/", detail=True).items():
+            if found["ETag"] not in self._contents:
+                self._contents[found["ETag"]] = self._fs.cat_file(path)
+            state[path.removeprefix(f"{self._root}/")] = self._contents[found["ETag"]]
+        self._fs.invalidate_cache()
+        return state
+
+    def inspect(self, state: State) -> Inspection:
+        """Put a state under the prefix, and inspect it."""
+        self._restore(state)
+        return inspect(self._harness, self._work)
+
+    def _restore(self, state: State) -> None:
+        held = self.state()
+        for key in held.keys() - state.keys():
+            self._fs.rm_file(f"{self._root}/{key}")
+        for key, content in state.items():
+            if held.get(key) != content:
+                self._fs.pipe_file(f"{self._root}/{key}", content)
+
+
+@contextlib.contextmanager
+def _relay(server: str, on_change: Callable[[str, Callable[[], Answer]], Answer]) -> Iterator[str]:
+    """Yield a URL that passes requests on to a server: those that change it, one at a time."""
+    one_at_a_time = threading.Lock()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def pass_on(self) -> None:
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+            def send() -> Answer:
+                # The header Host stays the relay's, since the request's signature covers it.
+                with contextlib.closing(http.client.HTTPConnection(server)) as connection:
+                    connection.request(self.command, self.path, body, dict(self.headers))
+                    answer = connection.getresponse()
+                    return answer.status, answer.getheaders(), answer.read()
+
+            if self.command in ("GET", "HEAD"):
+                status, headers, data = send()
+            else:
+                with one_at_a_time:
+                    path = unquote(urlsplit(self.path).path)
+                    status, headers, data = on_change(f"{self.command} {path}", send)
+            self.send_response_only(status)
+            kept = {name.title(): value for name, value in headers}
+            kept.pop("Transfer-Encoding", None)
+            for name, value in {"Content-Length": str(len(data)), **kept}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = pass_on
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as relay:
+        threading.Thread(target=relay.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{relay.server_port}"
+        finally:
+            relay.shutdown()

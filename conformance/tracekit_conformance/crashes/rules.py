@@ -1,0 +1,131 @@
+"""Rules for kills, power cuts, failed writes and short writes."""
+
+import random
+import shutil
+import sys
+import time
+
+from tracekit_conformance import samples, tasks
+from tracekit_conformance.crashes import bucket
+from tracekit_conformance.crashes.search import Finding
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.rules import (
+    Evidence,
+    NotApplicable,
+    NotChecked,
+    RuleFailed,
+    require,
+    rule,
+)
+from tracekit_conformance.samples import STEP
+from tracekit_conformance.sharing import await_commit
+
+_EXTRA_KILLS_AT_COMMITS = 6  # On a busy machine, such a kill can come too late.
+
+
+@rule(
+    "durability.kills",
+    "In `commit`, store all appends first, and then replace the manifest in one step.",
+    shows="kills",
+)
+def kills(harness: Harness) -> Evidence:
+    """Try the state after each operation or, where they cannot be recorded, kill real writers."""
+    try:
+        return _search(harness, "kills")
+    except NotChecked as reason:
+        harness.use_new_location()
+        count = _kill_writers(harness)
+        return Evidence(
+            not_checked=f"every crash point, as {reason}; {count} real kills did no harm"
+        )
+
+
+@rule(
+    "durability.power-cuts", "Fsync each file, and each folder of a new name.", shows="power cuts"
+)
+def power_cuts(harness: Harness) -> Evidence:
+    """Try the states in which what was not synced is lost."""
+    if harness.is_remote:
+        raise NotChecked(
+            "whether a write that the server has confirmed is safe is up to the server"
+        )
+    return _search(harness, "power_cuts")
+
+
+@rule("durability.failed-writes", "Let write errors escape, and never harm what is committed.")
+def failed_writes(harness: Harness) -> Evidence:
+    """Fail each operation in turn or, where that cannot be done, all those of some methods."""
+    try:
+        return _search(harness, "failed_writes")
+    except NotChecked as reason:
+        if harness.is_remote:
+            raise
+        _refuse_all_writes(harness)
+        return Evidence(not_checked=f"each write in turn, as {reason}; refusing all did no harm")
+
+
+@rule("durability.short-writes", "`write` may take only some of the bytes: write the rest.")
+def short_writes(harness: Harness) -> Evidence:
+    """Have each write in turn take only half of its bytes."""
+    if harness.is_remote:
+        raise NotApplicable("a server stores an object whole, or not at all")
+    return _search(harness, "short_writes")
+
+
+def _search(harness: Harness, method: str) -> Evidence:
+    """Search every workload by this method of `Search`, and fail at the first that is harmed."""
+    if harness.is_remote:
+        findings = bucket.search_all(harness, method)
+    elif sys.platform != "linux":
+        raise NotChecked("the tracer needs Linux")
+    else:
+        from tracekit_conformance.crashes import folder  # Only Linux can import it.
+
+        try:
+            with harness.start_child(folder.search_all, method) as child:
+                findings = [Finding(*finding) for finding in child.receive()]
+        finally:
+            shutil.rmtree(harness.location, ignore_errors=True)
+    # If the log of one workload is not whole, then what seems to be harm in another may not be.
+    for finding in findings:
+        if finding.not_checked:
+            raise NotChecked(finding.not_checked)
+    for finding in findings:
+        if finding.problem:
+            raise RuleFailed(finding.problem, finding.hint)
+    return Evidence(states=sum(finding.tried for finding in findings))
+
+
+def _kill_writers(harness: Harness) -> int:
+    """Kill writers at random moments, and just as a commit appears. Return how many.
+
+    Each writer first clears the last one's trace, so the kill must have freed its lock.
+    """
+    moments, count = random.Random(0), harness.kills + _EXTRA_KILLS_AT_COMMITS
+    for attempt in range(count):
+        with harness.start_child(tasks.write_until_killed) as child:
+            promised = child.receive()
+            time.sleep(moments.random() / 4)
+            # The worst moment is just as a commit appears, if it came too early.
+            if attempt % 2 or attempt >= harness.kills:
+                await_commit(harness, child)
+            child.process.kill()
+            promised = max([promised, *child.reports()])
+        with harness.open() as trace:
+            lost = f"a writer was killed with {promised} draws committed, and {trace.draws} open"
+            require(trace.draws >= promised, lost)
+            require(trace.status == "running", f"a killed run has the status {trace.status!r}")
+            samples.require_draws(trace)
+    return count
+
+
+def _refuse_all_writes(harness: Harness) -> None:
+    """Have the system refuse the writes of some of the sink's methods."""
+    for during in (["append"], ["commit"], ["append", "commit", "finalize"]):
+        harness.use_new_location()
+        with harness.start_child(tasks.write_while_refused, during) as child:
+            raised = child.receive()
+        with harness.open() as trace:
+            committed = STEP if raised else 3 * STEP
+            require(trace.draws >= committed, f"after refusals in {during}, it opened as {trace!r}")
+            samples.require_draws(trace)

@@ -1,0 +1,83 @@
+"""Rules for damage to a sink's files: it must be an error, and never a value."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tracekit import ArraySpec, Region
+from tracekit_conformance import samples
+from tracekit_conformance.driver import ModelledSink, partly_written
+from tracekit_conformance.harness import Harness
+from tracekit_conformance.model import Commit
+from tracekit_conformance.rules import NotChecked, require_same, rule
+from tracekit_conformance.targets import stored_files
+
+_PATTERN_BYTES = 32  # enough to find one draw among a sink's files
+
+
+@rule("durability.lost-files", "In `read`, raise for a chunk that is missing or cut short.")
+def lost_files(harness: Harness) -> None:
+    """Remove each of a trace's files in turn, and cut each to half its length."""
+    with contextlib.closing(ModelledSink(harness, compact=True)) as model:
+        model.create()
+        model.append(0, 5)
+        model.save_state()
+        model.commit(final=True)
+    files = stored_files(harness)
+    if not (stored := files.read_all()):
+        raise NotChecked("the sink has no files at its target")
+    for name, data in stored.items():
+        files.write(name, data[: len(data) // 2])
+        _require_error_or_exact(harness, model.committed, f"with TARGET{name} cut short")
+        files.remove(name)
+        _require_error_or_exact(harness, model.committed, f"without TARGET{name}")
+        files.write(name, data)
+
+
+@rule(
+    "durability.damage",
+    "Check a chunk's checksum in `read`, and in `append` before you write it again.",
+    needs="detects_damage",
+)
+def damage(harness: Harness) -> None:
+    """Change a bit of a committed draw. Then append beside it, resume, and extend the run."""
+    with partly_written(harness) as model:
+        model.commit(final=True)
+        model.close()
+        pattern, files = (
+            model.values["posterior/x"][1, 1].tobytes()[:_PATTERN_BYTES],
+            stored_files(harness),
+        )
+        holding = {name: data for name, data in files.read_all().items() if pattern in data}
+        if not holding:
+            raise NotChecked("the sink encodes its draws, so the suite cannot find one to damage")
+        for name, data in holding.items():
+            files.write(name, data.replace(pattern, bytes([pattern[0] ^ 1]) + pattern[1:]))
+        _require_error_or_exact(harness, model.committed, "after a bit was changed")
+        for draws in (10, 20):
+            with contextlib.suppress(Exception):  # The sink may refuse to build on the damage.
+                model.reopen(draws)
+                model.append(1, 1)
+                model.commit()
+            _require_error_or_exact(harness, model.committed, "after damage and an append")
+
+
+def _require_error_or_exact(harness: Harness, commit: Commit, when: str) -> None:
+    """Fail if a reader that finds this commit is given a wrong value."""
+    with contextlib.ExitStack() as stack:
+        try:
+            reader = stack.enter_context(harness.open_sink(writable=False))
+            if reader.manifest() != commit.manifest:
+                return  # A file that was cut short can be one of an earlier commit.
+        except Exception:
+            return
+        for array, region in _regions_to_read(commit):
+            try:
+                found = reader.read(array, region)
+            except Exception:  # Any error is right.
+                continue
+            what = f"{when}, {samples.describe(array, region)}"
+            require_same(found, commit.values[array.path][region], what)
+
+
+def _regions_to_read(commit: Commit) -> Iterator[tuple[ArraySpec, Region]]:
+    yield from commit.regions()

@@ -1,0 +1,123 @@
+"""Rules for other processes at the same target: readers, a second writer, and a takeover."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import tracekit
+from tracekit_conformance import samples, tasks
+from tracekit_conformance.driver import ModelledSink, partly_written
+from tracekit_conformance.harness import Child, Harness
+from tracekit_conformance.rules import NotApplicable, RuleFailed, explain, require, rule
+from tracekit_conformance.samples import STEP
+
+_COMMIT_TIMEOUT = 120  # seconds
+_REFUSAL_TIMEOUT = 60
+
+
+@rule(
+    "durability.live-readers",
+    "Let readers in without a lock, and show them only whole commits.",
+    shows="concurrency",
+)
+def live_readers(harness: Harness) -> None:
+    """Open a trace again and again while it is being written, and hold it open too."""
+    with harness.start_child(tasks.write_until_killed) as child:
+        child.receive()
+        with harness.open() as held:
+            seen = held.draws
+            for _ in range(10):
+                await_commit(harness, child)
+                with harness.open() as trace:
+                    require(trace.draws > seen, f"a reader went from {seen} to {trace.draws} draws")
+                    samples.require_draws(trace, last=2 * STEP)
+                    seen = trace.draws
+            samples.require_draws(held)
+        require(child.process.poll() is None, "the writer died while it was being read")
+
+
+@rule(
+    "durability.one-writer",
+    "Take a lock that dies with its process, or else raise TargetError.",
+    shows="concurrency",
+)
+def one_writer(harness: Harness) -> None:
+    """Start a second writer between two commits of the first, which must then finish unharmed.
+
+    The first waits meanwhile. If it kept committing, the two might notice each other by chance.
+    """
+    if harness.is_remote:
+        raise NotApplicable("object stores have no locks")
+    with harness.start_child(tasks.write_with_a_pause) as child:
+        require((first := child.receive()) == "paused", f"the first writer failed: {first}")
+        # A second writer that waits for the lock would otherwise wait for ever.
+        (timer := threading.Timer(_REFUSAL_TIMEOUT, child.process.kill)).start()
+        try:
+            harness.writer(samples.schema(1, 1, 1), overwrite=True).finalize()
+        except tracekit.TargetError:
+            pass
+        except tracekit.SinkError as error:
+            raise RuleFailed(f"a second writer did not get a TargetError, but: {error}") from error
+        else:
+            raise RuleFailed("a second writer was not refused, and replaced the first one's trace")
+        finally:
+            timer.cancel()
+        child.send("go on")
+        error_of_first = child.receive()
+    require(not error_of_first, f"a second writer was refused too late: {error_of_first}")
+    samples.require_trace(harness, "complete", 2 * STEP)
+
+
+@rule(
+    "durability.takeover",
+    "Check for a new writer before each write, and raise TargetError.",
+    shows="concurrency",
+    needs="detects_takeover",
+)
+def takeover(harness: Harness) -> None:
+    """Move a trace away while it is being written, and have another writer take its place."""
+    path = Path(harness.location)
+    with partly_written(harness) as first:
+        if not harness.is_remote:
+            for each in list(path.parent.glob(f"{path.name}*")):  # a lock may lie beside it
+                each.rename(each.with_name(f"moved-{each.name}"))
+        with contextlib.closing(ModelledSink(harness, seed=1)) as second:
+            second.create()
+            second.append(0, 10)
+            second.append(1, 10)
+            second.commit()
+        first.call = lambda method, *arguments: getattr(first.sink, method)(*arguments)
+        writes: dict[str, Callable[[], object]] = {
+            "append": lambda: first.append(0, 3),
+            "commit": first.commit,
+            "finalize": lambda: first.commit(final=True),
+            "declare": lambda: first.resize(7),
+            "clear": lambda: first.call("clear"),
+        }
+        for method, write in writes.items():
+            try:
+                write()
+            except tracekit.TargetError:
+                pass
+            except Exception as error:
+                raise RuleFailed(f"after a takeover, `{method}` raised {explain(error)}") from error
+            else:
+                raise RuleFailed(f"`{method}` succeeded after another writer had taken over")
+    second.check()
+
+
+def await_commit(harness: Harness, writer: Child) -> None:
+    """Wait until a reader sees a new commit of this writer's."""
+
+    def manifest() -> tracekit.Manifest | None:
+        with harness.open_sink(writable=False) as reader:
+            return reader.manifest()
+
+    first, deadline = manifest(), time.monotonic() + _COMMIT_TIMEOUT
+    while manifest() == first:
+        if writer.process.poll() is not None:
+            list(writer.reports())
+            writer.receive()  # raises, with the writer's error
+        require(time.monotonic() < deadline, f"a reader saw no commit for {_COMMIT_TIMEOUT} s")

@@ -1,0 +1,58 @@
+"""Reaching a sink's files behind its back, on a disk or at a URL."""
+
+import os
+import shutil
+from collections.abc import Mapping
+
+import fsspec
+
+
+class StoredFiles:
+    """The files whose paths begin with a location's, each named by the rest of its path.
+
+    A trace in one file is named "", a lock beside it ".lock", and a file inside a folder "/name".
+    """
+
+    def __init__(self, location: str, storage_options: Mapping[str, object]) -> None:
+        self._is_local = "://" not in location
+        options = {} if self._is_local else storage_options
+        self._fs, self._root = fsspec.core.url_to_fs(location, **options)
+
+    def read_all(self) -> dict[str, bytes]:
+        """Return the content of every file."""
+        return {name: self._fs.cat_file(self._root + name) for name in self.names()}
+
+    def names(self) -> list[str]:
+        """List the files."""
+        tops = self.tops()
+        paths = [path for top in tops for path in self._fs.find(self._root + top)]
+        self._fs.invalidate_cache()
+        return sorted({path.removeprefix(self._root) for path in paths})
+
+    def tops(self) -> list[str]:
+        """List the file or folder at the location, and those beside it."""
+        self._fs.invalidate_cache()
+        try:
+            paths = self._fs.ls(self._root.rpartition("/")[0], detail=False)
+        except FileNotFoundError:
+            return []
+        finally:
+            self._fs.invalidate_cache()
+        return [path.removeprefix(self._root) for path in paths if path.startswith(self._root)]
+
+    def write(self, name: str, data: bytes) -> None:
+        """Create or overwrite a file."""
+        if self._is_local:
+            os.makedirs(os.path.dirname(self._root + name), exist_ok=True)
+        self._fs.pipe_file(self._root + name, data)
+
+    def remove(self, name: str) -> None:
+        """Remove a file."""
+        self._fs.rm_file(self._root + name)
+
+    def remove_all(self) -> None:
+        """Remove every file, and the folders."""
+        for name in self.names():
+            self.remove(name)
+        for top in self.tops() if self._is_local else ():
+            shutil.rmtree(self._root + top)
