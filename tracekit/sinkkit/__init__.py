@@ -4,6 +4,8 @@ Only the names listed here are public; the modules behind them are not. An adapt
 them. Importing this package loads no storage library.
 """
 
+import typing
+
 from tracekit.protocol import read_is_checked
 from tracekit.sinkkit.additions import (
     belongs_to_run,
@@ -24,6 +26,7 @@ __all__ = [
     "ObjectStore",
     "WriterLock",
     "ZarrLayoutSink",
+    "ZarrStoreSink",
     "belongs_to_run",
     "copy_additions",
     "copy_permissions",
@@ -40,3 +43,16 @@ __all__ = [
     "take_over",
     "taken_over_error",
 ]
+
+
+if typing.TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
+    from tracekit.sinkkit.zarr_store import ZarrStoreSink
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import `ZarrStoreSink` on first use, as it loads zarr-python."""
+        if name == "ZarrStoreSink":
+            from tracekit.sinkkit.zarr_store import ZarrStoreSink
+
+            return ZarrStoreSink
+        raise AttributeError(f"module 'tracekit.sinkkit' has no attribute {name!r}")

@@ -53,13 +53,13 @@ def compression_codec(options: Mapping[str, Any]) -> Document | None:
 
 
 def array_document(
-    array: ArraySpec, shape: tuple[int, ...], compression: Document | None
+    array: ArraySpec, shape: tuple[int, ...], compression: Document | None, sharded: bool = True
 ) -> Document:
     """Return an array's document at this shape. Text and scalars have no shards or compression."""
     is_text = array.dtype == "str"
     codecs: list[object] = [_TEXT_CODEC if is_text else _BYTES_CODEC, _CHECKSUM_CODEC]
     grid = array.chunks
-    if array.shape and not is_text:
+    if sharded and array.shape and not is_text:
         sharding = {
             "chunk_shape": list(array.chunks),
             "codecs": [_BYTES_CODEC, compression, _CHECKSUM_CODEC] if compression else codecs,
