@@ -1,0 +1,99 @@
+"""Two sinks over a local Icechunk repository: `INFO` survives a power cut, and `UNSYNCED` does not.
+
+Icechunk never calls fsync, and it commits by renaming a file that it has not synced. So `INFO` has
+Icechunk write the snapshot only, syncs the new files, and then moves the branch itself. That needs
+version 1 of Icechunk's format, in which a branch is a small JSON file. In version 2, even writing a
+snapshot replaces the one file without which the repository cannot be opened.
+"""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import icechunk
+import xarray as xr
+
+import tracekit
+from tracekit import sinkkit
+
+icechunk.set_logs_filter("error")  # it warns of concurrent commits, which the sink's lock prevents
+
+
+class IcechunkSink(sinkkit.ZarrStoreSink):
+    transactional = True
+
+    def open_store(self, writable):
+        storage = icechunk.local_filesystem_storage(self.target.location)
+        if writable:
+            return icechunk.Repository.open_or_create(storage).writable_session("main").store
+        if icechunk.Repository.exists(storage):
+            return icechunk.Repository.open(storage).readonly_session("main").store
+        return None
+
+    def flush(self, store):
+        store.session.commit("tracekit", allow_empty=True)
+
+
+def open_with_xarray(target):
+    repository = icechunk.Repository.open(icechunk.local_filesystem_storage(target.location))
+    store = repository.readonly_session("main").store
+    return xr.open_datatree(store, engine="zarr", consolidated=False)
+
+
+UNSYNCED = tracekit.SinkInfo(
+    name="icechunk-unsynced",
+    open=IcechunkSink,
+    protocol_version=1,
+    suffixes=(".icechunk",),
+    plain_reader=open_with_xarray,
+    detects_damage=True,
+    finalize_copies=True,
+)
+
+DATA_FOLDERS = ("chunks", "manifests", "snapshots", "transactions")
+BRANCH = "refs/branch.main/ref.json"
+
+
+class SyncedIcechunkSink(IcechunkSink):
+    def open_store(self, writable):
+        if writable:
+            self.root = Path(self.target.location)
+            if not (self.root / BRANCH).exists():
+                self.create_repository()
+            self.old_files = self.data_files()  # each is synced already, or no commit will use it
+        return super().open_store(writable)
+
+    def create_repository(self):
+        """Make it beside the target, so that a crash leaves either a whole one there or none."""
+        new = Path(f"{self.root}.tracekit.new")
+        if new.exists():
+            shutil.rmtree(new)
+        icechunk.Repository.create(icechunk.local_filesystem_storage(str(new)), spec_version=1)
+        for name in DATA_FOLDERS:
+            (new / name).mkdir(exist_ok=True)
+        for path in (*new.rglob("*"), new):
+            sinkkit.fsync_path(path)
+        new.rename(self.root)
+        sinkkit.fsync_path(self.root.parent)
+
+    def data_files(self):
+        return {path for name in DATA_FOLDERS for path in (self.root / name).iterdir()}
+
+    def flush(self, store):
+        if not store.session.has_uncommitted_changes:
+            return
+        snapshot = store.session.flush("tracekit")  # unlike `commit`, this leaves the branch alone
+        new_files = self.data_files() - self.old_files
+        for path in (*new_files, *{path.parent for path in new_files}):
+            sinkkit.fsync_path(path)
+            tracekit.note_progress()
+        partial = self.root / "tracekit.partial"
+        partial.write_text(json.dumps({"snapshot": snapshot}))
+        sinkkit.fsync_path(partial)
+        partial.replace(self.root / BRANCH)
+        sinkkit.fsync_path((self.root / BRANCH).parent)
+        sinkkit.fsync_path(self.root)
+
+
+INFO = dataclasses.replace(UNSYNCED, name="icechunk", open=SyncedIcechunkSink)
