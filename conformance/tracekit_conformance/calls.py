@@ -117,7 +117,7 @@ def _read_only(values: np.ndarray) -> np.ndarray:
 
 @rule("correctness.regions", "Cut the region with `split_region`, and copy each part to its place.")
 def regions(harness: Harness) -> None:
-    """Read regions that lie inside a chunk, and that cross the edges of chunks, shards and chains."""
+    """Read regions inside a chunk, and across the edges of chunks, shards and chains."""
     with partly_written(harness) as model, harness.open_sink(writable=False) as reader:
         reader.manifest()
         arrays = {array.path: array for array in model.layout.arrays}

@@ -1,4 +1,4 @@
-"""A NumPy model of a trace, which makes the calls that tracekit would and knows what must be stored.
+"""A NumPy model of a trace, which calls a sink as tracekit would, and knows what it holds.
 
 No checksum of tracekit's stands between it and the sink.
 """
@@ -99,7 +99,7 @@ class TraceModel:
         self.commit()
 
     def resume(self, commit: Commit | None = None, draws: int | None = None) -> None:
-        """Begin as a new writer, from a commit or else the last one, and perhaps change the length."""
+        """Begin as a new writer, from a commit or else the last one, perhaps at another length."""
         self.committed = commit = commit or self.committed
         assert commit.manifest is not None
         self._manifest = manifest = replace(commit.manifest, writer=self._token())
@@ -214,10 +214,12 @@ class TraceModel:
         chain, draw, k, x, n = (
             ArraySpec(group, "chain", dims[:1], shape[:1], "int64", (2,), (2,), "range", "chain"),
             ArraySpec(group, "draw", dims[1:2], shape[1:2], "int64", (16,), (16,), "range", "draw"),
-            ArraySpec(group, "k", dims[2:], shape[2:], "str", shape[2:], shape[2:], "coordinate", "k"),
+            ArraySpec(
+                group, "k", dims[2:], shape[2:], "str", (WIDTH,), (WIDTH,), "coordinate", "k"
+            ),
             ArraySpec(group, "x", dims, shape, "float64", chunks, shards, "draws", "x"),
             ArraySpec(group, "n", dims[:2], shape[:2], "int32", (2, 6), (2, 6), "draws", "n"),
-        )  # fmt: skip
+        )
         if not self._is_compact:
             return [chain, draw, k, x, n]
         return [chain, draw, k, x] if group == "posterior" else [chain, draw, n]

@@ -16,10 +16,11 @@ from urllib.parse import unquote, urlsplit
 import fsspec
 
 from tracekit import TracekitWarning
-from tracekit_conformance.crashes.search import Fault, Finding, Run, Search
+from tracekit_conformance.crashes.search import Fault, Finding, Run, Search, failure_without_crash
 from tracekit_conformance.crashes.states import ROOT, Change, Log, Name, Operation, Sector, State
 from tracekit_conformance.crashes.workloads import (
     Inspection,
+    Progress,
     Workload,
     inspect,
     perform,
@@ -76,15 +77,15 @@ class BucketSite:
 
     def set_up(self) -> Finding | None:
         """Write the trace that the workload starts from. Return the reason if that fails."""
-        if error := perform(self._harness, self._work.set_up, [0, 0]):
-            return Finding(not_checked=f"the sink fails with no crash at all: {error}")
+        if error := perform(self._harness, self._work.set_up, Progress()):
+            return failure_without_crash(f"while writing a small trace, the sink raised {error}")
         self._start = self.state()
         return None
 
     def run(self, fault: Fault | None = None, *, with_changes: bool = True) -> Run:
         """Run the workload through the relay, and list the prefix after each change."""
         self._restore(held := dict(self._start))
-        signals, nodes = [0, 0], iter(range(ROOT + 1, 2**63))
+        progress, nodes = Progress(), iter(range(ROOT + 1, 2**63))
 
         def changes_to(old: State, new: State) -> tuple[Change, ...]:
             changes: list[Change] = [Name(ROOT, key, None) for key in old.keys() - new.keys()]
@@ -96,17 +97,21 @@ class BucketSite:
         def on_change(request: str, send: Callable[[], Answer]) -> Answer:
             nonlocal held
             is_refused = fault is not None and fault.position == len(log.operations)
-            signals[1] |= is_refused
+            progress.has_met_fault |= is_refused
             answer = (403, [], _REFUSAL) if is_refused else send()
             before, held = held, self.state() if with_changes else held
             text = request.replace(f"/{self._root}/", "")
-            log.operations.append(Operation(text, "write", signals[0], changes_to(before, held)))
+            log.operations.append(
+                Operation(text, "write", progress.moment, changes_to(before, held))
+            )
             return answer
 
         log, self._on_change = Log(changes_to({}, held)), on_change
-        error = perform(self._relayed, self._work.calls, signals)
+        error = perform(self._relayed, self._work.calls, progress)
         is_whole = not with_changes or held == self.state()
-        return Run(log, signals[0], error, unseen=None if is_whole else "it ignores endpoint_url")
+        return Run(
+            log, progress.moment, error, unseen=None if is_whole else "it ignores endpoint_url"
+        )
 
     def state(self) -> State:
         """Return the objects under the prefix."""

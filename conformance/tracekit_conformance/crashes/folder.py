@@ -19,11 +19,12 @@ from typing import TypeVar
 
 from tracekit_conformance.crashes import syscalls, tracer
 from tracekit_conformance.crashes.forks import Died, Fork
-from tracekit_conformance.crashes.search import Fault, Finding, Run, Search
+from tracekit_conformance.crashes.search import Fault, Finding, Run, Search, failure_without_crash
 from tracekit_conformance.crashes.states import Log, Name, Operation, State
 from tracekit_conformance.crashes.watcher import MAX_FILE_BYTES, FolderWatcher
 from tracekit_conformance.crashes.workloads import (
     Inspection,
+    Progress,
     Workload,
     inspect,
     perform,
@@ -84,8 +85,8 @@ class FolderSite:
 
     def set_up(self) -> Finding | None:
         """Write the trace that the workload starts from. Return the reason if that is of no use."""
-        if error := self.in_fork(lambda: perform(self.harness, self.work.set_up, [0, 0])):
-            return Finding(not_checked=f"the sink fails with no crash at all: {error}")
+        if error := self.in_fork(lambda: perform(self.harness, self.work.set_up, Progress())):
+            return failure_without_crash(f"while writing a small trace, the sink raised {error}")
         empty, self._start = self._start, self.state()
         # This changes the trace, so only a sink whose files are all of it can be taken back.
         self.inspect(self._start)
@@ -98,19 +99,19 @@ class FolderSite:
     def run(self, fault: Fault | None = None, *, with_changes: bool = True) -> Run:
         """Run the workload under the tracer."""
         self._restore(self._start)
-        signals = memoryview(mmap.mmap(-1, 16)).cast("q")  # shared with the fork
-        recorder = _Recorder(self._folder, signals, fault, with_changes=with_changes)
+        progress = Progress.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))  # shared with the fork
+        recorder = _Recorder(self._folder, progress, fault, with_changes=with_changes)
 
         def traced() -> str | None:
             self._keep_temporary_files_here()
-            return perform(self.harness, self.work.calls, signals)
+            return perform(self.harness, self.work.calls, progress)
 
         with contextlib.closing(recorder):
             try:
                 error, death = tracer.trace(traced, self._folder, recorder.around, _TIMEOUT), None
             except Died as died:
                 error, death = None, str(died)
-            return Run(recorder.log, signals[0], error, death, recorder.what_was_unseen())
+            return Run(recorder.log, progress.moment, error, death, recorder.what_was_unseen())
 
     def state(self) -> State:
         """Return what the folder holds."""
@@ -157,9 +158,9 @@ class _Recorder:
     """Logs the calls that the tracer stops at, and makes one of them go wrong."""
 
     def __init__(
-        self, folder: str, signals: memoryview, fault: Fault | None, *, with_changes: bool
+        self, folder: str, progress: Progress, fault: Fault | None, *, with_changes: bool
     ) -> None:
-        self._folder, self._signals, self._fault = folder, signals, fault
+        self._folder, self._progress, self._fault = folder, progress, fault
         self.log = Log()
         self._watcher = FolderWatcher(folder, self.log) if with_changes else None
         self._changed_unseen: set[int] = set()
@@ -168,12 +169,12 @@ class _Recorder:
         """Log one call."""
         signature, watcher = call.signature, self._watcher
         names = ", ".join(os.path.relpath(path, self._folder) for path in call.paths)
-        text, moment = f"{signature.verb}({names})", self._signals[0]
+        text, moment = f"{signature.verb}({names})", self._progress.moment
         operation = Operation(text, signature.kind, moment, can_be_short=call.size > 1)
         if signature.kind == "sync":
             call.result = 0  # No real crash is coming, so it need not wait for the disk.
         if self._fault and self._fault.position == len(self.log.operations):
-            self._signals[1] = True
+            self._progress.has_met_fault = True
             if self._fault.error is None:
                 call.is_short = operation.can_be_short
             elif signature.kind != "other":
@@ -230,7 +231,7 @@ def _import_backend(site: FolderSite) -> None:
     """Import what the sink imports when it is used, or each fork would have to."""
 
     def use() -> list[str]:
-        perform(site.harness, site.work.calls, [0, 0])
+        perform(site.harness, site.work.calls, Progress())
         inspect(site.harness, site.work)
         return list(sys.modules)
 

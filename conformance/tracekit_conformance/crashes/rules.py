@@ -46,9 +46,7 @@ def kills(harness: Harness) -> Evidence:
 def power_cuts(harness: Harness) -> Evidence:
     """Try the states in which what was not synced is lost."""
     if harness.is_remote:
-        raise NotChecked(
-            "whether a write that the server has confirmed is safe is up to the server"
-        )
+        raise NotChecked("only the server can keep the writes that it has confirmed")
     return _search(harness, "power_cuts")
 
 

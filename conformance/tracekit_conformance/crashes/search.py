@@ -60,6 +60,11 @@ class Finding(NamedTuple):
     not_checked: str = ""
 
 
+def failure_without_crash(problem: str) -> Finding:
+    """Return the finding that a sink cannot run a workload even when nothing goes wrong."""
+    return Finding(0, problem, "This took no crash, so start with the rules for correctness.")
+
+
 class Search:
     """One workload at one site. Each different state is inspected once."""
 
@@ -71,11 +76,8 @@ class Search:
         """Record the workload, make sure that the record is whole, and search by this method."""
         run, doing = self._site.run(), self._work.doing
         if problem := run.error or run.death:
-            return Finding(
-                problem=f"while {doing}, with no crash at all, the sink failed "
-                f"{self._work.describe(run.moment)}: {problem}",
-                hint="Let that call succeed: tracekit makes it in ordinary use.",
-            )
+            when = self._work.describe(run.moment)
+            return failure_without_crash(f"while {doing}, the sink failed {when}: {problem}")
         if run.unseen:
             return Finding(not_checked=run.unseen)
         search: Callable[[Run], Finding] = getattr(self, method)
@@ -210,9 +212,7 @@ class Search:
             yield f"{cause}, and {run.death}", "Raise an exception when a write fails."
         elif loss := self._loss(self._inspect(self._site.state()), run.moment):
             if run.error:
-                hint = (
-                    "After an error, leave the last commit as it is, and publish no part of a file."
-                )
+                hint = "After an error, leave the last commit whole, and publish no partial file."
                 yield f"{cause}. The sink raised, but {loss}", hint
             elif fault.error:
                 yield f"{cause}. The sink raised nothing, and {loss}", "Let the error escape."
@@ -220,9 +220,7 @@ class Search:
                 hint = "`write` may take only some of the bytes: write the rest, or raise."
                 yield f"{cause}. The sink raised nothing, and {loss}", hint
         elif failed.kind == "sync" and not run.error and (loss := self._loss_of_sync(fault)):
-            hint = (
-                "Let the error escape. After a failed fsync the data may be gone, so do not retry."
-            )
+            hint = "Let the error escape. A failed fsync may drop the data, so do not retry it."
             yield f"{cause}. The sink raised nothing, and without those data {loss}", hint
 
     def _loss_of_sync(self, fault: Fault) -> str:

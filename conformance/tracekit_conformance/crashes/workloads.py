@@ -219,15 +219,15 @@ def perform(harness: Harness, calls: list[Call], progress: Progress) -> str | No
     own = {call.arguments[0].writer for call in calls if call.method in ("commit", "finalize")}
     try:
         for who, method, arguments in calls:
-            signals[0] += 1
+            progress.moment += 1
             if method == "open":
                 if who == "staged":
                     os.makedirs(f"{folder}/staged")
                 sinks[who] = harness.info.open(targets.get(who, staged), *arguments)
             else:
                 getattr(sinks[who], method)(*([staged] if method == "replace_with" else arguments))
-            signals[0] += 1
-            if signals[1] and method in _SETTLING:
+            progress.moment += 1
+            if progress.has_met_fault and method in _SETTLING:
                 break
     except Exception as error:
         with contextlib.suppress(Exception):  # This is what tracekit tries after an error.
