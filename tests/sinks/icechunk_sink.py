@@ -25,11 +25,19 @@ class IcechunkSink(sinkkit.ZarrStoreSink):
 
     def open_store(self, writable):
         storage = icechunk.local_filesystem_storage(self.target.location)
-        if writable:
-            return icechunk.Repository.open_or_create(storage).writable_session("main").store
-        if icechunk.Repository.exists(storage):
-            return icechunk.Repository.open(storage).readonly_session("main").store
-        return None
+        if not icechunk.Repository.exists(storage):
+            if not writable:
+                return None
+            new = Path(f"{self.target.location}.tracekit.new")  # a kill may leave it half made
+            shutil.rmtree(new, ignore_errors=True)
+            self.create_repository(new)
+            new.rename(self.target.location)
+        repository = icechunk.Repository.open(storage)
+        open_session = repository.writable_session if writable else repository.readonly_session
+        return open_session("main").store
+
+    def create_repository(self, path):
+        icechunk.Repository.create(icechunk.local_filesystem_storage(str(path)))
 
     def flush(self, store):
         store.session.commit("tracekit", allow_empty=True)
@@ -57,25 +65,19 @@ BRANCH = "refs/branch.main/ref.json"
 
 class SyncedIcechunkSink(IcechunkSink):
     def open_store(self, writable):
+        store = super().open_store(writable)
         if writable:
             self.root = Path(self.target.location)
-            if not (self.root / BRANCH).exists():
-                self.create_repository()
             self.old_files = self.data_files()  # each is synced already, or no commit will use it
-        return super().open_store(writable)
+            sinkkit.fsync_path(self.root.parent)  # the repository may have just got its name
+        return store
 
-    def create_repository(self):
-        """Make it beside the target, so that a crash leaves either a whole one there or none."""
-        new = Path(f"{self.root}.tracekit.new")
-        if new.exists():
-            shutil.rmtree(new)
-        icechunk.Repository.create(icechunk.local_filesystem_storage(str(new)), spec_version=1)
+    def create_repository(self, path):
+        icechunk.Repository.create(icechunk.local_filesystem_storage(str(path)), spec_version=1)
         for name in DATA_FOLDERS:
-            (new / name).mkdir(exist_ok=True)
-        for path in (*new.rglob("*"), new):
-            sinkkit.fsync_path(path)
-        new.rename(self.root)
-        sinkkit.fsync_path(self.root.parent)
+            (path / name).mkdir(exist_ok=True)
+        for each in (*path.rglob("*"), path):
+            sinkkit.fsync_path(each)
 
     def data_files(self):
         return {path for name in DATA_FOLDERS for path in (self.root / name).iterdir()}
