@@ -12,6 +12,7 @@ import numpy as np
 
 from tracekit import Layout, Region, TargetError, note_progress, sinkkit
 from tracekit_hdf5 import structure
+from tracekit_hdf5.paged import PagedFile
 from tracekit_hdf5.tracefile import TraceFile
 
 if TYPE_CHECKING:
@@ -166,14 +167,14 @@ def store(
 
     def write_dataset(dataset: "xr.Dataset") -> None:
         wider = {name: {"dtype": "f4"} for name, v in dataset.items() if v.dtype == "f2"}
-        with path.open("r+b") as handle:  # given a path, HDF5 would want a lock
+        with PagedFile(path) as handle:
             dataset.to_netcdf(handle, "a", group=group or None, engine="h5netcdf", encoding=wider)
 
     def create_array(
         name: str, variable: "xr.Variable[Any, Any]", chunks: tuple[int, ...]
     ) -> Callable[[Region, np.ndarray], None]:
         dtype = structure.netcdf_dtype(variable.dtype)
-        with h5netcdf.File(path, "a", locking=False) as file:
+        with PagedFile(path) as handle, h5netcdf.File(handle, "r+") as file:
             node = file[group] if group else file
             new_dims = {dim: n for dim, n in variable.sizes.items() if dim not in node.dimensions}
             node.dimensions.update(new_dims)

@@ -84,10 +84,11 @@ class HDF5Sink(additions.AdditionsReader):
     def append(self, block: Block) -> None:
         """Write each piece in place. Text goes on HDF5's heap, which needs a draft."""
         owner = self._take_over()
-        for piece in block:
-            if piece.array.dtype == "str" and not self._is_draft:
-                self._start_draft(self._require_file().layout)
-            _write_piece(self._require_file(), owner.draft, piece)
+        with self._dropping_draft_on_error():
+            for piece in block:
+                if piece.array.dtype == "str" and not self._is_draft:
+                    self._start_draft(self._require_file().layout)
+                _write_piece(self._require_file(), owner.draft, piece)
 
     def commit(self, manifest: Manifest) -> None:
         """Store the manifest in the file, and publish the file if it is a draft."""
@@ -95,10 +96,11 @@ class HDF5Sink(additions.AdditionsReader):
         needed = len(manifest.to_json()) + SLOT_HEADER.size
         if needed > self._require_file().slot_bytes:
             self._start_draft(manifest.layout, min_slot_bytes=2 * needed)
-        self._require_file().commit(manifest)
-        if self._is_draft:
-            owner.publish(owner.draft)
-            self._is_draft = False
+        with self._dropping_draft_on_error():
+            self._require_file().commit(manifest)
+            if self._is_draft:
+                owner.publish(owner.draft)
+                self._is_draft = False
         owner.check()
 
     def finalize(self, manifest: Manifest) -> None:
@@ -209,6 +211,16 @@ class HDF5Sink(additions.AdditionsReader):
         if self._is_draft and self._owner is not None:
             self._owner.draft.unlink(missing_ok=True)
         self._file, self._is_draft = None, False
+
+    @contextlib.contextmanager
+    def _dropping_draft_on_error(self) -> Iterator[None]:
+        """Go back to the committed file, so that no later commit publishes a damaged draft."""
+        try:
+            yield
+        except BaseException:
+            if self._is_draft:
+                self._close_file()
+            raise
 
     def _take_over(self) -> FileOwnership:
         """Take the file from any other writer before the first change, and check it before each."""

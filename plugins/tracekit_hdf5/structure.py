@@ -5,15 +5,17 @@ allocated at creation and have no filters, and the file's format is the oldest, 
 "open for writing" flag for a kill to leave set.
 """
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from tracekit import ArraySpec, Layout, sinkkit
+from tracekit_hdf5.paged import PagedFile
 
 MANIFEST = "tracekit_manifest"
 CHECKSUMS = "tracekit_checksums"
@@ -30,9 +32,11 @@ _METADATA_CACHE_BYTES = 2**18
 _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable.{:10d}"
 
 
-def edit(path: Path) -> h5py.File:
-    """Open a file for changes, without HDF5's lock. A crash may corrupt it, so use a copy."""
-    return with_small_cache(h5py.File(path, "r+", locking=False))
+@contextlib.contextmanager
+def edit(path: Path, mode: str = "r+", **options: object) -> Iterator[h5py.File]:
+    """Open a file for changes. A crash may corrupt it, so use a copy."""
+    with PagedFile(path) as handle, h5py.File(handle, mode, **options) as file:
+        yield with_small_cache(file)
 
 
 def with_small_cache(file: h5py.File) -> h5py.File:
@@ -69,12 +73,12 @@ def own_names(file: h5py.File) -> set[str]:
 def build(
     path: Path, layout: Layout, slot_bytes: int, counts: Mapping[str, tuple[int, ...]] | None = None
 ) -> None:
-    """Create a file with room for a layout, its checksums, and two manifests of `slot_bytes`.
+    """Fill an empty file with room for a layout, its checksums, and two manifests of `slot_bytes`.
 
     With `counts`, arrays end where the shortest chain does, and further draws go in `AHEAD`.
     """
     # netCDF's C library adds to a file only if it records the order in which things were made.
-    with with_small_cache(h5py.File(path, "w", locking=False, track_order=True)) as file:
+    with edit(path, "w", track_order=True) as file:
         file.attrs.update(layout.attrs)
         for group in layout.groups:
             file.create_group(group, track_order=True).attrs.update(layout.attrs)
