@@ -49,7 +49,7 @@ class Files(ABC):
 
     @abstractmethod
     def put(self, key: str, data: bytes | memoryview) -> None:
-        """Create or replace a file atomically. It is durable after the next `sync`."""
+        """Create or replace a file atomically, even in a power cut. `sync` makes it durable."""
 
     @abstractmethod
     def list_folder(self, key: str) -> list[str]:
@@ -61,7 +61,7 @@ class Files(ABC):
 
     @abstractmethod
     def remove(self, key: str) -> None:
-        """Remove a file, or a folder with all that it holds. It need not exist."""
+        """Remove a file, or a folder with all that it holds, for good. It need not exist."""
 
     def names(self, key: str = "") -> list[str]:
         """List the files and folders that are directly in a folder, without tickets or the lock."""
@@ -73,8 +73,12 @@ class Files(ABC):
     def sync(self) -> None:  # noqa: B027
         """Make every earlier `put` durable."""
 
-    def batch(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context for `put`s of different keys, which need be in place only at its end."""
+    def batch(self, *, may_tear: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Return a context for `put`s of different keys, which need be in place only at its end.
+
+        With `may_tear` a new file is written faster, but a power cut before the next `sync` may
+        leave a part of it under its key. The next writer must then remove it unread.
+        """
         return contextlib.nullcontext()
 
     def close(self) -> None:
@@ -172,6 +176,7 @@ class LocalFolder(Files):
             raise TargetError(f"{target} is a file, not a trace. Choose another target.")
         # The temporary files of the open batch, each with its final path and its fsync.
         self._batch: list[tuple[Path, Path, Future[None]]] | None = None
+        self._may_tear = False
         self._changed_folders: set[Path] = set()
         self._pending_syncs: deque[Future[None]] = deque()
         self._syncer = ThreadPoolExecutor(_SYNC_THREADS, "tracekit-fsync")
@@ -193,10 +198,9 @@ class LocalFolder(Files):
             return None
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        """Write a temporary file, and rename it to `key`.
+        """Write a temporary file, sync it, and rename it to `key`.
 
-        A file that is replaced may hold committed draws, so its successor is synced before the
-        rename. A new file is synced after it, while the caller encodes the next one.
+        A new file that may tear is synced after the rename, while the caller encodes the next one.
         """
         note_progress()
         path = self._root / key
@@ -211,7 +215,7 @@ class LocalFolder(Files):
                         like = path if replacing else self._root / "zarr.json"
                         copy_permissions(like.stat(), partial)
                     file.write(data)
-                if replacing:
+                if replacing or not self._may_tear:
                     self._batch.append((partial, path, self._syncer.submit(fsync_path, partial)))
                 else:
                     self._rename(partial, path)
@@ -222,12 +226,12 @@ class LocalFolder(Files):
                 raise
 
     @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
-        """Delay the replacing of files until the block ends, so that their syncs can overlap."""
+    def batch(self, *, may_tear: bool = False) -> Iterator[None]:
+        """Delay the renaming of files until the block ends, so that their syncs can overlap."""
         if self._batch is not None:
             yield
             return
-        self._batch = []
+        self._batch, self._may_tear = [], may_tear
         try:
             yield
             with self._fenced():
@@ -261,7 +265,7 @@ class LocalFolder(Files):
         return (self._root / key).is_file()
 
     def remove(self, key: str) -> None:
-        """Rename a file or a folder away in one step, and then delete it."""
+        """Rename a file or a folder away in one durable step, and then delete it."""
         note_progress()
         path = self._root / key
         removed = self._temporary(path, uuid.uuid4().hex)
@@ -272,6 +276,7 @@ class LocalFolder(Files):
             if not os.path.lexists(path):
                 return
             os.rename(path, removed)  # works even while another process is adding to the folder
+            fsync_path(path.parent)  # or a power cut could bring back a part of it
         if removed.is_dir() and not removed.is_symlink():
             shutil.rmtree(removed, ignore_errors=True)
         else:

@@ -118,13 +118,13 @@ class ZarrLayoutSink(ABC):
                 self._additions = None
         old_shapes = {array.path: array.shape for array in self._declared.arrays}
         self._declared = layout
-        for group in layout.groups:
-            if group not in before:
+        with self.files.batch():
+            for group in (group for group in layout.groups if group not in before):
                 write_node(self.files, group, metadata.group_document(layout.attrs))
-        for array in layout.arrays:
-            if array.path not in old_shapes:
+            for array in (array for array in layout.arrays if array.path not in old_shapes):
                 write_node(self.files, array.path, self.array_metadata(array))
-            elif array.shape != (old_shape := old_shapes[array.path]):
+        for array in layout.arrays:
+            if array.shape != (old_shape := old_shapes.get(array.path, array.shape)):
                 document = added.with_attrs(array.path, self.array_metadata(array))
                 write_node(self.files, array.path, document)
                 if any(new < old for new, old in zip(array.shape, old_shape, strict=False)):
@@ -137,7 +137,9 @@ class ZarrLayoutSink(ABC):
             (p.array.path, *(a.start // n for a, n in zip(p.region, p.array.shards, strict=True)))
             for p in block
         }
-        with self.files.batch() if len(shards) == len(block) else contextlib.nullcontext():
+        # The next writer removes new shards of draws. It reads no state that was not committed.
+        batch = self.files.batch(may_tear=all(p.array.role in ("draws", "state") for p in block))
+        with batch if len(shards) == len(block) else contextlib.nullcontext():
             for piece in block:
                 self.write_piece(piece)
 
@@ -338,6 +340,7 @@ class ZarrLayoutSink(ABC):
             self._has_pending_groups = True
             pending = zarr_additions.read_pending_groups(self.files)
             zarr_additions.write_pending_groups(self.files, pending | groups)
+            self.files.sync()  # or a power cut could leave a group that seems to be the user's
 
     def _known_manifest(self) -> Manifest | None:
         """Return the manifest that was last read or written, and read it only if there is none."""
