@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, settings, stateful
-from hypothesis import strategies as st
 
 from tracekit import Piece, split_region
 from tracekit_conformance import samples
@@ -274,6 +272,9 @@ def drop_group(harness: Harness) -> None:
 @rule("correctness.state-machine", "Repeat the listed steps, and fix the first that goes wrong.")
 def state_machine(harness: Harness) -> None:
     """Run random sequences of all of these steps, and check the last commit after each step."""
+    from hypothesis import HealthCheck, Phase, settings, stateful
+    from hypothesis import strategies as st
+
     chains, groups = st.integers(0, CHAINS - 1), st.sampled_from(["posterior", _GROUP])
 
     class Machine(stateful.RuleBasedStateMachine):

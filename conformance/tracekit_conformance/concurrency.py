@@ -10,8 +10,9 @@ from typing import cast
 
 from tracekit import ConcurrentSink
 from tracekit_conformance import samples, tasks
+from tracekit_conformance.crashes.verdict import search_in_child
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import RuleFailed, require, rule
+from tracekit_conformance.rules import Evidence, NotChecked, RuleFailed, require, rule
 from tracekit_conformance.samples import STEP
 
 _FLAG = "concurrent_writers"
@@ -100,8 +101,17 @@ def tickets(harness: Harness) -> None:
 
 
 @rule("concurrency.fencing", "Check the ticket and write in one atomic step.", needs=_FLAG)
-def fencing(harness: Harness) -> None:
+def fencing(harness: Harness) -> Evidence:
     """Freeze a guest that is writing wrong values, revoke it, write the right ones, and wake it."""
+    try:
+        return search_in_child(harness, "pauses", "revoke_between_operations")
+    except NotChecked as reason:
+        harness.use_new_location()
+        _freeze_at_random(harness)
+        return Evidence(not_checked=f"every moment, as {reason}; random ones did no harm")
+
+
+def _freeze_at_random(harness: Harness) -> None:
     moments = random.Random(0)
     with _writer_sink(harness) as sink, harness.start_child(tasks.append_until_revoked) as guest:
         for attempt in range(3 * harness.kills):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tracekit import Schema, Trace, Variable
 from tracekit_conformance import samples
@@ -107,6 +106,8 @@ def names(harness: Harness) -> None:
 )
 def coordinates(harness: Harness) -> None:
     """Store labels that are text, dates or of several levels."""
+    import pandas as pd  # Each child process imports this module, and few need pandas.
+
     coords: dict[str, pd.Index] = {
         "town": pd.Index(["Łódź", "東京", "", "x" * 5000]),
         "day": pd.date_range("2024-02-28", periods=2),

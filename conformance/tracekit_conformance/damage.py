@@ -1,6 +1,7 @@
 """Rules for damage to a sink's files: it must be an error, and never a value."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 
 from tracekit import ArraySpec, Region
@@ -8,7 +9,7 @@ from tracekit_conformance import samples
 from tracekit_conformance.driver import ModelledSink, partly_written
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.model import Commit
-from tracekit_conformance.rules import NotChecked, require_same, rule
+from tracekit_conformance.rules import NotChecked, require, require_same, rule
 from tracekit_conformance.targets import stored_files
 
 _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
@@ -33,6 +34,21 @@ def lost_files(harness: Harness) -> None:
         files.write(name, data)
 
 
+@rule("durability.bad-manifest", "Let the error of `Manifest.from_json` escape from `manifest`.")
+def bad_manifest(harness: Harness) -> None:
+    """Change a bit of the last manifest. With no manifest, a new run would clear the trace."""
+    with partly_written(harness) as model:
+        model.append(0, 1)
+        model.commit(final=True)
+    assert model.committed.manifest is not None
+    table = json.loads(model.committed.manifest.to_json())["checksums"]
+    _change_a_bit(harness, table.encode(), "the manifest")
+    is_missing = False
+    with contextlib.suppress(Exception), harness.open_sink(writable=False) as reader:
+        is_missing = reader.manifest() is None
+    require(not is_missing, "a trace with a damaged manifest was taken for no trace")
+
+
 @rule(
     "durability.damage",
     "Check a chunk's checksum in `read`, and in `append` before you write it again.",
@@ -40,23 +56,19 @@ def lost_files(harness: Harness) -> None:
 )
 def damage(harness: Harness) -> None:
     """Change a bit of a committed draw. Then append beside it, resume, and extend the run."""
-    with partly_written(harness) as model:
+    with contextlib.closing(ModelledSink(harness)) as model:
+        model.create()
+        model.append(0, 2)
+        model.append(1, 2)
         model.commit(final=True)
         model.close()
-        pattern, files = (
-            model.values["posterior/x"][1, 1].tobytes()[:_PATTERN_BYTES],
-            stored_files(harness),
-        )
-        holding = {name: data for name, data in files.read_all().items() if pattern in data}
-        if not holding:
-            raise NotChecked("the sink encodes its draws, so the suite cannot find one to damage")
-        for name, data in holding.items():
-            files.write(name, data.replace(pattern, bytes([pattern[0] ^ 1]) + pattern[1:]))
+        pattern = model.values["posterior/x"][0, 1].tobytes()[:_PATTERN_BYTES]
+        _change_a_bit(harness, pattern, "a draw")
         _require_error_or_exact(harness, model.committed, "after a bit was changed")
         for draws in (10, 20):
             with contextlib.suppress(Exception):  # The sink may refuse to build on the damage.
                 model.reopen(draws)
-                model.append(1, 1)
+                model.append(0, 1)
                 model.commit()
             _require_error_or_exact(harness, model.committed, "after damage and an append")
 
@@ -80,4 +92,17 @@ def _require_error_or_exact(harness: Harness, commit: Commit, when: str) -> None
 
 
 def _regions_to_read(commit: Commit) -> Iterator[tuple[ArraySpec, Region]]:
-    yield from commit.regions()
+    """Yield all that is committed, and then a single value of the draw that `damage` changes."""
+    yield from (regions := list(commit.regions()))
+    x = next(array for array, _ in regions if array.name == "x")
+    yield x, (slice(0, 1), slice(1, 2), slice(0, 1))
+
+
+def _change_a_bit(harness: Harness, pattern: bytes, what: str) -> None:
+    """Change a bit of each stored copy of some bytes."""
+    files = stored_files(harness)
+    holding = {name: data for name, data in files.read_all().items() if pattern in data}
+    if not holding:
+        raise NotChecked(f"the sink encodes {what}, so the suite cannot find where to damage it")
+    for name, data in holding.items():
+        files.write(name, data.replace(pattern, bytes([pattern[0] ^ 1]) + pattern[1:]))

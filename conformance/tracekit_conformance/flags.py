@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-import xarray as xr
 
 from tracekit import EditableSink, SwappingSink
 from tracekit_conformance import samples
@@ -59,6 +58,8 @@ def swap(harness: Harness) -> None:
 )
 def additions(harness: Harness) -> None:
     """Add a group with a variable, and attributes. They must outlast a resume."""
+    import xarray as xr
+
     added = xr.Dataset({"v": ("m", np.arange(4.0))})
     attrs = {"notes": {"": {"by": "the user"}}, "posterior": {"": {"a": "b"}, "x": {"unit": "m"}}}
     with partly_written(harness) as model:

@@ -1,6 +1,7 @@
 """The sink under test, the location where it writes, and child processes that use it."""
 
 import contextlib
+import functools
 import importlib
 import json
 import os
@@ -37,9 +38,17 @@ class Harness:
     """What the memory rules have measured, by the number of draws. Several judge the same run."""
 
     def __post_init__(self) -> None:
-        self.info = _find_sink(self.sink)
         self.is_remote = tracekit.Target(self.prefix).scheme is not None
-        self.suffix = self.info.suffixes[0] if self.info.suffixes else ""
+
+    @functools.cached_property
+    def info(self) -> tracekit.SinkInfo:
+        """The sink. It is loaded on first use, as a process that forks may have to do without."""
+        return find_sink(self.sink)
+
+    @property
+    def suffix(self) -> str:
+        """The ending of the sink's targets."""
+        return self.info.suffixes[0] if self.info.suffixes else ""
 
     @property
     def target(self) -> tracekit.Target:
@@ -70,8 +79,8 @@ class Harness:
         if self.location:
             # It is for the rules to report a faulty sink, and an error here would hide theirs.
             with contextlib.suppress(Exception), self.open_sink(writable=True) as sink:
-                sink.manifest()
-                sink.clear()
+                if sink.manifest() is not None:
+                    sink.clear()
             with contextlib.suppress(Exception):
                 self.files.remove_all()
         self.location = ""
@@ -173,7 +182,7 @@ class _Unchecked:
         return getattr(self.sink, name)
 
 
-def _find_sink(sink: str) -> tracekit.SinkInfo:
+def find_sink(sink: str) -> tracekit.SinkInfo:
     """Return the installed sink of this name, or the `SinkInfo` at "module:name"."""
     module, _, name = sink.partition(":")
     if name:

@@ -109,7 +109,7 @@ class TraceModel:
         self.call("manifest")
         self.resize(draws or len(self.values["posterior/draw"]))
 
-    def declare(self) -> None:
+    def declare(self, *, numbers_draws: bool = False) -> None:
         """Declare the layout, and store the coordinates and constants that are new in it."""
         self.call("declare", layout := self.layout)
         old, self.values = self.values, {}
@@ -120,14 +120,14 @@ class TraceModel:
                 values[both] = before[both]
             if array.role == "range":
                 values[:] = np.arange(len(values))
-            is_new = before is None or before.shape != array.shape
+            is_new = before is None or (numbers_draws and array.name == "draw")
             if is_new and array.role not in ("draws", "state"):
                 self.store([(array, samples.whole(array.shape))])
 
     def resize(self, draws: int) -> None:
         """Declare room for this many draws, but never for fewer than have been appended."""
         self.draws = max(draws, *(max(counts) for counts in self.counts.values()))
-        self.declare()
+        self.declare(numbers_draws=True)
 
     def add_group(self, name: str) -> None:
         """Declare another group."""

@@ -3,14 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import tracekit
 from tracekit_conformance import samples, tasks
+from tracekit_conformance.crashes.verdict import search_in_child
 from tracekit_conformance.driver import ModelledSink, partly_written
 from tracekit_conformance.harness import Child, Harness
-from tracekit_conformance.rules import NotApplicable, RuleFailed, explain, require, rule
+from tracekit_conformance.rules import Evidence, NotApplicable, RuleFailed, explain, require, rule
 from tracekit_conformance.samples import STEP
 
 _COMMIT_TIMEOUT = 120  # seconds
@@ -36,6 +37,12 @@ def live_readers(harness: Harness) -> None:
                     seen = trace.draws
             samples.require_draws(held)
         require(child.process.poll() is None, "the writer died while it was being read")
+
+
+@rule("durability.harmless-readers", "Change nothing in a reader.", shows="concurrency")
+def harmless_readers(harness: Harness) -> Evidence:
+    """Have a reader come and go before each of a writer's operations."""
+    return search_in_child(harness, "pauses", "read_between_operations")
 
 
 @rule(
@@ -70,6 +77,41 @@ def one_writer(harness: Harness) -> None:
     samples.require_trace(harness, "complete", 2 * STEP)
 
 
+@contextlib.contextmanager
+def _replaced_writer(harness: Harness) -> Iterator[ModelledSink]:
+    """Yield a writer whose target another has taken. Afterwards, check the other's trace."""
+    path = Path(harness.location)
+    with partly_written(harness) as first:
+        if not harness.is_remote:
+            for each in list(path.parent.glob(f"{path.name}*")):  # a lock may lie beside it
+                each.rename(each.with_name(f"moved-{each.name}"))
+        try:
+            second = ModelledSink(harness, seed=1)
+        except tracekit.TargetError:
+            raise NotApplicable("the sink's lock keeps a second writer out even then") from None
+        with contextlib.closing(second):
+            second.create()
+            second.append(0, 10)
+            second.append(1, 10)
+            second.commit()
+        first.call = lambda method, *arguments: getattr(first.sink, method)(*arguments)
+        yield first
+    second.check()
+
+
+@rule(
+    "durability.replaced",
+    "In a writer's `manifest` too, read what is at the place that you write to.",
+    shows="concurrency",
+)
+def replaced(harness: Harness) -> None:
+    """Have a writer that was replaced go on for as long as its manifest seems to be its own."""
+    with _replaced_writer(harness) as first, contextlib.suppress(Exception):
+        if first.sink.manifest() == first.committed.manifest:
+            first.append(0, 3)
+            first.commit()
+
+
 @rule(
     "durability.takeover",
     "Check for a new writer before each write, and raise TargetError.",
@@ -78,17 +120,7 @@ def one_writer(harness: Harness) -> None:
 )
 def takeover(harness: Harness) -> None:
     """Move a trace away while it is being written, and have another writer take its place."""
-    path = Path(harness.location)
-    with partly_written(harness) as first:
-        if not harness.is_remote:
-            for each in list(path.parent.glob(f"{path.name}*")):  # a lock may lie beside it
-                each.rename(each.with_name(f"moved-{each.name}"))
-        with contextlib.closing(ModelledSink(harness, seed=1)) as second:
-            second.create()
-            second.append(0, 10)
-            second.append(1, 10)
-            second.commit()
-        first.call = lambda method, *arguments: getattr(first.sink, method)(*arguments)
+    with _replaced_writer(harness) as first:
         writes: dict[str, Callable[[], object]] = {
             "append": lambda: first.append(0, 3),
             "commit": first.commit,
@@ -106,7 +138,6 @@ def takeover(harness: Harness) -> None:
                 raise RuleFailed(f"`{method}` succeeded after another writer had taken over")
         with contextlib.suppress(tracekit.TargetError):  # One that changes nothing need not raise.
             first.call("declare", tracekit.Layout(()))
-    second.check()
 
 
 def await_commit(harness: Harness, writer: Child) -> None:

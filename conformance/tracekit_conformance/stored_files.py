@@ -52,7 +52,7 @@ class StoredFiles:
 
     def remove_all(self) -> None:
         """Remove every file, and the folders."""
+        for top in self.tops() if self._is_local else ():
+            shutil.rmtree(self._root + top, ignore_errors=True)
         for name in self.names():
             self.remove(name)
-        for top in self.tops() if self._is_local else ():
-            shutil.rmtree(self._root + top)

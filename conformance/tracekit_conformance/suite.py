@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tracekit
-from tracekit_conformance.harness import Harness
+from tracekit_conformance.harness import Harness, find_sink
 from tracekit_conformance.report import Result
 from tracekit_conformance.rules import RULES, Evidence, NotApplicable, NotChecked, explain
 
@@ -117,13 +117,13 @@ def _harness(
     if not all(isinstance(options or {}, Mapping) for options in (storage_options, sink_options)):
         raise tracekit.InputError("storage_options and sink_options must each be a dict.")
     settings = dict(storage_options or {}), dict(sink_options or {}), kills
-    if prefix is not None and (scheme := tracekit.Target(prefix).scheme):
-        harness = Harness(sink, prefix, *settings)
-        if not harness.info.reaches(scheme):
-            raise tracekit.InputError(
-                f"The sink {sink!r} cannot reach that URL. Test it in a local folder."
-            )
-        yield harness
+    scheme = tracekit.Target(prefix or "").scheme
+    if not find_sink(sink).reaches(scheme):
+        raise tracekit.InputError(
+            f"The sink {sink!r} cannot reach that URL. Test it in a local folder."
+        )
+    if prefix is not None and scheme:
+        yield Harness(sink, prefix, *settings)
         return
     if prefix is not None and not os.path.isdir(prefix):
         raise tracekit.InputError(f"There is no folder {prefix!r}. Create it, or give a URL.")

@@ -17,7 +17,7 @@ import fsspec
 
 from tracekit import TracekitWarning
 from tracekit_conformance.crashes.search import Fault, Finding, Run, Search, failure_without_crash
-from tracekit_conformance.crashes.states import ROOT, Change, Log, Name, Operation, Sector, State
+from tracekit_conformance.crashes.states import ROOT, Change, Log, Name, Operation, Sectors, State
 from tracekit_conformance.crashes.workloads import (
     Inspection,
     Progress,
@@ -49,7 +49,8 @@ def search_all(harness: Harness, method: str) -> list[Finding]:
 
     with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as threads:
         warnings.simplefilter("ignore", TracekitWarning)  # A sink may warn of the faults made here.
-        return list(threads.map(search, enumerate(workloads_for(harness.info, is_remote=True))))
+        workloads = workloads_for(takes_guests=harness.info.concurrent_writers, swaps=False)
+        return list(threads.map(search, enumerate(workloads)))
 
 
 class BucketSite:
@@ -91,7 +92,7 @@ class BucketSite:
             changes: list[Change] = [Name(ROOT, key, None) for key in old.keys() - new.keys()]
             for key, content in new.items():
                 if isinstance(content, bytes) and content != old.get(key):
-                    changes += [Sector(node := next(nodes), 0, content), Name(ROOT, key, node)]
+                    changes += [Sectors(node := next(nodes), 0, content), Name(ROOT, key, node)]
             return tuple(changes)
 
         def on_change(request: str, send: Callable[[], Answer]) -> Answer:

@@ -1,27 +1,30 @@
 """Searching in a local folder. This is a child process, which uses the sink only in its forks."""
 
 import contextlib
+import copy
 import errno
 import gc
 import importlib
 import mmap
 import os
 import platform
-import re
 import resource
 import shutil
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from tracekit_conformance.crashes import syscalls, tracer
-from tracekit_conformance.crashes.forks import Died, Fork
+from tracekit_conformance.crashes.forks import Died, Fork, Server
+from tracekit_conformance.crashes.openings import Openings
+from tracekit_conformance.crashes.recorder import Recorder
 from tracekit_conformance.crashes.search import Fault, Finding, Run, Search, failure_without_crash
-from tracekit_conformance.crashes.states import Log, Name, Operation, State
-from tracekit_conformance.crashes.watcher import MAX_FILE_BYTES, FolderWatcher
+from tracekit_conformance.crashes.states import Log, State
+from tracekit_conformance.crashes.watcher import FolderWatcher
 from tracekit_conformance.crashes.workloads import (
     Inspection,
     Progress,
@@ -30,44 +33,45 @@ from tracekit_conformance.crashes.workloads import (
     perform,
     workloads_for,
 )
-from tracekit_conformance.harness import Harness, report
+from tracekit_conformance.harness import Harness, find_sink, report
 
 T = TypeVar("T")
 
-_TIMEOUT = 60  # seconds for one run or one inspection, each of which should take far less than one
+TIMEOUT = 60  # seconds for one run or one inspection, each of which should take far less than one
 
 
-def search_all(harness: Harness, method: str) -> None:
+def search_all(harness: Harness, method: str, takes_guests: bool, swaps: bool) -> None:
     """Search each workload in a fork of its own, and report the findings in their order."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    os.mkdir(harness.location)
-    if obstacle := _obstacle_to_tracing(os.path.realpath(harness.location)):
-        report([Finding(not_checked=obstacle)])
+    workloads = workloads_for(takes_guests=takes_guests, swaps=swaps)
+    if obstacle := get_ready(harness, workloads[0]):
+        report([obstacle])
         return
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the watcher
-    workloads = workloads_for(harness.info, is_remote=False)
-    _import_backend(FolderSite(harness, workloads[0], "imports"))
-    gc.freeze()  # A fork would copy every page that the garbage collector looks at.
 
     def search(number: int) -> Finding:
-        site = FolderSite(harness, workloads[number], str(number))
-        return site.set_up() or Search(site, workloads[number]).find(method)
+        os.nice(number)  # The first harm ends the search, so the first workloads go first.
+        with contextlib.closing(FolderSite(harness, workloads[number], str(number))) as site:
+            return site.set_up() or Search(site, workloads[number]).find(method)
 
-    running: dict[int, tuple[int, Fork[Finding]]] = {}
-    findings: dict[int, Finding] = {}
-    waiting, cores = list(range(len(workloads))), len(os.sched_getaffinity(0))
-    while waiting or running:
-        if waiting and len(running) < cores:
-            number = waiting.pop(0)
-            fork = Fork(lambda: search(number))  # noqa: B023
-            running[fork.pid] = number, fork
-            continue
-        pid, status = os.wait()
-        number, fork = running.pop(pid)
-        findings[number] = fork.result(status)
-        if findings[number].problem:
-            waiting.clear()
-    report([findings[number] for number in sorted(findings)])
+    findings = []
+    for fork in [Fork(partial(search, number)) for number in range(len(workloads))]:
+        findings.append(fork.result())
+        if findings[-1].problem:
+            break
+    report(findings)
+
+
+def get_ready(harness: Harness, work: Workload) -> Finding | None:
+    """Prepare this process to trace its forks, or return the finding that it cannot."""
+    os.mkdir(probe := f"{os.path.realpath(harness.location)}-probe")
+    if obstacle := _obstacle_to_tracing(probe):
+        return Finding(not_checked=obstacle)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the watcher
+    with contextlib.closing(FolderSite(harness, work, "imports")) as site:
+        if _import_backend(site):
+            harness.info = find_sink(harness.sink)
+    gc.freeze()  # A fork would copy every page that the garbage collector looks at.
+    return None
 
 
 class FolderSite:
@@ -77,11 +81,16 @@ class FolderSite:
     has_atomic_writes = False
 
     def __init__(self, harness: Harness, work: Workload, name: str) -> None:
-        self._folder = os.path.join(os.path.realpath(harness.location), name)
-        self.harness = replace(harness, location=f"{self._folder}/run{harness.suffix}")
+        self._folder = f"{os.path.realpath(harness.location)}-{name}"
+        suffix = "".join(Path(harness.location).suffixes)
+        self.harness = copy.copy(harness)
+        self.harness.location = f"{self._folder}/run{suffix}"
         self.work, self._start = work, dict[str, bytes | str | None]({"temporary": None})
+        self._inspector: Server[None, Inspection] | None = None
+        self._openings = Openings()
+        # For the names and sizes of each sound state: the files that were read, and the result.
+        self._sound: dict[object, list[tuple[dict[str, bytes], Inspection]]] = defaultdict(list)
         self._restore(self._start)
-        syscalls.no_sync_filter()
 
     def set_up(self) -> Finding | None:
         """Write the trace that the workload starts from. Return the reason if that is of no use."""
@@ -89,7 +98,8 @@ class FolderSite:
             return failure_without_crash(f"while writing a small trace, the sink raised {error}")
         empty, self._start = self._start, self.state()
         # This changes the trace, so only a sink whose files are all of it can be taken back.
-        self.inspect(self._start)
+        self._ask_inspector()
+        self._dismiss_inspector()
         if self.inspect(self._start).commit not in self.work.allowed[0] or (
             self.work.set_up and self._start == empty
         ):
@@ -98,20 +108,30 @@ class FolderSite:
 
     def run(self, fault: Fault | None = None, *, with_changes: bool = True) -> Run:
         """Run the workload under the tracer."""
-        self._restore(self._start)
+        self.restart()
         progress = Progress.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))  # shared with the fork
-        recorder = _Recorder(self._folder, progress, fault, with_changes=with_changes)
-
-        def traced() -> str | None:
-            self._keep_temporary_files_here()
-            return perform(self.harness, self.work.calls, progress)
-
+        recorder = Recorder(self._folder, progress, fault, with_changes=with_changes)
+        calls, error, death = self.work.calls, None, None
         with contextlib.closing(recorder):
             try:
-                error, death = tracer.trace(traced, self._folder, recorder.around, _TIMEOUT), None
+                error = self.trace(lambda: perform(self.harness, calls, progress), recorder.around)
             except Died as died:
-                error, death = None, str(died)
-            return Run(recorder.log, progress.moment, error, death, recorder.what_was_unseen())
+                death = str(died)
+            unseen = recorder.what_was_unseen()
+        return Run(recorder.log, progress.moment, error, death, progress.is_still_locked, unseen)
+
+    def restart(self) -> None:
+        """Put back the trace that the workload starts from."""
+        self._restore(self._start)
+
+    def trace(self, function: Callable[[], T], around: tracer.Around) -> T:
+        """Return the result of a function that runs in a fork, under the tracer."""
+
+        def traced() -> T:
+            os.environ["TMPDIR"] = tempfile.tempdir = f"{self._folder}/temporary"
+            return function()
+
+        return tracer.trace(traced, self._folder, around, TIMEOUT)
 
     def state(self) -> State:
         """Return what the folder holds."""
@@ -119,25 +139,62 @@ class FolderSite:
             return log.state(())
 
     def inspect(self, state: State) -> Inspection:
-        """Inspect a state in a process that has never seen the trace."""
+        """Inspect a state, unless it differs from a sound one only in bytes that were not read."""
+        files = {name: content for name, content in state.items() if isinstance(content, bytes)}
+        outline = frozenset({**state, **{name: len(data) for name, data in files.items()}}.items())
+        for read, found in self._sound[outline]:
+            if all(files[name] == data for name, data in read.items()):
+                return found
+        is_fresh = self._inspector is None
         self._restore(state)
-        try:
-            return self.in_fork(lambda: inspect(self.harness, self.work))
-        except Died as died:
-            return Inspection(problem=str(died))
+        with self._openings.among(self._folder, files) as opened:
+            found = self._ask_inspector()
+        if not found.problem:
+            self._sound[outline].append(({name: files[name] for name in opened}, found))
+        # What a fork finds wrong after other inspections may be their doing, so it is repeated.
+        return self.inspect(state) if found.problem and not is_fresh else found
 
-    def in_fork(self, function: Callable[[], T]) -> T:
-        """Return the result of a function that runs in a fork, where syncs take no time."""
+    def close(self) -> None:
+        """End the fork that inspects, and stop watching."""
+        self._dismiss_inspector()
+        self._openings.close()
+
+    def in_fork(self, function: Callable[[], T], seconds: int = TIMEOUT) -> T:
+        """Return the result of a function that runs in a fork."""
 
         def forked() -> T:
-            syscalls.no_sync_filter().load()
-            self._keep_temporary_files_here()
+            self.settle_in()
             return function()
 
-        return Fork(forked, _TIMEOUT).result()
+        return Fork(forked, seconds).result()
 
-    def _keep_temporary_files_here(self) -> None:
-        os.environ["TMPDIR"] = tempfile.tempdir = f"{self._folder}/temporary"
+    def _ask_inspector(self) -> Inspection:
+        """Have the folder inspected by a fork, which serves until it finds something wrong."""
+
+        def inspect_here(_: None) -> Inspection:
+            self.settle_in()
+            return inspect(self.harness, self.work)
+
+        self._inspector = self._inspector or Server(inspect_here, TIMEOUT)
+        try:
+            found = self._inspector.ask(None)
+        except Died as died:
+            self._inspector = None
+            return Inspection(problem=str(died))
+        if found.problem:
+            self._dismiss_inspector()
+        return found
+
+    def _dismiss_inspector(self) -> None:
+        if self._inspector is not None:
+            self._inspector.close()
+        self._inspector = None
+
+    def settle_in(self) -> None:
+        """In a fork: have syncs take no time, and keep temporary files where they are watched."""
+        if tempfile.tempdir != (folder := f"{self._folder}/temporary"):
+            os.environ["TMPDIR"] = tempfile.tempdir = folder
+            syscalls.no_sync_filter().load()
 
     def _restore(self, state: State) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -154,91 +211,36 @@ class FolderSite:
                     file.write(content)
 
 
-class _Recorder:
-    """Logs the calls that the tracer stops at, and makes one of them go wrong."""
+def _import_backend(site: FolderSite) -> bool:
+    """Import what the sink imports when it is used, or each fork would have to.
 
-    def __init__(
-        self, folder: str, progress: Progress, fault: Fault | None, *, with_changes: bool
-    ) -> None:
-        self._folder, self._progress, self._fault = folder, progress, fault
-        self.log = Log()
-        self._watcher = FolderWatcher(folder, self.log) if with_changes else None
-        self._changed_unseen: set[int] = set()
-
-    def around(self, call: tracer.SystemCall) -> Generator[None, None, None]:
-        """Log one call."""
-        signature, watcher = call.signature, self._watcher
-        names = ", ".join(os.path.relpath(path, self._folder) for path in call.paths)
-        text, moment = f"{signature.verb}({names})", self._progress.moment
-        operation = Operation(text, signature.kind, moment, can_be_short=call.size > 1)
-        if signature.kind == "sync":
-            call.result = 0  # No real crash is coming, so it need not wait for the disk.
-        if self._fault and self._fault.position == len(self.log.operations):
-            self._progress.has_met_fault = True
-            if self._fault.error is None:
-                call.is_short = operation.can_be_short
-            elif signature.kind != "other":
-                call.result = -self._fault.error
-        if watcher is None:
-            self.log.operations.append(operation)
-            yield
-            return
-        self._note_unseen_changes()
-        subject = [] if signature.descriptor is None else [watcher.node_of(call.file)]
-        is_sync = signature.kind == "sync" or (subject and _writes_through(call))
-        yield
-        changes = watcher.changes(*subject) if signature.kind != "sync" else []
-        if signature.kind == "rename":  # A file with content has come from somewhere else.
-            self._changed_unseen |= {c.node for c in changes if not isinstance(c, Name)}
-        synced = watcher.reachable if signature.verb == "sync" else subject if is_sync else ()
-        logged = replace(operation, changes=tuple(changes), synced=frozenset(synced))
-        self.log.operations.append(logged)
-
-    def what_was_unseen(self) -> str | None:
-        """Say why the log is not whole. A mapped file that goes at `close` is only a cache."""
-        if self._watcher is None:
-            return None
-        self._note_unseen_changes()
-        if name := self._watcher.too_large:
-            return f"for a few draws, the sink makes {name} over {MAX_FILE_BYTES >> 20} MiB long"
-        for node in self._changed_unseen & self._watcher.reachable.keys():
-            name = self._watcher.reachable[node]
-            return f"the sink changes {name} with no system call, as through `mmap` or a server"
-        return None
-
-    def close(self) -> None:
-        """Close the watcher's files."""
-        if self._watcher is not None:
-            self._watcher.close()
-
-    def _note_unseen_changes(self) -> None:
-        """Add changes that no system call explains to the log's last operation."""
-        assert self._watcher is not None
-        if changes := self._watcher.changes():
-            self._changed_unseen |= {change.node for change in changes}
-            if operations := self.log.operations:
-                last = operations[-1]
-                operations[-1] = replace(last, changes=(*last.changes, *changes))
-
-
-def _writes_through(call: tracer.SystemCall) -> bool:
-    """Return whether a call's file was opened with O_SYNC or O_DSYNC."""
-    flags = re.search(r"flags:\s*(\d+)", Path(call.file.replace("/fd/", "/fdinfo/")).read_text())
-    return bool(flags and int(flags[1], 8) & os.O_DSYNC)
-
-
-def _import_backend(site: FolderSite) -> None:
-    """Import what the sink imports when it is used, or each fork would have to."""
+    A package that starts threads as it is imported, as Icechunk does, is left to the forks.
+    Return whether there was none.
+    """
 
     def use() -> list[str]:
-        perform(site.harness, site.work.calls, Progress())
+        perform(site.harness, [*site.work.set_up, *site.work.calls], Progress())
         inspect(site.harness, site.work)
         return list(sys.modules)
 
-    with contextlib.suppress(Died):  # The search will meet that again, and report it.
-        for name in site.in_fork(use):
+    def import_all(names: list[str]) -> bool:
+        """Return whether that started a thread."""
+        threads = len(os.listdir("/proc/self/task"))
+        for name in names:
             with contextlib.suppress(ImportError):  # Some modules are made, and not imported.
                 importlib.import_module(name)
+        return len(os.listdir("/proc/self/task")) > threads
+
+    with contextlib.suppress(Died):  # The search will meet that again, and report it.
+        used = [name for name in site.in_fork(use) if name not in sys.modules]
+        if not site.in_fork(partial(import_all, used)):
+            import_all(used)
+            return True
+        for package in dict.fromkeys(name.partition(".")[0] for name in used):
+            modules = [name for name in used if name.partition(".")[0] == package]
+            if package not in sys.modules and not site.in_fork(partial(import_all, modules)):
+                import_all(modules)
+    return False
 
 
 def _obstacle_to_tracing(folder: str) -> str | None:
@@ -264,7 +266,7 @@ def _obstacle_to_tracing(folder: str) -> str | None:
         yield
 
     try:
-        outcome = tracer.trace(write_twice, folder, around, _TIMEOUT)
+        outcome = tracer.trace(write_twice, folder, around, TIMEOUT)
     except (OSError, RuntimeError, Died) as error:
         return f"this system does not let the tracer run ({str(error).strip().splitlines()[-1]})"
     works = outcome == (2, errno.EIO) and Path(folder, "probe").read_bytes() == b"ab"

@@ -3,6 +3,8 @@
 The process that forks must never have used a sink, as the threads of a backend are not forked.
 """
 
+import contextlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -12,6 +14,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
+Request = TypeVar("Request")
 
 
 class Died(Exception):
@@ -54,3 +57,47 @@ class Fork(Generic[T]):
         if error:
             raise RuntimeError(error)
         return cast(T, value)
+
+
+class Server(Generic[Request, T]):
+    """A fork that calls `function` for one request after another, each for at most `seconds`."""
+
+    def __init__(self, function: Callable[[Request], T], seconds: int) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+
+        def serve() -> None:
+            self._connection.close()
+            while True:
+                signal.alarm(0)
+                request = theirs.recv()
+                signal.alarm(seconds)
+                theirs.send(function(request))
+
+        self._fork = Fork(serve, seconds)
+        theirs.close()
+
+    def ask(self, request: Request) -> T:
+        """Return the function's result. After an error, the server must not be used again."""
+        self.send(request)
+        return self.receive()
+
+    def send(self, request: Request, wait: float = 0) -> None:
+        """Start a call, and give it up to `wait` seconds."""
+        with contextlib.suppress(ConnectionError):  # `receive` will say why.
+            self._connection.send(request)
+        self._connection.poll(wait)
+
+    def receive(self) -> T:
+        """Wait for the result of the call that was started."""
+        try:
+            return cast(T, self._connection.recv())
+        except (EOFError, ConnectionError):
+            self._connection.close()
+            self._fork.result()  # This raises, with the cause.
+            raise
+
+    def close(self) -> None:
+        """End the process."""
+        self._connection.close()
+        with contextlib.suppress(RuntimeError, Died):  # It ends by an error, for want of requests.
+            self._fork.result()

@@ -1,19 +1,16 @@
 """Rules for kills, power cuts, failed writes and short writes."""
 
 import random
-import shutil
-import sys
 import time
 
 from tracekit_conformance import samples, tasks
 from tracekit_conformance.crashes import bucket
-from tracekit_conformance.crashes.search import Finding
+from tracekit_conformance.crashes.verdict import evidence_of, search_in_child
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.rules import (
     Evidence,
     NotApplicable,
     NotChecked,
-    RuleFailed,
     require,
     rule,
 )
@@ -71,27 +68,11 @@ def short_writes(harness: Harness) -> Evidence:
 
 
 def _search(harness: Harness, method: str) -> Evidence:
-    """Search every workload by this method of `Search`, and fail at the first that is harmed."""
+    """Search every workload by this method of `Search`."""
     if harness.is_remote:
-        findings = bucket.search_all(harness, method)
-    elif sys.platform != "linux":
-        raise NotChecked("the tracer needs Linux")
-    else:
-        from tracekit_conformance.crashes import folder  # Only Linux can import it.
-
-        try:
-            with harness.start_child(folder.search_all, method) as child:
-                findings = [Finding(*finding) for finding in child.receive()]
-        finally:
-            shutil.rmtree(harness.location, ignore_errors=True)
-    # If the log of one workload is not whole, then what seems to be harm in another may not be.
-    for finding in findings:
-        if finding.not_checked:
-            raise NotChecked(finding.not_checked)
-    for finding in findings:
-        if finding.problem:
-            raise RuleFailed(finding.problem, finding.hint)
-    return Evidence(states=sum(finding.tried for finding in findings))
+        return evidence_of(bucket.search_all(harness, method))
+    flags = harness.info.concurrent_writers, harness.info.swaps
+    return search_in_child(harness, "folder", "search_all", method, *flags)
 
 
 def _kill_writers(harness: Harness) -> int:

@@ -30,6 +30,7 @@ class Run:
     """What the call at that moment raised."""
     death: str | None = None
     """How the process ended, if it did not return."""
+    is_still_locked: bool = False
     unseen: str | None = None
     """Why the log is not all that the sink did, if it is not."""
 
@@ -115,7 +116,7 @@ class Search:
             self._inspections[key] = self._site.inspect(state)
         return self._inspections[key]
 
-    def _loss(self, found: Inspection, moment: int) -> str:
+    def loss(self, found: Inspection, moment: int) -> str:
         """Say what is wrong with a trace that was found after a crash at this moment, or ""."""
         work = self._work
         if found.commit is None:
@@ -133,7 +134,7 @@ class Search:
         for crash in crashes:
             found = self._inspect(crash.state)
             for moment in crash.moments:
-                if loss := self._loss(found, moment):
+                if loss := self.loss(found, moment):
                     cause, hint = explain(crash, moment, found)
                     problem = f"while {self._work.doing}, {cause}, {loss}"
                     return Finding(len(self._inspections), problem, hint)
@@ -210,7 +211,10 @@ class Search:
         cause = f"`{failed.text}` {how} {self._work.describe(failed.moment)}"
         if run.death:
             yield f"{cause}, and {run.death}", "Raise an exception when a write fails."
-        elif loss := self._loss(self._inspect(self._site.state()), run.moment):
+        elif run.is_still_locked:
+            hint = "Release the lock in `close`, whatever has failed before."
+            yield f"{cause}. After `close`, the same process could not open a new writer", hint
+        elif loss := self.loss(self._inspect(self._site.state()), run.moment):
             if run.error:
                 hint = "After an error, leave the last commit whole, and publish no partial file."
                 yield f"{cause}. The sink raised, but {loss}", hint
@@ -236,4 +240,4 @@ class Search:
         files -= run.log.folders
         lost = {change for each in unsynced for change in each.changes if change.node in files}
         state = run.log.state(run.log.operations, without=lost)
-        return self._loss(self._inspect(state), run.moment)
+        return self.loss(self._inspect(state), run.moment)

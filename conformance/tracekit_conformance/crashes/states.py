@@ -5,6 +5,7 @@ cut may also undo whatever was not synced: a file's data need an fsync of the fi
 an fsync of its folder. A disk writes whole sectors, so a write can be torn between two of them.
 """
 
+import itertools
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
@@ -29,8 +30,8 @@ class Name:
 
 
 @dataclass(frozen=True, eq=False)
-class Sector:
-    """One sector of a file has new bytes."""
+class Sectors:
+    """Consecutive sectors of a file have new bytes."""
 
     node: int
     offset: int
@@ -45,7 +46,7 @@ class Truncation:
     size: int
 
 
-Change: TypeAlias = Name | Sector | Truncation
+Change: TypeAlias = Name | Sectors | Truncation
 
 
 @dataclass(frozen=True)
@@ -165,9 +166,15 @@ def content_changes(node: int, old: bytes, new: bytes) -> list[Change]:
     """Return the changes that turn one content of a file into another."""
     changes: list[Change] = [Truncation(node, len(new))] if len(new) < len(old) else []
     old = old[: len(new)]
-    for start in range(0, len(new), SECTOR_BYTES) if new != old else ():
-        if (data := new[start : start + SECTOR_BYTES]) != old[start : start + SECTOR_BYTES]:
-            changes.append(Sector(node, start, data))
+
+    def has_changed(start: int) -> bool:
+        return new[start : start + SECTOR_BYTES] != old[start : start + SECTOR_BYTES]
+
+    for is_run, run in itertools.groupby(range(0, len(new), SECTOR_BYTES), has_changed):
+        starts = list(run) if is_run else []
+        # A run of changed sectors is kept in two halves, so that it can be torn.
+        for half in filter(None, (starts[: len(starts) // 2], starts[len(starts) // 2 :])):
+            changes.append(Sectors(node, half[0], new[half[0] : half[-1] + SECTOR_BYTES]))
     return changes
 
 
@@ -179,4 +186,4 @@ def _prefixes(log: Log, last_moment: int) -> Iterator[tuple[list[Operation], ran
 
 
 def _sectors(operation: Operation) -> list[Change]:
-    return [change for change in operation.changes if isinstance(change, Sector)]
+    return [change for change in operation.changes if isinstance(change, Sectors)]

@@ -46,10 +46,16 @@ class SystemCall:
     signature: Signature
     arguments: tuple[int, ...]
     paths: list[str] = field(default_factory=list)
+    """The files that it acts on, relative to the traced folder."""
     result: int | None = None
     """Set this to skip the call, and have it return this number."""
     is_short: bool = False
     """Set this to have it write only half of its bytes."""
+
+    @property
+    def text(self) -> str:
+        """How a message shows it, such as "rename(a.tmp, a)"."""
+        return f"{self.signature.verb}({', '.join(self.paths)})"
 
     @property
     def file(self) -> str:
@@ -165,7 +171,10 @@ class _Tracer:
         except OSError:  # It has a bad argument, and will fail by itself.
             return None
         is_inside = any(f"{path}/".startswith(f"{self._folder}/") for path in call.paths)
-        return call if is_inside or not call.paths else None
+        if call.paths and not is_inside:
+            return None
+        call.paths = [os.path.relpath(path, self._folder) for path in call.paths]
+        return call
 
     def _let_through(self, call: SystemCall) -> Generator[None, None, None]:
         """Start a call as `around` wants it. Once it has returned, hide what was done to it."""

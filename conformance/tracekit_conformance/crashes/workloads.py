@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from tracekit import Manifest, SinkInfo, Target, TargetError, TraceSink
+from tracekit import Manifest, Target, TargetError, TraceSink
 from tracekit_conformance.driver import ModelledSink
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.model import CHAINS, NO_TRACE, Commit, TraceModel
@@ -32,7 +32,11 @@ class Call(NamedTuple):
 class Progress(ctypes.Structure):
     """How far a run has come. It can lie in memory that a fork shares with its tracer."""
 
-    _fields_ = (("moment", ctypes.c_int), ("has_met_fault", ctypes.c_bool))
+    _fields_ = (
+        ("moment", ctypes.c_int),
+        ("has_met_fault", ctypes.c_bool),
+        ("is_still_locked", ctypes.c_bool),
+    )
 
 
 class Workload:
@@ -119,7 +123,8 @@ def _create(work: Workload) -> None:
     work.model.commit()
 
 
-def _sample(work: Workload) -> None:
+def sample(work: Workload) -> None:
+    """Resume a run, append into its last chunks, save checkpoints, commit and finalize."""
     _write_stopped_run(work, final=False)
     work.begin()
     work.model.resume()
@@ -190,19 +195,19 @@ def _take_a_guest(work: Workload) -> None:
     work.model.commit()
 
 
-def workloads_for(info: SinkInfo, *, is_remote: bool) -> list[Workload]:
+def workloads_for(*, takes_guests: bool, swaps: bool) -> list[Workload]:
     """Return the workloads that apply to a sink."""
     steps = {
         "creating a trace": _create,
         "starting again with `clear`": _start_again,
-        "sampling": _sample,
+        "sampling": sample,
         "adding a group and dropping it": _add_and_drop,
         "taking draws back and shortening a run": _rewind_and_trim,
         "extending a run": _extend,
     }
-    if info.concurrent_writers:
+    if takes_guests:
         steps["taking draws from a guest"] = _take_a_guest
-    if info.swaps and not is_remote:
+    if swaps:
         steps["swapping in a new trace"] = _swap
     return [Workload(doing, each) for doing, each in steps.items()]
 
@@ -239,6 +244,11 @@ def perform(harness: Harness, calls: list[Call], progress: Progress) -> str | No
         for sink in sinks.values():
             with contextlib.suppress(Exception):
                 sink.close()
+        if progress.has_met_fault:
+            try:
+                harness.info.open(harness.target, True).close()
+            except Exception:
+                progress.is_still_locked = True
     return None
 
 
