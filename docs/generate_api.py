@@ -78,6 +78,8 @@ class Module:
         files = [file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py"))]
         text = next(filter(Path.exists, files)).read_text("utf-8")
         self.lines, self.body = text.splitlines(), ast.parse(text).body
+        # A name that is imported on first use is shown to type checkers under an `if`.
+        self.body += [line for node in self.body if isinstance(node, ast.If) for line in node.body]
 
     def public_names(self) -> list[str]:
         """Return the names in `__all__`."""

@@ -113,8 +113,13 @@ class Harness:
         )
 
     @contextlib.contextmanager
-    def start_child(self, task: Callable[..., None], *arguments: object) -> Iterator["Child"]:
-        """Run `task(harness, *arguments)` in a process of its own, and kill that afterwards."""
+    def start_child(
+        self, task: Callable[..., None], *arguments: object, **variables: str
+    ) -> Iterator["Child"]:
+        """Run `task(harness, *arguments)` in a process of its own, and kill that afterwards.
+
+        The `variables` are added to its environment.
+        """
         with (
             tempfile.TemporaryFile("w+") as errors,
             subprocess.Popen(
@@ -123,7 +128,7 @@ class Harness:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)},
                 process_group=0,  # so that its forks are killed with it
             ) as process,
         ):

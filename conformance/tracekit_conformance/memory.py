@@ -42,7 +42,8 @@ def flat(harness: Harness) -> None:
 @rule("memory.append", "In `append`, hold at most three copies of the shards that it touches.")
 def append(harness: Harness) -> None:
     """Measure two appends to one large shard."""
-    with harness.start_child(tasks.measure_append) as child:
+    # Otherwise glibc keeps freed blocks, more in one run than in the next.
+    with harness.start_child(tasks.measure_append, MALLOC_MMAP_THRESHOLD_="65536") as child:
         grown = child.receive()
     problem = f"appending to a shard of {SHARD_MIB} MiB raised the peak by {grown:.0f} MiB"
     require(grown <= 3 * SHARD_MIB + _SLACK_MIB, problem)

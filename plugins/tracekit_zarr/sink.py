@@ -67,6 +67,14 @@ class _ShardCodec:
 
     def write(self, files: Files, region: Region, values: np.ndarray) -> None:
         """Rewrite the one shard that holds `region`."""
+        (shard,) = split_region(region, self._array.shards)
+        data: bytes | memoryview = self._packed(files, region, values).data
+        if not isinstance(files, LocalFolder):
+            data = bytes(data)  # An upload needs bytes, and copies them again, so let the array go.
+        files.put(self._key(shard.tile), data)
+
+    def _packed(self, files: Files, region: Region, values: np.ndarray) -> np.ndarray:
+        """Return the shard that holds `region`, with these values in it."""
         array, size = self._array, self._chunk_bytes
         (shard,) = split_region(region, array.shards)
         key = self._key(shard.tile)
@@ -95,8 +103,7 @@ class _ShardCodec:
             _set_crc(packed[start : start + size])
         packed[-self._index_bytes : -_CRC_BYTES] = index.ravel().view(np.uint8)
         _set_crc(packed[-self._index_bytes :])
-        del stored  # storing the new shard may copy it
-        files.put(key, packed.data)
+        return packed
 
     def read(self, files: Files, region: Region) -> np.ndarray:
         """Read only the chunks that `region` touches."""

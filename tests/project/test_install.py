@@ -11,7 +11,6 @@ import pytest
 
 import tracekit
 from support import ROOT, blocks_of, write_adapter_files
-from tracekit_conformance.rules import RULES
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +83,7 @@ def test_an_installed_adapter_is_found_passes_the_suite_and_takes_a_run(
     script = "".join(blocks_of(ROOT / "docs/adapters.md", "sh"))
     printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
     assert "A folder with a file for each chunk" in printed
-    assert f"{len(RULES) - 4} passed, 0 failed, 4 skipped" in printed
+    assert "Shown: correctness, memory, kills, power cuts, concurrency.\n" in printed
 
     run(pip, "install", "-q", repository / "examples/sqlite_sink", cwd=tmp_path)
     assert "tracekit-sqlite" in run(command, "sinks", cwd=tmp_path)

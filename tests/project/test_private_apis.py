@@ -49,7 +49,8 @@ def test_one_file_imports_a_librarys_private_modules(file):
 
 
 def test_no_other_file_uses_a_private_name_that_tracekit_did_not_define():
-    used, defined = {}, {"_exit", *NAMED_TUPLE_METHODS}  # os._exit is public despite its name.
+    # os._exit and fsspec's coroutines are public despite their names.
+    used, defined = {}, {"_exit", "_find", "_rm_file", *NAMED_TUPLE_METHODS}
     for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):

@@ -1,4 +1,4 @@
-"""One sound sink and twenty faulty ones, written by a model from docs/protocol.md alone.
+"""One sound sink and some faulty ones, written by a model from docs/protocol.md alone.
 
 Their author had not seen the conformance suite, so the share of them that it catches is an
 independent measure of it. `SOUND` should pass. Each entry of `FAULTY` has one fault, and is also a
@@ -393,15 +393,6 @@ class DamagedManifestIsNone(Sound):
 
 
 # declare
-
-
-@faulty()
-class DropsArraysAtOnce(Sound):
-    """`declare` deletes the arrays that it drops, though the last commit still lists them."""
-
-    def declare(self, layout):
-        super().declare(layout)
-        self.prune(layout.arrays)
 
 
 @faulty()

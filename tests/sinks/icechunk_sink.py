@@ -1,23 +1,24 @@
-"""Two sinks over a local Icechunk repository: `INFO` survives a power cut, and `UNSYNCED` does not.
+"""A sink over a local Icechunk repository that survives a power cut.
 
-Icechunk never calls fsync, and it commits by renaming a file that it has not synced. So `INFO` has
+Icechunk never calls fsync, and it commits by renaming a file that it has not synced. So this has
 Icechunk write the snapshot only, syncs the new files, and then moves the branch itself. That needs
 version 1 of Icechunk's format, in which a branch is a small JSON file. In version 2, even writing a
 snapshot replaces the one file without which the repository cannot be opened.
 """
 
-import dataclasses
 import json
+import os
 import shutil
 from pathlib import Path
 
-import icechunk
 import xarray as xr
 
 import tracekit
 from tracekit import sinkkit
 
-icechunk.set_logs_filter("error")  # it warns of concurrent commits, which the sink's lock prevents
+# Its logging starts threads on import, so each of the suite's forks would have to import it anew.
+os.environ["ICECHUNK_NO_LOGS"] = "1"
+import icechunk
 
 
 class IcechunkSink(sinkkit.ZarrStoreSink):
@@ -48,16 +49,6 @@ def open_with_xarray(target):
     store = repository.readonly_session("main").store
     return xr.open_datatree(store, engine="zarr", consolidated=False)
 
-
-UNSYNCED = tracekit.SinkInfo(
-    name="icechunk-unsynced",
-    open=IcechunkSink,
-    protocol_version=1,
-    suffixes=(".icechunk",),
-    plain_reader=open_with_xarray,
-    detects_damage=True,
-    finalize_copies=True,
-)
 
 DATA_FOLDERS = ("chunks", "manifests", "snapshots", "transactions")
 BRANCH = "refs/branch.main/ref.json"
@@ -98,4 +89,12 @@ class SyncedIcechunkSink(IcechunkSink):
         sinkkit.fsync_path(self.root)
 
 
-INFO = dataclasses.replace(UNSYNCED, name="icechunk", open=SyncedIcechunkSink)
+INFO = tracekit.SinkInfo(
+    name="icechunk",
+    open=SyncedIcechunkSink,
+    protocol_version=1,
+    suffixes=(".icechunk",),
+    plain_reader=open_with_xarray,
+    detects_damage=True,
+    finalize_copies=True,
+)

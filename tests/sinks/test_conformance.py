@@ -1,13 +1,17 @@
-import json
 import re
 
 import pytest
-from quick_rules import QuickConformance
+import s3fs
+from faulty_sinks import FAULTS, SETTINGS
+from quick_rules import EXPENSIVE_RULES, QuickConformance
 
 import tracekit
 import tracekit_conformance
-from support import ROOT, python
+from support import ROOT, SINKS, python
 from tracekit.cli import main
+from tracekit_conformance import Result, guarantees
+from tracekit_conformance.crashes import bucket
+from tracekit_conformance.crashes.workloads import Workload, sample
 from tracekit_conformance.rules import RULES
 
 
@@ -24,64 +28,93 @@ class TestHDF5(QuickConformance):
 
 
 @pytest.mark.slow
-def test_zarr_passes_with_the_default_number_of_kills():
-    results = tracekit_conformance.run("zarr", rules=["durability.kills", "concurrency.fencing"])
-    assert [(result.outcome, result.message) for result in results] == [("passed", "")] * 2
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+@pytest.mark.parametrize("sink", SINKS)
+def test_on_s3_no_rule_fails(s3, sink, monkeypatch):
+    """benchmarks/conformance.py runs every rule and workload there, which takes many minutes."""
+    monkeypatch.setattr(bucket, "workloads_for", lambda **_: [Workload("sampling", sample)])
+    left_out = {"correctness.state-machine", *(["durability.failed-writes"] * (sink != "zarr"))}
+    rules = [id for id in RULES if id not in left_out]
+    options = {"prefix": s3.prefix, "storage_options": s3.options, "kills": 2}
+    results = {r.id: r for r in tracekit_conformance.run(sink, rules=rules, **options)}
+    assert [result for result in results.values() if result.outcome == "failed"] == []
+    assert results["correctness.additions"].outcome == "passed"
+    assert (
+        results["correctness.staging" if sink == "hdf5" else "durability.kills"].outcome == "passed"
+    )
+    if sink != "hdf5":
+        unchecked = {id for id, result in results.items() if result.not_checked}
+        needs_tracer = {"durability.harmless-readers", "concurrency.fencing"}
+        assert unchecked == {"durability.power-cuts", *needs_tracer}
+    assert not s3fs.S3FileSystem(**s3.options, skip_instance_cache=True).find(s3.prefix)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sink", ["zarr", "tensorstore"])
-def test_on_s3_only_what_needs_a_local_disk_is_skipped(s3, sink, capsys):
-    options = ["--prefix", s3.prefix, "--storage-options", json.dumps(s3.options)]
-    code = main(["conformance", sink, "--json", "--kills=2", *options])
-    rules = json.loads(capsys.readouterr().out)["rules"]
-    assert [rule for rule in rules if rule["outcome"] == "failed"] == []
-    skipped = {rule["id"] for rule in rules if rule["outcome"] == "skipped" and rule["message"]}
-    assert skipped == {"durability.failed-writes", "durability.one-writer"}
-    assert (code, len(rules)) == (0, len(RULES))
+def test_on_s3_a_manifest_that_comes_before_its_draws_is_caught(s3, monkeypatch):
+    monkeypatch.setattr(bucket, "workloads_for", lambda **_: [Workload("sampling", sample)])
+    options = {"prefix": s3.prefix, "storage_options": s3.options, "rules": ["durability.kills"]}
+    (result,) = tracekit_conformance.run("odd_sinks:UploadsDrawsLast", **options)
+    assert "just after `PUT run.zarr/zarr.json`" in result.message
+    assert result.hint == "In `commit`, store every appended value before the manifest."
 
 
 @pytest.mark.parametrize(
-    ("fault", "rule", "finding"),
+    "sink",
     [
-        slow("UnboundedQueue", "backpressure.budget", "over the floor"),
-        slow("CachesSomeOfEachBlock", "memory.flat", "ten times the draws"),
-        slow("FinalizeLoadsEverything", "memory.lazy", "raised the peak"),
-        slow("ReadLoadsTheArray", "memory.series", "raised the peak"),
-        ("KeepsAReference", "memory.no-reference", "still held"),
-        ("DropsTheLastBlock", "correctness.uneven-blocks", "other values|missing"),
-        ("NarrowsDtypes", "correctness.dtypes", "'float64' came back with other values"),
-        ("AssumesOneChainInAPiece", "correctness.shared-shards", "fails its checksum"),
-        ("DeclareWipes", "correctness.extend", "missing"),
-        slow("CommitsBeforeItsData", "durability.kills", "other values|missing"),
-        ("SwallowsErrors", "durability.failed-writes", "other values|missing"),
-        ("TakesNoLock", "durability.one-writer", "second writer"),
-        ("ClearsWhatItRefuses", "durability.one-writer", "second writer was refused too late"),
-        ("FillsInWhatIsMissing", "durability.damage", "after damage.*other values"),
-        ("AppendsToWhateverIsAtThePath", "durability.takeover", "other values"),
-        ("DropsWhatGuestsAppend", "concurrency.guests", "missing"),
-        ("ForgetsToRevoke", "concurrency.tickets", "could still append"),
-        slow("ChecksTheTicketAndThenWrites", "concurrency.fencing", "other values"),
+        pytest.param(sink, marks=[pytest.mark.slow] * (rule in EXPENSIVE_RULES))
+        for sink, (rule, _) in FAULTS.items()
     ],
 )
-def test_a_faulty_sink_is_caught_by_the_rule_meant_for_it(fault, rule, finding):
-    (result,) = tracekit_conformance.run(f"faulty_sinks:{fault}", rules=[rule])
+@pytest.mark.filterwarnings("ignore")
+def test_a_faulty_sink_is_caught_by_the_rule_meant_for_it(sink, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    rule, finding = FAULTS[sink]
+    (result,) = tracekit_conformance.run(sink, rules=[rule], **SETTINGS.get(rule, {}))
     assert result.outcome == "failed"
-    assert re.search(finding, result.message), result.message
-    assert result.message.endswith(RULES[rule].advice)
+    assert re.search(finding, result.message, re.DOTALL), result.message
+    assert result.message.endswith(f" To fix it: {result.hint}")
+    assert "correctness.basics" not in result.hint
+
+
+def test_every_rule_has_a_faulty_sink():
+    assert {rule for rule, _ in FAULTS.values()} == set(RULES)
+
+
+def test_a_sink_that_fails_the_basics_is_pointed_there():
+    (result,) = tracekit_conformance.run(
+        "faulty_sinks:ReadsNegatedFloats", rules=["correctness.trim"]
+    )
+    assert result.hint.startswith("Start with correctness.basics")
 
 
 def test_the_command_prints_a_table_and_fails_when_a_rule_does(capsys):
-    rules = ["--rule", "correctness.dtypes", "--rule", "correctness.extend"]
-    assert main(["conformance", "faulty_sinks:DeclareWipes", *rules]) == 1
-    first, second, totals = capsys.readouterr().out.splitlines()
+    rules = ["--rule", "correctness.dtypes", "--rule", "correctness.trim", "--rule", "concurrency"]
+    assert main(["conformance", "faulty_sinks:CannotShorten", *rules]) == 1
+    first, second, third, *_, totals, last = capsys.readouterr().out.splitlines()
     assert first.split() == ["correctness.dtypes", "passed"]
-    assert second.split()[:2] == ["correctness.extend", "FAILED"]
-    assert totals == "1 passed, 1 failed, 0 skipped"
+    assert second.split()[:5] == ["correctness.trim", "FAILED", "`declare`", "of", "posterior,"]
+    assert third.endswith("Does not apply: the sink does not set concurrent_writers.")
+    assert totals == "1 passed, 1 failed, 4 skipped"
+    assert last == (
+        "Shown: nothing. Failed: correctness. Not checked: memory, kills, power cuts, concurrency."
+    )
+
+
+def test_a_guarantee_is_shown_only_by_all_of_its_rules():
+    results = {id: Result(id, "passed", "") for id in RULES}
+    results["correctness.swap"] = Result("correctness.swap", "skipped", "Does not apply.")
+    assert set(guarantees(results.values()).values()) == {"shown"}
+    del results["memory.flat"]
+    results["durability.kills"] = Result("durability.kills", "passed", "", not_checked="much")
+    results["durability.power-cuts"] = Result(
+        "durability.power-cuts", "skipped", "", not_checked="all"
+    )
+    assert guarantees(results.values()) == {
+        "correctness": "shown",
+        "memory": "partly shown",
+        "kills": "partly shown",
+        "power cuts": "not checked",
+        "concurrency": "shown",
+    }
 
 
 @pytest.mark.parametrize(
@@ -91,7 +124,7 @@ def test_the_command_prints_a_table_and_fails_when_a_rule_does(capsys):
         ("nosuch:sink", {}, "Cannot load"),
         ("zarr", {"rules": ["memry"]}, "No rule is named 'memry'"),
         ("zarr", {"prefix": "no/such/folder"}, "There is no folder"),
-        ("hdf5", {"prefix": "memory://traces"}, "does not write there directly"),
+        ("tensorstore", {"prefix": "memory://traces"}, "cannot reach that URL"),
     ],
 )
 def test_a_mistake_is_refused_before_any_rule_runs(sink, options, message):

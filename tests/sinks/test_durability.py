@@ -9,9 +9,9 @@ import tracekit
 from support import SINKS, assert_holds_its_draws, python, python_on_small_disk
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(100, marks=pytest.mark.slow)])
-def test_kills_at_random_moments_lose_no_committed_draw(store, sink, kills):
+def test_kills_at_random_moments_lose_no_committed_draw(store, sink):
     """Each writer is forked from a process that has done its imports, but started no thread."""
+    kills = 4  # The conformance suite tries every crash point. These are real ones.
     promises = python(
         """
         import json, os, random, signal, sys, time, tracekit

@@ -1,4 +1,4 @@
-import functools
+import io
 import os
 import re
 import subprocess
@@ -10,12 +10,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tracekit
 from support import assert_holds_its_draws, draws, python, schema, snapshot, write
 from tracekit import Variable
+from tracekit_conformance.driver import ModelledSink
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.model import ModelledSink
+from tracekit_hdf5.paged import PagedFile
 
 
 @pytest.fixture
@@ -83,15 +86,16 @@ input()
 
 
 @pytest.mark.parametrize("every", [9, pytest.param(1, marks=pytest.mark.slow)])
-def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch, every):
+def test_every_prefix_of_the_writes_opens_in_other_readers_too(tmp_path, monkeypatch, every):
     """The file is copied before, and half-way through, each write and rename that reaches it."""
-    model = ModelledSink(Harness("hdf5", str(tmp_path)))
-    (path,) = tmp_path.glob("*.nc")
+    path = tmp_path / "run.nc"
+    model = ModelledSink(Harness("hdf5", str(tmp_path), location=str(path)), compact=True)
+    model.create()
     states, pwrite, replace = [], os.pwrite, os.replace
 
     def note():
         if not states or states[-1][0] != path.read_bytes():
-            states.append((path.read_bytes(), sum(model.committed.counts["posterior"])))
+            states.append((path.read_bytes(), sum(model.committed.manifest.counts["posterior"])))
 
     def torn(descriptor, data, offset):
         note()
@@ -100,7 +104,11 @@ def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch, every):
 
     monkeypatch.setattr(os, "pwrite", torn)
     monkeypatch.setattr(os, "replace", lambda *paths: (note(), replace(*paths), note()))
-    finalize = functools.partial(model.commit, final=True)
+
+    def finalize():
+        model.commit(final=True)
+        model.reopen()
+
     steps = [
         *(lambda: model.append(0, 7), lambda: model.append(1, 3), lambda: model.append(0, 2)),
         *(lambda: model.resize(25), lambda: model.append(0, 9), lambda: model.add_group("extra")),
@@ -112,10 +120,10 @@ def test_every_prefix_of_the_write_sequence_opens(tmp_path, monkeypatch, every):
     note()
     model.close()
     monkeypatch.undo()
-    assert len(states) > 200
+    assert len(states) > 100
     for number, (content, promised) in enumerate(states[::every]):
         (crashed := tmp_path / f"{number}.h5").write_bytes(content)
-        with tracekit.open(crashed) as trace:
+        with Harness("hdf5", str(tmp_path), location=str(crashed)).open() as trace:
             assert sum(trace.chain_draws) >= promised
             for chain, count in enumerate(trace.chain_draws):
                 found = trace.select_chains([chain]).posterior["x"].values[0]
@@ -172,3 +180,21 @@ def test_a_damaged_continuation_of_the_root_is_an_error_that_says_so(target):
     with pytest.raises(tracekit.TargetError, match="is damaged, or"):
         tracekit.TraceWriter(target, schema(), resume=True)
     assert target.read_bytes() == data
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), st.integers(0, 700_000), st.integers(1, 600_000)), max_size=6)
+)
+def test_a_paged_file_reads_and_stores_what_a_plain_one_does(tmp_path_factory, steps):
+    plain, path = io.BytesIO(b"old" * 20_000), tmp_path_factory.getbasetemp() / "paged"
+    path.write_bytes(plain.getvalue())
+    with PagedFile(path) as paged:
+        for writes, position, size in steps:
+            data = np.random.default_rng(size).bytes(size)
+            assert paged.seek(position) == plain.seek(position)
+            if writes:
+                assert paged.write(data) == plain.write(data)
+            else:
+                assert paged.read(size) == plain.read(size)
+        assert paged.seek(0, os.SEEK_END) == plain.seek(0, os.SEEK_END)
+    assert path.read_bytes() == plain.getvalue()

@@ -8,8 +8,8 @@ import xarray as xr
 
 import tracekit
 from support import assert_holds_its_draws, python, snapshot, write
+from tracekit_conformance.driver import ModelledSink
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.model import ModelledSink
 
 PAIRS = [("zarr", "tensorstore"), ("tensorstore", "zarr")]
 
@@ -34,14 +34,16 @@ def test_it_writes_and_reads_without_zarr_python(target):
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_either_continues_the_others_store(tmp_path, first, second, options):
     harness = Harness(first, str(tmp_path), sink_options=options)
+    harness.use_new_location()
     with contextlib.closing(ModelledSink(harness)) as model:
+        model.create()
         for name in (second, first, second):
             model.append(0, 5)
             model.append(1, 3)
             harness.info = tracekit.sinks()[name].info
             model.commit(final=True)
             model.check()
-            model.resize(model.draws + 7)
+            model.reopen(model.draws + 7)
         assert model.counts == {"posterior": [15, 9]}
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import http.client
 import http.server
+import itertools
 import os
 import threading
 import warnings
@@ -60,16 +61,17 @@ class BucketSite:
     has_atomic_writes = True
 
     def __init__(self, harness: Harness, work: Workload, name: str, server: str) -> None:
-        prefix = f"{harness.location}/{name}"
-        self._harness = replace(harness, location=f"{prefix}/run{harness.suffix}")
-        self._fs, self._root = fsspec.core.url_to_fs(prefix, **harness.storage_options)
+        self._harness, self._location = replace(harness), f"{harness.location}-{name}"
+        self._fs, self._root = fsspec.core.url_to_fs(self._location, **harness.storage_options)
+        self._numbers = itertools.count()
         self._work, self._start = work, State()
         self._contents: dict[str, bytes] = {}  # by ETag
         self._exit = contextlib.ExitStack()
         self._on_change: Callable[[str, Callable[[], Answer]], Answer] = lambda _, send: send()
         url = self._exit.enter_context(_relay(server, lambda *given: self._on_change(*given)))
         options = {**harness.storage_options, "endpoint_url": url}
-        self._relayed = replace(self._harness, storage_options=options)
+        self._relayed = replace(harness, storage_options=options)
+        self._restore({})
 
     def close(self) -> None:
         """Stop the relay, and remove all that is under the prefix."""
@@ -81,12 +83,14 @@ class BucketSite:
         if error := perform(self._harness, self._work.set_up, Progress()):
             return failure_without_crash(f"while writing a small trace, the sink raised {error}")
         self._start = self.state()
+        if self.inspect(self._start).commit not in self._work.allowed[0]:
+            return Finding(not_checked="a copy of the objects does not hold the whole trace")
         return None
 
     def run(self, fault: Fault | None = None, *, with_changes: bool = True) -> Run:
         """Run the workload through the relay, and list the prefix after each change."""
         self._restore(held := dict(self._start))
-        progress, nodes = Progress(), iter(range(ROOT + 1, 2**63))
+        progress, nodes = Progress(), itertools.count(ROOT + 1)
 
         def changes_to(old: State, new: State) -> tuple[Change, ...]:
             changes: list[Change] = [Name(ROOT, key, None) for key in old.keys() - new.keys()]
@@ -116,14 +120,11 @@ class BucketSite:
 
     def state(self) -> State:
         """Return the objects under the prefix."""
-        self._fs.invalidate_cache()
-        state = State()
-        for path, found in self._fs.find(f"{self._root}/", detail=True).items():
-            if found["ETag"] not in self._contents:
-                self._contents[found["ETag"]] = self._fs.cat_file(path)
-            state[path.removeprefix(f"{self._root}/")] = self._contents[found["ETag"]]
-        self._fs.invalidate_cache()
-        return state
+        tags = self._listing()
+        for key, tag in tags.items():
+            if tag not in self._contents:
+                self._contents[tag] = self._fs.cat_file(f"{self._root}/{key}")
+        return {key: self._contents[tag] for key, tag in tags.items()}
 
     def inspect(self, state: State) -> Inspection:
         """Put a state under the prefix, and inspect it."""
@@ -131,12 +132,22 @@ class BucketSite:
         return inspect(self._harness, self._work)
 
     def _restore(self, state: State) -> None:
-        held = self.state()
-        for key in held.keys() - state.keys():
-            self._fs.rm_file(f"{self._root}/{key}")
-        for key, content in state.items():
-            if held.get(key) != content:
-                self._fs.pipe_file(f"{self._root}/{key}", content)
+        """Move to a new prefix with this state. Some servers keep the folders of an emptied one."""
+        if held := [f"{self._root}/{key}" for key in self._listing()]:
+            self._fs.rm(held)
+        prefix = f"{self._location}-{next(self._numbers)}"
+        self._root = prefix.removeprefix("s3://")
+        for harness in (self._harness, self._relayed):
+            harness.location = f"{prefix}/run{harness.suffix}"
+        if state:
+            self._fs.pipe({f"{self._root}/{key}": content for key, content in state.items()})
+
+    def _listing(self) -> dict[str, str]:
+        """Return the ETag of each object under the prefix."""
+        self._fs.invalidate_cache()
+        found = self._fs.find(f"{self._root}/", detail=True).items()
+        self._fs.invalidate_cache()
+        return {p.removeprefix(f"{self._root}/"): f["ETag"] for p, f in found if "ETag" in f}
 
 
 @contextlib.contextmanager

@@ -159,14 +159,14 @@ class FolderSite:
         self._dismiss_inspector()
         self._openings.close()
 
-    def in_fork(self, function: Callable[[], T], seconds: int = TIMEOUT) -> T:
+    def in_fork(self, function: Callable[[], T]) -> T:
         """Return the result of a function that runs in a fork."""
 
         def forked() -> T:
             self.settle_in()
             return function()
 
-        return Fork(forked, seconds).result()
+        return Fork(forked, TIMEOUT).result()
 
     def _ask_inspector(self) -> Inspection:
         """Have the folder inspected by a fork, which serves until it finds something wrong."""

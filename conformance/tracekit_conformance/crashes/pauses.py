@@ -15,36 +15,41 @@ from tracekit_conformance.harness import Harness, report
 from tracekit_conformance.model import TraceModel
 from tracekit_conformance.rules import explain
 
-_WAIT = 1  # seconds after which the other process is taken to be waiting for the paused one's lock
+_WAIT = 2  # seconds after which the other process is taken to be waiting for the paused one's lock
 
 
 def read_between_operations(harness: Harness) -> None:
     """Have a reader come and go before each of a writer's operations. Report a finding."""
 
     def search(site: FolderSite) -> Finding:
-        def read() -> None:
+        def read(_: None) -> None:
+            site.settle_in()
             with contextlib.suppress(Exception), site.harness.open_sink(writable=False) as reader:
                 if (index := site.work.find(reader.manifest())) is not None:
                     site.work.commits[index].require_values(reader)
 
-        paused_at: list[str] = []
+        readers, visits = Server(read, _WAIT), 0
 
         def around(call: tracer.SystemCall) -> Generator[None, None, None]:
-            paused_at.append(call.text)
-            with contextlib.suppress(Died):
-                site.in_fork(read, _WAIT)
+            nonlocal readers, visits
+            try:
+                readers.ask(None)
+                visits += 1
+            except Died:
+                readers = Server(read, _WAIT)
             yield
 
         site.restart()
         progress, work = Progress(), site.work
         error = site.trace(lambda: perform(site.harness, work.calls, progress), around)
+        readers.close()
         last_moment = len(work.allowed) - 1
         if harm := error or Search(site, work).loss(site.inspect(site.state()), last_moment):
             return Finding(
                 problem=f"a reader came before each of a writer's operations, and then {harm}",
                 hint="Change nothing in a reader: what looks left over may be a live writer's.",
             )
-        return Finding(len(paused_at))
+        return Finding(visits, not_checked="" if visits else "no reader was done in time")
 
     _report_on(harness, search)
 

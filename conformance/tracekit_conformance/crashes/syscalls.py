@@ -66,6 +66,8 @@ _ALLOW, _TRACE, _RETURN_ERROR, _MASKED_EQUAL = 0x7FFF0000, 0x7FF00000, 0x0005000
 
 
 class _Comparison(ctypes.Structure):
+    """A condition on one argument of a call."""
+
     _fields_ = (
         *(("argument", ctypes.c_uint), ("operator", ctypes.c_int)),
         *(("mask", ctypes.c_uint64), ("value", ctypes.c_uint64)),
