@@ -129,8 +129,9 @@ class ZarrStoreSink(ABC):
         """Replace each chunk that a piece touches, keeping the part that it does not cover."""
         store = self._writable()
         for array, region, values in block:
+            # A task gets a copy, as a store's own threads may keep its frame for a moment longer.
             _run_all(
-                _write_chunk(store, array, tile, in_chunk, values[in_region or ...])
+                _write_chunk(store, array, tile, in_chunk, values[in_region or ...].copy())
                 for tile, _, in_chunk, in_region in split_region(region, array.chunks)
             )
 

@@ -5,7 +5,6 @@ import copy
 import errno
 import gc
 import importlib
-import mmap
 import os
 import platform
 import resource
@@ -109,7 +108,7 @@ class FolderSite:
     def run(self, fault: Fault | None = None, *, with_changes: bool = True) -> Run:
         """Run the workload under the tracer."""
         self.restart()
-        progress = Progress.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))  # shared with the fork
+        progress = Progress.shared()
         recorder = Recorder(self._folder, progress, fault, with_changes=with_changes)
         calls, error, death = self.work.calls, None, None
         with contextlib.closing(recorder):

@@ -28,19 +28,20 @@ def read_between_operations(harness: Harness) -> None:
                 if (index := site.work.find(reader.manifest())) is not None:
                     site.work.commits[index].require_values(reader)
 
-        readers, visits = Server(read, _WAIT), 0
+        readers, visits, locked_at = Server(read, _WAIT), 0, None
+        progress, work = Progress.shared(), site.work
 
         def around(call: tracer.SystemCall) -> Generator[None, None, None]:
-            nonlocal readers, visits
+            nonlocal readers, visits, locked_at
             try:
-                readers.ask(None)
-                visits += 1
-            except Died:
-                readers = Server(read, _WAIT)
+                if progress.moment != locked_at:
+                    readers.ask(None)
+                    visits += 1
+            except Died:  # The writer locks readers out, presumably for the rest of this call.
+                readers, locked_at = Server(read, _WAIT), progress.moment
             yield
 
         site.restart()
-        progress, work = Progress(), site.work
         error = site.trace(lambda: perform(site.harness, work.calls, progress), around)
         readers.close()
         last_moment = len(work.allowed) - 1

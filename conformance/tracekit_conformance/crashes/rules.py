@@ -100,7 +100,7 @@ def _kill_writers(harness: Harness) -> int:
 
 def _refuse_all_writes(harness: Harness) -> None:
     """Have the system refuse the writes of some of the sink's methods."""
-    for during in (["append"], ["commit"], ["append", "commit", "finalize"]):
+    for during in (["append"], ["commit", "finalize"], ["append", "commit", "finalize"]):
         harness.use_new_location()
         with harness.start_child(tasks.write_while_refused, during) as child:
             raised = child.receive()

@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from tracekit import Manifest, Target, TargetError, TraceSink
 from tracekit_conformance.driver import ModelledSink
@@ -30,13 +31,18 @@ class Call(NamedTuple):
 
 
 class Progress(ctypes.Structure):
-    """How far a run has come. It can lie in memory that a fork shares with its tracer."""
+    """How far a run has come."""
 
     _fields_ = (
         ("moment", ctypes.c_int),
         ("has_met_fault", ctypes.c_bool),
         ("is_still_locked", ctypes.c_bool),
     )
+
+    @classmethod
+    def shared(cls) -> Self:
+        """Return one that this process shares with its later forks."""
+        return cls.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
 
 
 class Workload:
