@@ -20,7 +20,7 @@ def errors_without_secrets(target: Target) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        secrets = _secrets_of(target)
+        secrets = secrets_of(target)
         if target.scheme is None and not secrets:
             raise
         texts = ["".join(traceback.format_exception_only(each)) for each in _linked_errors(error)]
@@ -53,7 +53,7 @@ def _redacted(text: str, secrets: list[str]) -> str:
     return text
 
 
-def _secrets_of(target: Target) -> list[str]:
+def secrets_of(target: Target) -> list[str]:
     """Return each credential in every spelling that a library may quote, the longest first."""
     found = list(_secret_options(target.storage_options))
     if target.scheme is not None:

@@ -245,8 +245,9 @@ def trim(harness: Harness) -> None:
 
 @rule("correctness.add-group", "When `declare` adds arrays, leave the others as they are.")
 def add_group(harness: Harness) -> None:
-    """Add a group, and append to it."""
+    """Add a group of draws and one of constants, whose arrays have the names of existing ones."""
     with _checked_afterwards(harness) as model:
+        model.data_groups.append("constant_data")
         model.add_group(_GROUP)
         model.append(1, 5, _GROUP)
 

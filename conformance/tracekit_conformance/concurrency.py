@@ -11,8 +11,8 @@ from typing import cast
 from tracekit import ConcurrentSink
 from tracekit_conformance import samples, tasks
 from tracekit_conformance.crashes.verdict import search_in_child
-from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import Evidence, NotChecked, RuleFailed, require, rule
+from tracekit_conformance.harness import Harness, NotChecked
+from tracekit_conformance.rules import Evidence, RuleFailed, require, rule
 from tracekit_conformance.samples import STEP
 
 _FLAG = "concurrent_writers"
@@ -100,7 +100,12 @@ def tickets(harness: Harness) -> None:
             _require_refused(outlived, "another writer had taken over")
 
 
-@rule("concurrency.fencing", "Check the ticket and write in one atomic step.", needs=_FLAG)
+@rule(
+    "concurrency.fencing",
+    "Check the ticket and write in one atomic step.",
+    needs=_FLAG,
+    is_long=True,
+)
 def fencing(harness: Harness) -> Evidence:
     """Freeze a guest that is writing wrong values, revoke it, write the right ones, and wake it."""
     try:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from tracekit import ArraySpec, Region
 from tracekit_conformance import samples
 from tracekit_conformance.driver import ModelledSink, partly_written
-from tracekit_conformance.harness import Harness
+from tracekit_conformance.harness import Harness, NotChecked
 from tracekit_conformance.model import Commit
-from tracekit_conformance.rules import NotChecked, require, require_same, rule
+from tracekit_conformance.rules import require, require_same, rule
 from tracekit_conformance.targets import stored_files
 
 _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
@@ -36,17 +36,25 @@ def lost_files(harness: Harness) -> None:
 
 @rule("durability.bad-manifest", "Let the error of `Manifest.from_json` escape from `manifest`.")
 def bad_manifest(harness: Harness) -> None:
-    """Change a bit of the last manifest. With no manifest, a new run would clear the trace."""
+    """Damage the last manifest. With no manifest, a new run would clear the trace."""
     with partly_written(harness) as model:
         model.append(0, 1)
         model.commit(final=True)
     assert model.committed.manifest is not None
-    table = json.loads(model.committed.manifest.to_json())["checksums"]
-    _change_a_bit(harness, table.encode(), "the manifest")
-    is_missing = False
-    with contextlib.suppress(Exception), harness.open_sink(writable=False) as reader:
-        is_missing = reader.manifest() is None
-    require(not is_missing, "a trace with a damaged manifest was taken for no trace")
+    text = model.committed.manifest.to_json()
+
+    def require_noticed(damage: str) -> None:
+        is_missing = False
+        with contextlib.suppress(Exception), harness.open_sink(writable=False) as reader:
+            is_missing = reader.manifest() is None
+        require(not is_missing, f"a trace whose manifest {damage} was taken for no trace")
+
+    holding = _change_a_bit(harness, json.loads(text)["checksums"].encode(), "the manifest")
+    require_noticed("had a changed bit")
+    for name, data in holding.items():
+        if len(data) < 2 * len(text):  # A file with draws in it may be cut to before any commit.
+            harness.files.write(name, data[: len(data) // 2])
+    require_noticed("was cut short")
 
 
 @rule(
@@ -98,11 +106,12 @@ def _regions_to_read(commit: Commit) -> Iterator[tuple[ArraySpec, Region]]:
     yield x, (slice(0, 1), slice(1, 2), slice(0, 1))
 
 
-def _change_a_bit(harness: Harness, pattern: bytes, what: str) -> None:
-    """Change a bit of each stored copy of some bytes."""
+def _change_a_bit(harness: Harness, pattern: bytes, what: str) -> dict[str, bytes]:
+    """Change a bit of each stored copy of some bytes. Return those files as they were."""
     files = stored_files(harness)
     holding = {name: data for name, data in files.read_all().items() if pattern in data}
     if not holding:
         raise NotChecked(f"the sink encodes {what}, so the suite cannot find where to damage it")
     for name, data in holding.items():
         files.write(name, data.replace(pattern, bytes([pattern[0] ^ 1]) + pattern[1:]))
+    return holding

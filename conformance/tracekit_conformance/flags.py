@@ -10,8 +10,8 @@ import numpy as np
 from tracekit import EditableSink, SwappingSink
 from tracekit_conformance import samples
 from tracekit_conformance.driver import ModelledSink, partly_written
-from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import NotApplicable, NotChecked, require, require_same, rule
+from tracekit_conformance.harness import Harness, NotChecked
+from tracekit_conformance.rules import NotApplicable, require, require_same, rule
 from tracekit_conformance.targets import add_users_files, require_kept
 
 

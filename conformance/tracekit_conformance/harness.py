@@ -15,10 +15,15 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import IO, Any, cast
 
 import tracekit
+from tracekit import sinkkit
 from tracekit_conformance.stored_files import StoredFiles
 
 REPORT_PREFIX = "tracekit-report "
 """This starts each line that a child process reports, as the sink may print too."""
+
+
+class NotChecked(Exception):
+    """A rule applies, but cannot be checked here, for the reason given."""
 
 
 @dataclass
@@ -59,6 +64,11 @@ class Harness:
     def files(self) -> StoredFiles:
         """The files at the current location, and beside it under names that begin alike."""
         return StoredFiles(self.location, self.storage_options)
+
+    def secrets(self) -> list[str]:
+        """Return the credentials in the prefix and among the options, the longest first."""
+        options = {**self.sink_options, **self.storage_options}
+        return sinkkit.secrets_of(tracekit.Target(self.prefix, options))
 
     def use_new_location(self) -> None:
         """Remove the trace at the current location, if any, and choose an unused one."""
@@ -112,6 +122,15 @@ class Harness:
             self.location, replace(self.info, open=open_sink), self.storage_options
         )
 
+    @functools.cached_property
+    def _is_shared(self) -> bool:
+        """Whether another process finds a trace that this one has written."""
+        schema = tracekit.Schema(chains=1, draws=1, variables=[tracekit.Variable("x")])
+        with self.elsewhere(f"{self.location}-shared{self.suffix}") as other:
+            other.writer(schema).finalize()
+            with other.start_child(report_whether_found) as child:
+                return bool(child.receive())
+
     @contextlib.contextmanager
     def start_child(
         self, task: Callable[..., None], *arguments: object, **variables: str
@@ -120,6 +139,8 @@ class Harness:
 
         The `variables` are added to its environment.
         """
+        if self.is_remote and task is not report_whether_found and not self._is_shared:
+            raise NotChecked("the store is in one process's memory, where no other can reach it")
         with (
             tempfile.TemporaryFile("w+") as errors,
             subprocess.Popen(
@@ -140,6 +161,12 @@ class Harness:
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):  # It has ended.
                     os.killpg(process.pid, signal.SIGKILL)
+
+
+def report_whether_found(harness: Harness) -> None:
+    """In a child process, report whether there is a trace."""
+    with harness.open_sink(writable=False) as reader:
+        report(reader.manifest() is not None)
 
 
 def report(value: object) -> None:

@@ -13,7 +13,7 @@ import tracekit
 from tracekit_conformance import samples, tasks
 from tracekit_conformance.driver import ModelledSink
 from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import RuleFailed, require, rule
+from tracekit_conformance.rules import Evidence, RuleFailed, require, rule
 from tracekit_conformance.tasks import BUDGET_MIB, MEASURED_WIDTH, SHARD_MIB
 
 _FEW, _SOME, _MANY = 2, 160, 1600  # draws
@@ -108,7 +108,7 @@ def no_reference(harness: Harness) -> None:
 
 
 @rule("memory.lazy", "In `finalize` and `manifest`, touch only metadata.")
-def lazy(harness: Harness) -> None:
+def lazy(harness: Harness) -> Evidence:
     """Measure what finalizing, opening and splitting off warmup read and keep."""
     run = _measured(harness, _MANY)
     grown, read = run["opened"] - run["written"], run["read_by_opening"]
@@ -117,6 +117,9 @@ def lazy(harness: Harness) -> None:
         f"finalizing, opening and splitting {_TRACE_MIB:.0f} MiB read {read:.0f} MiB, "
         f"and raised the peak by {grown:.0f} MiB",
     )
+    if harness.is_remote or not os.path.exists("/proc/self/io"):
+        return Evidence(not_checked="the bytes read, which only Linux counts, and only for files")
+    return Evidence()
 
 
 @rule("memory.series", "In `read`, load only the chunks that the region touches.")

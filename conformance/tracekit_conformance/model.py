@@ -20,10 +20,6 @@ WIDTH = 96
 """The size of `x`. One of its draws is longer than a disk's sector."""
 STATE_GROUP = "tracekit_state"
 _STRIPE = 1500  # the bytes of a chunk of the checkpoint
-_DATA = [
-    ArraySpec("observed_data", "i", ("i",), (3,), "int64", (3,), (3,), "range", "i"),
-    ArraySpec("observed_data", "y", ("i",), (3,), "float32", (3,), (3,), "constant", "y"),
-]
 
 
 @dataclass(frozen=True)
@@ -73,6 +69,7 @@ class TraceModel:
         self.call, self._is_compact = call, compact
         self._rng = np.random.default_rng(seed)
         self.committed = NO_TRACE
+        self.data_groups = [] if compact else ["observed_data"]
 
     @property
     def layout(self) -> Layout:
@@ -84,7 +81,12 @@ class TraceModel:
             arrays.append(
                 ArraySpec(STATE_GROUP, name, (name,), shape, "uint8", stripe, stripe, "state", name)
             )
-        return Layout((*arrays, *([] if self._is_compact else _DATA)), {"made_by": "a model"})
+        for group in self.data_groups:
+            arrays.append(ArraySpec(group, "i", ("i",), (3,), "int64", (3,), (3,), "range", "i"))
+            arrays.append(
+                ArraySpec(group, "y", ("i",), (3,), "float32", (3,), (3,), "constant", "y")
+            )
+        return Layout(tuple(arrays), {"made_by": "a model"})
 
     def create(self, draws: int = 10) -> None:
         """Replace whatever is there by an empty trace, and commit that."""

@@ -25,10 +25,6 @@ class NotApplicable(Exception):
     """The protocol does not ask this of the sink or the target, for the reason given."""
 
 
-class NotChecked(Exception):
-    """The rule applies, but cannot be checked here, for the reason given."""
-
-
 @dataclass(frozen=True)
 class Evidence:
     """How far a rule that passed has gone."""
@@ -53,6 +49,8 @@ class Rule:
     """The field of `SinkInfo` that a sink must set for the rule to apply."""
     works_staged: bool
     """Whether it reads only finalized traces, which are all that a staging sink shows at a URL."""
+    is_long: bool
+    """Whether it tries so many cases that it may take minutes."""
 
 
 RULES: dict[str, Rule] = {}
@@ -74,10 +72,12 @@ def rule(
     shows: Guarantee | None = None,
     needs: str | None = None,
     works_staged: bool = False,
+    is_long: bool = False,
 ) -> Callable[[Check], None]:
     """Return a decorator that adds a check to `RULES`. It `shows` its family's guarantee."""
     guarantee = shows or _GUARANTEE_OF_FAMILY[id.partition(".")[0]]
-    return lambda check: RULES.update({id: Rule(check, advice, guarantee, needs, works_staged)})
+    fields = advice, guarantee, needs, works_staged, is_long
+    return lambda check: RULES.update({id: Rule(check, *fields)})
 
 
 def require(condition: object, problem: str, hint: str = "") -> None:

@@ -1,7 +1,6 @@
 """Rules for other processes at the same target: readers, a second writer, and a takeover."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +14,6 @@ from tracekit_conformance.rules import Evidence, NotApplicable, RuleFailed, expl
 from tracekit_conformance.samples import STEP
 
 _COMMIT_TIMEOUT = 120  # seconds
-_REFUSAL_TIMEOUT = 60
 
 
 @rule(
@@ -59,8 +57,6 @@ def one_writer(harness: Harness) -> None:
         raise NotApplicable("object stores have no locks")
     with harness.start_child(tasks.write_with_a_pause) as child:
         require((first := child.receive()) == "paused", f"the first writer failed: {first}")
-        # A second writer that waits for the lock would otherwise wait for ever.
-        (timer := threading.Timer(_REFUSAL_TIMEOUT, child.process.kill)).start()
         try:
             harness.writer(samples.schema(1, 1, 1), overwrite=True).finalize()
         except tracekit.TargetError:
@@ -69,8 +65,6 @@ def one_writer(harness: Harness) -> None:
             raise RuleFailed(f"a second writer did not get a TargetError, but: {error}") from error
         else:
             raise RuleFailed("a second writer was not refused, and replaced the first one's trace")
-        finally:
-            timer.cancel()
         child.send("go on")
         error_of_first = child.receive()
     require(not error_of_first, f"a second writer was refused too late: {error_of_first}")

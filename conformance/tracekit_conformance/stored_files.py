@@ -1,10 +1,15 @@
 """Reaching a sink's files behind its back, on a disk or at a URL."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Mapping
 
 import fsspec
+
+
+class LocationCutShort(ValueError):
+    """The end of a URL is no part of the path that it leads to, as after "?" or "::"."""
 
 
 class StoredFiles:
@@ -14,9 +19,14 @@ class StoredFiles:
     """
 
     def __init__(self, location: str, storage_options: Mapping[str, object]) -> None:
-        self._is_local = "://" not in location
-        options = {} if self._is_local else storage_options
-        self._fs, self._root = fsspec.core.url_to_fs(location, **options)
+        self._is_local = os.path.isabs(location)
+        if self._is_local:  # fsspec would take "::" in a folder's name for a chain of URLs.
+            self._fs, self._root = fsspec.filesystem("file"), location
+        else:
+            self._fs, self._root = fsspec.core.url_to_fs(location, **storage_options)
+        # Only its random name keeps a location from beginning as the user's own files do.
+        if not self._root.endswith(location.rpartition("/")[2]):
+            raise LocationCutShort(f"fsspec takes only {self._root!r} for its path")
 
     def read_all(self) -> dict[str, bytes]:
         """Return the content of every file."""
@@ -44,6 +54,8 @@ class StoredFiles:
         """Create or overwrite a file."""
         if self._is_local:
             os.makedirs(os.path.dirname(self._root + name), exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(self._root + name, 0o600)  # A sink may make its files read-only.
         self._fs.pipe_file(self._root + name, data)
 
     def remove(self, name: str) -> None:

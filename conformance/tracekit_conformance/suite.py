@@ -7,12 +7,17 @@ import tempfile
 import unittest
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import fsspec
+
 import tracekit
-from tracekit_conformance.harness import Harness, find_sink
+from tracekit_conformance.harness import Harness, NotChecked, find_sink
 from tracekit_conformance.report import Result
-from tracekit_conformance.rules import RULES, Evidence, NotApplicable, NotChecked, explain
+from tracekit_conformance.rules import RULES, Evidence, NotApplicable, RuleFailed, explain
+from tracekit_conformance.stored_files import LocationCutShort, StoredFiles
+from tracekit_conformance.watchdog import Hung, deadline
 
 for _module in (
     *("correctness", "calls", "targets", "flags", "memory"),
@@ -21,6 +26,7 @@ for _module in (
     importlib.import_module(f"tracekit_conformance.{_module}")  # each registers its rules
 
 _BASICS = "correctness.basics"
+_DEADLINE, _LONG_DEADLINE = 300, 3600  # seconds for a rule, and for one that searches or is remote
 
 Options = Mapping[str, object] | None
 
@@ -84,28 +90,46 @@ class SinkConformance:
 
 
 def _apply(id: str, harness: Harness) -> Result:
-    """Hold the sink to one rule, at a new location."""
+    """Hold the sink to one rule. A backend's own errors may hold credentials, which are hidden."""
+    result = _judge(id, harness)
+    for secret in harness.secrets():
+        message, not_checked = (
+            t.replace(secret, "***") for t in (result.message, result.not_checked)
+        )
+        result = replace(result, message=message, not_checked=not_checked)
+    return result
+
+
+def _judge(id: str, harness: Harness) -> Result:
+    """Run a rule at a new location, and find the hint that fits if it fails."""
     rule = RULES[id]
+    is_long = harness.is_remote or rule.is_long
     try:
         if rule.needs and not getattr(harness.info, rule.needs):
             raise NotApplicable(f"the sink does not set {rule.needs}")
         if harness.is_remote and harness.info.stages_remote and not rule.works_staged:
             raise NotChecked("the sink stages its trace, so test this in a local folder")
-        harness.use_new_location()
-        evidence = rule.check(harness) or Evidence()
+        with deadline(_LONG_DEADLINE if is_long else _DEADLINE):
+            try:
+                harness.use_new_location()
+                evidence = rule.check(harness) or Evidence()
+            finally:
+                harness.remove_trace()
     except NotApplicable as reason:
         return Result(id, "skipped", f"Does not apply: {reason}.")
     except NotChecked as reason:
         return Result(id, "skipped", f"Not checked: {reason}.", not_checked=str(reason))
+    except Hung as hung:
+        problem, hint = f"{hung}.", "Wait for no lock: let a reader in, and refuse a second writer."
     except Exception as error:
         steps = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
         problem, hint = f"{explain(error)}.{steps}", getattr(error, "hint", "") or rule.advice
+        if id == _BASICS and not isinstance(error, RuleFailed):
+            hint = "This error came in ordinary use. Check the prefix and the options first."
+        elif id != _BASICS and _judge(_BASICS, harness).outcome == "failed":
+            hint = f"Start with {_BASICS}: it fails too, and may be the cause."
     else:
         return Result(id, "passed", "", not_checked=evidence.not_checked, states=evidence.states)
-    finally:
-        harness.remove_trace()
-    if id != _BASICS and _apply(_BASICS, harness).outcome == "failed":
-        hint = f"Start with {_BASICS}: it fails too, and may be the cause."
     return Result(id, "failed", f"{problem} To fix it: {hint}", hint)
 
 
@@ -123,9 +147,18 @@ def _harness(
             f"The sink {sink!r} cannot reach that URL. Test it in a local folder."
         )
     if prefix is not None and scheme:
+        try:
+            with contextlib.suppress(ImportError, OSError):  # The rules will report these.
+                if scheme in fsspec.available_protocols():
+                    StoredFiles(f"{prefix.rstrip('/')}/a-trace", settings[0])
+        except LocationCutShort:
+            raise tracekit.InputError(
+                "A name that is added to this prefix would be no part of its path. Give a URL "
+                "without '?', '#' or '::'."
+            ) from None
         yield Harness(sink, prefix, *settings)
         return
     if prefix is not None and not os.path.isdir(prefix):
         raise tracekit.InputError(f"There is no folder {prefix!r}. Create it, or give a URL.")
     with tempfile.TemporaryDirectory(prefix="tracekit-", dir=prefix) as folder:
-        yield Harness(sink, os.path.abspath(folder), *settings)
+        yield Harness(sink, os.path.realpath(folder), *settings)

@@ -1,19 +1,17 @@
 """Rules for what opening, clearing and closing do to a target, and to the user's files near it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from urllib.parse import urlsplit
+from collections.abc import Mapping
 
 import tracekit
 from tracekit_conformance import samples
 from tracekit_conformance.calls import require_forgotten
 from tracekit_conformance.driver import ModelledSink, partly_written
-from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import NotApplicable, NotChecked, RuleFailed, explain, require, rule
+from tracekit_conformance.harness import Harness, NotChecked
+from tracekit_conformance.rules import NotApplicable, RuleFailed, explain, require, rule
 from tracekit_conformance.stored_files import StoredFiles
 
 _TEXT = b"These are the user's own notes.\n" * 40
-_SECRET_NAMES = ("key", "secret", "token", "password", "credential")
 
 
 def stored_files(harness: Harness) -> StoredFiles:
@@ -68,7 +66,9 @@ def opening(harness: Harness) -> None:
 def foreign_target(harness: Harness) -> None:
     """Try to overwrite a user's file, and a user's folder."""
     harness.writer(samples.schema(1, 1)).finalize()
-    is_folder = any(name.startswith("/") for name in stored_files(harness).names())
+    if not (own_names := stored_files(harness).names()):
+        raise NotChecked("the sink has no files at its target")
+    is_folder = any(name.startswith("/") for name in own_names)
     for name in ("/notes.txt", ""):
         # In a bucket, an object and a prefix of one name are not in each other's way.
         if not (is_own_kind := is_folder == bool(name)) and harness.is_remote:
@@ -160,9 +160,10 @@ def two_traces(harness: Harness) -> None:
 @rule("correctness.credentials", "Store no option or location, and show `str(target)` in messages.")
 def credentials(harness: Harness) -> None:
     """Look for the secrets among the storage options in the stored files, and in a refusal."""
-    secrets = [*_secrets_in(harness.storage_options), urlsplit(harness.prefix).password]
-    if not (encoded := [secret.encode() for secret in secrets if secret]):
-        raise NotApplicable("the storage options hold no credentials")
+    if not harness.secrets():
+        raise NotApplicable("neither the prefix nor the options hold credentials")
+    if not (encoded := [secret.encode() for secret in harness.secrets() if len(secret) > 8]):
+        raise NotChecked("the credentials are so short that they could turn up by chance")
     with partly_written(harness) as model:
         model.commit(final=True)
     files = stored_files(harness)
@@ -175,12 +176,3 @@ def credentials(harness: Harness) -> None:
     except Exception as error:
         if any(secret in str(error).encode() for secret in encoded):
             raise RuleFailed("the error for a foreign target holds a credential") from None
-
-
-def _secrets_in(options: Mapping[str, object]) -> Iterator[str]:
-    """Yield the credentials that are too long to turn up by chance."""
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets_in(value)
-        elif isinstance(value, str) and len(value) > 8 and any(n in name for n in _SECRET_NAMES):
-            yield value

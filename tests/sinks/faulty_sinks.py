@@ -13,7 +13,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from blind_sinks import SOUND, Sound, make_folder, opened
+from blind_sinks import SOUND, Sound, make_folder, opened, sync_folder
 
 import tracekit
 
@@ -140,9 +140,10 @@ class LeavesOutTheAttributes(Wrapper):
 
     def finalize(self, manifest):
         self.sink.finalize(manifest)
-        with h5py.File(self.sink._path, "r+", locking=False) as file:
-            for key in manifest.layout.attrs:
-                del file["posterior"].attrs[key]
+        if "sample_stats" in manifest.counts:
+            with h5py.File(self.sink._path, "r+", locking=False) as file:
+                for key in manifest.layout.attrs:
+                    file["sample_stats"].attrs.pop(key, None)
 
 
 @caught_by("correctness.overwrite", "exists|not empty|ENOTEMPTY")
@@ -226,12 +227,31 @@ class RefusesCommittedRegions(Sound):
         super().store_piece(piece)
 
 
+@caught_by("correctness.repeated-append", "other values")
+class KeepsItsOwnFirstAttempt(Sound):
+    """It skips a region that it has appended since its last commit."""
+
+    written = ()
+
+    def store_piece(self, piece):
+        if piece.array.role != "draws" or (piece.array.path, piece.region) not in self.written:
+            super().store_piece(piece)
+        self.written += ((piece.array.path, piece.region),)
+
+    def commit(self, manifest):
+        self.written = ()
+        super().commit(manifest)
+
+
 @caught_by("correctness.repeated-commit", "nothing to commit")
 class FinalizesOnlyOnce(Sound):
+    is_final = False
+
     def finalize(self, manifest):
-        if (last := self.manifest()) and last.status == manifest.status != "running":
+        if self.is_final:
             raise OSError("there is nothing to commit")
         super().finalize(manifest)
+        self.is_final = True
 
 
 @caught_by("correctness.partial-commit", "No such file")
@@ -253,10 +273,39 @@ class TakesFewerDrawsForAStaleCommit(Sound):
             super().commit(manifest)
 
 
+@caught_by("correctness.rewind", "No such file")
+class RewindingRemovesTheChunkThatItEndsIn(Sound):
+    """Only if the chain loses a whole chunk too."""
+
+    def commit(self, manifest):
+        last = self.manifest()
+        super().commit(manifest)
+        for array in manifest.sampled_arrays() if last and manifest.rewinds != last.rewinds else ():
+            old, new = (m.counts[array.group][0] // array.chunks[1] for m in (last, manifest))
+            if new < old:
+                self.chunk_path(array, (0, new, 0)[: len(array.shape)]).unlink()
+
+
 @caught_by("correctness.state", "tracekit_state/slots")
 class IgnoresState(Sound):
     def append(self, block):
         super().append([piece for piece in block if piece.array.role != "state"])
+
+
+@caught_by("correctness.state", "tracekit_state/slots")
+class LengtheningTheStateLosesIt(Sound):
+    """Only once both slots have been written twice over, as in a run of some length."""
+
+    saves = 0
+
+    def append(self, block):
+        self.saves += any(piece.array.role == "state" for piece in block)
+        super().append(block)
+
+    def declare(self, layout):
+        if self.saves == 3 and len(layout.arrays) == len(self.declared):
+            self.prune([array for array in layout.arrays if array.role != "state"])
+        super().declare(layout)
 
 
 @caught_by("correctness.reopen", "differs from the last in counts")
@@ -298,10 +347,35 @@ class CannotShorten(Sound):
         super().declare(layout)
 
 
+@caught_by("correctness.trim", "missing")
+class CannotGrowBackAfterATrim(Sound):
+    """It remembers where it was trimmed to, and blanks the chunk there when it grows again."""
+
+    trimmed_to = None
+
+    def declare(self, layout):
+        x = next(array for array in layout.arrays if array.role == "draws")
+        old = next((array for array in self.declared if array.path == x.path), x)
+        if x.shape < old.shape and self.manifest().counts["posterior"][0] == x.shape[1]:
+            self.trimmed_to = x.shape[1]
+        elif x.shape > old.shape and self.trimmed_to:
+            self.save(x, (0, self.trimmed_to // x.chunks[1], 0), *self.blank(x))
+        super().declare(layout)
+
+
 @caught_by("correctness.add-group", "other values")
 class KeysLaterGroupsByNameAlone(Sound):
     def key(self, array):
         group = "posterior" if array.group == "log_likelihood" else array.group
+        return super().key(dataclasses.replace(array, group=group))
+
+
+@caught_by("correctness.add-group", "other values")
+class AddingAGroupOverwritesAConstant(Sound):
+    """It keys a constant by its name alone, which a later group may use too."""
+
+    def key(self, array):
+        group = "data" if array.role == "constant" else array.group
         return super().key(dataclasses.replace(array, group=group))
 
 
@@ -534,6 +608,18 @@ class PadsAShortChunk(Sound):
         return super().read_chunk(array, tile, where)
 
 
+@caught_by("durability.bad-manifest", "cut short was taken for no trace")
+class TakesBrokenJsonForNoTrace(Sound):
+    def manifest(self):
+        try:
+            json.loads(self.manifest_path.read_bytes())
+        except ValueError:
+            return None
+        except OSError:
+            pass
+        return super().manifest()
+
+
 @caught_by("durability.damage", "after damage and an append")
 class GivesDamageANewChecksum(Sound):
     is_updating = False
@@ -724,6 +810,18 @@ class RetriesAFailedSync(SyncsFilesItsOwnWay):
             os.fsync(descriptor)
         except OSError:
             os.fsync(descriptor)
+
+
+@caught_by("durability.failed-writes", "and so did each later write")
+class RetriesInPlaceOnAFullDisk(InPlace):
+    def store_manifest(self, text):
+        try:
+            super().store_manifest(text)
+        except OSError as error:
+            if error.errno != errno.ENOSPC or not self.manifest_path.exists():
+                raise
+            self.overwrite(self.manifest_path, [text])
+            sync_folder(self.root)
 
 
 @caught_by("durability.short-writes", "was short.*write the rest")

@@ -1,19 +1,22 @@
-"""Sinks that the tracer cannot follow, or that it must follow along a less common way."""
+"""Sinks that try the suite itself: it cannot follow them, or they take a less common way."""
 
 import dataclasses
+import fcntl
 import hashlib
 import mmap
 import os
 from pathlib import Path
 
-from blind_sinks import SOUND, Sound, opened
+from blind_sinks import LOCKS, SOUND, Sound, opened
 from faulty_sinks import Wrapper, copied
 
 import tracekit
 
 
 def sink(kind):
-    return dataclasses.replace(getattr(kind, "info", SOUND), name=kind.__name__, open=kind)
+    return dataclasses.replace(
+        getattr(kind, "info", SOUND), name=kind.__name__, open=kind, schemes=("*",)
+    )
 
 
 @sink
@@ -63,3 +66,18 @@ class UploadsDrawsLast(Wrapper):
 
     def finalize(self, manifest):
         self.commit(manifest, "finalize")
+
+
+@sink
+class CannotConnect(Sound):
+    def __init__(self, target, writable):
+        raise OSError(f"cannot connect to {target.location} with {target.storage_options}")
+
+
+@sink
+class ReaderWaitsForTheLock(Sound):
+    def manifest(self):
+        if self not in LOCKS and self.root.exists():
+            with opened(self.root, os.O_RDONLY) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return super().manifest()

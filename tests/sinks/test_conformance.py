@@ -7,7 +7,7 @@ from quick_rules import EXPENSIVE_RULES, QuickConformance
 
 import tracekit
 import tracekit_conformance
-from support import ROOT, SINKS, python
+from support import ROOT, SINKS, python, snapshot
 from tracekit.cli import main
 from tracekit_conformance import Result, guarantees
 from tracekit_conformance.crashes import bucket
@@ -44,7 +44,7 @@ def test_on_s3_no_rule_fails(s3, sink, monkeypatch):
     if sink != "hdf5":
         unchecked = {id for id, result in results.items() if result.not_checked}
         needs_tracer = {"durability.harmless-readers", "concurrency.fencing"}
-        assert unchecked == {"durability.power-cuts", *needs_tracer}
+        assert unchecked == {"durability.power-cuts", "memory.lazy", *needs_tracer}
     assert not s3fs.S3FileSystem(**s3.options, skip_instance_cache=True).find(s3.prefix)
 
 
@@ -124,12 +124,50 @@ def test_a_guarantee_is_shown_only_by_all_of_its_rules():
         ("nosuch:sink", {}, "Cannot load"),
         ("zarr", {"rules": ["memry"]}, "No rule is named 'memry'"),
         ("zarr", {"prefix": "no/such/folder"}, "There is no folder"),
+        ("zarr", {"prefix": "memory://bucket/My::Sink"}, "no part of its path"),
         ("tensorstore", {"prefix": "memory://traces"}, "cannot reach that URL"),
     ],
 )
 def test_a_mistake_is_refused_before_any_rule_runs(sink, options, message):
     with pytest.raises(tracekit.TracekitError, match=message):
         next(tracekit_conformance.run(sink, **options))
+
+
+def test_the_users_files_at_and_beside_the_prefix_are_left_alone(tmp_path):
+    for name in ("My/a", "My-thesis/a", "My::Sink/a"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "link").symlink_to(tmp_path / "My::Sink")
+    before, rules = snapshot(tmp_path), ["correctness.basics", "correctness.users-files"]
+    for prefix in ("My::Sink", "link"):
+        results = tracekit_conformance.run("zarr", prefix=str(tmp_path / prefix), rules=rules)
+        assert [result.outcome for result in results] == ["passed", "passed"]
+    assert snapshot(tmp_path) == before
+
+
+def test_a_backends_error_shows_no_credentials():
+    settings = {"prefix": "db://me:in-the-url@host/x", "storage_options": {"Token": "an-option"}}
+    (result,) = tracekit_conformance.run(
+        "odd_sinks:CannotConnect", rules=["correctness.trim"], **settings
+    )
+    assert "cannot connect to db://" in result.message
+    assert "in-the-url" not in result.message
+    assert "an-option" not in result.message
+
+
+def test_a_sink_that_waits_for_ever_fails(monkeypatch):
+    monkeypatch.setattr("tracekit_conformance.suite._DEADLINE", 1)
+    (result,) = tracekit_conformance.run(
+        "odd_sinks:ReaderWaitsForTheLock", rules=["correctness.trim"]
+    )
+    assert "still waiting (in `manifest`" in result.message
+
+
+@pytest.mark.slow
+def test_a_store_that_no_other_process_can_reach_is_not_failed_for_that():
+    rules = ["durability.kills", "durability.live-readers", "memory.flat"]
+    results = list(tracekit_conformance.run("zarr", prefix="memory://traces", rules=rules))
+    assert ["one process's memory" in result.not_checked for result in results] == [True] * 3
 
 
 def test_the_suite_needs_neither_jax_nor_pytest():

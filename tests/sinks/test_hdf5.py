@@ -194,7 +194,34 @@ def test_a_paged_file_reads_and_stores_what_a_plain_one_does(tmp_path_factory, s
             assert paged.seek(position) == plain.seek(position)
             if writes:
                 assert paged.write(data) == plain.write(data)
+            elif size % 3 == 0 and position < len(plain.getvalue()):
+                assert paged.truncate() == plain.truncate()
             else:
                 assert paged.read(size) == plain.read(size)
         assert paged.seek(0, os.SEEK_END) == plain.seek(0, os.SEEK_END)
     assert path.read_bytes() == plain.getvalue()
+
+
+@pytest.mark.parametrize("limit", [700_000, 1_500_000])
+def test_a_disk_that_fills_up_amid_many_labels_is_an_error_and_no_crash(target, limit):
+    code = """
+        import json, resource, sys, tracekit
+
+        labels = [f"label {i}" for i in range(60_000)]
+        x = tracekit.Variable("x", (len(labels),), "bool", ["k"])
+        schema = tracekit.Schema(chains=1, draws=1, variables=[x], coords={"k": labels})
+        import tracekit_hdf5.sink as module
+        append = module.HDF5Sink.append
+
+        def append_to_a_full_disk(sink, block):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
+            append(sink, block)
+
+        module.HDF5Sink.append = append_to_a_full_disk
+        try:
+            tracekit.TraceWriter(sys.argv[1], schema)
+        except tracekit.SinkError as error:
+            print(json.dumps(str(error)))
+    """
+    assert "File too large" in python(code, target, limit)
+    assert not list(target.parent.iterdir())

@@ -7,6 +7,7 @@ them. Importing this package loads no storage library.
 import typing
 
 from tracekit.protocol import read_is_checked
+from tracekit.redaction import secrets_of
 from tracekit.sinkkit.additions import (
     belongs_to_run,
     copy_additions,
@@ -40,6 +41,7 @@ __all__ = [
     "read_is_checked",
     "retry",
     "s3_checksum_options",
+    "secrets_of",
     "take_over",
     "taken_over_error",
 ]

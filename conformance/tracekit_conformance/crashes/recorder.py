@@ -1,5 +1,6 @@
 """Turning the system calls that the tracer stops at into a log, and making one of them fail."""
 
+import errno
 import os
 import re
 from collections.abc import Generator
@@ -37,6 +38,8 @@ class Recorder:
                 call.is_short = operation.can_be_short
             elif signature.kind != "other":
                 call.result = -self._fault.error
+        elif self._fault and self._fault.lasts and self._progress.has_met_fault:
+            call.result = -errno.ENOSPC if signature.kind == "write" else call.result
         if watcher is None:
             self.log.operations.append(operation)
             yield

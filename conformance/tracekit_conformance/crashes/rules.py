@@ -6,11 +6,10 @@ import time
 from tracekit_conformance import samples, tasks
 from tracekit_conformance.crashes import bucket
 from tracekit_conformance.crashes.verdict import evidence_of, search_in_child
-from tracekit_conformance.harness import Harness
+from tracekit_conformance.harness import Harness, NotChecked
 from tracekit_conformance.rules import (
     Evidence,
     NotApplicable,
-    NotChecked,
     require,
     rule,
 )
@@ -24,6 +23,7 @@ _EXTRA_KILLS_AT_COMMITS = 6  # On a busy machine, such a kill can come too late.
     "durability.kills",
     "In `commit`, store all appends first, and then replace the manifest in one step.",
     shows="kills",
+    is_long=True,
 )
 def kills(harness: Harness) -> Evidence:
     """Try the state after each operation or, where they cannot be recorded, kill real writers."""
@@ -38,7 +38,10 @@ def kills(harness: Harness) -> Evidence:
 
 
 @rule(
-    "durability.power-cuts", "Fsync each file, and each folder of a new name.", shows="power cuts"
+    "durability.power-cuts",
+    "Fsync each file, and each folder of a new name.",
+    shows="power cuts",
+    is_long=True,
 )
 def power_cuts(harness: Harness) -> Evidence:
     """Try the states in which what was not synced is lost."""
@@ -47,7 +50,11 @@ def power_cuts(harness: Harness) -> Evidence:
     return _search(harness, "power_cuts")
 
 
-@rule("durability.failed-writes", "Let write errors escape, and never harm what is committed.")
+@rule(
+    "durability.failed-writes",
+    "Let write errors escape, and never harm what is committed.",
+    is_long=True,
+)
 def failed_writes(harness: Harness) -> Evidence:
     """Fail each operation in turn or, where that cannot be done, all those of some methods."""
     try:
@@ -59,7 +66,11 @@ def failed_writes(harness: Harness) -> Evidence:
         return Evidence(not_checked=f"each write in turn, as {reason}; refusing all did no harm")
 
 
-@rule("durability.short-writes", "`write` may take only some of the bytes: write the rest.")
+@rule(
+    "durability.short-writes",
+    "`write` may take only some of the bytes: write the rest.",
+    is_long=True,
+)
 def short_writes(harness: Harness) -> Evidence:
     """Have each write in turn take only half of its bytes."""
     if harness.is_remote:

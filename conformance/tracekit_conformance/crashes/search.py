@@ -2,7 +2,7 @@
 
 import errno
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -17,6 +17,8 @@ class Fault(NamedTuple):
     position: int
     error: int | None
     """Its error number, or None for a write that is short."""
+    lasts: bool = False
+    """Whether every later write fails too, as on a disk that stays full."""
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,15 @@ class Search:
         return self._first_harm(states.power_cut_states(run.log, run.moment), self._of_power_cut)
 
     def failed_writes(self, run: Run) -> Finding:
-        """Fail each write, sync and rename in turn, with each error."""
-        positions = [i for i, each in enumerate(run.log.operations) if each.kind != "other"]
-        return self._first_fault(
-            [Fault(i, error) for i in positions for error in self._site.errors]
-        )
+        """Fail each write, sync and rename in turn, with each error. Then fill the disk at each."""
+        kinds = dict(enumerate(each.kind for each in run.log.operations))
+        errors = self._site.errors
+        faults = [
+            Fault(i, error) for i, kind in kinds.items() if kind != "other" for error in errors
+        ]
+        if errno.ENOSPC in errors:
+            faults += [Fault(i, errno.ENOSPC, True) for i, kind in kinds.items() if kind == "write"]
+        return self._first_fault(faults)
 
     def short_writes(self, run: Run) -> Finding:
         """Make each write short in turn."""
@@ -196,36 +202,41 @@ class Search:
         return f"after `{undone.text}` with no fsync of the file, and {cut}", hint
 
     def _first_fault(self, faults: list[Fault]) -> Finding:
-        for tried, fault in enumerate(faults, 1):
-            for problem, hint in self._harm_of(fault):
-                return Finding(tried, f"while {self._work.doing}, {problem}", hint)
-        return Finding(len(faults))
+        tried = 0
+        for fault in faults:
+            run = self._site.run(fault, with_changes=False)
+            if fault.position >= len(run.log.operations):
+                continue  # The sink does not do the same in every run.
+            tried += 1
+            failed = run.log.operations[fault.position]
+            if harm := self._harm_of(fault, run):
+                how = f"failed with {errno.errorcode[fault.error]}" if fault.error else "was short"
+                cause = f"`{failed.text}` {how} {self._work.describe(failed.moment)}"
+                cause += ", and so did each later write" if fault.lasts else ""
+                return Finding(tried, f"while {self._work.doing}, {cause}. {harm[0]}", harm[1])
+        return Finding(tried)
 
-    def _harm_of(self, fault: Fault) -> Iterator[tuple[str, str]]:
-        """Run the workload with one fault, and yield the harm that it did, with a hint."""
-        run = self._site.run(fault, with_changes=False)
-        if fault.position >= len(run.log.operations):
-            return  # The sink does not do the same in every run.
-        failed = run.log.operations[fault.position]
-        how = f"failed with {errno.errorcode[fault.error]}" if fault.error else "was short"
-        cause = f"`{failed.text}` {how} {self._work.describe(failed.moment)}"
+    def _harm_of(self, fault: Fault, run: Run) -> tuple[str, str] | None:
+        """Return the harm that a fault has just done in a run, if any, and a hint for that."""
         if run.death:
-            yield f"{cause}, and {run.death}", "Raise an exception when a write fails."
-        elif run.is_still_locked:
-            hint = "Release the lock in `close`, whatever has failed before."
-            yield f"{cause}. After `close`, the same process could not open a new writer", hint
-        elif loss := self.loss(self._inspect(self._site.state()), run.moment):
+            return f"Then {run.death}", "Raise an exception when a write fails."
+        if loss := self.loss(self._inspect(self._site.state()), run.moment):
             if run.error:
                 hint = "After an error, leave the last commit whole, and publish no partial file."
-                yield f"{cause}. The sink raised, but {loss}", hint
-            elif fault.error:
-                yield f"{cause}. The sink raised nothing, and {loss}", "Let the error escape."
-            else:
-                hint = "`write` may take only some of the bytes: write the rest, or raise."
-                yield f"{cause}. The sink raised nothing, and {loss}", hint
-        elif failed.kind == "sync" and not run.error and (loss := self._loss_of_sync(fault)):
+                return f"The sink raised, but {loss}", hint
+            short = "`write` may take only some of the bytes: write the rest, or raise."
+            return (
+                f"The sink raised nothing, and {loss}",
+                "Let the error escape." if fault.error else short,
+            )
+        if run.is_still_locked and not fault.lasts:  # On a full disk, opening may fail by itself.
+            hint = "Release the lock in `close`, whatever has failed before."
+            return "After `close`, the same process could not open a new writer", hint
+        is_sync = run.log.operations[fault.position].kind == "sync"
+        if is_sync and not run.error and (loss := self._loss_of_sync(fault)):
             hint = "Let the error escape. A failed fsync may drop the data, so do not retry it."
-            yield f"{cause}. The sink raised nothing, and without those data {loss}", hint
+            return f"The sink raised nothing, and without those data {loss}", hint
+        return None
 
     def _loss_of_sync(self, fault: Fault) -> str:
         """Say what is lost if the data that a failed fsync was for never reach the disk.

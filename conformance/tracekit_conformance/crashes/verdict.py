@@ -4,8 +4,8 @@ import importlib
 import sys
 
 from tracekit_conformance.crashes.search import Finding
-from tracekit_conformance.harness import Harness
-from tracekit_conformance.rules import Evidence, NotChecked, RuleFailed
+from tracekit_conformance.harness import Harness, NotChecked
+from tracekit_conformance.rules import Evidence, RuleFailed
 
 
 def search_in_child(harness: Harness, module: str, task: str, *arguments: object) -> Evidence:
