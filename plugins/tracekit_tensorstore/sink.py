@@ -42,7 +42,14 @@ class TensorStoreSink(ZarrLayoutSink):
         if values.shape != array.shards and (stored := self.files.get(f"{array.path}/{name}")):
             scratch[name] = stored
             del stored
-        self._open(array, scratch)[region].write(values).result()
+            # A partial write would hold the old shard, its values and the new shard at once.
+            region, values = self._whole_shard(array, shard.tile, scratch)
+            del scratch[name]
+            values[shard.in_tile] = piece.values
+        opened = self._open(array, scratch)[region]
+        is_own = values is not piece.values
+        opened.write(values, can_reference_source_data_indefinitely=is_own).result()
+        del opened, values
         encoded = scratch[name]
         del scratch[name]
         self.files.put(f"{array.path}/{name}", encoded)
@@ -58,6 +65,18 @@ class TensorStoreSink(ZarrLayoutSink):
             labels += _decode_text(chunk or b"")[overlap.in_tile[0]]
         return np.array(labels, object)
 
+    def _whole_shard(
+        self, array: ArraySpec, tile: tuple[int, ...], kvstore: tensorstore.KvStore
+    ) -> tuple[Region, np.ndarray]:
+        """Return the region and the values of a shard, which is read a chunk at a time."""
+        edges = zip(tile, array.shards, array.shape, strict=True)
+        region = tuple(slice(at * n, min((at + 1) * n, length)) for at, n, length in edges)
+        values = np.empty([axis.stop - axis.start for axis in region], array.numpy_dtype)
+        opened = self._open(array, kvstore, fills_gaps=True)
+        for chunk in split_region(region, array.chunks):
+            values[chunk.in_region] = opened[chunk.in_array].read().result()
+        return region, values
+
     def _write_text(self, piece: Piece) -> None:
         for overlap in split_region(piece.region, piece.array.chunks):
             key = f"{piece.array.path}/c.{overlap.tile[0]}"
@@ -66,12 +85,14 @@ class TensorStoreSink(ZarrLayoutSink):
             labels[overlap.in_tile[0]] = piece.values[overlap.in_region]
             self.files.put(key, _encode_text(labels))
 
-    def _open(self, array: ArraySpec, kvstore: tensorstore.KvStore) -> tensorstore.TensorStore:
+    def _open(
+        self, array: ArraySpec, kvstore: tensorstore.KvStore, *, fills_gaps: bool = False
+    ) -> tensorstore.TensorStore:
         spec = {
             "driver": "zarr3",
             "metadata": self.array_metadata(array),
             "store_data_equal_to_fill_value": True,
-            "fill_missing_data_reads": False,
+            "fill_missing_data_reads": fills_gaps,
         }
         return tensorstore.open(
             spec, kvstore=kvstore, context=self._driver.context, open=True, assume_metadata=True

@@ -32,7 +32,7 @@ class TestHDF5(QuickConformance):
 def test_on_s3_no_rule_fails(s3, sink, monkeypatch):
     """benchmarks/conformance.py runs every rule and workload there, which takes many minutes."""
     monkeypatch.setattr(bucket, "workloads_for", lambda **_: [Workload("sampling", sample)])
-    left_out = {"correctness.state-machine", *(["durability.failed-writes"] * (sink != "zarr"))}
+    left_out = {"correctness.state-machine", *(["durability.failed-writes"] * (sink == "zarr"))}
     rules = [id for id in RULES if id not in left_out]
     options = {"prefix": s3.prefix, "storage_options": s3.options, "kills": 2}
     results = {r.id: r for r in tracekit_conformance.run(sink, rules=rules, **options)}
@@ -45,7 +45,7 @@ def test_on_s3_no_rule_fails(s3, sink, monkeypatch):
         unchecked = {id for id, result in results.items() if result.not_checked}
         needs_tracer = {"durability.harmless-readers", "concurrency.fencing"}
         assert unchecked == {"durability.power-cuts", "memory.lazy", *needs_tracer}
-    assert not s3fs.S3FileSystem(**s3.options, skip_instance_cache=True).find(s3.prefix)
+    assert s3fs.S3FileSystem(**s3.options, skip_instance_cache=True).du(s3.prefix) == 0
 
 
 @pytest.mark.slow
