@@ -57,18 +57,29 @@ def one_writer(harness: Harness) -> None:
         raise NotApplicable("object stores have no locks")
     with harness.start_child(tasks.write_with_a_pause) as child:
         require((first := child.receive()) == "paused", f"the first writer failed: {first}")
-        try:
-            harness.writer(samples.schema(1, 1, 1), overwrite=True).finalize()
-        except tracekit.TargetError:
-            pass
-        except tracekit.SinkError as error:
-            raise RuleFailed(f"a second writer did not get a TargetError, but: {error}") from error
-        else:
-            raise RuleFailed("a second writer was not refused, and replaced the first one's trace")
+        _require_refused(harness, "a second writer")
         child.send("go on")
         error_of_first = child.receive()
     require(not error_of_first, f"a second writer was refused too late: {error_of_first}")
     samples.require_trace(harness, "complete", 2 * STEP)
+    harness.use_new_location()
+    with partly_written(harness) as model:
+        hint = "Lock with `flock`. A lock from `lockf` or `fcntl` keeps out only other processes."
+        _require_refused(harness, "a second writer in the same process", hint)
+        model.append(0, 2)
+        model.commit()
+        model.check()
+
+
+def _require_refused(harness: Harness, who: str, hint: str = "") -> None:
+    try:
+        with harness.writer(samples.schema(1, STEP), overwrite=True) as writer:
+            writer.append(**samples.draws(0, 0, STEP))
+    except tracekit.TargetError:
+        return
+    except tracekit.SinkError as error:
+        raise RuleFailed(f"{who} did not get a TargetError, but: {error}") from error
+    raise RuleFailed(f"{who} was not refused, and replaced the first one's trace", hint)
 
 
 @contextlib.contextmanager

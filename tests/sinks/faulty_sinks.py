@@ -13,7 +13,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from blind_sinks import SOUND, Sound, make_folder, opened, sync_folder
+from blind_sinks import LOCKS, SOUND, Sound, make_folder, opened, sync_folder
 
 import tracekit
 
@@ -663,6 +663,14 @@ class ReaderRefusesALiveTrace(Sound):
 class TakesNoLock(Sound):
     def lock(self):
         make_folder(self.root)
+
+
+@caught_by("durability.one-writer", "in the same process was not refused.*Lock with `flock`")
+class LocksOutOnlyOtherProcesses(Sound):
+    def lock(self):
+        if any(other.root == self.root for other in LOCKS):
+            return
+        super().lock()
 
 
 @caught_by("durability.one-writer", "second writer was refused too late")
