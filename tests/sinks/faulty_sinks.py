@@ -492,6 +492,14 @@ class SwapLosesTheUsersFiles(Wrapper):
         Path(self.sink.target.location, "notes.txt").unlink(missing_ok=True)
 
 
+@caught_by("durability.kills", "swapping.*the user's group 'notes' was lost")
+class MovesTheUsersGroupBeforeTheSwap(Wrapper):
+    def replace_with(self, staged):
+        if (notes := Path(self.target.location, "notes")).is_dir():
+            notes.rename(Path(staged.location, "notes"))
+        self.sink.replace_with(staged)
+
+
 @caught_by("correctness.additions", "after a resume")
 class DeclareDropsAddedGroups(Wrapper):
     def declare(self, layout):

@@ -50,7 +50,7 @@ def search_all(harness: Harness, method: str) -> list[Finding]:
 
     with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as threads:
         warnings.simplefilter("ignore", TracekitWarning)  # A sink may warn of the faults made here.
-        workloads = workloads_for(takes_guests=harness.info.concurrent_writers, swaps=False)
+        workloads = workloads_for(concurrent_writers=harness.info.concurrent_writers)
         return list(threads.map(search, enumerate(workloads)))
 
 

@@ -39,9 +39,9 @@ T = TypeVar("T")
 TIMEOUT = 60  # seconds for one run or one inspection, each of which should take far less than one
 
 
-def search_all(harness: Harness, method: str, takes_guests: bool, swaps: bool) -> None:
+def search_all(harness: Harness, method: str, flags: dict[str, bool]) -> None:
     """Search each workload in a fork of its own, and report the findings in their order."""
-    workloads = workloads_for(takes_guests=takes_guests, swaps=swaps)
+    workloads = workloads_for(**flags)
     if obstacle := get_ready(harness, workloads[0]):
         report([obstacle])
         return

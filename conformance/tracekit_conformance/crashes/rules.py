@@ -82,8 +82,9 @@ def _search(harness: Harness, method: str) -> Evidence:
     """Search every workload by this method of `Search`."""
     if harness.is_remote:
         return evidence_of(bucket.search_all(harness, method))
-    flags = harness.info.concurrent_writers, harness.info.swaps
-    return search_in_child(harness, "folder", "search_all", method, *flags)
+    names = "concurrent_writers", "swaps", "keeps_additions"
+    flags = {name: getattr(harness.info, name) for name in names}
+    return search_in_child(harness, "folder", "search_all", method, flags)
 
 
 def _kill_writers(harness: Harness) -> int:

@@ -6,16 +6,18 @@ import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self, cast
 
-from tracekit import Manifest, Target, TargetError, TraceSink
+from tracekit import EditableSink, Manifest, Target, TargetError, TraceSink
 from tracekit_conformance.driver import ModelledSink
 from tracekit_conformance.harness import Harness
 from tracekit_conformance.model import CHAINS, NO_TRACE, Commit, TraceModel
-from tracekit_conformance.rules import explain
+from tracekit_conformance.rules import explain, require
 from tracekit_conformance.samples import describe_call
 
 _GROUP = "log_likelihood"
+_NOTES = {"": {"by": "the user"}}  # the attributes of an added group
 _SETTLING = ("commit", "finalize", "replace_with")
 
 Who = Literal["writer", "guest", "staged"]
@@ -54,6 +56,7 @@ class Workload:
         self.calls: list[Call] = []
         self.commits: list[Commit] = [NO_TRACE]
         self.who: Who = "writer"
+        self.added_groups: list[str] = []
         self.model = TraceModel(self.call, compact=True)
         steps(self)
         self.call("close")
@@ -165,8 +168,9 @@ def _rewind_and_trim(work: Workload) -> None:
     work.begin()
     work.model.resume()
     work.model.rewind(0, 1)
+    work.model.append(0, 1)  # over a draw that was committed once
     work.model.resize(3)
-    work.model.append(0, 2)
+    work.model.append(0, 1)
     work.model.append(1, 1)
     work.model.commit(final=True)
 
@@ -177,8 +181,16 @@ def _start_again(work: Workload) -> None:
     work.model.create(draws=8)
 
 
-def _swap(work: Workload) -> None:
+def _swap(work: Workload, *, keeps_additions: bool) -> None:
     _write_stopped_run(work)
+    if keeps_additions:
+        work.call("open", True)
+        work.model.resume()
+        work.model.commit(final=True)
+        work.call("store_additions", "notes", _NOTES, None, 2**20)
+        work.added_groups.append("notes")
+        work.model.commit(final=True)
+        work.call("close")
     work.who = "staged"
     _write_stopped_run(work)
     work.who = "writer"
@@ -201,9 +213,11 @@ def _take_a_guest(work: Workload) -> None:
     work.model.commit()
 
 
-def workloads_for(*, takes_guests: bool, swaps: bool) -> list[Workload]:
-    """Return the workloads that apply to a sink."""
-    steps = {
+def workloads_for(
+    *, concurrent_writers: bool, swaps: bool = False, keeps_additions: bool = False
+) -> list[Workload]:
+    """Return the workloads that apply to a sink with these flags."""
+    steps: dict[str, Callable[[Workload], None]] = {
         "creating a trace": _create,
         "starting again with `clear`": _start_again,
         "sampling": sample,
@@ -211,10 +225,10 @@ def workloads_for(*, takes_guests: bool, swaps: bool) -> list[Workload]:
         "taking draws back and shortening a run": _rewind_and_trim,
         "extending a run": _extend,
     }
-    if takes_guests:
+    if concurrent_writers:
         steps["taking draws from a guest"] = _take_a_guest
     if swaps:
-        steps["swapping in a new trace"] = _swap
+        steps["swapping in a new trace"] = partial(_swap, keeps_additions=keeps_additions)
     return [Workload(doing, each) for doing, each in steps.items()]
 
 
@@ -280,6 +294,10 @@ def inspect(harness: Harness, work: Workload) -> Inspection:
             found = Inspection(index, stage="reading")
             commit = replace(work.commits[index], manifest=manifest)
             commit.require_values(reader)
+            for group in work.added_groups:
+                editable = cast(EditableSink, reader)
+                is_kept = group in editable.added_groups() and editable.added_attrs(group) == _NOTES
+                require(is_kept, f"the user's group {group!r} was lost")
         found = Inspection(index, stage="resuming")
         with contextlib.closing(ModelledSink(harness, seed=1, compact=True)) as model:
             _carry_on(model, commit, work)
