@@ -20,6 +20,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import tracekit_conformance
+from tracekit_conformance.rules import RULES
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path[:0] = [str(TESTS), str(TESTS / "sinks")]
@@ -80,16 +81,22 @@ def faults(arguments):
 
 
 def overlaps(arguments):
-    """Print every rule that catches each faulty sink, and which rules alone catch one."""
+    """Look, for each rule, for a faulty sink that no other rule catches."""
     from faulty_sinks import FAULTS, SETTINGS
 
-    alone = set()
+    warnings.simplefilter("ignore")
+    with_own_fault = set()
     for sink in arguments.sinks or FAULTS:
-        settings = SETTINGS.get(FAULTS[sink][0], {})
-        rules = [result.id for result in failures(sink, **settings)]
-        alone.update(rules if len(rules) == 1 else ())
-        print(sink, *rules, flush=True)
-    print(f"{len(alone)} rules are the only one to catch some fault.")
+        rule = FAULTS[sink][0]
+        if rule in with_own_fault:
+            continue
+        others = [other for other in RULES if other != rule]
+        results = tracekit_conformance.run(sink, rules=others, **SETTINGS.get(rule, {}))
+        also = next((result for result in results if result.outcome == "failed"), None)
+        if also is None:
+            with_own_fault.add(rule)
+        print(sink, rule, f"and {also.id}: {also.message}" if also else "alone", flush=True)
+    print("No fault of their own:", *(rule for rule in RULES if rule not in with_own_fault))
 
 
 def false_alarms(arguments):
