@@ -856,6 +856,13 @@ class DropsWhatGuestsAppend(Wrapper):
         self.append = lambda block: self.sink.files.check_ticket()
 
 
+@caught_by("concurrency.guests", "missing")
+class GuestsStoreOnlyTheFirstChain(Wrapper):
+    def join(self, ticket):
+        self.sink.join(ticket)
+        self.append = lambda block: self.sink.append([p for p in block if not p.region[0].start])
+
+
 @caught_by("durability.power-cuts", "taking draws from a guest")
 class GuestsDoNotSync(Wrapper):
     def sync(self):
