@@ -12,6 +12,7 @@ import numpy as np
 
 from tracekit import ArraySpec, FormatError, Layout, Manifest, Piece, Region, Target, TargetError
 from tracekit_hdf5.chunks import ChunkedDataset, Storage
+from tracekit_hdf5.heaps import HeapCheckingFile
 from tracekit_hdf5.lengths import ShownLengths
 from tracekit_hdf5.structure import (
     CHECKSUMS,
@@ -64,7 +65,7 @@ class TraceFile:
 
     def open_h5(self) -> h5py.File:
         """Open the file with h5py, for reading."""
-        return with_small_cache(h5py.File(self.storage.handle, "r"))
+        return with_small_cache(h5py.File(HeapCheckingFile(self.storage.handle), "r"))
 
     def close(self) -> None:
         """Close the file."""

@@ -1,0 +1,48 @@
+"""Checking HDF5's heaps of text as it reads them, since a damaged one makes it loop for ever."""
+
+import io
+import os
+import struct
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_SIGNATURE = b"GCOL\x01\0\0\0"  # of a global heap collection. Its size follows.
+_HEADER = struct.Struct("<H6xQ")  # an object's index and size. The heap's header is as long.
+_MAX_BYTES_CHECKED = 2**24  # A damaged size must not take all memory.
+
+
+class HeapCheckingFile(io.RawIOBase):
+    """A file for h5py to read, which raises `OSError` at a heap whose objects do not fill it."""
+
+    def __init__(self, handle: IO[bytes]) -> None:
+        self._handle = handle
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return self._handle.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._handle.tell()
+
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        out, start = memoryview(buffer).cast("B"), self.tell()
+        data = self._handle.read(len(out))
+        if data.startswith(_SIGNATURE) and len(data) >= _HEADER.size:
+            _, size = _HEADER.unpack_from(data)
+            self.seek(start)
+            _check_heap(self._handle.read(min(size, _MAX_BYTES_CHECKED)), size)
+            self.seek(start + len(data))
+        out[: len(data)] = data
+        return len(data)
+
+
+def _check_heap(data: bytes, heap_size: int) -> None:
+    """Step from object to object as HDF5 does. The one with the index 0 is the free space."""
+    position = _HEADER.size
+    while position + _HEADER.size <= len(data):
+        index, size = _HEADER.unpack_from(data, position)
+        step = _HEADER.size + size + -size % 8 if index else size
+        if not 0 < step <= heap_size - position:
+            raise OSError("a heap of the file's text is damaged")
+        position += step
