@@ -64,7 +64,8 @@ class AdditionsReader(ABC):
                 return None
         own = [array.name for array in trace.layout.arrays if array.group == group]
         options = {"group": group or None, "drop_variables": own, "phony_dims": "sort"}
-        return sinkkit.open_added_variables(trace.reopen(), engine="h5netcdf", **options)
+        handle = sinkkit.HeapCheckingFile(trace.reopen())
+        return sinkkit.open_added_variables(handle, engine="h5netcdf", **options)
 
 
 def share_growing_draws(trace: TraceFile) -> bool:

@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from tracekit import ArraySpec, FormatError, Layout, Manifest, Piece, Region, Target, TargetError
+from tracekit.sinkkit import HeapCheckingFile
 from tracekit_hdf5.chunks import ChunkedDataset, Storage
-from tracekit_hdf5.heaps import HeapCheckingFile
 from tracekit_hdf5.lengths import ShownLengths
 from tracekit_hdf5.structure import (
     CHECKSUMS,

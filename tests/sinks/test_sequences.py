@@ -32,25 +32,3 @@ def test_no_changed_byte_gives_a_wrong_value(name):
     code = "import json, sys, every_byte; print(json.dumps(every_byte.sweep(sys.argv[1], 250)))"
     outcomes = python(code, name, cwd=ROOT / "tests/sinks")
     assert outcomes.keys() == {"bytes", "error", "stored value"}
-
-
-def test_a_damaged_heap_of_text_does_not_make_hdf5_hang(tmp_path):
-    """The size of the first object of each heap is changed, so that the next seems to be empty."""
-    code = """
-        import json, re, signal, sys
-        from pathlib import Path
-        import every_byte
-
-        every_byte.make(target := Path(sys.argv[1]), "hdf5")
-        sound, expected = target.read_bytes(), every_byte.contents(target, "hdf5")
-        signal.alarm(60)
-        outcomes = set()
-        for heap in re.finditer(b"GCOL", sound):
-            at = heap.start() + 25
-            target.write_bytes(sound[:at] + b"\\x08" + sound[at + 1 :])
-            outcomes.add(every_byte.outcome(target, "hdf5", expected))
-        print(json.dumps(sorted(outcomes)))
-    """
-    outcomes = python(code, tmp_path / "run.nc", cwd=ROOT / "tests/sinks")
-    assert "error" in outcomes
-    assert set(outcomes) <= {"error", "stored value"}

@@ -17,12 +17,14 @@ from tracekit.sinkkit.additions import (
 )
 from tracekit.sinkkit.disk import copy_permissions, fsync, fsync_path, is_same_file
 from tracekit.sinkkit.files import Files, LocalFolder
+from tracekit.sinkkit.hdf5_heaps import HeapCheckingFile
 from tracekit.sinkkit.locks import WriterLock, take_over, taken_over_error
 from tracekit.sinkkit.remote import ObjectStore, open_filesystem, retry, s3_checksum_options
 from tracekit.sinkkit.zarr_sink import ZarrLayoutSink
 
 __all__ = [
     "Files",
+    "HeapCheckingFile",
     "LocalFolder",
     "ObjectStore",
     "WriterLock",

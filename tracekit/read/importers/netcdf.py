@@ -10,6 +10,7 @@ from fsspec import AbstractFileSystem
 from tracekit.format.arrays import Region
 from tracekit.read.importers.interface import MANIFEST_KEY, Array, Group, Tree
 from tracekit.schema import SAMPLE_DIMS
+from tracekit.sinkkit import HeapCheckingFile
 from tracekit.target import Target
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def open_hdf5(fs: AbstractFileSystem, path: str) -> Iterator["h5py.File"]:
     import h5py
 
     # Given a path, HDF5 would share state with others who have the file open, and may crash.
-    with fs.open(path) as handle, h5py.File(handle, "r", rdcc_nbytes=0) as stored:
+    with fs.open(path) as handle, h5py.File(HeapCheckingFile(handle), "r", rdcc_nbytes=0) as stored:
         yield stored
 
 

@@ -14,10 +14,16 @@ _MAX_BYTES_CHECKED = 2**24  # A damaged size must not take all memory.
 
 
 class HeapCheckingFile(io.RawIOBase):
-    """A file for h5py to read, which raises `OSError` at a heap whose objects do not fill it."""
+    """Wraps a file that h5py will read, so that a damaged heap of text raises `OSError`.
+
+    The HDF5 library would otherwise loop for ever. It can be pickled if `handle` can.
+    """
 
     def __init__(self, handle: IO[bytes]) -> None:
         self._handle = handle
+
+    def __reduce__(self) -> tuple[type, tuple[IO[bytes]]]:
+        return HeapCheckingFile, (self._handle,)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         return self._handle.seek(offset, whence)
@@ -27,14 +33,13 @@ class HeapCheckingFile(io.RawIOBase):
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
         out, start = memoryview(buffer).cast("B"), self.tell()
-        data = self._handle.read(len(out))
-        if data.startswith(_SIGNATURE) and len(data) >= _HEADER.size:
-            _, size = _HEADER.unpack_from(data)
+        count: int = self._handle.readinto(out)  # type: ignore[attr-defined]
+        if count >= _HEADER.size and out[: len(_SIGNATURE)] == _SIGNATURE:
+            _, size = _HEADER.unpack_from(out)
             self.seek(start)
             _check_heap(self._handle.read(min(size, _MAX_BYTES_CHECKED)), size)
-            self.seek(start + len(data))
-        out[: len(data)] = data
-        return len(data)
+            self.seek(start + count)
+        return count
 
 
 def _check_heap(data: bytes, heap_size: int) -> None:
