@@ -68,11 +68,12 @@ gpu-check:
 	else $(MAKE) $(VENV)/.test $(VENV)/.cuda && $(BIN)/python benchmarks/gpu_check.py $(FLAGS); fi
 
 # Rehearses on the CPU as on a bare GPU machine: with JAX 0.11, and neither tracekit nor PyMC.
-# The newest JAX then runs the case that needs PyMC, and the tests.
+# The newest JAX runs the case that needs PyMC, and the tests. Mere variants of a case are left out.
 REHEARSE = benchmarks/gpu_check.py --cpu --seconds 3000 --case-seconds 600 --output "$$(mktemp -d)/results.jsonl"
 gpu-rehearsal: $(VENV)/.test
 	$(MAKE) VENV=$(VENV)-jax0.11 $(VENV)-jax0.11/.jax0.11
-	$(VENV)-jax0.11/bin/python $(REHEARSE)
+	$(VENV)-jax0.11/bin/python $(REHEARSE) --only 'regression, float32' --only 'kill and resume' \
+		--only irt --only 'irt, longer' --only 'indexed, not reproducible' --only 'indexed, NumPyro'
 	$(BIN)/python $(REHEARSE) --only PyMC --only 'regression, float64' --only 'same draws with an index'
 
 $(VENV)/.core: pyproject.toml constraints.txt

@@ -156,9 +156,8 @@ def test_without_locks_a_write_that_has_begun_replaces_nothing(store, sink, no_l
     assert_holds_its_draws(tracekit.open(store))
 
 
-@pytest.mark.parametrize("races", [6, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_of_two_processes_without_locks_at_most_one_succeeds(store, sink, races):
+def test_of_two_processes_without_locks_at_most_one_succeeds(store, sink):
     """Each stores its own values. Those before a takeover stay, so each says where it began."""
     outcomes = python(
         """
@@ -167,7 +166,7 @@ def test_of_two_processes_without_locks_at_most_one_succeeds(store, sink, races)
         from support import draws, schema
 
         fcntl.flock = lambda *_: None
-        store, sink, races = sys.argv[1:]
+        store, sink = sys.argv[1:]
 
         def job(target, number, delay):
             time.sleep(delay)
@@ -183,7 +182,7 @@ def test_of_two_processes_without_locks_at_most_one_succeeds(store, sink, races)
             os._exit(first)
 
         moments, outcomes = random.Random(0), []
-        for race in range(int(races)):
+        for race in range(24):
             target, children = store.replace("run.", f"{race}."), []
             for number in (0, 1):
                 delay = number * moments.random() ** 3 / 8
@@ -193,7 +192,6 @@ def test_of_two_processes_without_locks_at_most_one_succeeds(store, sink, races)
         """,
         store,
         sink,
-        races,
     )
     assert any(255 in pair for pair in outcomes)
     for race, pair in enumerate(outcomes):

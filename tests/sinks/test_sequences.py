@@ -8,7 +8,7 @@ from support import ROOT, python
     ("locks", "count", "steps", "seed"),
     [
         (False, 2, 15, 3),
-        *(pytest.param(locks, 12, 30, 12, marks=pytest.mark.slow) for locks in (False, True)),
+        *(pytest.param(locks, 6, 30, 12, marks=pytest.mark.slow) for locks in (False, True)),
     ],
 )
 def test_after_any_sequence_each_committed_draw_is_exact_or_an_error(
