@@ -40,7 +40,6 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/integrity.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/workflow.py table "$${TMPDIR:-/tmp}/tracekit-workflow"
 	$(BIN)/python benchmarks/cmdstan.py table "$${TMPDIR:-/tmp}/tracekit-cmdstan"
-	$(BIN)/python benchmarks/against_commit.py 693ebf8
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
 	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models funnels,hierarchies
 	$(BIN)/python benchmarks/exactness.py

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import numpy as np
 import pluggy
 
+from tracekit.errors import SinkError
 from tracekit.format.arrays import ArraySpec, Block, Layout, Region
 from tracekit.format.manifest import Manifest
 from tracekit.target import Target
@@ -193,16 +194,28 @@ class SinkInfo:
         return bool(self.schemes)
 
 
-# A program may copy a bundled sink's `SinkInfo`, flags and all, for a wrapper that has only the
-# methods of `TraceSink`. So a flag counts only if its methods are there.
+_PROTOCOL_OF_FLAG = {"swaps": SwappingSink, "keeps_additions": EditableSink}
+
+
+def open_sink(info: SinkInfo, target: Target, writable: bool) -> TraceSink:
+    """Open a sink, and refuse one that lacks a method which its flags promise."""
+    sink = info.open(target, writable)
+    for flag, promised in _PROTOCOL_OF_FLAG.items():
+        methods = [name for name in vars(promised) if not name.startswith("_")]
+        if getattr(info, flag) and (lacking := [m for m in methods if not hasattr(sink, m)]):
+            sink.close()
+            raise SinkError(
+                f"The sink {info.name!r} sets {flag}, but has no method {lacking[0]!r}. "
+                f"Add that, or set {flag}=False in its SinkInfo."
+            )
+    return sink
 
 
 def as_swapping(info: SinkInfo, sink: TraceSink) -> SwappingSink | None:
     """Return the sink if it can swap traces."""
-    return cast(SwappingSink, sink) if info.swaps and hasattr(sink, "replace_with") else None
+    return cast(SwappingSink, sink) if info.swaps else None
 
 
 def as_editable(info: SinkInfo, sink: TraceSink) -> EditableSink | None:
     """Return the sink if it keeps what other programs add."""
-    is_editable = info.keeps_additions and hasattr(sink, "added_groups")
-    return cast(EditableSink, sink) if is_editable else None
+    return cast(EditableSink, sink) if info.keeps_additions else None

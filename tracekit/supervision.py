@@ -11,7 +11,7 @@ from typing import cast
 
 from tracekit.errors import SinkError, StalledError, TracekitWarning, warn
 from tracekit.format.arrays import Block
-from tracekit.protocol import SinkInfo, TraceSink
+from tracekit.protocol import SinkInfo, TraceSink, open_sink
 from tracekit.redaction import errors_without_secrets
 from tracekit.target import Target
 from tracekit.waiting import progress_listener, stop_requested
@@ -33,7 +33,7 @@ def open_supervised(info: SinkInfo, target: Target, *, writable: bool) -> TraceS
 def open_reader(info: SinkInfo, target: Target) -> TraceSink:
     """Open a sink for reading. Local reads are too many and too quick to be worth supervising."""
     if target.scheme is None:
-        return info.open(target, False)
+        return open_sink(info, target, False)
     return open_supervised(info, target, writable=False)
 
 
@@ -79,11 +79,11 @@ class SupervisedSink:
             target=_serve, args=(self._calls,), name="tracekit-sink", daemon=True
         ).start()
 
-        def open_sink() -> None:
-            self._sink = info.open(target, writable)
+        def open_it() -> None:
+            self._sink = open_sink(info, target, writable)
 
         try:
-            self._call(open_sink)
+            self._call(open_it)
         except BaseException:
             self.close()
             raise

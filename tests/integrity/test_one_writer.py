@@ -90,19 +90,6 @@ def test_a_lock_on_a_regular_file_is_enough(store, sink, monkeypatch):
         TraceWriter(store, schema(1), sink, resume=True)
 
 
-def test_the_lock_of_the_first_release_is_respected_both_ways(store, sink):
-    write(store, sink=sink)
-    path = f"{store}.lock" if sink == "hdf5" else store
-    flags = os.O_RDWR | os.O_CREAT if sink == "hdf5" else os.O_RDONLY
-    fcntl.flock(descriptor := os.open(path, flags), fcntl.LOCK_EX)
-    with pytest.raises(TargetError, match=r"Another writer has .* open"):
-        write(store, sink=sink, overwrite=True)
-    os.close(descriptor)
-    with begun(store, sink, overwrite=True), pytest.raises(BlockingIOError):
-        fcntl.flock(descriptor := os.open(path, flags), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    os.close(descriptor)
-
-
 def test_a_commit_by_a_writer_without_a_ticket_is_noticed(target):
     """As one of the first release makes where locks do not work."""
     first = begun(target, "zarr")

@@ -188,8 +188,7 @@ def test_an_output_file_keeps_its_mode_and_on_failure_its_text(source):
     assert (mode_of(table), table.read_text()[:9]) == (0o600, "parameter")
 
 
-def test_a_wrapper_with_only_the_first_protocols_methods_still_works(target, source):
-    """It copies the Zarr sink's descriptor, and so claims all that this sink can do."""
+def test_a_wrapper_with_only_the_first_protocols_methods_must_not_claim_more(target, source):
     info = tracekit.sinks()["zarr"].info
 
     def open_wrapper(*arguments):
@@ -198,6 +197,10 @@ def test_a_wrapper_with_only_the_first_protocols_methods_still_works(target, sou
         return types.SimpleNamespace(**{name: getattr(sink, name) for name in names})
 
     wrapper = dataclasses.replace(info, open=open_wrapper)
+    with pytest.raises(tracekit.SinkError, match="sets swaps, but has no method 'replace_with'"):
+        write(target, sink=wrapper)
+    assert not target.exists()
+    wrapper = dataclasses.replace(wrapper, swaps=False, keeps_additions=False)
     assert_holds_its_draws(write(target, sink=wrapper))
     copy = convert(source, target, wrapper, overwrite=True, progress=False)
     assert (copy.draws, copy.groups) == (9, ("posterior", "sample_stats"))

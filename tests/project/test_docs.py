@@ -1,5 +1,6 @@
 """The API reference is true, and every link in the README and the docs leads somewhere."""
 
+import inspect
 import re
 import runpy
 
@@ -26,6 +27,13 @@ def test_the_api_reference_has_every_public_name(package):
     pattern = rf"(?m)^### `{re.escape(package.__name__)}\.(\w+)`"
     listed = re.findall(pattern, REFERENCE.read_text("utf-8"))
     assert sorted(listed) == sorted(package.__all__), "Update SECTIONS in docs/generate_api.py."
+
+
+def test_the_package_offers_no_names_beyond_its_public_ones():
+    offered = {
+        n for n, v in vars(tracekit).items() if not n.startswith("_") and not inspect.ismodule(v)
+    }
+    assert offered == set(tracekit.__all__)
 
 
 def prose_of(page):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tracekit.errors import InputError, TargetError, TracekitWarning
 from tracekit.sinkkit.disk import copy_permissions, fsync_path
-from tracekit.sinkkit.locks import WriterLock, lock, take_over, taken_over_error, unlock
+from tracekit.sinkkit.locks import WriterLock, take_over, taken_over_error
 from tracekit.target import Target
 from tracekit.waiting import note_progress
 
@@ -180,11 +180,7 @@ class LocalFolder(Files):
         self._changed_folders: set[Path] = set()
         self._pending_syncs: deque[Future[None]] = deque()
         self._syncer = ThreadPoolExecutor(_SYNC_THREADS, "tracekit-fsync")
-        with contextlib.ExitStack() as locks:
-            if writable:
-                locks.callback(WriterLock(self._root / _LOCK_FILE, target).release)
-                locks.callback(unlock, lock(self._root, target))  # all that version 0.1.0 locks
-            self._locks = locks.pop_all()
+        self._lock = WriterLock(self._root / _LOCK_FILE, target) if writable else None
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         """Read a file, or a range of it."""
@@ -289,8 +285,12 @@ class LocalFolder(Files):
 
     def close(self) -> None:
         """Release the ticket and the lock. A folder that this object made goes if it is empty."""
-        with self._locks, self._syncer:
-            super().close()
+        try:
+            with self._syncer:
+                super().close()
+        finally:
+            if self._lock:
+                self._lock.release()
 
     def _exists(self, key: str) -> bool:
         return (self._root / key).exists()

@@ -25,8 +25,8 @@ class WriterLock:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         for folder in self._new_folders:
             fsync_path(folder.parent)
-        while not is_same_file(path, descriptor := lock(path, target, os.O_RDWR | os.O_CREAT)):
-            unlock(descriptor)  # its last holder removed the file meanwhile
+        while not is_same_file(path, descriptor := _lock(path, target)):
+            _unlock(descriptor)  # its last holder removed the file meanwhile
         self._descriptor: int | None = descriptor
 
     def release(self) -> None:
@@ -38,19 +38,19 @@ class WriterLock:
             if is_same_file(self._path, descriptor):  # otherwise it is another writer's by now
                 self._path.unlink(missing_ok=True)
         finally:
-            unlock(descriptor)
+            _unlock(descriptor)
         with contextlib.suppress(OSError):  # a folder that holds anything stays
             for folder in self._new_folders:
                 folder.rmdir()
 
 
-def lock(path: str | Path, target: Target, flags: int = os.O_RDONLY) -> int:
-    """Open and `flock` a file or a folder, and return the descriptor to pass to `unlock`."""
-    descriptor = os.open(path, flags, 0o666)
+def _lock(path: str | Path, target: Target) -> int:
+    """Open and `flock` a file, and return the descriptor to pass to `_unlock`."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        unlock(descriptor)
+        _unlock(descriptor)
         raise TargetError(
             f"Another writer has {target} open. Let it finish, or choose another target."
         ) from None
@@ -59,7 +59,7 @@ def lock(path: str | Path, target: Target, flags: int = os.O_RDONLY) -> int:
     return descriptor
 
 
-def unlock(descriptor: int) -> None:
+def _unlock(descriptor: int) -> None:
     """Release a lock and close it. Closing alone would leave the lock with any forked child."""
     with contextlib.suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -29,7 +29,6 @@ class _StagedReader:
     queue: WriteQueue
 
     def __getattr__(self, method: str) -> Callable[..., object]:
-        getattr(self.queue.session.sink, method)  # It has only the methods that the sink has.
         return functools.partial(self._call, method)
 
     def close(self) -> None:
