@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -152,10 +153,18 @@ def test_a_run_killed_at_any_byte_shows_its_whole_lines(tmp_path_factory, share,
             tracekit.open(path)
         return
     trace = tracekit.open(path)
-    assert (trace.draws, trace.status == "complete") == (max(rows - 9, 0), rows == 16)
+    assert (trace.draws, trace.status) == (max(rows - 9, 0), "stopped" if rows < 16 else "complete")
     for group, count in {"posterior": trace.draws, "warmup_posterior": min(rows, 9)}.items():
         if count:
             assert_same_bits(trace[group], whole[group].isel(draw=slice(count)))
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_file_that_an_editor_on_windows_saved_reads_the_same(tmp_path, compressed):
+    content = b"\xef\xbb\xbf" + Path(CHAINS[0]).read_bytes().replace(b"\n", b"\r\n")
+    path = tmp_path / ("out.csv.gz" if compressed else "out.csv")
+    path.write_bytes(gzip.compress(content) if compressed else content)
+    assert_same_draws(tracekit.open(path), tracekit.open(CHAINS[0]))
 
 
 def test_chains_of_unequal_length_keep_all_their_draws(copies, target):

@@ -1,5 +1,6 @@
 """Finding Stan's CSV files, and scanning one for its settings and its number of draws."""
 
+import codecs
 import contextlib
 import itertools
 import math
@@ -97,11 +98,13 @@ def lines_of(target: Target) -> Iterator[bytes]:
     """Yield a file's lines. A gzip file that was cut short ends with its last whole line."""
     fs, path = fsspec.core.url_to_fs(target.location, **target.storage_options)
     compression = "gzip" if str(target).lower().endswith(".gz") else None
-    if not target.scheme and not compression:
-        with open(path, "rb", buffering=MIB) as file:
-            yield from file
-        return
-    with fs.open(path, compression=compression) as file, contextlib.suppress(EOFError):
+    if target.scheme or compression:
+        file = fs.open(path, compression=compression)
+    else:
+        file = open(path, "rb", buffering=MIB)  # noqa: SIM115
+    with file, contextlib.suppress(EOFError):
+        if first := file.readline().removeprefix(codecs.BOM_UTF8):
+            yield first
         yield from file
 
 

@@ -78,7 +78,7 @@ class StanRun:
         counts = [file.draws for file in self.files]
         if any(file.draws < file.planned_draws for file in self.files):
             planned = max(file.planned_draws for file in self.files)
-            result.note_missing_draws(counts, planned, "running")
+            result.note_missing_draws(counts, planned, "stopped")
         if min(counts) < max(counts):
             result.notes.append(
                 f"its chains have {listing(counts)} draws, and an analysis uses the first "
