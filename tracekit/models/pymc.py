@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pymc as pm
+from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.format.fingerprint import prior_term
@@ -20,6 +21,7 @@ from tracekit.models.interface import (
     PyTree,
     Site,
     Values,
+    initial_array,
     seed_words,
 )
 from tracekit.models.jax_private import names_that_depend
@@ -129,6 +131,16 @@ class PyMCModel(Model):
                 left_out.add(prior_term(name))
         return self._log_density_without(position, left_out)
 
+    def check_initial_values(self, given: Mapping[str, ArrayLike]) -> HostValues:
+        """As in PyMC, a name such as "scale_log__" gives a value on the sampler's scale."""
+        for name in self._free.keys() & given.keys():
+            if (site := self.position_name(name)) != name and site in given:
+                raise InputError(f"initial_values has both {name!r} and {site!r}. Keep one.")
+        plain = super().check_initial_values({n: given[n] for n in given if n not in self.hidden})
+        return plain | {
+            n: initial_array(n, given[n], self._shapes[n]) for n in given if n in self.hidden
+        }
+
     def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
         """Return PyMC's initial point, split into what the user gave and what is to be jittered."""
         make_point = self._default_point
@@ -138,14 +150,15 @@ class PyMCModel(Model):
             point = make_point([*map(int, seed_words(seed)), chain])
         hint: dict[str, HostValues] = {"exact": {}, "centre": {}}
         for name, (site, value) in zip(self._free, point.items(), strict=True):
-            if name not in initial_values:
+            is_given = name in initial_values or site in initial_values
+            if not is_given:
                 value = self._without_overflow(name, value)
             if not np.isfinite(value).all():
                 raise ModelError(
                     f"The initial value of {name!r} is outside the support of its "
                     "distribution. Give one that is strictly inside."
                 )
-            part = "exact" if name in initial_values else "centre"
+            part = "exact" if is_given else "centre"
             hint[part][site] = np.asarray(value, jnp.result_type(float))
         return hint
 
