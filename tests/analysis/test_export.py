@@ -70,9 +70,26 @@ def test_names_and_labels_stay_text_in_a_spreadsheet(target, tmp_path):
     trace = store_arrays(target, posterior, {"k": labels}, {" @x": ["k"]})
     with tracekit.export(trace, tmp_path / "draws.csv").open(newline="", encoding="utf-8") as file:
         header, row = csv.reader(file)
-    assert header[3:] == ["'=cmd()", *(f"' @x[{label}]" for label in labels)]
+    assert header[3:] == ["'=cmd()", *(f"' @x[{label.replace(',', '%2C')}]" for label in labels)]
     assert row == ["1"] * 8
     assert read(tracekit.export(trace, tmp_path / "draws.parquet")).columns[3] == "=cmd()"
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ([0, 1, 2], ["k=0", "k=1", "k=2"]),
+        (range(3), ["k=0", "k=1", "k=2"]),
+        ([1, 2, 3], ["1", "2", "3"]),
+        ([2, 1, 3], ["k=2", "k=1", "k=3"]),
+        (["2020", "2021", "2024"], ["k=2020", "k=2021", "k=2024"]),
+        (["Oslo, Norway", "(0, 5]", "5%"], ["Oslo%2C Norway", "(0%2C 5%5D", "5%25"]),
+        (["", "a", "b"], ["k=", "k=a", "k=b"]),
+    ],
+)
+def test_no_label_can_be_taken_for_a_position_or_for_two_labels(target, output, labels, expected):
+    trace = store_arrays(target, {"x": np.ones((1, 1, 3))}, {"k": labels}, {"x": ["k"]})
+    assert list(read(tracekit.export(trace, output)).columns[3:]) == [f"x[{e}]" for e in expected]
 
 
 def test_columns_never_share_a_name(target, output):
@@ -97,9 +114,9 @@ def test_too_many_columns_for_parquet_are_refused_first_with_the_remedy(target, 
 
 def test_a_failure_half_way_leaves_the_earlier_file(target, output):
     trace = store_arrays(target, {"mu": np.arange(40.0).reshape(1, 40)})
-    divisor = 1
-    view = trace.derive(lambda p: {"a": p.mu / divisor})
-    divisor = None
+    divisor = [1]
+    view = trace.derive(lambda p: {"a": p.mu / divisor[0]})
+    divisor[0] = None
     output.write_text("earlier")
     with pytest.raises(tracekit.InputError, match="TypeError"):
         tracekit.export(view, output)

@@ -1,6 +1,7 @@
 """`tracekit.export`: draws as a table, in the layout that R's posterior package reads."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 INDEX_COLUMNS = (".chain", ".iteration", ".draw")
 
 _COMPLEX_PARTS = ("real", "imag")  # as Stan names them
+_SEPARATORS = re.compile(r"[,\[\]%]")
+_NUMBER_IN_R = re.compile(
+    r"\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|0x[\da-f]+|inf)\s*", re.IGNORECASE
+)
 
 
 @preserve_interrupts()
@@ -41,6 +46,7 @@ def export(
 
     There is a row for each draw. The columns are `.chain`, `.iteration` and `.draw`, and then one
     for each scalar, such as `theta[2,b]`. As in R, whatever has no label is numbered from 1.
+    A label that is a number follows its dimension's name, as in `rate[year=2020]`.
 
     Args:
         output: A file that ends in ".parquet" or ".csv". It is replaced only once it is whole.
@@ -137,10 +143,16 @@ def _column_names(dataset: "xr.Dataset", variables: Mapping[str, Draws]) -> list
 
 def _labels(dim: str, index: "pd.Index") -> Sequence[str]:
     """Return a dimension's labels as text or, if it has none that tell its items apart, numbers."""
+    import pandas as pd
+
     labels = [":".join(map(str, at)) if isinstance(at, tuple) else str(at) for at in index]
-    has_repeats = len(set(labels)) < len(labels)
-    if has_repeats:
+    positions = [str(number) for number in range(1, len(labels) + 1)]
+    if len(set(labels)) < len(labels):
         warn(f"The labels of {dim!r} repeat, so the columns are numbered from 1 instead.")
-    if has_repeats or (index.dtype.kind in "iu" and np.array_equal(index, range(len(index)))):
-        return [str(number) for number in range(1, len(labels) + 1)]
-    return labels
+        return positions
+    if isinstance(index, pd.RangeIndex) or labels == positions:
+        return positions
+    # R takes a number for a position, and loses an empty label.
+    if all(map(_NUMBER_IN_R.fullmatch, labels)) or "" in labels:
+        labels = [f"{dim}={label}" for label in labels]
+    return [_SEPARATORS.sub(lambda found: f"%{ord(found[0]):02X}", label) for label in labels]
