@@ -13,6 +13,8 @@ from scipy import stats
 
 import tracekit
 from support import add_with_xarray, snapshot, spy_sink, store_arrays
+from tracekit.read.trace import view_of
+from tracekit.read.views.concatenating import concat
 
 pytestmark = pytest.mark.filterwarnings("ignore:Draws from the prior ignore the factor")
 
@@ -115,8 +117,8 @@ def test_the_log_prior_of_another_model_comes_with_a_warning(fitted):
 
 
 def test_each_of_several_joined_traces_gets_predictions_of_its_own(tmp_path):
-    with pytest.warns(tracekit.TracekitWarning, match="same draws"):
-        joined = tracekit.concat([stored(tmp_path / name) for name in ("a.zarr", "b.nc")])
+    parts = [stored(tmp_path / name) for name in ("a.zarr", "b.nc")]
+    joined = tracekit.Trace(concat(*(view_of(part).source for part in parts)))  # with equal draws
     y = (
         tracekit.posterior_predictive(joined, simple, (np.zeros(2),))
         .posterior_predictive["y"]

@@ -1,7 +1,6 @@
 """Any composition of views equals what xarray gives in memory, on each kind of store."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,8 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import SINKS, store_arrays
+from tracekit.read.trace import view_of
+from tracekit.read.views.concatenating import concat
 
 CHAINS, DRAWS, WARMUP = 3, 14, 3
 FUNCTIONS = {
@@ -99,9 +100,8 @@ def change(data, view, groups):
             derived = {name: groups[name].assign(function(groups[name])) for name in posteriors}
             return view.derive(function), groups | derived
     if step == "concat":
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* have the same draws")
-            joined = tracekit.concat([view, view.select_chains([view.chains - 1])])
+        sources = (view_of(each).source for each in (view, view.select_chains([view.chains - 1])))
+        joined = tracekit.Trace(concat(*sources))  # The public one refuses a chain twice.
         return joined, {
             name: renumbered(xr.concat([group, group.isel(chain=[-1])], "chain"), "chain")
             for name, group in groups.items()
@@ -184,3 +184,16 @@ def test_chains_that_share_chunks_are_computed_together(target):
     sizes.clear()
     np.testing.assert_array_equal(view.posterior["doubled"], 2 * values)
     assert set(sizes) == {40}
+
+
+def test_an_edit_of_lazy_values_holds_or_raises(stored):
+    tree, expected = stored.to_datatree(), groups_in_memory()["posterior"]["x"]
+    for lazy in (tree.posterior["x"], tree.posterior["x"][0].T, stored.posterior["x"]):
+        with pytest.raises(ValueError, match="read-only"):
+            lazy.values[:] = 7
+    tree.posterior["x"][0] = 7
+    tree.posterior["x"].values[1] = 8
+    tree.load().posterior["mu"].values[:] = 9
+    assert tree.posterior["x"][:2, 0, 0].values.tolist() == [7, 8]
+    assert (tree.posterior["mu"] == 9).all()
+    xr.testing.assert_equal(stored.to_datatree().posterior["x"], expected)

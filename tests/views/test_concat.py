@@ -1,10 +1,13 @@
 """`tracekit.concat` joins only what belongs together, and says what it leaves out."""
 
+import collections
+import functools
+
 import numpy as np
 import pytest
 
 import tracekit
-from support import add_group, snapshot
+from support import add_group, snapshot, spy_sink
 from tracekit.read.trace import view_of
 
 pytestmark = pytest.mark.filterwarnings("error::tracekit.TracekitWarning")
@@ -44,9 +47,20 @@ def test_it_takes_a_list(traces):
         tracekit.concat(traces)
 
 
-def test_runs_with_one_seed_come_with_a_warning(make):
-    with pytest.warns(tracekit.TracekitWarning, match="Chains 0 and 2 .* a seed of its own"):
-        tracekit.concat([make(seed=7), make(seed=7)])
+def test_runs_with_one_seed_are_refused(make):
+    with pytest.raises(tracekit.InputError, match=r"Chains 0 and 4 .* a seed of its own"):
+        tracekit.concat([tracekit.concat([make(seed=7), make()]), make(seed=7)])
+
+
+def test_joining_in_a_loop_reads_each_trace_a_few_times_and_does_not_nest(make):
+    reads = collections.Counter()
+    sink = spy_sink(read=lambda array, _: reads.update([array.name]))
+    parts = [tracekit.open(view_of(make()).source.target.location, sink) for _ in range(30)]
+    joined = functools.reduce(lambda so_far, part: tracekit.concat([so_far, part]), parts)
+    assert reads["mu"] <= 2 * len(parts)
+    assert len(view_of(joined).source.parents) == len(parts)
+    expected = np.concatenate([part.posterior["x"] for part in parts])
+    np.testing.assert_array_equal(joined.posterior["x"][::-7], expected[::-7])
 
 
 def test_a_longer_run_is_shown_in_part_but_kept_whole(make, tmp_path):

@@ -1,8 +1,10 @@
 """`Trace.derive` and `Trace.select`: what they find out, what they refuse, and what they read."""
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.special
 import xarray as xr
 
 import tracekit
@@ -24,6 +26,12 @@ from support import add_with_xarray, draws, schema, spy_sink, store_arrays
         (lambda p: {"a": p.x / p.x.max()}, "mixes draws"),
         (lambda p: {"a": 1e-20 * (p.mu - p.mu.mean())}, "mixes draws"),
         (lambda p: {"a": p.mu > p.mu.median()}, "mixes draws"),
+        (lambda p: {"a": p.x.fillna(p.x.mean())}, "as it reduces over them"),
+        (lambda p: {"a": p.x.fillna(p.x.median("draw"))}, "mixes draws in 'a', as it reduces"),
+        (lambda p: {"a": p.x.clip(max=p.x.quantile(0.9, "chain") + 99)}, "mixes chains"),
+        (lambda p: {"a": p.mu.where(p.mu < 99, float(p.mu.max()))}, "as it reduces"),
+        (lambda p: {"a": p.mu.fillna(p.mu.isel(draw=0, drop=True))}, "as it reduces"),
+        (lambda p: {"a": np.maximum(p.mu, xr.dot(p.mu, p.mu) - 1e9)}, "as it reduces"),
         (lambda p: {"a": p.mu + np.random.default_rng().normal()}, "or is random"),
         (lambda p: {"a": p.mu - p.mu.isel(draw=3)}, "failed on 1 by 1 .*IndexError"),
         (lambda p: {"a": p.mu.values}, "returned ndarray for 'a'"),
@@ -43,10 +51,65 @@ def test_a_function_that_cannot_give_the_right_values_is_refused(make, function,
         make().derive(function)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.fillna(x.mean("k")),
+        lambda x: x.std("k") + x.quantile(0.3, "k").drop_vars("quantile") + x.argmax("k"),
+        lambda x: xr.dot(x, x, dim="k") + x.weighted(abs(x)).mean("k") + x.sel(k="b", drop=True),
+        lambda x: x.cumsum("k").where(x > 0, xr.zeros_like(x.isel(draw=0, drop=True))),
+        lambda x: x.rolling(k=2, min_periods=1).mean() + x.sum("k", min_count=1),
+        lambda x: x.groupby(xr.DataArray([0, 0, 1], dims="k", name="g")).max(),
+        lambda x: xr.apply_ufunc(np.sort, x, input_core_dims=[["k"]], output_core_dims=[["rank"]]),
+        lambda x: xr.apply_ufunc(np.ptp, x, input_core_dims=[["k"]], vectorize=True),
+        lambda x: x.copy(data=scipy.special.softmax(x.values, axis=-1)),
+        lambda x: x.stack(all=["chain", "draw"]).max("k").unstack(),
+    ],
+)
+def test_a_reduction_within_each_draw_is_accepted(make, function):
+    trace = make()
+    found = trace.derive(lambda p: {"a": function(p.x)}).posterior["a"]
+    np.testing.assert_allclose(found, function(trace.posterior["x"].load()).transpose(*found.dims))
+
+
+def test_each_function_of_a_loop_keeps_its_meaning(make):
+    script = """
+def scaled(values):
+    return k * values
+
+views = []
+for k in (1, 2, 3):
+    views.append(trace.derive(lambda p: {"a": scaled(p.mu) + sum(k for _ in "x")}))
+"""
+    exec(script, names := {"trace": (trace := make())})
+    views = names["views"]
+    for k in (4, 5):
+        views.append(trace.derive(lambda p: {"a": k * p.mu + k}))  # noqa: B023
+    for k, view in enumerate([*views, *cloudpickle.loads(cloudpickle.dumps(views))]):
+        factor = k % 5 + 1
+        np.testing.assert_allclose(view.posterior["a"], factor * trace.posterior["mu"] + factor)
+
+
+def test_in_a_chain_of_views_each_function_runs_once_for_a_block(make):
+    calls, trace = [], make()
+    view = trace.derive(lambda p: {"f0": p.mu, "f1": p.mu})
+    for n in range(2, 20):
+
+        def fibonacci(p):
+            calls.append(n)  # noqa: B023
+            return {f"f{n}": p[f"f{n - 1}"] + p[f"f{n - 2}"]}  # noqa: B023
+
+        view = view.derive(fibonacci)
+    calls.clear()
+    np.testing.assert_allclose(view.posterior["f19"], 6765 * trace.posterior["mu"])
+    assert max(map(calls.count, calls)) <= trace.chains
+    assert tracekit.summary(view, "f19", progress=False).shape[0] == 1
+
+
 def test_a_result_whose_shape_changes_later_is_refused_then(make):
-    width = 2
-    view = make().derive(lambda p: {"a": p.x.rename(k="j").isel(j=slice(width))})
-    width = 1
+    width = [2]
+    view = make().derive(lambda p: {"a": p.x.rename(k="j").isel(j=slice(width[0]))})
+    width[0] = 1
     with pytest.raises(tracekit.InputError, match="change from draw to draw"):
         view.posterior["a"].load()
 

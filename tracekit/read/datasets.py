@@ -12,7 +12,7 @@ from tracekit.format.arrays import ArraySpec
 from tracekit.format.coords import decode_coord
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
-from tracekit.read.xarray_private import lazy_array
+from tracekit.read.xarray_private import Reader, lazy_array
 
 _ADVICE = "tracekit_unstored"
 
@@ -98,9 +98,10 @@ def _variable(
 ) -> "xr.Variable[Any, Any]":
     """Return a lazy variable of these draws, or of the whole array if it is a constant."""
     preferred: dict[str, object] = dict(zip(dims, array.shards, strict=True))
-    if draws is None:
-        data = lazy_array(functools.partial(source.read, array), array.shape, array.numpy_dtype)
-    else:
-        data = lazy_array(draws.take, (draws.chains, draws.count, *draws.shape), draws.dtype)
+    read: Reader = functools.partial(source.read, array)
+    shape = array.shape
+    if draws is not None:
+        read, shape = draws.take, (draws.chains, draws.count, *draws.shape)
         preferred[dims[1]] = draws.shard_lengths()
+    data = lazy_array(read, shape, array.numpy_dtype, read_only=True)
     return xr.Variable(dims, data, encoding={"preferred_chunks": preferred})

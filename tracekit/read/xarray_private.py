@@ -17,10 +17,29 @@ Reader = Callable[[list[Positions]], np.ndarray]
 """Reads the values at every combination of the positions given for each axis."""
 
 
-def lazy_array(read: Reader, shape: tuple[int, ...], dtype: np.dtype) -> object:
+def lazy_array(
+    read: Reader, shape: tuple[int, ...], dtype: np.dtype, *, read_only: bool = False
+) -> object:
     """Return data for an `xarray.Variable` that calls `read` only when its values are needed."""
     lazy: Any = indexing.LazilyIndexedArray(_LazyArray(read, shape, dtype))
-    return indexing.CopyOnWriteArray(lazy)
+    return _ReadOnlyUntilLoaded(lazy) if read_only else indexing.CopyOnWriteArray(lazy)
+
+
+class _ReadOnlyUntilLoaded(indexing.CopyOnWriteArray):
+    """Makes `.values` read-only. They are read anew each time, so a change would be lost."""
+
+    __slots__ = ()
+
+    def __array__(self, dtype: Any = None, /, *, copy: bool | None = None) -> np.ndarray:
+        values = super().__array__(dtype, copy=copy)
+        if not copy and not self._copied:
+            values = values.view()
+            values.flags.writeable = False
+        return values
+
+    def transpose(self, order: Any) -> Any:
+        transposed = self.array.transpose(order)
+        return transposed if self._copied else type(self)(transposed)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,11 +1,11 @@
 """The arrays of a view, and the few ways to make one from others without reading them."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class LazyArray:
     read: Callable[[Sequence[Positions]], np.ndarray]
     reading_bytes: int = 0
     draws_cut_off: int = 0
+    formulas: Mapping[str, int] = field(default_factory=dict)
+    """If it is computed, each variable that a read computes, with its part of `reading_bytes`."""
 
     def take(self, axis: int, chosen: Positions) -> "LazyArray":
         """Return the array with only these positions along an axis."""
@@ -31,9 +33,8 @@ class LazyArray:
             spec = dataclasses.replace(spec, role="coordinate")
         if axis == DRAW_AXIS and isinstance(chosen, range):
             cut_off = cut_off + chosen.start if chosen.step == 1 else 0
-        return LazyArray(
-            spec, partial(_read_taken, self, axis, chosen), self.reading_bytes, cut_off
-        )
+        read = partial(_read_taken, self, axis, chosen)
+        return dataclasses.replace(self, spec=spec, read=read, draws_cut_off=cut_off)
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,24 @@ def groups_of(source: Source) -> dict[str, Group]:
         if spec.group in arrays and spec.role == "range":
             arrays[spec.group][spec.label] = numbered(spec, spec.shape[0])
         elif spec.group in arrays:
-            arrays[spec.group][spec.label] = LazyArray(
-                spec,
-                partial(source.read, spec),
-                source.reading_bytes(spec),
-                source.draws_cut_off(spec),
-            )
+            arrays[spec.group][spec.label] = _array_of(source, spec)
     counts = source.manifest.counts
     return {name: Group(arrays[group], counts.get(group)) for name, group in source.groups.items()}
+
+
+class LazySource(Source):
+    """A source that is made of lazy arrays. A view of it reads those, and so skips a layer."""
+
+    arrays: Mapping[str, LazyArray]
+    """The arrays by path."""
+
+
+def _array_of(source: Source, spec: ArraySpec) -> LazyArray:
+    """Return one of a source's arrays."""
+    if isinstance(source, LazySource):
+        return source.arrays[spec.path]
+    read = partial(source.read, spec)
+    return LazyArray(spec, read, source.reading_bytes(spec), source.draws_cut_off(spec))
 
 
 def numbered(like: ArraySpec, size: int) -> LazyArray:
@@ -110,7 +121,11 @@ def join(arrays: Sequence[LazyArray], axis: int) -> LazyArray:
     widest = max((array.spec for array in arrays), key=lambda each: math.prod(each.chunks[2:]))
     spec = dataclasses.replace(spec, dtype=dtype.name, chunks=widest.chunks, shards=widest.shards)
     reading = max(array.reading_bytes for array in arrays)
-    return LazyArray(spec, partial(_read_joined, tuple(arrays), axis, dtype), reading)
+    parts: list[LazyArray] = []
+    for array in arrays:  # Joining in a loop must not nest.
+        is_joined = isinstance(array.read, _Joined) and array.read.axis == axis
+        parts += cast(_Joined, array.read).parts if is_joined else [array]
+    return LazyArray(spec, _Joined(parts, axis, dtype), reading)
 
 
 def _resized(spec: ArraySpec, axis: int, size: int) -> ArraySpec:
@@ -146,17 +161,26 @@ def _read_taken(
     return array.read([*positions[:axis], among(chosen, positions[axis]), *positions[axis + 1 :]])
 
 
-def _read_joined(
-    arrays: Sequence[LazyArray], axis: int, dtype: np.dtype, positions: Sequence[Positions]
-) -> np.ndarray:
-    wanted = np.asarray(positions[axis], np.intp)
-    result = np.empty([len(each) for each in positions], dtype)
-    edges = itertools.accumulate((array.spec.shape[axis] for array in arrays), initial=0)
-    for array, (first, stop) in zip(arrays, itertools.pairwise(edges), strict=True):
-        if (inside := (first <= wanted) & (wanted < stop)).any():
-            own = as_range(wanted[inside] - first)
-            values = array.read([*positions[:axis], own, *positions[axis + 1 :]])
+@dataclass(frozen=True, eq=False)
+class _Joined:
+    """Reads arrays that lie end to end along an axis."""
+
+    parts: Sequence[LazyArray]
+    axis: int
+    dtype: np.dtype
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *(part.spec.shape[self.axis] for part in self.parts[:-1])])
+
+    def __call__(self, positions: Sequence[Positions]) -> np.ndarray:
+        axis, wanted = self.axis, np.asarray(positions[self.axis], np.intp)
+        result = np.empty([len(each) for each in positions], self.dtype)
+        places = np.searchsorted(self._starts, wanted, "right") - 1
+        for place in np.unique(places):
+            own = as_range(wanted[inside := places == place] - self._starts[place])
+            values = self.parts[int(place)].read([*positions[:axis], own, *positions[axis + 1 :]])
             if inside.all():
-                return values.astype(dtype, copy=False)
+                return values.astype(self.dtype, copy=False)
             result.swapaxes(0, axis)[inside] = values.swapaxes(0, axis)
-    return result
+        return result

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import uuid
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -26,6 +28,9 @@ _BLOCK_COPIES = 2  # The allocator keeps as much as was used.
 _READ_AHEAD_BYTES = 1 * MIB  # for all of a formula's inputs together
 _READ_AHEAD_COPIES = 4  # the draws, and the three copies that the protocol allows a sink
 _LABELS_PER_CHUNK = 8192
+
+_known: ContextVar[dict[object, np.ndarray] | None] = ContextVar("known", default=None)
+"""While a block is computed, the variables that it has needed, so that each is computed once."""
 
 
 class Block(NamedTuple):
@@ -89,16 +94,16 @@ class Inputs:
         return Inputs, (self._group, self._expected)
 
     @property
-    def reading_bytes(self) -> int:
-        """The memory that reading takes, beyond the blocks themselves."""
-        arrays = [self._group.arrays[name] for name in self._expected]
-        ahead = sum(min(self._share, array.spec.nbytes) for array in arrays)
-        return _READ_AHEAD_COPIES * ahead + sum(array.reading_bytes for array in arrays)
+    def arrays(self) -> list[LazyArray]:
+        """The variables that are expected to be read."""
+        return [self._group.arrays[name] for name in self._expected]
 
     @property
-    def chains_per_chunk(self) -> int:
-        """How many chains are best read together."""
-        return max((self._group.arrays[name].spec.chunks[0] for name in self._expected), default=1)
+    def reading_bytes(self) -> int:
+        """The memory that reading the stored variables takes, beyond the blocks themselves."""
+        stored = [array for array in self.arrays if not array.formulas]
+        ahead = sum(min(self._share, array.spec.nbytes) for array in stored)
+        return _READ_AHEAD_COPIES * ahead + sum(array.reading_bytes for array in stored)
 
     def read(self, name: str, chains: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Read a variable as (chain, draw, ...)."""
@@ -107,7 +112,7 @@ class Inputs:
         is_held = strip and first in strip.draws and last in strip.draws
         if not (strip and is_held and strip.chains == chains.tolist()):
             span = self._span_to_read(array, chains, first, last)
-            if name not in self._expected or span.stop <= last + 1:
+            if name not in self._expected or array.formulas or span.stop <= last + 1:
                 return array.read([as_range(chains), as_range(draws), *rest])
             values = array.read([as_range(chains), span, *rest])
             self._strips[name] = strip = _Strip(chains.tolist(), span, values)
@@ -197,16 +202,24 @@ def _computed(output: Output, formula: Formula, inputs: Inputs, naming: Naming) 
     """Return one output as an array whose chunks are its blocks, so none is computed in part."""
     variable, chains, draws = output.variable, naming.sizes["chain"], naming.sizes["draw"]
     rows = block_draws(output.working_bytes)
-    width = min(inputs.chains_per_chunk, chains, rows)
-    tile = (width, min(rows // width, draws), *(max(size, 1) for size in variable.shape))
+    width = min(max((array.spec.chunks[0] for array in inputs.arrays), default=1), chains, rows)
+    height = min(rows // width, draws)
+    formulas: dict[str, int] = {}
+    for array in (array for array in inputs.arrays if array.formulas):
+        # It then computes this variable's block in one piece, which others can use too.
+        width, height = min(width, array.spec.chunks[0]), min(height, array.spec.chunks[1])
+        formulas |= array.formulas
+    tile = (width, height, *(max(size, 1) for size in variable.shape))
     dims = (*SAMPLE_DIMS, *variable.dims)
     spec = naming.spec(variable.name, dims, variable.dtype.name, "draws", (tile, tile), {})
     working = _BLOCK_COPIES * math.prod(tile[:2]) * output.working_bytes + output.scratch_bytes
-    read = partial(_read_computed, formula, variable, inputs, tile[:2])
-    return LazyArray(spec, read, working + inputs.reading_bytes)
+    formulas[key := uuid.uuid4().hex] = working + inputs.reading_bytes
+    read = partial(_read_computed, key, formula, variable, inputs, tile[:2])
+    return LazyArray(spec, read, sum(formulas.values()), formulas=formulas)
 
 
 def _read_computed(
+    key: str,
     formula: Formula,
     variable: Variable,
     inputs: Inputs,
@@ -221,9 +234,8 @@ def _read_computed(
     for i in range(0, len(chains), tile[0]):
         for j in range(0, len(draws), tile[1]):
             place = slice(i, i + tile[0]), slice(j, j + tile[1])
-            values = formula.compute(
-                variable.name, Block(chains[place[0]], draws[place[1]], inputs)
-            )
+            block = Block(chains[place[0]], draws[place[1]], inputs)
+            values = _compute_once(key, formula, variable.name, block)
             for axis, wanted in enumerate(positions[2:], len(SAMPLE_DIMS)):
                 if isinstance(wanted, range) and wanted.step == 1:
                     values = values[(*[slice(None)] * axis, slice(wanted.start, wanted.stop))]
@@ -231,3 +243,16 @@ def _read_computed(
                     values = values.take(wanted, axis)
             result[place] = values
     return result
+
+
+def _compute_once(key: str, formula: Formula, name: str, block: Block) -> np.ndarray:
+    """Compute an output at a block, unless another input of the same result has needed it."""
+    if (known := _known.get()) is None:
+        token = _known.set({})
+        try:
+            return formula.compute(name, block)
+        finally:
+            _known.reset(token)
+    if (place := (key, block.chains.tobytes(), block.draws.tobytes())) not in known:
+        known[place] = formula.compute(name, block)
+    return known[place]

@@ -1,6 +1,7 @@
 """The view of several traces' chains side by side, and the checks that they belong together."""
 
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,14 @@ _FIRST_DRAWS_COMPARED = 8
 _PARAMETERS_COMPARED = 64
 
 
+_beginnings: "weakref.WeakKeyDictionary[Source, list[bytes | None]]" = weakref.WeakKeyDictionary()
+"""What `_beginnings_of` has read, so that joining in a loop reads each trace once."""
+
+
+class _JoinedSource(ViewSource):
+    """The result of `concat`."""
+
+
 def concat(*parents: Source) -> Source:
     """Return a view of all these sources' chains, with the groups and variables that all have."""
     each = [groups_of(parent) for parent in parents]
@@ -35,7 +44,13 @@ def concat(*parents: Source) -> Source:
             groups[name] = found[0]
         elif len(found) == len(parents) and (joined := _side_by_side(found)):
             groups[name] = joined
-    return ViewSource(groups, parents, concat, additions=None)
+    parts = [part for parent in parents for part in _parts_of(parent)]
+    return _JoinedSource(groups, parts, concat, additions=None)
+
+
+def _parts_of(source: Source) -> Sequence[Source]:
+    """Return the sources that one has joined, so that joining in a loop does not nest."""
+    return source.parents if isinstance(source, _JoinedSource) else [source]
 
 
 def checked_concat(parents: Sequence[Source]) -> Source:
@@ -49,6 +64,11 @@ def checked_concat(parents: Sequence[Source]) -> Source:
                 f"Traces 0 and {number} cannot be joined: {'; '.join(differences)}. "
                 "Join runs of one model on the same data. To leave a variable out, use select."
             )
+    if twins := _identical_chains([part for parent in parents for part in _parts_of(parent)]):
+        raise InputError(
+            f"Chains {twins[0]} and {twins[1]} of the joined trace would have the same draws, and "
+            "count twice towards its effective sample sizes. Give each run a seed of its own."
+        )
     joined = concat(*parents)
     if lost := list(dict.fromkeys(name for each in parents for name in _lost(each, joined))):
         warn(
@@ -60,11 +80,6 @@ def checked_concat(parents: Sequence[Source]) -> Source:
         warn(
             f"The traces have {listing(lengths)} draws, so the joined trace shows and analyses "
             f"only the first {min(lengths):,} of each chain. To choose others, use select."
-        )
-    if twins := _identical_chains(joined, [len(parent.chain_numbers) for parent in parents]):
-        warn(
-            f"Chains {twins[0]} and {twins[1]} of the joined trace have the same draws, so its "
-            "effective sample sizes are too large. Give each run a seed of its own."
         )
     return joined
 
@@ -179,20 +194,32 @@ def _lost(parent: Source, joined: Source) -> Iterator[str]:
     yield from parent.added_groups()
 
 
-def _identical_chains(joined: Source, chains_by_trace: Sequence[int]) -> tuple[int, int] | None:
+def _identical_chains(parts: Sequence[Source]) -> tuple[int, int] | None:
     """Return two chains of different traces that begin with the same draws, as one seed gives."""
-    posterior = groups_of(joined)["posterior"]
-    draws = range(min(_FIRST_DRAWS_COMPARED, *posterior.counts or ()))
-    variables = [a for a in posterior.variables.values() if a.spec.numpy_dtype.kind == "f"]
-    if len(draws) < 2 or not variables:
-        return None
-    chains, (_, _, *shape) = range(sum(chains_by_trace)), variables[0].spec.shape
-    corner = map(range, np.minimum(tile_of(shape, _PARAMETERS_COMPARED), shape).astype(int))
-    values = variables[0].read([chains, draws, *corner])
-    traces = np.repeat(range(len(chains_by_trace)), chains_by_trace)
-    first_with: dict[bytes, int] = {}
-    for chain in chains:
-        earlier = first_with.setdefault(values[chain].tobytes(), chain)
-        if traces[earlier] != traces[chain] and (values[chain] != values[chain, 0]).any():
-            return earlier, chain
+    first_with: dict[bytes, tuple[int, int]] = {}
+    chains = itertools.count()
+    for number, part in enumerate(parts):
+        if part not in _beginnings:
+            _beginnings[part] = _beginnings_of(part)
+        for beginning, chain in zip(_beginnings[part], chains, strict=False):
+            if beginning is not None:
+                earlier_part, earlier_chain = first_with.setdefault(beginning, (number, chain))
+                if earlier_part != number:
+                    return earlier_chain, chain
     return None
+
+
+def _beginnings_of(source: Source) -> list[bytes | None]:
+    """Return each chain's first draw and the one after its first move, if it moves early on."""
+    posterior = groups_of(source)["posterior"]
+    draws = range(min(_FIRST_DRAWS_COMPARED, *posterior.counts or ()))
+    floats = {n: a for n, a in posterior.variables.items() if a.spec.numpy_dtype.kind == "f"}
+    chains = range(len(source.chain_numbers))
+    for name in sorted(floats) if draws else ():
+        shape = floats[name].spec.shape[2:]
+        corner = map(range, np.minimum(tile_of(shape, _PARAMETERS_COMPARED), shape).astype(int))
+        values = floats[name].read([chains, draws, *corner])
+        distinct = [list(dict.fromkeys(draw.tobytes() for draw in chain)) for chain in values]
+        if any(len(each) > 1 for each in distinct):  # A deterministic may be constant.
+            return [each[0] + each[1] if len(each) > 1 else None for each in distinct]
+    return [None] * len(chains)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import sys
 import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +16,16 @@ from tracekit.errors import InputError, TracekitError, TracekitWarning, warn
 from tracekit.read.source import Positions
 from tracekit.read.views.arrays import Group
 from tracekit.read.views.computing import Block, Inputs, Output, block_draws
+from tracekit.read.views.reductions import Watch, WatchedArray, telling_length
+from tracekit.read.views.snapshot import Snapshot
 from tracekit.read.xarray_private import lazy_array
 from tracekit.schema import SAMPLE_DIMS, Variable
 from tracekit.validation import describe
 
 Function = Callable[[xr.Dataset], Any]
 Results = dict[str, xr.DataArray]
+
+_log = logging.getLogger(__name__)
 
 _MAX_TRIED_ALONE = 4  # of the draws in a block
 _MIXING_ADVICE = (
@@ -35,7 +40,7 @@ class DerivedFormula:
     def __init__(self, function: Function, posterior: Group, labelled: xr.Dataset) -> None:
         """`labelled` is the same posterior as a Dataset, from which only the labels are taken."""
         assert posterior.counts
-        self._function = function
+        self._function = Snapshot(function)
         self._labels = labelled.coords.to_dataset().drop_dims("draw")
         self._specs = {n: (posterior.dims(n), a.spec) for n, a in posterior.variables.items()}
         self._expected: Results = {}
@@ -46,18 +51,21 @@ class DerivedFormula:
             raise InputError("The trace has no draws to derive from yet. Resume its run first.")
         count = min(posterior.counts[chain] for chain in chains)
         last = np.array([count - 1])
-        self._expected, working = self._measure(Block(chains[:1], last, inputs))
+        first = Block(chains[:1], last, inputs)
+        self._expected, working = self._measure(first, read_first := cache(first.read))
         most = min(max(block_draws(working), 2), _MAX_TRIED_ALONE)
         for block in (
             Block(chains[:1], _spread(count, most), inputs),
             Block(chains[:most], last, inputs),
         ):
-            results, peak = self._measure(block)
-            self._check_rows_are_independent(block, results)
+            results, peak = self._measure(block, read := cache(block.read))
+            self._check_rows_are_independent(block, read, results)
             working = min(working, peak // (len(block.chains) * len(block.draws)))
         # A window, as in `rolling`, may show only in a block as tall as those that will be read.
         tall = Block(chains[:1], np.arange(count)[-block_draws(working) :], inputs)
-        self._check_rows_are_independent(tall, results := self._apply(tall, tall.read))
+        results = self._apply(tall, read := cache(tall.read))
+        self._check_rows_are_independent(tall, read, results)
+        self._refuse_reductions(first, read_first)
         for name, result in results.items():
             if result.size and result.isnull().all():
                 warn(
@@ -75,17 +83,11 @@ class DerivedFormula:
         self, block: Block, read: Callable[[str], np.ndarray], only: str | None = None
     ) -> Results:
         """Call the function on a block, of which only the variables that it uses are read."""
-        read, lead = cache(read), (len(block.chains), len(block.draws))
-        variables = {}
-        for name, (dims, spec) in self._specs.items():
-            reader = partial(_read_part, read, name)
-            data = lazy_array(reader, (*lead, *spec.shape[2:]), spec.numpy_dtype)
-            variables[name] = xr.Variable(dims, data)
-        labels = self._labels.isel(chain=block.chains).assign_coords(draw=block.draws)
-        posterior = xr.Dataset(variables, labels.coords)
+        posterior = self._dataset(block, cache(read))
+        lead = len(block.chains), len(block.draws)
         try:
             with _jax_in_float64():
-                returned = self._function(posterior)
+                returned = self._function.call(posterior)
         except (TracekitError, TracekitWarning, MemoryError):
             raise
         except Exception as error:
@@ -103,6 +105,41 @@ class DerivedFormula:
             raise InputError("The function given to derive must always return the same names.")
         names = returned if only is None else [only]
         return {name: self._checked(name, returned[name], posterior) for name in names}
+
+    def _dataset(self, block: Block, read: Callable[[str], np.ndarray]) -> xr.Dataset:
+        """Return a block of the posterior, whose variables are read when they are used."""
+        variables = {}
+        for name, (dims, spec) in self._specs.items():
+            shape = (len(block.chains), len(block.draws), *spec.shape[2:])
+            data = lazy_array(partial(_read_part, read, name), shape, spec.numpy_dtype)
+            variables[name] = xr.Variable(dims, data)
+        labels = self._labels.isel(chain=block.chains).assign_coords(draw=block.draws)
+        return xr.Dataset(variables, labels.coords)
+
+    def _refuse_reductions(self, one: Block, read: Callable[[str], np.ndarray]) -> None:
+        """Raise if a result depends on a reduction over chains or draws, even by no amount here.
+
+        `x.fillna(x.mean())` is one. The function is given one draw several times over.
+        """
+        length = telling_length(self._specs[name][1].shape[2:] for name in self.inputs)
+        for axis, dim in enumerate(SAMPLE_DIMS):
+            watch, single = Watch(length), self._dataset(one, read)
+            posterior = single.isel({dim: [0] * length}).assign_coords({dim: np.arange(length)})
+            for name in self.inputs:
+                values = WatchedArray(read(name).repeat(length, axis), watch)
+                posterior[name] = posterior[name].dims, values
+            try:
+                with _jax_in_float64():
+                    returned = self._function.call(posterior)
+            except Exception as error:  # A library may take only NumPy's own arrays.
+                _log.debug("derive could not watch for reductions: %s", describe(error))
+                return
+            for name, result in returned.items():
+                if watch.has_escaped or getattr(result.data, "is_reduced", False):
+                    raise InputError(
+                        f"The function given to derive mixes {dim}s in {name!r}, as it reduces "
+                        f"over them. {_MIXING_ADVICE}"
+                    )
 
     def _checked(self, name: str, result: object, posterior: xr.Dataset) -> xr.DataArray:
         """Return a result with chain and draw first, or raise unless it is like the first."""
@@ -129,15 +166,12 @@ class DerivedFormula:
             )
         return result
 
-    def _measure(self, block: Block) -> tuple[Results, int]:
+    def _measure(self, block: Block, held: Callable[[str], np.ndarray]) -> tuple[Results, int]:
         """Return a block's results, and the memory that NumPy and Python take to compute them."""
-        held: dict[str, np.ndarray] = {}
 
         def read(name: str) -> np.ndarray:
             self.inputs.add(name)
-            if name not in held:
-                held[name] = block.read(name)
-            return held[name].copy()
+            return held(name).copy()
 
         self._apply(block, read)  # The first call also reads, and may import.
         was_tracing = tracemalloc.is_tracing()
@@ -152,12 +186,14 @@ class DerivedFormula:
                 tracemalloc.stop()
         return results, max(peak, sum(result.nbytes for result in results.values()), 1)
 
-    def _check_rows_are_independent(self, block: Block, together: Results) -> None:
+    def _check_rows_are_independent(
+        self, block: Block, read: Callable[[str], np.ndarray], together: Results
+    ) -> None:
         """Raise unless some draws of a block give the same results alone as with the others."""
         places = (_spread(len(axis), _MAX_TRIED_ALONE) for axis in (block.chains, block.draws))
         for i, j in itertools.product(*places):
             single = block._replace(chains=block.chains[i : i + 1], draws=block.draws[j : j + 1])
-            for name, alone in self._apply(single, single.read).items():
+            for name, alone in self._apply(single, partial(_read_one, read, i, j)).items():
                 if not _agree(together[name].values[i, j], alone.values[0, 0]):
                     mixed = "chains" if len(block.chains) > 1 else "draws"
                     raise InputError(
@@ -169,6 +205,11 @@ class DerivedFormula:
 def _spread(count: int, most: int) -> np.ndarray:
     """Return at most so many evenly spaced numbers below `count`, with the first and the last."""
     return np.unique(np.linspace(0, count - 1, most).astype(np.intp))
+
+
+def _read_one(read: Callable[[str], np.ndarray], chain: int, draw: int, name: str) -> np.ndarray:
+    """Return one draw of a block's variable."""
+    return read(name)[chain : chain + 1, draw : draw + 1]
 
 
 def _read_part(

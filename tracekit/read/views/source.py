@@ -10,7 +10,7 @@ import numpy as np
 from tracekit.format.arrays import ArraySpec, Layout
 from tracekit.format.manifest import Manifest
 from tracekit.read.source import ChainOrigin, Positions, Source
-from tracekit.read.views.arrays import Group, LazyArray
+from tracekit.read.views.arrays import Group, LazyArray, LazySource
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,7 +28,7 @@ def all_additions(parent: Source, group: str) -> "xr.Dataset | None":
     return parent.added_variables(parent.groups.get(group, group))
 
 
-class ViewSource(Source):
+class ViewSource(LazySource):
     """Some groups that are made from those of other sources. `Source` documents the methods.
 
     Args:
@@ -48,13 +48,13 @@ class ViewSource(Source):
         chains: Sequence[int] | None = None,
         additions: Additions | None = all_additions,
     ) -> None:
-        self._parents, self._remake, self._chains = parents, remake, chains
+        self.parents, self._remake, self._chains = parents, remake, chains
         self._additions, self.target = additions, parents[0].target
-        self._arrays: dict[str, LazyArray] = {}
+        self.arrays: dict[str, LazyArray] = {}
         for name, group in groups.items():
             for array in group.arrays.values():
                 spec = dataclasses.replace(array.spec, group=name)
-                self._arrays[spec.path] = dataclasses.replace(array, spec=spec)
+                self.arrays[spec.path] = dataclasses.replace(array, spec=spec)
         first = parents[0].manifest
         unfinished = (each.manifest for each in parents if each.manifest.status != "complete")
         ending = next(unfinished, first)
@@ -62,7 +62,7 @@ class ViewSource(Source):
             first,
             id=uuid.uuid4().hex,
             status=ending.status,
-            layout=Layout(tuple(a.spec for a in self._arrays.values()), first.layout.attrs),
+            layout=Layout(tuple(a.spec for a in self.arrays.values()), first.layout.attrs),
             counts={name: group.counts for name, group in groups.items() if group.counts},
             progress={key: value for key, value in ending.progress.items() if key == "reason"},
             checkpoint=() if any(first.checkpoint) else first.checkpoint,
@@ -72,49 +72,49 @@ class ViewSource(Source):
 
     @property
     def chain_numbers(self) -> Sequence[int]:
-        if len(self._parents) > 1:
+        if len(self.parents) > 1:
             return super().chain_numbers
-        numbers = self._parents[0].chain_numbers
+        numbers = self.parents[0].chain_numbers
         return numbers if self._chains is None else [numbers[chain] for chain in self._chains]
 
     @property
     def chain_origins(self) -> Sequence[ChainOrigin]:
-        origins = [origin for parent in self._parents for origin in parent.chain_origins]
+        origins = [origin for parent in self.parents for origin in parent.chain_origins]
         return origins if self._chains is None else [origins[chain] for chain in self._chains]
 
     @property
     def stores(self) -> Sequence["StoredSource"]:
-        return [store for parent in self._parents for store in parent.stores]
+        return [store for parent in self.parents for store in parent.stores]
 
     def at_commits(self, newer: Mapping[str, Manifest]) -> Source:
-        return self._remake(*(parent.at_commits(newer) for parent in self._parents))
+        return self._remake(*(parent.at_commits(newer) for parent in self.parents))
 
     def read(self, array: ArraySpec, positions: Sequence[Positions]) -> np.ndarray:
-        return self._arrays[array.path].read(positions)
+        return self.arrays[array.path].read(positions)
 
     def reading_bytes(self, array: ArraySpec) -> int:
-        return self._arrays[array.path].reading_bytes
+        return self.arrays[array.path].reading_bytes
 
     def draws_cut_off(self, array: ArraySpec) -> int:
-        return self._arrays[array.path].draws_cut_off
+        return self.arrays[array.path].draws_cut_off
 
     def check_unchanged(self, *groups: str) -> None:
-        for parent in self._parents:  # One of the view's groups may be made from any of theirs.
+        for parent in self.parents:  # One of the view's groups may be made from any of theirs.
             parent.check_unchanged(*(parent.groups.values() if groups else ()))
 
     def close(self) -> None:
-        for parent in self._parents:
+        for parent in self.parents:
             parent.close()
 
     def added_groups(self) -> list[str]:
-        return self._parents[0].added_groups() if self._additions else []
+        return self.parents[0].added_groups() if self._additions else []
 
     def added_attrs(self, group: str) -> dict[str, dict[str, object]]:
-        parent = self._parents[0]
+        parent = self.parents[0]
         if group not in self.groups:
             return parent.added_attrs(group)
         attrs = parent.added_attrs(parent.groups[group]) if group in parent.groups else {}
-        return {n: each for n, each in attrs.items() if not n or f"{group}/{n}" in self._arrays}
+        return {n: each for n, each in attrs.items() if not n or f"{group}/{n}" in self.arrays}
 
     def added_variables(self, group: str) -> "xr.Dataset | None":
-        return self._additions(self._parents[0], group) if self._additions else None
+        return self._additions(self.parents[0], group) if self._additions else None
