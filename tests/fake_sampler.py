@@ -15,6 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import tracekit
+from tracekit.format.checkpoint import load_probes
+from tracekit.format.fit import Fit, SiteRecord
 from tracekit.samplers.interface import BLOCK_SECONDS, MemoryNeeds, SamplerFactory
 
 MAX_BLOCK = 50
@@ -67,9 +69,9 @@ class FakeSampler:
         place = {"device": "cpu", "processor": "any", "versions": {"numpy": np.__version__}}
         return {"kernel": "AR(1)", "precision": "float64", **place}
 
-    def fingerprint(self):
-        sites = {"x": f"continuous of shape ({self.fake.size},)"}
-        return {"settings": {}, "sites": sites, "data": {}, "labels": {}}
+    def fit(self):
+        sites = {"x": SiteRecord("continuous", (self.fake.size,))}
+        return Fit(library="numpy", sites=sites, latents=["x"])
 
     def schema(self, stored):
         settings = self.settings
@@ -134,9 +136,14 @@ class FakeSampler:
     def probe(self, state):
         return {"correlation": self.fake.correlation}
 
-    def repeat_probes(self, stored):
-        now = [self.probe(None) for _ in stored]
-        return now, [] if now == list(stored) else ["the correlation differs"]
+    def probe_differences(self, probes):
+        return ["the correlation differs" for probe in probes[:1] if probe != self.probe(None)]
+
+    def landmarks(self):
+        return []
+
+    def differences(self, store):
+        return self.probe_differences(load_probes(store.manifest, store.read_region))
 
 
 class FakeBlock:

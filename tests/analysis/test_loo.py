@@ -7,11 +7,15 @@ from importlib.metadata import version
 
 import arviz
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from regression import X, Y, model
 
 import tracekit
 from support import store_arrays
+from tracekit.analysis.pointwise import LogLikelihood
+from tracekit.models.replay_program import ReplayProgram
 from tracekit.read.trace import view_of
 
 ARVIZ_1 = version("arviz") >= "1"
@@ -93,14 +97,27 @@ def with_log_likelihood(target, values):
     return store_arrays(target, posterior, groups={"log_likelihood": {"y": values}})
 
 
-def test_masked_observations_do_not_count(tmp_path):
-    rng = np.random.default_rng(0)
-    seen = rng.normal(-2, 0.2, 20) + rng.normal(0, 0.1, (2, 500, 20))
+def test_zeros_are_not_taken_for_a_mask_where_the_trace_has_none(tmp_path):
+    seen = np.random.default_rng(0).normal(-2, 0.1, (2, 500, 20))
     padded = np.concatenate([seen, np.zeros_like(seen)], axis=2)
-    plain = tracekit.loo(with_log_likelihood(tmp_path / "plain.zarr", seen))
-    masked = tracekit.loo(with_log_likelihood(tmp_path / "masked.zarr", padded))
-    assert (masked.n_data_points, masked.elpd_i.size) == (20, 40)
-    assert (masked.elpd, masked.se, masked.p) == pytest.approx((plain.elpd, plain.se, plain.p))
+    with pytest.warns(tracekit.TracekitWarning, match="20 values of 'y' is always 0"):
+        assert tracekit.loo(with_log_likelihood(tmp_path / "a.zarr", padded)).n_data_points == 40
+
+
+def test_with_many_observations_the_model_runs_once_and_the_result_is_the_same(target, monkeypatch):
+    def normal(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+
+    rng, runs = np.random.default_rng(0), []
+    trace = store_arrays(target, {"mu": rng.normal(0, 0.05, (2, 60))})
+    y, blocks = rng.normal(size=(150, 200)), ReplayProgram.blocks
+    expected = tracekit.loo(trace, normal, (y,), reff=1)
+    monkeypatch.setattr(ReplayProgram, "blocks", lambda *a: runs.append(a[1]) or blocks(*a))
+    monkeypatch.setattr(LogLikelihood, "_plan", lambda *_: (1, 2000))
+    found = tracekit.loo(trace, normal, (y,), reff=1)
+    assert runs == [0, 1]
+    np.testing.assert_allclose(found.elpd_i, expected.elpd_i, rtol=1e-12)
+    np.testing.assert_allclose(found.pareto_k, expected.pareto_k, rtol=1e-9)
 
 
 def test_a_series_that_counts_as_one_observation_gets_a_warning(target):

@@ -1,4 +1,4 @@
-"""A log likelihood from another model or other data than the fit's comes with a warning."""
+"""A log likelihood from another model or other data than the fit's is refused."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +11,6 @@ from scipy import stats
 
 import tracekit
 from support import store_arrays
-
-pytestmark = pytest.mark.filterwarnings("error:This is not the model")
 
 
 def variant(likelihood, *, has_sigma=True):
@@ -36,7 +34,7 @@ def with_data_inside(x, y):
     ("other", "data", "difference"),
     [
         (variant(dist.Normal, has_sigma=False), (X, Y), "it lacks the latent 'sigma'"),
-        (variant(dist.Laplace), (X, Y), "the likelihood of 'y' differs"),
+        (variant(dist.Laplace), (X, Y), "the density of 'y' differs"),
         (model, (X, Y[::-1]), "the data in 'y' differ"),
         (model, (2 * X, Y), "the data in 'x' differ"),
         (with_data_inside, (X, Y), "the data observed at 'y' differ"),
@@ -44,12 +42,12 @@ def with_data_inside(x, y):
     ids=["latent", "likelihood", "outcome", "covariate", "inside"],
 )
 def test_what_differs_from_the_fit_is_named(fitted, analysis, other, data, difference):
-    with pytest.raises(tracekit.TracekitWarning, match=difference):
+    with pytest.raises(tracekit.ModelError, match=difference):
         analysis(fitted, other, data)
 
 
 def test_loo_also_names_what_differs_from_the_fit(fitted):
-    with pytest.raises(tracekit.TracekitWarning, match="the data in 'y' differ"):
+    with pytest.raises(tracekit.ModelError, match="the data in 'y' differ"):
         tracekit.loo(fitted, model, (X, Y[::-1]))
 
 
@@ -63,7 +61,7 @@ def test_held_out_data_in_a_named_group_are_quiet(fitted):
     trace = tracekit.log_likelihood(fitted, model, (X[:5] + 1, Y[:5]), group="held_out")
     assert trace.held_out["y"].shape == (2, 150, 5)
     lacking = variant(dist.Normal, has_sigma=False)
-    with pytest.raises(tracekit.TracekitWarning, match="lacks the latent 'sigma'"):
+    with pytest.raises(tracekit.ModelError, match="lacks the latent 'sigma'"):
         tracekit.log_likelihood(fitted, lacking, (X[:5], Y[:5]), group="held_out")
 
 

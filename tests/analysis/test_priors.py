@@ -110,9 +110,9 @@ def test_the_log_prior_is_on_each_sites_own_scale(fitted):
     )
 
 
-def test_the_log_prior_of_another_model_comes_with_a_warning(fitted):
+def test_the_log_prior_of_another_model_is_refused(fitted):
     other = numpyro.handlers.scale(model, 2)
-    with pytest.warns(tracekit.TracekitWarning, match="the density of 'line' differs"):
+    with pytest.raises(tracekit.ModelError, match="the density of 'line' differs"):
         tracekit.log_prior(fitted, other, (X, Y))
 
 

@@ -8,11 +8,15 @@ import arviz as az
 import bambi
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
+import xarray as xr
 from agreement import assert_agree, group_of
 
 import tracekit
 from support import ROOT, assert_same_bits, blocks_of, committed, environment, kill_once
+from tracekit.integrations.bambi import with_users_intercepts
+from tracekit.integrations.pymc_arguments import SampleCall
 
 FIT = {"draws": 600, "tune": 500, "chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
 
@@ -42,6 +46,8 @@ def test_fit_predict_and_saving_agree_with_the_stock_sampler(tmp_path, kind):
     assert traces[0].chain_draws == (600, 600)
     assert_agree(group_of(result, "posterior"), group_of(stock, "posterior"))
 
+    np.testing.assert_allclose(traces[0].posterior["Intercept"], result.posterior["Intercept"])
+
     result.to_netcdf(str(tmp_path / "saved.nc"))
     loaded = az.from_netcdf(tmp_path / "saved.nc")
     assert_same_bits(group_of(result, "posterior"), group_of(loaded, "posterior"))
@@ -53,14 +59,40 @@ def test_fit_predict_and_saving_agree_with_the_stock_sampler(tmp_path, kind):
     az.plot_forest(result, var_names=["age"])
 
 
-def test_the_stored_intercept_is_the_centred_one_as_the_docs_say(tmp_path):
+def test_the_trace_has_both_intercepts_and_serves_bambis_own_model(tmp_path):
+    model = MODELS["varying intercept"]()
     with tracekit.pymc_sampler(tmp_path / "run.zarr") as traces:
-        result = MODELS["varying intercept"]().fit(**FIT, idata_kwargs={"log_likelihood": True})
-    stored = traces[0].posterior
+        result = model.fit(**FIT, idata_kwargs={"log_likelihood": True})
+    (trace,), pymc_model = traces, model.backend.model
     at_mean_age = result.posterior["Intercept"] + pupils().age.mean() * result.posterior["age"]
-    np.testing.assert_allclose(stored["Intercept"], at_mean_age)
-    assert "mu" not in stored
-    assert tracekit.loo(traces[0]).elpd_i.shape == (120,)
+    np.testing.assert_allclose(trace.posterior["Intercept_centered"], at_mean_age)
+    assert "mu" not in trace.posterior
+    assert "Intercept_centered" not in result.posterior
+    assert tracekit.loo(trace, pymc_model).elpd == pytest.approx(tracekit.loo(trace).elpd)
+    predicted = tracekit.posterior_predictive(trace, pymc_model).posterior_predictive["score"]
+    assert predicted.mean() == pytest.approx(pupils().score.mean(), abs=1)
+
+    result.to_netcdf(str(tmp_path / "saved.nc"))
+    copy = tracekit.convert(tmp_path / "saved.nc", tmp_path / "saved.zarr", progress=False)
+    with pytest.raises(tracekit.ModelError, match="a result of Bambi's"):
+        tracekit.posterior_predictive(copy, pymc_model)
+
+
+def test_each_intercept_follows_its_own_columns():
+    """It checks the order of the axes against Bambi's own correction, at draws from the prior."""
+    data = pupils().assign(size=[*"sml"] * 40)
+    for model in (
+        bambi.Model("route ~ age + size", data, family="categorical"),
+        bambi.Model(bambi.Formula("score ~ age + size", "sigma ~ age"), data),
+    ):
+        model.build()
+        call = with_users_intercepts(SampleCall(model.backend.model, {}, [], []), model.backend)
+        prior = pm.sample_prior_predictive(5, model=call.model, random_seed=0).prior.to_dataset()
+        as_sampled = prior.drop_vars(call.renamed).rename({v: k for k, v in call.renamed.items()})
+        tree = xr.DataTree.from_dict({"posterior": as_sampled})
+        corrected = model.backend._clean_results(tree, True, False).posterior
+        for name in call.renamed:
+            np.testing.assert_allclose(prior[name], corrected[name])
 
 
 def long_fit(target):

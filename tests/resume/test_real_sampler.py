@@ -79,12 +79,13 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
     }
     counters = {"warmup", "draws", "divergences", "saturated", "step_size", "rounding"}
     assert set(manifest.progress) == {*counters, "time", "reason"}
-    assert set(manifest.fingerprint) == {"settings", "sites", "data", "labels"}
-    assert manifest.fingerprint["sites"]["level"] == "continuous of shape (3,)"
+    assert set(manifest.fingerprint) == {
+        *("library", "sites", "latents", "renamed", "data", "labels"),
+        *("masks", "program", "landmarks", "kernel"),
+    }
+    assert manifest.fingerprint["sites"]["level"] == {"kind": "continuous", "shape": [3]}
     for probe in state_of(unbroken, entry=0):
-        assert set(probe) == {"position", "digests", "environment", "cores", "runner_version"}
+        assert set(probe) == {"position", "environment", "terms", "values"}
         assert set(probe["position"]) == {"['mu']", "['level']"}
-        assert set(probe["digests"]) == {
-            *(f"the value of {name!r}" for name in ("mu", "level", "double")),
-            *(f"the density of {name!r}" for name in ("mu", "level", "y")),
-        }
+        assert set(probe["values"]) == {"mu", "level", "double"}
+        assert set(probe["terms"]) == {"mu", "level", "y"}

@@ -60,8 +60,8 @@ def rank(results: Mapping[str, Any]) -> "pd.DataFrame":
 
 
 def _unmasked(elpd_i: Any) -> np.ndarray:
-    """Return which observations count. A masked one has an elpd of exactly 0."""
-    return np.asarray(elpd_i.values.ravel() != 0)
+    """Return which observations count."""
+    return np.isin(np.arange(elpd_i.size), elpd_i.attrs.get("masked", ()), invert=True)
 
 
 def _require_same_points(first: str, other: str, expected: Any, found: Any) -> None:

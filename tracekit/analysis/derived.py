@@ -142,7 +142,13 @@ def posterior_predictive(
     def compile_program(replay: "Replay") -> "ReplayProgram":
         # Each of several joined traces numbers its chains from 0, so they cannot share a seed.
         own_seed = (seed + stores.index(view_of(replay.trace).manifest.id)) % 2**64
-        return replay.predictive(names, budget.total, own_seed, infer_discrete=infer_discrete)
+        return replay.predictive(
+            names,
+            budget.total,
+            own_seed,
+            infer_discrete=infer_discrete,
+            for_new_data=group != "posterior_predictive",
+        )
 
     with analysis_context(trace, budget, progress, client) as context:
         return _store_group(trace, group, call, compile_program, context)

@@ -71,12 +71,14 @@ def loo(
         observations, results = _compute_pointwise(trace, opener, samples, reff, context)
     elpd, lppd, pareto_k = results[0, ...], results[1, ...], results[2, ...]
     good_k = min(1 - 1 / math.log10(samples), 0.7)  # the limit of Vehtari et al. (2024)
-    unmasked = elpd[(elpd != 0) | (lppd != 0)]
+    masked = _masked(observations, is_zero=(elpd == 0) & (lppd == 0))
+    unmasked = np.delete(elpd, masked)
     # No tail can be fitted to a gross outlier's ratios, nor to a masked observation's equal ones.
     is_outlier = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
     unreliable = int(((pareto_k > good_k) | is_outlier).sum())
     if problem := _describe_problem(observations.name, unmasked.size, unreliable, good_k):
         warn(problem)
+    attrs = {"masked": masked} if masked.size else {}
     return make_loo_result(
         elpd=float(elpd.sum()),
         se=math.sqrt(unmasked.size * unmasked.var(ddof=1)) if unmasked.size > 1 else math.nan,
@@ -86,9 +88,22 @@ def loo(
         scale="log",
         warning=problem is not None,
         good_k=good_k,
-        elpd_i=xr.DataArray(elpd, observations.coords, observations.dims, "elpd_i"),
+        elpd_i=xr.DataArray(elpd, observations.coords, observations.dims, "elpd_i", attrs),
         pareto_k=xr.DataArray(pareto_k, observations.coords, observations.dims, "pareto_k"),
     )
+
+
+def _masked(observations: Observations, is_zero: np.ndarray) -> np.ndarray:
+    """Return the flat positions of the observations that are masked at every draw."""
+    if observations.masked is not None:
+        return np.intersect1d(observations.masked, np.flatnonzero(is_zero))
+    if is_zero.any():
+        warn(
+            f"The log likelihood of {is_zero.sum():,} values of {observations.name!r} is always 0. "
+            "They count as observations, since the trace does not say that they are masked. If "
+            "they are, pass the model to loo."
+        )
+    return np.zeros(0, int)
 
 
 def _compute_pointwise(

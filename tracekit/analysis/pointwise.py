@@ -1,8 +1,12 @@
 """Leave-one-out results for each observation, from a log likelihood that is never held whole."""
 
 import contextlib
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +19,7 @@ from tracekit.diagnostics.psis import RatioTails, bytes_per_observation
 from tracekit.errors import InputError
 from tracekit.format.arrays import Region, region_shape, region_size
 from tracekit.format.chunks import Shape
+from tracekit.format.fit import fit_of
 from tracekit.machine import cores
 from tracekit.models.call import ModelCall
 from tracekit.read.trace import Trace, view_of
@@ -33,6 +38,8 @@ _THREAD_BYTES = 4 * MIB  # `RatioTails` has up to 16 temporaries of 256 KiB at a
 _OVERHEAD_BYTES = 1 * MIB  # an allowance for Python's own objects
 _TAILS_SHARE = 4  # The tails take this fraction of the budget, and further threads as much.
 _MIN_OBSERVATIONS_PER_THREAD = 1024
+_MAX_RUNS_OF_THE_MODEL = 4  # Beyond that, a temporary file is quicker.
+_SHARE_OF_DISK = 0.5  # the most of the free space that this file takes
 
 
 class Observations(NamedTuple):
@@ -44,6 +51,8 @@ class Observations(NamedTuple):
     coords: Mapping[str, Any]
     chunk: Shape
     """The shape of the smallest region that is worth reading."""
+    masked: np.ndarray | None
+    """The flat positions of the observations that the model masks, or None if that is unknown."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,8 @@ class LogLikelihood:
     """One site's log likelihood, which is read or computed for a region of it at a time."""
 
     observations: Observations
-    strips: Callable[[Region], Iterator[np.ndarray]]
-    """Yields all the draws of a region, as (draw, observation) arrays."""
+    strips: Callable[[Sequence[Region]], Iterator[Iterator[np.ndarray]]]
+    """Yields for each region in turn all of its draws, as (draw, observation) arrays."""
     budget: Budget
     """What `strips` needs is already reserved in it."""
 
@@ -65,13 +74,14 @@ class LogLikelihood:
         """
         threads, max_size = self._plan(tail)
         shape, chunk = self.observations.shape, self.observations.chunk
+        regions = list(split_along_chunks(within, shape, chunk, max_size))
         with ThreadPoolExecutor(threads, "tracekit-loo") as pool:
-            for region in split_along_chunks(within, shape, chunk, max_size):
+            for region, strips in zip(regions, self.strips(regions), strict=True):
                 size = region_size(region)
                 step = max(math.ceil(size / threads), _MIN_OBSERVATIONS_PER_THREAD)
                 shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
                 tails = [RatioTails(share.stop - share.start, tail) for share in shares]
-                for strip in self.strips(region):
+                for strip in strips:
                     self._require_finite(strip, region)
                     list(pool.map(RatioTails.add, tails, [strip[:, share] for share in shares]))
                     advance(strip.size * FLOAT64_BYTES)
@@ -144,31 +154,75 @@ def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikeli
 
     dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
     coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
-    observations = Observations(name, draws.shape, dims, coords, draws.chunks[2:])
+    fit = fit_of(view_of(trace).manifest)
+    masked = fit.masked(name) if fit else None
+    observations = Observations(name, draws.shape, dims, coords, draws.chunks[2:], masked)
     reading = _STRIP_COPIES * strip_bytes + draws.reading_bytes
     return LogLikelihood(
-        observations, strips, budget.reserve(reading, "reading the log likelihood")
+        observations,
+        functools.partial(map, strips),
+        budget.reserve(reading, "reading the log likelihood"),
     )
 
 
 def _from_model(replay: "Replay", var_name: str | None, budget: Budget) -> LogLikelihood:
-    """Return a log likelihood that runs the model again for each region."""
+    """Return a log likelihood that runs the model."""
     name = _choose_site(var_name, replay.observed)
     program = replay.log_likelihood([name], budget.total)
     (variable,) = program.variables
 
-    def strips(region: Region) -> Iterator[np.ndarray]:
+    def blocks() -> Iterator[np.ndarray]:
         for chain in range(replay.trace.chains):
-            for block in program.blocks(chain, replay.trace.draws):
-                yield block[name][:, *region].reshape(len(block[name]), -1)
+            yield from (block[name] for block in program.blocks(chain, replay.trace.draws))
+
+    def strips(regions: Sequence[Region]) -> Iterator[Iterator[np.ndarray]]:
+        draws = replay.trace.chains * replay.trace.draws
+        size = draws * sum(map(region_size, regions)) * variable.dtype.itemsize
+        has_room = size < shutil.disk_usage(tempfile.gettempdir()).free * _SHARE_OF_DISK
+        if len(regions) > _MAX_RUNS_OF_THE_MODEL and has_room:
+            return _through_a_file(blocks(), regions, draws, variable.dtype)
+        return ((_part(block, region) for block in blocks()) for region in regions)
 
     chunk = (1,) * len(variable.shape)
     observations = Observations(
-        name, variable.shape, variable.dims, program.outline().coords, chunk
+        name, variable.shape, variable.dims, program.outline().coords, chunk, replay.masked(name)
     )
     return LogLikelihood(
         observations, strips, budget.reserve(program.host_bytes, "running the model")
     )
+
+
+def _part(block: np.ndarray, region: Region) -> np.ndarray:
+    """Return a region of some draws, as (draw, observation)."""
+    return block[:, *region].reshape(len(block), -1)
+
+
+def _through_a_file(
+    blocks: Iterator[np.ndarray], regions: Sequence[Region], draws: int, dtype: np.dtype
+) -> Iterator[Iterator[np.ndarray]]:
+    """Store whole draws in a temporary file, and yield them for one region after another.
+
+    Running the model again for each region would take time in the square of the observations.
+    """
+    sizes = [region_size(region) for region in regions]
+    starts = [0, *itertools.accumulate(draws * size for size in sizes)]
+
+    def strips(start: int, size: int) -> Iterator[np.ndarray]:
+        height = max(block_size // size, 1)
+        file.seek(start * dtype.itemsize)
+        for first in range(0, draws, height):
+            strip = np.empty((min(height, draws - first), size), dtype)
+            file.readinto(strip.data)
+            yield strip
+
+    with tempfile.TemporaryFile() as file:
+        done = block_size = 0
+        for block in blocks:
+            for region, start, size in zip(regions, starts, sizes, strict=False):
+                file.seek((start + done * size) * dtype.itemsize)
+                file.write(np.ascontiguousarray(_part(block, region)).data)
+            done, block_size = done + len(block), max(block_size, block.size)
+        yield from map(strips, starts, sizes)
 
 
 def _choose_site(name: str | None, known: list[str]) -> str:

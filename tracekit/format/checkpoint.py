@@ -17,6 +17,8 @@ from tracekit.errors import DAMAGE_ADVICE, FormatError
 from tracekit.format.arrays import STATE_GROUP, ArraySpec, Layout, Piece, Region
 from tracekit.format.chunks import MIN_SHARD_BYTES
 from tracekit.format.manifest import Manifest, Saved
+from tracekit.format.migrate import upgrade_probe
+from tracekit.format.run_record import PROBES_ENTRY
 from tracekit.format.state import Bytes, decode_state
 
 Reader = Callable[[ArraySpec, Region], np.ndarray]
@@ -95,6 +97,11 @@ def load_state(manifest: Manifest, entry: int, read: Reader) -> Any:
     if not any(manifest.checkpoint[entry : entry + 1]):
         return None
     return decode_state(np.concatenate([p.values for p in saved_pieces(manifest, entry, read)]))
+
+
+def load_probes(manifest: Manifest, read: Reader) -> list[dict[str, Any]]:
+    """Return the probes that a run of `tracekit.sample` has stored."""
+    return list(map(upgrade_probe, load_state(manifest, PROBES_ENTRY, read) or ()))
 
 
 def _stripes(array: ArraySpec, entries: int, entry: int, slot: int) -> Iterator[Region]:

@@ -74,7 +74,7 @@ class Manifest:
     run: Mapping[str, Any] = field(default_factory=dict)
     """The sampler's settings, as JSON."""
     fingerprint: Mapping[str, Any] = field(default_factory=dict)
-    """What else must be the same for the run to be resumed, as JSON."""
+    """The record of the fit, as JSON."""
     progress: Mapping[str, Any] = field(default_factory=dict)
     """How far the sampler had come at the checkpoint, and why it ended, as JSON."""
     checkpoint: tuple[Saved | None, ...] = ()
@@ -316,7 +316,7 @@ def _check_records(manifest: Manifest) -> None:
         _sizes([run["warmup"]], 0)
         _sizes([run["draws"]], 1)
         for entry in ("sites", "data", "labels"):
-            dict(manifest.fingerprint.get(entry, {}))
+            dict(manifest.fingerprint.get(entry) or {})
     _sizes([run.get("thin", 1)], 1)
     if type(progress.get("time", 0)) not in (int, float) or abs(progress.get("time", 0)) > 2**53:
         raise ValueError("the time of its checkpoint is not a time")

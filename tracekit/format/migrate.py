@@ -1,6 +1,9 @@
 """What must be known of the traces of earlier releases in order to continue them."""
 
-from typing import Literal, TypeAlias
+import ast
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -12,6 +15,63 @@ FIRST_RUNNER_WITH_EXACT_EDGES = 4
 
 _MAX_SHARE_AT_THE_EDGE = 1e-3
 _MIN_VALUES_AT_THE_EDGE = 5
+_NARROWING_TOLERANCE = 1e-3  # Up to this, narrowing the user's arrays only rounded the density.
+
+NARROWED_ARRAYS = (
+    "tracekit 0.1.0 converted the model's arrays to 32 bits before the model used them, so unless "
+    "you have changed the model since, the stored draws are wrong."
+)
+
+
+def upgrade_fit(manifest: Manifest) -> Mapping[str, Any]:
+    """Return a record of the fit in today's form. Format 1 described each site in a sentence."""
+    stored = manifest.fingerprint
+    if "library" in stored:
+        return stored
+    sites, latents = {}, []
+    for name, entry in stored["sites"].items():
+        kind, _, shape = entry.partition(" of shape ")
+        sites[name] = {"kind": kind, "shape": ast.literal_eval(shape)}
+        plain = re.sub(r"_[^_]+__$", "", name)  # PyMC samples "scale" as "scale_log__".
+        if kind in ("continuous", "discrete"):
+            latents.append(plain if plain in stored["sites"] else name)
+    is_density = manifest.layout.attrs.get("inference_library") == "jax"
+    is_pymc = "pymc" in manifest.run.get("versions", ())
+    return {
+        "library": "pymc" if is_pymc else "jax" if is_density else "numpyro",
+        "sites": sites,
+        "latents": latents,
+        "renamed": {},
+        "data": stored.get("data", {}),
+        "labels": stored.get("labels"),
+        "masks": None,
+        "program": None,
+        "landmarks": [],
+        "kernel": stored.get("settings", {}),
+    }
+
+
+def upgrade_probe(probe: dict[str, Any]) -> dict[str, Any]:
+    """Return a probe in today's form. Format 1 named each of its checksums in a phrase."""
+    if "digests" not in probe:
+        return probe
+    parts: dict[str, dict[str, object]] = {"terms": {}, "values": {}}
+    for phrase, checksum in probe["digests"].items():
+        quantity, _, name = phrase.partition(" of ")
+        part = parts["values" if quantity == "the value" else "terms"]
+        part[ast.literal_eval(name) if name else "potential_fn"] = checksum
+    kept = {"position": probe["position"], "environment": probe["environment"]}
+    return {**kept, **parts, **({} if "runner_version" in probe else {"narrowed": True})}
+
+
+def was_narrowed(probe: Mapping[str, Any]) -> bool:
+    """Return whether the first release made a probe, from arrays that it had cut to 32 bits."""
+    return bool(probe.get("narrowed"))
+
+
+def least_tolerance(probe: Mapping[str, Any]) -> float:
+    """Return how far the release that made a probe has itself moved the model's results."""
+    return _NARROWING_TOLERANCE if was_narrowed(probe) else 0.0
 
 
 def is_later_in_format_1(spare: Manifest, in_root: Manifest) -> bool:

@@ -4,11 +4,9 @@ Every key is spelled out here, so that renaming a field elsewhere cannot change 
 """
 
 import enum
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tracekit.format.fingerprint import site_entry, site_kind
 from tracekit.format.manifest import Manifest
 
 PROBES_ENTRY = 0
@@ -22,6 +20,9 @@ MAX_ROUNDING = 0.25
 
 UNSTORED_DIMS = "unstored_dims"
 """The key in `Manifest.run` for what `unstored_dims` returns."""
+
+UNSTORED_DIGESTS = "digests"
+"""The key in a complete run's `Manifest.progress` for a checksum of each such deterministic."""
 
 
 class PrecisionReason(enum.StrEnum):
@@ -92,28 +93,6 @@ def decode_progress(manifest: Manifest) -> list[ChainProgress]:
             rounding=stored["rounding"][chain] if "rounding" in stored else None,
         )
         for chain in chains
-    ]
-
-
-def sampled_sites(fingerprint: Mapping[str, Any]) -> list[str]:
-    """Return the names of a run's latent sites, as the user's model has them."""
-    sites, names = fingerprint.get("sites", {}), []
-    for name, kind in sites.items():
-        plain = re.sub(r"_[^_]+__$", "", name)  # PyMC samples "scale" as "scale_log__"
-        if kind.startswith(("continuous", "discrete")):
-            names.append(plain if plain in sites else name)
-    return names
-
-
-def deterministic_sites(fingerprint: Mapping[str, Any]) -> list[str]:
-    """Return the names of the arrays that a run's model computes from its latent sites."""
-    sites, latents = fingerprint.get("sites", {}), set(sampled_sites(fingerprint))
-    return [
-        name
-        for name, entry in sites.items()
-        if site_kind(entry) == "deterministic"
-        and entry != site_entry("deterministic", None)
-        and name not in latents
     ]
 
 

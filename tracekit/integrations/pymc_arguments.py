@@ -50,6 +50,8 @@ class SampleCall(NamedTuple):
     """The observed variables whose log likelihood is asked for."""
     log_prior: list[str]
     """The free variables whose log prior is asked for."""
+    renamed: Mapping[str, str] = {}
+    """The name that a free variable has in the trace, if the caller knows it by another."""
 
 
 def translate(arguments: Mapping[str, Any], block_options: Mapping[str, Any]) -> SampleCall:

@@ -17,8 +17,10 @@ from typing import Any
 
 from tracekit.analysis.derived import log_prior
 from tracekit.errors import FormatError, InputError, NoTraceError, TargetError, TracekitError, warn
+from tracekit.format.fit import fit_of
+from tracekit.integrations.bambi_private import is_bambi
 from tracekit.read.opening import open_newest
-from tracekit.read.trace import Trace
+from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
 from tracekit.run.api import sample
 from tracekit.target import Location, Target, resolve_target
@@ -76,8 +78,12 @@ class _Runs:
         self.traces: list[Trace] = []
         self.was_called = False
 
-    def sample(self, arguments: Mapping[str, Any]) -> object:
-        """Sample as these arguments of `pm.sample` ask, and return what PyMC would."""
+    def sample(self, arguments: Mapping[str, Any], caller: object) -> object:
+        """Sample as these arguments of `pm.sample` ask, and return what PyMC would.
+
+        `caller` is the object whose method has called it, if any.
+        """
+        from tracekit.integrations.bambi import with_users_intercepts
         from tracekit.integrations.pymc_arguments import translate
         from tracekit.integrations.pymc_result import as_pymc_result
 
@@ -90,6 +96,9 @@ class _Runs:
             options = {**options, "attrs": {**mapping("attrs", options.get("attrs")), _MARK: mark}}
         if "seed" not in options:
             options = {**options, "seed": _stored_or_new_seed(location, options)}
+        if is_bambi(caller) and not _resumes_with_the_models_names(location, options):
+            call = with_users_intercepts(call._replace(options=options), caller)
+            options = call.options
         started = time.monotonic()
         trace = sample(call.model, location, **options)
         self.traces.append(trace)
@@ -144,7 +153,8 @@ def _replacing_sample(runs: _Runs) -> Iterator[None]:
         if not is_open:  # A module that was imported inside the block may have kept this function.
             return original(*args, **kwargs)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        return runs.sample({**given.pop("kwargs", {}), **given})
+        caller = inspect.stack(context=0)[1].frame.f_locals.get("self")
+        return runs.sample({**given.pop("kwargs", {}), **given}, caller)
 
     try:
         for module in originals:
@@ -180,6 +190,18 @@ def _stored_or_new_seed(location: str, options: Mapping[str, Any]) -> int:
             return int(stored.settings.get("seed", new_seed))
     except NoTraceError:
         return new_seed
+
+
+def _resumes_with_the_models_names(location: str, options: Mapping[str, Any]) -> bool:
+    """Return whether there is a run to resume that has renamed no variable. It keeps its names."""
+    if not options.get("resume"):
+        return False
+    try:
+        with _open_newest(location, options) as stored:
+            fit = fit_of(view_of(stored).manifest)
+    except NoTraceError:
+        return False
+    return fit is not None and not fit.renamed
 
 
 def _report_early_stop(trace: Trace, target: Target) -> None:

@@ -39,6 +39,12 @@ class ModelCall:
 
         return replaying(trace, self, build, prior_draws)
 
+    def digest_unstored(self, trace: Trace) -> Mapping[str, object]:
+        """Return checksums of the deterministics that this model's run did not store."""
+        from tracekit.models.replay import digest_unstored_of
+
+        return digest_unstored_of(self, trace)
+
     def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
         from tracekit.models.arithmetic import Arithmetic
 

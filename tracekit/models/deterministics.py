@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.errors import ModelError, warn
+from tracekit.errors import warn
+from tracekit.format.fit import Topic
 from tracekit.models.block_program import BlockProgram
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
+from tracekit.models.comparison import refuse
 from tracekit.models.compiling import preparing
-from tracekit.models.fit import differences_in_model, differences_in_sites
 from tracekit.models.replay import Replay, fitted_arithmetic
 from tracekit.models.variables import nbytes
 from tracekit.read.trace import Trace, view_of
@@ -26,6 +27,11 @@ from tracekit.validation import listing
 _LARGE_BYTES = MIB // 16
 """A larger deterministic has a program of its own, so that reading another does not compute it."""
 _INPUT_COPIES = 3  # as they are read, arranged, and passed to the program
+_OF_SITES_AND_DATA = {Topic.DATA, Topic.LOST_LATENT, Topic.LATENTS}
+_ADVICE = (
+    "Pass the model and the data that were sampled. For new data use "
+    "tracekit.posterior_predictive, and for a new quantity trace.derive."
+)
 
 
 def with_deterministics(
@@ -60,7 +66,7 @@ class Deterministics:
             ]
             whole = _program_for(replay, names)
             if check_fit:
-                _refuse(differences_in_model(trace, model, whole.arguments, with_values=True))
+                refuse(replay.differences(set(Topic) - {Topic.EXTRA}), _ADVICE)
             if random := whole.random_names:
                 warn(f"{listing(random)} depends on a site that is summed out, so it is left out.")
             shapes = {name: whole.shapes[name] for name in names if name not in random}
@@ -110,7 +116,7 @@ class Deterministics:
             if self._ready is None:
                 with self._arithmetic.active(), preparing(), model_errors("Preparing the model"):
                     replay = self._open()
-                    _refuse(differences_in_sites(self._trace, replay.model))
+                    refuse(replay.differences(_OF_SITES_AND_DATA), _ADVICE)
                     self._ready = replay, self._compile(replay, None)
             return self._ready
 
@@ -118,7 +124,7 @@ class Deterministics:
         """Load the model, and match its latent sites to the trace."""
         replay = Replay(self._trace, self._call)
         if replay.unstored:
-            _refuse(differences_in_sites(self._trace, replay.model))
+            refuse(replay.differences(_OF_SITES_AND_DATA), _ADVICE)
         replay.require_stored(replay.unstored)
         return replay
 
@@ -159,13 +165,3 @@ def _with_fitting_dims(variables: Sequence[Variable], trace: Trace) -> list[Vari
         )
         for each in variables
     ]
-
-
-def _refuse(differences: Sequence[str]) -> None:
-    """Raise if the model differs from the fitted one."""
-    if differences:
-        raise ModelError(
-            f"This is not the model that was fitted: {'; '.join(differences[:4])}. Pass the model "
-            "and the data that were sampled. For new data use tracekit.posterior_predictive, and "
-            "for a new quantity trace.derive."
-        )

@@ -5,9 +5,9 @@ Importing this file imports no JAX. A new front end gets a branch in `load_model
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tracekit.errors import InputError
 from tracekit.models.checks import CHECK_THE_MODEL
@@ -86,6 +86,17 @@ def _load_model(model: object, call: "Call", sampled: bool, init_strategy: objec
 
     load = functools.partial(load_numpyro, model, sampled=sampled, init_strategy=init_strategy)
     return with_arrays_if_needed(load, call)
+
+
+def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:
+    """Return the user's model with the names that its latent sites have in a trace."""
+    if not renamed or not is_pymc(model):
+        return model
+    from tracekit.models.pymc_renaming import renamed_copy
+
+    free = {variable.name for variable in cast(Any, model).free_RVs}
+    names = {old: new for old, new in renamed.items() if old in free}
+    return renamed_copy(model, names) if names else model
 
 
 def own_precision(model: object) -> str | None:

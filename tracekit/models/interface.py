@@ -12,7 +12,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, ModelError
+from tracekit.format.fit import Kind
 from tracekit.format.migrate import Support
 from tracekit.models.priors import Place
 from tracekit.validation import describe, suggestion
@@ -32,9 +33,6 @@ PyTree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Values: TypeAlias = dict[str, jax.Array]
 HostValues: TypeAlias = dict[str, np.ndarray]
-Kind: TypeAlias = Literal[
-    "continuous", "discrete", "enumerated", "deterministic", "observed", "constant", "param"
-]
 
 MAX_START_ATTEMPTS = 100  # as in NumPyro
 INVALID_PREFIX = "\0invalid "
@@ -124,6 +122,8 @@ class Model(abc.ABC):
         """The sites that the user never named. They are not stored."""
         self.coords: Mapping[str, Sequence[object]] = {}
         """The labels that the model itself holds."""
+        self.renamed: Mapping[str, str] = {}
+        """The name of a latent site, by its name in the user's model, where those differ."""
 
     def names(self, *kinds: Kind) -> list[str]:
         """Return the names of the sites of these kinds, in the model's order."""
@@ -145,13 +145,21 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def data(self) -> dict[str, object]:
-        """Return the model's data by name, for its fingerprint."""
+        """Return the model's data by name, for the record of the fit."""
 
     # The density
 
     @abc.abstractmethod
     def values(self, position: Values, call: Call, key: jax.Array) -> Values:
         """Return the values at a position. `key` draws any sites that the density sums out."""
+
+    def position_of(self, latents: Values, call: Call) -> Values:
+        """Return the position at which the latent sites have these values."""
+        return latents
+
+    def masks(self) -> HostValues:
+        """Return, for each observed site that has a mask, which of its terms it leaves out."""
+        return {}
 
     @abc.abstractmethod
     def log_density_terms(

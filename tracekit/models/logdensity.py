@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracekit.errors import InputError, ModelError
-from tracekit.format.fingerprint import LOG_DENSITY_TERM
 from tracekit.models.frontends import LogDensity
 from tracekit.models.interface import (
     Call,
@@ -48,7 +47,7 @@ class LogDensityModel(Model):
         if not isinstance(density, jax.Array | np.number | int | float) or jnp.ndim(density):
             found = getattr(density, "shape", type(density).__name__)
             raise ModelError(f"The log density must be one number, not {found}. Sum its terms.")
-        return {LOG_DENSITY_TERM: jnp.asarray(density)}
+        return {"LogDensity.fn": jnp.asarray(density)}
 
     def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> HostValues:
         return self._initial | initial_values

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from numpyro import handlers, validation_enabled
+from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.primitives import Message
@@ -19,6 +20,7 @@ from tracekit.errors import InputError, ModelError, warn
 from tracekit.format.migrate import Support
 from tracekit.models import numpyro_private
 from tracekit.models.arguments import Arguments, numbers_in
+from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.interface import (
     Call,
     HostValues,
@@ -43,6 +45,7 @@ from tracekit.models.numpyro_sites import (
     DefaultKey,
     find_sites,
     is_improper,
+    masked_terms,
     prototype_trace,
     trace_at,
 )
@@ -143,6 +146,21 @@ class NumPyroModel(Model):
             for name, site in traced.get_trace(*call.args, **call.kwargs).items()
             if name in free or site["type"] == "deterministic"
         }
+
+    def position_of(self, latents: Values, call: Call) -> Values:
+        trace = trace_at(DefaultKey(self._function), latents, call, fixed_key())
+        return {name: biject_to(trace[name]["fn"].support).inv(latents[name]) for name in latents}
+
+    def masks(self) -> HostValues:
+        def masked(key: jax.Array) -> Values:
+            trace = prototype_trace(AllRows(self._function), key, init_to_uniform, self.call)
+            found = {name: masked_terms(trace[name]) for name in self.names("observed")}
+            return {name: each for name, each in found.items() if each is not None}
+
+        if not self.names("observed"):
+            return {}
+        traced = jax.jit(masked).trace(key := fixed_key())
+        return jax.device_get(compile_for_few_runs(traced, 1)(key)) if traced.out_info else {}
 
     def log_density_terms(
         self, values: Values, call: Call, names: Sequence[str] | None = None

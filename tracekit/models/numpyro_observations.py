@@ -14,7 +14,6 @@ from tracekit.models import numpyro_private
 from tracekit.models.arguments import Arguments, Data, numbers_in
 from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.data_flow import named_arrays
-from tracekit.models.fingerprint import checksum
 from tracekit.models.interface import Call, Model, PyTree, Shape, fixed_key
 from tracekit.models.numpyro_sites import unwrap
 from tracekit.models.observations import (
@@ -23,6 +22,7 @@ from tracekit.models.observations import (
     invalid_value_error,
     is_constraint,
 )
+from tracekit.models.probes import checksum
 
 _ON_NAN = (
     "Drop those entries, or fill them with any valid value and leave them out with "

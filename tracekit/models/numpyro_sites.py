@@ -14,8 +14,9 @@ from numpyro.infer import init_to_uniform
 from numpyro.primitives import Message, Messenger
 
 from tracekit.errors import ModelError, warn
+from tracekit.format.fit import Kind
 from tracekit.models.compiling import compile_program
-from tracekit.models.interface import Call, Kind, PyTree, Shape, Site, Values, fixed_key
+from tracekit.models.interface import Call, PyTree, Shape, Site, Values, fixed_key
 from tracekit.models.numpyro_private import ModelFunction, is_after_scan, mask_of
 from tracekit.models.variables import shape_of
 
@@ -45,6 +46,16 @@ def unwrap(distribution: distributions.Distribution) -> tuple[distributions.Dist
         if mask is not True
     )
     return distribution, functools.reduce(operator.and_, arrays, True)
+
+
+def masked_terms(site: Message) -> jax.Array | None:
+    """Return which terms of a site's log likelihood its mask leaves out, if it has one."""
+    base, mask = unwrap(site["fn"])
+    if mask is True:
+        return None
+    shape = jnp.broadcast_shapes(jnp.shape(site["value"]), site["fn"].shape())
+    elements = jnp.broadcast_to(mask, shape[: len(shape) - base.event_dim])
+    return ~elements.any(tuple(range(len(shape) - site["fn"].event_dim, elements.ndim)))
 
 
 class AllRows(Messenger):  # type: ignore[misc]

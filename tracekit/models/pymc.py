@@ -11,7 +11,6 @@ import pymc as pm
 from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, ModelError, warn
-from tracekit.format.fingerprint import prior_term
 from tracekit.models.arguments import Arguments
 from tracekit.models.interface import (
     Call,
@@ -37,6 +36,7 @@ from tracekit.models.pymc_private import (
     replace_rvs_by_values,
     transformed_conditional_logp,
 )
+from tracekit.models.pymc_renaming import renamed_in
 from tracekit.models.variables import sites_of
 from tracekit.validation import listing
 
@@ -57,7 +57,7 @@ class PyMCModel(Model):
                 "A PyMC model holds its own data, so it takes no model_args or model_kwargs. "
                 "Change them with pm.set_data."
             )
-        self._model, self._sampled = model, sampled
+        self._model, self._sampled, self.renamed = model, sampled, renamed_in(model)
         self._free = {rv.name: rv for rv in model.free_RVs}
         self._value_vars = {value.name: value for value in model.value_vars}
         if sampled:
@@ -102,6 +102,9 @@ class PyMCModel(Model):
     def values(self, position: Values, call: Call, key: jax.Array) -> Values:
         return position | self._derive(position)
 
+    def position_of(self, latents: Values, call: Call) -> Values:
+        return self._unconstrain(latents)
+
     def log_density_terms(
         self, values: Values, call: Call, names: Sequence[str] | None = None
     ) -> Values:
@@ -128,7 +131,7 @@ class PyMCModel(Model):
         for name, prior_at in self._priors.items():
             if (site := self.position_name(name)) in names:
                 position[site] = place(site, prior_at(self._inside(position)))
-                left_out.add(prior_term(name))
+                left_out.add(_prior_term(name))
         return self._log_density_without(position, left_out)
 
     def check_initial_values(self, given: Mapping[str, ArrayLike]) -> HostValues:
@@ -224,7 +227,7 @@ class PyMCModel(Model):
         for name, prior in self._exact_priors.items():
             own = (parameters[f"{place} {name}"] for place in range(len(prior.parameters)))
             wide = (jnp.asarray(each, float) for each in own)  # PyMC 5 keeps 3 as an int8.
-            terms[prior_term(name)] = prior.density(position[self.position_name(name)], *wide)
+            terms[_prior_term(name)] = prior.density(position[self.position_name(name)], *wide)
         return sum((jnp.sum(terms[name]) for name in terms if name not in left_out), jnp.zeros(()))
 
     def _inside(self, position: Values) -> Values:
@@ -254,6 +257,18 @@ class PyMCModel(Model):
         order = parents_first({name: self._free[name] for name in found if found[name]})
         return {name: function for name in order if (function := found[name])}
 
+    @functools.cached_property
+    def _unconstrain(self) -> JaxFunction:
+        constrained = {name: rv.type(name) for name, rv in self._free.items()}
+        graphs = {}
+        for name, rv in self._free.items():
+            graph, transform = constrained[name], self._model.rvs_to_transforms[rv]
+            moved = transform.forward(graph, *rv.owner.inputs) if transform else graph
+            graphs[self.position_name(name)] = moved
+        values = {self._free[name]: value for name, value in constrained.items()}
+        replaced = replace_rvs_by_values(list(graphs.values()), rvs_to_values=values)
+        return as_function(constrained, dict(zip(graphs, replaced, strict=True)))
+
     def _convert_terms(self, names: tuple[str, ...]) -> JaxFunction:
         """Convert these variables' terms of the log density, or all terms if there are no names."""
         model = self._model
@@ -261,7 +276,7 @@ class PyMCModel(Model):
         each_once = dict.fromkeys([*model.basic_RVs, *model.potentials])
         variables = [model[name] for name in names] or list(each_once)
         terms = {
-            prior_term(variable.name) if variable.name in self._free else variable.name: term
+            _prior_term(variable.name) if variable.name in self._free else variable.name: term
             for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
         }
         return as_function(self._value_vars, terms, check_bounds=model.check_bounds)
@@ -297,3 +312,8 @@ class PyMCModel(Model):
                     f"The variable {name!r} is discrete, and NUTS moves only continuous ones. Use "
                     "PyMC's own samplers: pm.sample(trace=tracekit.pymc_backend(target))."
                 )
+
+
+def _prior_term(name: str) -> str:
+    """Return the name of a free variable's term of the density. Probes store it."""
+    return f"{name} (prior)"

@@ -1,29 +1,34 @@
 """Running a model at a trace's stored draws, for log densities and predictions."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
+from tracekit.format.fit import Difference, Topic, fit_of, record_differences
 from tracekit.format.run_record import precision_of, unstored_dims
-from tracekit.models.arguments import Arguments, with_most_passed
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.call import ModelCall
-from tracekit.models.checks import model_errors
-from tracekit.models.compiling import preparing
-from tracekit.models.fingerprint import changed_data
-from tracekit.models.fit import (
-    LabelMatcher,
+from tracekit.models.checks import may_fail, model_errors
+from tracekit.models.comparison import (
     differences_from_fit,
-    differences_in_model,
-    fitted_kinds,
+    digest_unstored,
+    refuse,
+    require_draws_as_sampled,
 )
-from tracekit.models.frontends import load_model, own_precision
+from tracekit.models.compiling import preparing
+from tracekit.models.frontends import load_model, own_precision, with_stored_names
+from tracekit.models.identity import describe_model
 from tracekit.models.interface import Call, HostValues, Model, Predictor, PyTree, Redraws
+from tracekit.models.label_matching import LabelMatcher
+from tracekit.models.new_data import (
+    fitted_kinds,
+    refuse_latents_of_other_rows,
+    refuse_renamed_latents,
+)
 from tracekit.models.precision import in_float64_if_possible
 from tracekit.models.replay_program import ReplayProgram
 from tracekit.models.variables import dimensions
@@ -36,6 +41,9 @@ from tracekit.validation import check_model_args, listing, suggestion
 T = TypeVar("T")
 
 PRIOR, PRIOR_PREDICTIVE = "prior", "prior_predictive"
+
+_PASS_THE_FIT = "Nothing was changed. Pass the model and the data that were sampled."
+_OF_THE_DENSITY = {Topic.DATA, Topic.LOST_LATENT, Topic.LATENTS, Topic.TERM, Topic.DENSITY}
 
 
 @contextlib.contextmanager
@@ -76,6 +84,18 @@ def fitted_arithmetic(trace: Trace, call: ModelCall) -> Arithmetic:
     return Arithmetic(precision_of(view_of(trace).source.stores[0].manifest) == "float64", products)
 
 
+def digest_unstored_of(call: ModelCall, trace: Trace) -> Mapping[str, object]:
+    """Return `digest_unstored` for the model that has just been fitted."""
+    with fitted_arithmetic(trace, call).active(), preparing(), model_errors("Running the model"):
+        return digest_unstored(trace, _load_model(call, trace))
+
+
+def _load_model(call: ModelCall, trace: Trace) -> Model:
+    fit = fit_of(view_of(trace).manifest)
+    model = with_stored_names(call.model, fit.renamed if fit else {})
+    return load_model(model, Call(call.args, call.kwargs), sampled=False)
+
+
 class Replay:
     """A model whose latent sites have been matched to the draws of a trace."""
 
@@ -83,31 +103,32 @@ class Replay:
         check_model_args(call.args)
         self.trace, self.chain_draws = trace, trace.chain_draws
         self._call, self._fitted = call, fitted_arithmetic(trace, call)
-        self.model = model = self._load_model()
+        self.model = model = _load_model(call, trace)
         self.observed = model.names("observed")
+        self.fit = fit = fit_of(view_of(trace).manifest)
         with self._fitted.active():
-            self.has_stored_data = not changed_data(view_of(trace).manifest, model)
-            """Whether every array that the model is given now is what the run was given."""
+            found = record_differences(fit, describe_model(model)) if fit else ()
+            self._changed_data = [each.name for each in found if each.topic is Topic.DATA]
+        self.has_stored_data = not self._changed_data
+        """Whether every array that the model is given now is what the run was given."""
         self.latents: dict[str, Draws] = {}
         self._indexes: dict[str, np.ndarray | None] = {}
         self._match_latents(call)
         self.unstored = [name for name in model.latents if name not in self.latents]
 
-    def _load_model(self) -> Model:
-        return load_model(self._call.model, Call(self._call.args, self._call.kwargs), sampled=False)
-
-    def _compare_with_fit(
-        self, program: ReplayProgram, differences: Callable[[Model, Arguments], list[str]]
-    ) -> list[str]:
-        """Compare in the fit's own precision, since its checksums have the rounding of that."""
-        if self._fitted.x64 == jax.enable_x64.value or not view_of(self.trace).manifest.fingerprint:
-            return differences(self.model, program.arguments)
-        with self._fitted.active(), preparing():
-            model = self._load_model()
-            return with_most_passed(model, functools.partial(differences, model))
+    def differences(self, topics: Collection[Topic]) -> list[Difference]:
+        """Return how the model differs on these topics from that of any store behind the trace."""
+        stores = {store.manifest.id: store for store in view_of(self.trace).source.stores}.values()
+        # The stored numbers have the rounding of the fit's own precision.
+        is_other_precision = self.fit is not None and self._fitted.x64 != jax.enable_x64.value
+        arithmetic = self._fitted.active() if is_other_precision else contextlib.nullcontext()
+        with arithmetic, preparing(self.model), model_errors("Comparing the model with the fit"):
+            model = _load_model(self._call, self.trace) if is_other_precision else self.model
+            return [each for store in stores for each in differences_from_fit(store, model, topics)]
 
     def _match_latents(self, call: ModelCall) -> None:
         model, posterior = self.model, view_of(self.trace).variables("posterior")
+        require_draws_as_sampled(self.trace, model)
         self.latents = {name: posterior[name] for name in model.latents if name in posterior}
         matcher = LabelMatcher(
             self.trace,
@@ -168,23 +189,27 @@ class Replay:
     def log_likelihood(
         self, names: Sequence[str] | None, budget: int, *, held_out: bool = False
     ) -> ReplayProgram:
-        """Compile the log likelihood. Unless the data are `held_out`, they should be the fit's."""
+        """Compile the log likelihood. Unless the data are `held_out`, they must be the fit's."""
         self.require_stored(self.unstored)
         model, chosen = self.model, _choose(names, self.observed, self.observed, "observed site")
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
         with preparing(model), model_errors("Preparing the model"):
             program = ReplayProgram(self, compute, budget, seed=0, observed=chosen)
-            compare = functools.partial(
-                differences_from_fit, self.trace, names=chosen, held_out=held_out
-            )
-            found = self._compare_with_fit(program, compare)
-        if found:
-            warn(
-                f"This is not the model that was fitted: {'; '.join(found)}. So the log "
-                "likelihood, and LOO from it, do not describe the fit. Pass the model and the "
-                "data that were sampled, or for held-out data give log_likelihood another group."
-            )
+        found = self.differences({Topic.LOST_LATENT} if held_out else _OF_THE_DENSITY)
+        refuse(
+            _without_other_terms(found, chosen),
+            f"{_PASS_THE_FIT} For held-out data, give log_likelihood another group.",
+        )
+        refuse_latents_of_other_rows(self.trace, model, self._changed_data, labelled=())
         return program
+
+    def masked(self, name: str) -> np.ndarray | None:
+        """Return the flat positions of a site's masked observations, or None if that is unknown."""
+        if self.fit and self.fit.masks is not None:
+            return self.fit.masked(name)
+        with preparing(self.model), may_fail("Finding the masks"):
+            return np.flatnonzero(self.model.masks().get(name, ()))
+        return None
 
     def log_prior(self, names: Sequence[str] | None, budget: int) -> ReplayProgram:
         """Compile the log density of each latent site's prior, on the site's own scale."""
@@ -195,22 +220,32 @@ class Replay:
         compute = Predictor(lambda latents, call, _: model.log_likelihoods(chosen, latents, call))
         with preparing(model), model_errors("Preparing the model"):
             program = ReplayProgram(self, compute, budget, seed=0)
-            compare = functools.partial(differences_in_model, self.trace, with_values=False)
-            found = self._compare_with_fit(program, compare)
-        if found:
-            warn(
-                f"This is not the model that was fitted: {'; '.join(found)}. So the log prior may "
-                "not describe the fit. Pass the model and the data that were sampled."
-            )
+        refuse(self.differences(_OF_THE_DENSITY), _PASS_THE_FIT)
         return program
 
     def predictive(
-        self, names: Sequence[str] | None, budget: int, seed: int, *, infer_discrete: bool = False
+        self,
+        names: Sequence[str] | None,
+        budget: int,
+        seed: int,
+        *,
+        infer_discrete: bool = False,
+        for_new_data: bool = False,
     ) -> ReplayProgram:
         """Compile the predictions. Each site is drawn, unless the run sampled it."""
         model, kinds = self.model, fitted_kinds(self.trace)
         drawable = (None, "observed", "enumerated")
         self.require_stored([name for name in self.unstored if kinds.get(name) not in drawable])
+        refuse_renamed_latents(self.trace, model, asked_for=names or ())
+        refuse_latents_of_other_rows(self.trace, model, self._changed_data, self._call.coords)
+        if not for_new_data:
+            found = self.differences({Topic.TERM, Topic.DENSITY})
+            refuse(
+                _without_other_terms(
+                    found, [n for n in self.observed if kinds.get(n) == "observed"]
+                ),
+                f"{_PASS_THE_FIT} To predict from another model, name another group.",
+            )
         known = [n for n, s in model.sites.items() if s.shape is not None and n not in model.hidden]
         default = [*self.observed, *self.unstored]
         default += model.names("enumerated") if infer_discrete else []
@@ -273,10 +308,10 @@ class PriorReplay(Replay):
         self.model.require_priors()
 
     def predictive(
-        self, names: Sequence[str] | None, budget: int, seed: int, *, infer_discrete: bool = False
+        self, names: Sequence[str] | None, budget: int, seed: int, **_: bool
     ) -> ReplayProgram:
         """Compile draws from the prior. A site that the fit observed counts as observed."""
-        model, view = self.model, view_of(self.trace)
+        model = self.model
         known = [
             name
             for name, site in model.sites.items()
@@ -287,12 +322,8 @@ class PriorReplay(Replay):
         chosen = _choose(names, known, known, "site to draw")
         with preparing(model), model_errors("Drawing from the prior"):
             program = ReplayProgram(self, model.prior_predictor(chosen), budget, seed)
-        observed = {
-            *self.observed,
-            *(n for n, k in fitted_kinds(self.trace).items() if k == "observed"),
-        }
-        if "observed_data" in view.own_groups:
-            observed.update(map(str, self.trace.observed_data))
+        kinds = fitted_kinds(self.trace)
+        observed = {*self.observed, *(name for name in kinds if kinds[name] == "observed")}
         program.variables = [
             Variable(
                 v.name, v.shape, v.dtype, v.dims, PRIOR_PREDICTIVE if v.name in observed else PRIOR
@@ -300,6 +331,11 @@ class PriorReplay(Replay):
             for v in program.variables
         ]
         return program
+
+
+def _without_other_terms(differences: list[Difference], names: Collection[str]) -> list[Difference]:
+    """Leave out the priors and other sites' likelihoods, for which the stored draws stand."""
+    return [each for each in differences if each.topic is not Topic.TERM or each.name in names]
 
 
 def _choose(

@@ -86,8 +86,8 @@ def resolve_targets(
 def concat(traces: Iterable[Trace | Location]) -> Trace:
     """Return a view of several traces' chains side by side, numbered from 0.
 
-    Traces whose variables, labels or data differ are refused. A group that only some of them have
-    is left out, with a warning.
+    Traces whose models, variables, labels or data differ are refused, and so are runs with one
+    seed. A group that only some of them have is left out, with a warning.
 
     Args:
         traces: Traces, views or locations. The result has the settings of the first.

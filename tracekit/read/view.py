@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from tracekit.errors import InputError, MissingGroupError, SinkError, warn
 from tracekit.format.attrs import decode_attrs
-from tracekit.format.run_record import deterministic_sites, unstored_dims
+from tracekit.format.fit import fit_of
+from tracekit.format.run_record import unstored_dims
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
 from tracekit.registry import sink_errors
@@ -110,9 +111,8 @@ class TraceView:
         manifests = self.manifest, self.source.stores[0].manifest
         arrays = (array for manifest in manifests for array in manifest.layout.arrays)
         present = {array.label for array in arrays if array.group == "posterior"}
-        return [
-            name for name in deterministic_sites(self.manifest.fingerprint) if name not in present
-        ]
+        fit = fit_of(self.manifest)
+        return [name for name in fit.deterministics if name not in present] if fit else []
 
     def real_variables(
         self, group: str, var_names: str | Iterable[str] | None = None

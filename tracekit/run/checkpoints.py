@@ -1,17 +1,19 @@
 """Checkpoints: the state of each batch of chains, committed with the draws that led to it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from tracekit.format.fit import Probe
 from tracekit.format.manifest import Saved, Status
 from tracekit.format.run_record import (
     FIRST_BATCH_ENTRY,
     PROBES_ENTRY,
+    UNSTORED_DIGESTS,
     ChainProgress,
     decode_progress,
     encode_progress,
 )
-from tracekit.samplers.interface import Arrays, Probe
+from tracekit.samplers.interface import Arrays
 from tracekit.samplers.settings import Settings
 from tracekit.write.queue import DrawCounts, Phase, WriteQueue
 
@@ -63,10 +65,19 @@ class CheckpointManager:
         self._queue.commit(self._draw_counts(), progress=self._progress())
         self._committed = list(self.saved)
 
-    def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
+    def close(
+        self,
+        status: Status,
+        reason: str,
+        *,
+        finalize: bool = True,
+        digests: Mapping[str, object] | None = None,
+    ) -> None:
         """Make the last commit, which records why the run ended."""
         self._save_probes()
         progress = {**self._progress(), "reason": reason}
+        if digests:
+            progress[UNSTORED_DIGESTS] = digests
         self._queue.close(status, self._draw_counts(), progress=progress, finalize=finalize)
 
     def _save_probes(self) -> None:

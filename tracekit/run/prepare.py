@@ -10,11 +10,12 @@ import numpy as np
 
 from tracekit.budget import KIB, Budget
 from tracekit.errors import ClusterError, ResumeError, warn
+from tracekit.format.checkpoint import load_probes
 from tracekit.format.chunks import WritePattern, plan_writes
+from tracekit.format.fit import Fit, Probe
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import FIRST_RUNNER_WITH_EXACT_EDGES, Support, was_cut_at_the_edge
 from tracekit.format.run_record import (
-    PROBES_ENTRY,
     UNSTORED_DIMS,
     PrecisionReason,
     decode_progress,
@@ -23,16 +24,14 @@ from tracekit.format.run_record import (
 from tracekit.format.state import encode_state
 from tracekit.models.precision import in_float64_if_possible
 from tracekit.read.draws import Draws
-from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
 from tracekit.run.checkpoints import entry_of
-from tracekit.run.fingerprint import Record, environment_changes, run_differences
+from tracekit.run.comparison import Record, environment_changes, run_differences
 from tracekit.run.memory import MemoryPlan, plan_memory
 from tracekit.run.until import Until
 from tracekit.samplers.interface import (
     BatchTooLarge,
     MemoryNeeds,
-    Probe,
     Sampler,
     SamplerFactory,
 )
@@ -70,7 +69,7 @@ class RunPlan:
     schema: Schema
     record: Record
     """The settings as they are stored with the trace, and as `Trace.settings` shows them."""
-    fingerprint: Record
+    fit: Fit
     probes: list[Probe]
     """The model at the run's start and, if it is resumed, at the last checkpoint."""
     memory: MemoryPlan
@@ -107,12 +106,12 @@ def _prepare(
 ) -> PreparedRun | None:
     with factory.prepare(spec.request, machines) as sampler:
         settings = sampler.settings
-        record, fingerprint = _record(sampler, spec), sampler.fingerprint()
+        record, fit = _record(sampler, spec), sampler.fit()
         manifest = existing.manifest if existing else None
         if existing:
             has_other_chains = existing.manifest.run.get("chains") not in (None, settings.chains)
             remedy = MORE_CHAINS_ADVICE if has_other_chains else ""
-            existing.refuse(run_differences(existing.manifest, record, fingerprint), remedy)
+            existing.refuse(run_differences(existing.manifest, record, fit), remedy)
         schema = sampler.schema(manifest)
         if schema.unstored:
             record = {**record, UNSTORED_DIMS: {v.name: v.dims for v in schema.unstored}}
@@ -121,8 +120,8 @@ def _prepare(
         probes: list[Probe] = []
         if existing:
             existing.check_schema(schema, plan_writes(schema, 2**62, WritePattern(1)))
-            probes, changes = sampler.repeat_probes(existing.load(PROBES_ENTRY) or ())
-            existing.refuse(changes)
+            existing.refuse(sampler.differences(existing.source()))
+            probes = load_probes(existing.manifest, existing.session.read)
             if _is_finished(existing, record, settings.draws):
                 return None
             _check_resumable(existing, sampler, record)
@@ -142,7 +141,7 @@ def _prepare(
                 settings=settings,
                 schema=schema,
                 record=record,
-                fingerprint=fingerprint,
+                fit=dataclasses.replace(fit, landmarks=sampler.landmarks()),
                 probes=probes,
                 memory=memory,
                 entry_bytes=entry_bytes,
@@ -160,8 +159,8 @@ def prepare_to_join(
     """Prepare a cluster's worker for a run that another worker has planned."""
     with factory.prepare(spec.with_settings(plan.settings).request, machines=1) as sampler:
         record, schema = _record(sampler, spec), sampler.schema(manifest)
-        probes, changes = sampler.repeat_probes(plan.probes)
-        if changes := run_differences(manifest, record, sampler.fingerprint()) + changes:
+        changes = run_differences(manifest, record, sampler.fit())
+        if changes := changes or sampler.probe_differences(plan.probes):
             raise ClusterError(
                 f"On one worker the model is not as on the others: {changes[0]}. "
                 "Give them all the same files and packages."
@@ -172,7 +171,7 @@ def prepare_to_join(
                 "this run may not match them exactly."
             )
         memory = _plan_memory(spec, sampler, schema, sampler.compile(may_shrink=False), manifest)
-    return PreparedRun(sampler, dataclasses.replace(plan, probes=probes, memory=memory))
+    return PreparedRun(sampler, dataclasses.replace(plan, memory=memory))
 
 
 def _record(sampler: Sampler, spec: RunSpec) -> Record:
@@ -263,8 +262,7 @@ def _check_resumable(existing: ExistingTrace, sampler: Sampler, record: Record) 
 
 def _refuse_draws_cut_at_an_edge(existing: ExistingTrace, supports: Mapping[str, Support]) -> None:
     """Raise if the draws that an earlier release has stored of these sites are wrong."""
-    info, target = existing.destination.info, existing.destination.target
-    with Trace(StoredSource(info, target, existing.manifest)) as trace:
+    with Trace(existing.source()) as trace:
         longest = sorted(range(trace.chains), key=trace.chain_draws.__getitem__)[-_CHAINS_CHECKED:]
         chains = [view_of(trace.select_chains([c])).variables("posterior") for c in longest]
         for name in supports.keys() & chains[0].keys():

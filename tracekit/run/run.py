@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from tracekit.budget import MIB, Budget, format_size
 from tracekit.diagnostics.verdict import CUT_SHORT, Verdict, judge
-from tracekit.errors import FormatError, StalledError, TargetError, TracekitError
+from tracekit.errors import FormatError, ModelError, StalledError, TargetError, TracekitError
 from tracekit.executors.dask import DaskExecutor
 from tracekit.executors.interface import Executor, TaskContext
-from tracekit.format.run_record import FIRST_BATCH_ENTRY, deterministic_sites, sampled_sites
+from tracekit.format.fit import fit_of
+from tracekit.format.run_record import FIRST_BATCH_ENTRY
 from tracekit.machine import release_free_memory
 from tracekit.progress import Display
 from tracekit.read.stored import StoredSource
@@ -117,7 +118,7 @@ class Runner:
                 entries=FIRST_BATCH_ENTRY + len(plan.settings.batches),
                 entry_bytes=plan.entry_bytes,
                 run=plan.record,
-                fingerprint=plan.fingerprint,
+                fingerprint=plan.fit.to_json(),
             )
         return WriteQueue(session, writes)
 
@@ -163,7 +164,7 @@ class Runner:
                 )
                 self.stop.start_sampling()
                 if reason := self._advance(driver, run):
-                    checkpoints.close("complete", reason)
+                    checkpoints.close("complete", reason, digests=self._digests(driver.plan, run))
                 else:
                     is_quick = _finalizes_quickly(self.destination, progress.bytes_written)
                     checkpoints.close("stopped", str(self.stop.reason), finalize=is_quick)
@@ -200,6 +201,17 @@ class Runner:
             if self.stop.reason:
                 return None
         return "unconverged"
+
+    def _digests(self, plan: RunPlan, run: RunContext) -> Mapping[str, object]:
+        """Return checksums of the deterministics that were not stored, for `with_model`."""
+        if not plan.schema.unstored:
+            return {}
+        run.checkpoints.commit()
+        digest, trace = self.factory.digester(self.spec.request), committed_trace(run.queue)
+        # Without them the probes still serve, so this need not hold up a stop or fail the run.
+        with trace, contextlib.suppress(ModelError, InterruptedError):
+            return self.executor.run(lambda _: digest(trace), lambda: not self.stop.was_signalled())
+        return {}
 
     def _check_targets(self, until: Until, trace: Trace, plan: RunPlan) -> str | None:
         task = functools.partial(until.unmet_target, trace, plan.memory.until_bytes)
@@ -267,7 +279,8 @@ def judge_run(trace: Trace, budget: Budget, context: TaskContext) -> Verdict:
     """Read some of a complete run's latents back from the sink, and judge their convergence."""
     release_free_memory()  # what sampling has freed would otherwise add to the peak
     view = view_of(trace)
-    stored, latents = list(view.variables("posterior")), sampled_sites(view.manifest.fingerprint)
+    stored, fit = list(view.variables("posterior")), fit_of(view.manifest)
+    latents = list(fit.latents) if fit else []
     # Where some latents are not stored, the deterministics are the best sign of them.
     names = latents if latents and set(latents) <= set(stored) else stored
     with trace:
@@ -276,7 +289,7 @@ def judge_run(trace: Trace, budget: Budget, context: TaskContext) -> Verdict:
 
 def _advice_on_deterministics(plan: RunPlan) -> str | None:
     """Mention `deterministics=False` if a large trace is nearly all deterministics."""
-    schema, names = plan.schema, set(deterministic_sites(plan.fingerprint))
+    schema, names = plan.schema, set(plan.fit.deterministics)
     stored = [v for v in schema.variables if v.group == "posterior" and v.name in names]
     size = schema.chains * (schema.draws + schema.warmup) * sum(v.nbytes for v in stored)
     is_worth_it = schema.nbytes > LARGE_TRACE_BYTES and size > MOSTLY * schema.nbytes

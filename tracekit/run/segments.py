@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tracekit.executors.remote import DaskTaskContext, unpack
+from tracekit.format.fit import Probe
 from tracekit.format.manifest import Manifest, Saved
 from tracekit.format.run_record import PROBES_ENTRY, ChainProgress
 from tracekit.machine import release_free_memory
@@ -20,7 +21,7 @@ from tracekit.run.loop import BlockLoop, RunContext
 from tracekit.run.prepare import PreparedRun, RunPlan, prepare_run, prepare_to_join
 from tracekit.run.status import RunProgress
 from tracekit.run.stopping import StopSignal
-from tracekit.samplers.interface import Probe, SamplerFactory
+from tracekit.samplers.interface import SamplerFactory
 from tracekit.supervision import open_reader
 from tracekit.waiting import stopping_when
 from tracekit.write.checksums import Uncommitted

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracekit.errors import InputError, warn
 from tracekit.format.checkpoint import load_state
+from tracekit.format.fit import fit_of
 from tracekit.format.learnt import Learnt, decode_learnt
 from tracekit.format.run_record import (
     FIRST_BATCH_ENTRY,
@@ -16,7 +17,6 @@ from tracekit.format.run_record import (
     decode_progress,
     precision_of,
     precision_reason,
-    sampled_sites,
 )
 from tracekit.read.opening import as_trace
 from tracekit.read.stored import StoredSource
@@ -62,7 +62,8 @@ def with_warm_start(
 def _read(trace: Trace, max_chains: int) -> WarmStart:
     """Read the last draw and the state of each chain that has begun, up to so many chains."""
     view, found = view_of(trace), list[WarmChain]()
-    variables, latents = view.real_variables("posterior"), sampled_sites(view.manifest.fingerprint)
+    variables, fit = view.real_variables("posterior"), fit_of(view.manifest)
+    latents = list(fit.latents) if fit else []
     # A deterministic may be a latent of the new model, unless it is far larger than the old ones.
     largest = sum(variables[name].size for name in latents if name in variables) or math.inf
     variables = {name: draws for name, draws in variables.items() if draws.size <= largest}

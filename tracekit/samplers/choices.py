@@ -7,7 +7,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError
 from tracekit.models.compiling import local_devices
-from tracekit.models.fingerprint import digest
+from tracekit.models.identity import digest
 from tracekit.models.interface import Model
 from tracekit.samplers.fisher_kernel import FisherNUTS
 from tracekit.samplers.kernels import Kernel, ReadyKernel, StanNUTS, match_warm_start

@@ -3,9 +3,10 @@
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
+from tracekit.format.fit import Kind
 from tracekit.format.manifest import Manifest
 from tracekit.format.stat_names import SATURATED_IN_ARVIZ, with_both_names
-from tracekit.models.interface import Kind, Model
+from tracekit.models.interface import Model
 from tracekit.models.variables import dimensions
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.settings import Contents

@@ -7,15 +7,18 @@ advances them, from several threads at once.
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.errors import TracekitError
+from tracekit.format.fit import Checksums, Fit, Probe
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import Support
+from tracekit.read.stored import StoredSource
+from tracekit.read.trace import Trace
 from tracekit.samplers.settings import Request, Settings
 from tracekit.schema import Schema
 
@@ -27,12 +30,6 @@ State: TypeAlias = object
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 """NumPy arrays by name."""
-
-Probe: TypeAlias = dict[str, Any]
-"""A position and checksums of what the model computes there, in the form that is stored.
-
-A resumed run repeats its probes, and so notices a model whose code has changed.
-"""
 
 
 class BlockLimits(NamedTuple):
@@ -121,11 +118,8 @@ class Sampler(Protocol):
         They include "kernel", "precision", "device", "processor" and "versions".
         """
 
-    def fingerprint(self) -> dict[str, Any]:
-        """Return what must not change when the run is resumed.
-
-        Its entries are "settings", "sites", "data" and "labels": see docs/format.md.
-        """
+    def fit(self) -> Fit:
+        """Return the record of the fit, without its landmarks."""
 
     def schema(self, stored: Manifest | None) -> Schema:
         """Check the model, and describe all that the run stores.
@@ -183,8 +177,14 @@ class Sampler(Protocol):
     def probe(self, state: State) -> Probe:
         """Evaluate the model at the position of the batch's first chain."""
 
-    def repeat_probes(self, stored: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
-        """Return stored probes as they come out now, and a phrase for each difference."""
+    def probe_differences(self, probes: Sequence[Probe]) -> list[str]:
+        """Describe how the model differs from the one that another worker has probed."""
+
+    def landmarks(self) -> Sequence[Checksums]:
+        """Return `Fit.landmarks`."""
+
+    def differences(self, store: StoredSource) -> list[str]:
+        """Describe how the model differs from that of a run with the same data and sites."""
 
 
 class SamplerFactory(abc.ABC):
@@ -198,6 +198,10 @@ class SamplerFactory(abc.ABC):
 
         It is prepared inside the `with` block, and is advanced after that.
         """
+
+    def digester(self, request: Request) -> Callable[[Trace], Mapping[str, object]]:
+        """Return what makes a run's `UNSTORED_DIGESTS` from its trace. It must pickle."""
+        return lambda _: {}
 
     def own_precision(self, model: object) -> str | None:
         """Return the precision that a model is built in, if it has one."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,15 +12,19 @@ import jax
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.errors import ModelError, warn
+from tracekit.errors import ModelError, ResumeError, warn
+from tracekit.format.checkpoint import load_probes
+from tracekit.format.fit import Checksums, Fit, Probe, pack_mask
 from tracekit.format.manifest import Manifest
-from tracekit.format.migrate import Support
-from tracekit.format.run_record import PrecisionReason, environment
+from tracekit.format.migrate import NARROWED_ARRAYS, Support, was_narrowed
+from tracekit.format.run_record import PrecisionReason
 from tracekit.format.stat_names import with_both_names
 from tracekit.machine import stop_keeping_large_blocks
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.bad_start import explain_bad_start
-from tracekit.models.checks import model_errors
+from tracekit.models.call import ModelCall
+from tracekit.models.checks import may_fail, model_errors
+from tracekit.models.comparison import differences_from_fit
 from tracekit.models.compiling import (
     CompiledProgram,
     compile_for_few_runs,
@@ -29,23 +33,27 @@ from tracekit.models.compiling import (
     runs_on_cpu,
 )
 from tracekit.models.data_checks import check_data
-from tracekit.models.fingerprint import digest, model_fingerprint
 from tracekit.models.frontends import advice_on_failure, load_model, own_precision
-from tracekit.models.interface import Call, PyTree
+from tracekit.models.identity import describe_model, digest, program_hash
+from tracekit.models.interface import Call, PyTree, fixed_key
 from tracekit.models.jax_private import with_this_cache
+from tracekit.models.numpyro import KernelWithoutModel
+from tracekit.models.probes import Prober
 from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
+from tracekit.read.stored import StoredSource
+from tracekit.read.trace import Trace
 from tracekit.samplers.adaptation.descent import MAX_GRADIENTS
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
 from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.contents import build_schema
+from tracekit.samplers.description import describe_environment, kernel_settings
 from tracekit.samplers.desynchronised import DESYNCHRONISED_BLOCK_SECONDS
 from tracekit.samplers.devices import (
     CompiledPrograms,
     free_memory,
     is_out_of_memory,
 )
-from tracekit.samplers.fingerprint import ModelChecksum, describe_environment, kernel_settings
 from tracekit.samplers.interface import (
     BLOCK_SECONDS,
     Arrays,
@@ -53,7 +61,6 @@ from tracekit.samplers.interface import (
     BlockLimits,
     BlockResult,
     MemoryNeeds,
-    Probe,
     RepeatBlock,
     Sampler,
     SamplerFactory,
@@ -90,6 +97,10 @@ class JaxSamplerFactory(SamplerFactory):
         """Return that of a PyMC model."""
         return own_precision(model)
 
+    def digester(self, request: Request) -> Callable[[Trace], Mapping[str, object]]:
+        """Return what evaluates the model at some of a trace's draws."""
+        return ModelCall(request.model, request.args, request.kwargs).digest_unstored
+
     def activate(self) -> contextlib.AbstractContextManager[object]:
         """Return the context that sets JAX's precision in this thread."""
         return self._arithmetic.active()
@@ -119,12 +130,18 @@ class JaxSampler:
         self._kept_starts: dict[range, State] = {}
 
     def describe(self) -> dict[str, object]:
-        return self._kernel.describe() | describe_environment(self._model, self._devices[0])
+        return self._kernel.describe() | describe_environment(self._model)
 
-    def fingerprint(self) -> dict[str, object]:
-        starts = {"initial_values": digest(self._kernel.initial_values)}
-        settings = kernel_settings(self._kernel.equivalent) | starts
-        return {"settings": settings, **model_fingerprint(self._model)}
+    def fit(self) -> Fit:
+        starts, masks = {"initial_values": digest(self._kernel.initial_values)}, None
+        with may_fail("Finding the masks"):
+            masks = {name: pack_mask(each) for name, each in self._model.masks().items()}
+        return dataclasses.replace(
+            describe_model(self._model),
+            masks=masks,
+            program=program_hash(self._model),
+            kernel=kernel_settings(self._kernel.equivalent) | starts,
+        )
 
     def schema(self, stored: Manifest | None) -> Schema:
         try:
@@ -146,7 +163,15 @@ class JaxSampler:
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
         self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
         probed = [*self._names, *(variable.name for variable in schema.unstored)]
-        self._checksum = ModelChecksum(programs, probed, environment(self.describe()))
+        self._prober = Prober(
+            model,
+            arguments,
+            programs.data,
+            programs.position,
+            lambda position, call: self._kernel.values(position, call, fixed_key()),
+            probed,
+            model.potential_fn if isinstance(model, KernelWithoutModel) else None,
+        )
         return schema
 
     def exact_supports(self) -> Mapping[str, Support]:
@@ -240,11 +265,26 @@ class JaxSampler:
 
     def probe(self, state: State) -> Probe:
         with self._arithmetic.active(), model_errors("Evaluating the model"):
-            return self._checksum.probe(self._programs.first_positions(state, 1)[0])
+            (position,) = self._programs.first_positions(state, 1)
+            return self._prober.probe(position, leaves_of(position))
 
-    def repeat_probes(self, stored: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
-        with self._arithmetic.active():
-            return self._checksum.repeat(stored)
+    def probe_differences(self, probes: Sequence[Probe]) -> list[str]:
+        return [each.message for probe in probes for each in self._prober.differences(probe)]
+
+    def landmarks(self) -> Sequence[Checksums]:
+        with may_fail("Evaluating the model at its landmarks"):
+            return self._prober.landmarks()
+        return []
+
+    def differences(self, store: StoredSource) -> list[str]:
+        found = [d.message for d in differences_from_fit(store, self._model, prober=self._prober)]
+        probes = load_probes(store.manifest, store.read_region) if found else []
+        if self._programs.needs_own_arrays and any(map(was_narrowed, probes)):
+            raise ResumeError(
+                f"This run cannot be resumed, as {found[0]}. {NARROWED_ARRAYS} Nothing was "
+                "changed. Start again with overwrite=True (--overwrite) in place of resume."
+            )
+        return found
 
     @contextlib.contextmanager
     def running(self, compiled: CompiledPrograms) -> Iterator[None]:

@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tracekit.errors import ResumeError, SinkError, StalledError
-from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, shard_regions, whole
+from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, Region, shard_regions, whole
 from tracekit.format.checkpoint import load_state
 from tracekit.format.chunks import WritePlan
 from tracekit.format.incoming import incoming_target
 from tracekit.format.layout import lay_out
 from tracekit.format.manifest import Manifest
+from tracekit.protocol import TraceSink
+from tracekit.read.stored import StoredSource
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import open_supervised
 from tracekit.validation import listing
@@ -29,6 +31,24 @@ def largest_shard(manifest: Manifest) -> int:
     """Return the size in bytes of the largest shard that resuming will write."""
     written = (a for a in manifest.layout.arrays if a.role in ("draws", "state", "range"))
     return max(array.shard_bytes for array in written)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Borrowed:
+    """A writer's sink, for reading the commit that the writer has found."""
+
+    session: WriteSession
+
+    def manifest(self) -> Manifest:
+        """Return that commit. Were the sink to read a later one, it would miss a takeover."""
+        return self.session.committed
+
+    def read(self, array: ArraySpec, region: Region) -> np.ndarray:
+        """Read one region."""
+        return self.session.sink.read(array, region)
+
+    def close(self) -> None:
+        """Leave the sink open."""
 
 
 class ExistingTrace:
@@ -55,6 +75,14 @@ class ExistingTrace:
         finally:
             if existing and not existing._stays_open:
                 existing.session.close()
+
+    def source(self) -> StoredSource:
+        """Return the trace for reading, through the writer's sink. Only that sees a staged one."""
+        reader = cast(TraceSink, _Borrowed(self.session))
+        info = dataclasses.replace(
+            self.destination.info, open=lambda *_: reader, swaps=False, keeps_additions=False
+        )
+        return StoredSource(info, self.destination.target, self.manifest)
 
     def require_writable(self) -> None:
         """Raise the error that kept the trace from being opened for writing, if there was one."""

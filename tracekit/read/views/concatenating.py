@@ -1,5 +1,6 @@
 """The view of several traces' chains side by side, and the checks that they belong together."""
 
+import collections
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,14 @@ from tracekit.budget import MIB
 from tracekit.errors import InputError, warn
 from tracekit.format.arrays import split_region, whole
 from tracekit.format.chunks import tile_of
+from tracekit.format.fit import (
+    Topic,
+    checksum_differences,
+    fit_of,
+    record_differences,
+    relative_tolerance,
+    same_values,
+)
 from tracekit.read.source import Source
 from tracekit.read.views.arrays import CHAIN_AXIS, Group, LazyArray, groups_of, join, numbered
 from tracekit.read.views.source import ViewSource
@@ -24,6 +33,7 @@ _MAX_DIFFERENCES_SHOWN = 4
 _COMPARED_AT_ONCE = MIB // 8  # values
 _FIRST_DRAWS_COMPARED = 8
 _PARAMETERS_COMPARED = 64
+_DECIDE_THE_CHAINS = ("seed", "warmup", "warm_start", "kernel", "adaptation", "runner_version")
 
 
 _beginnings: "weakref.WeakKeyDictionary[Source, list[bytes | None]]" = weakref.WeakKeyDictionary()
@@ -113,13 +123,44 @@ def _differences(one: Source, other: Source) -> Iterator[str]:
             yield from _group_differences(name, ours[name], theirs[name], is_data)
         elif is_data:
             yield f"only one of them has {name}"
-    # The arguments of a NumPyro model are not stored, but their digests are.
-    runs = one.manifest, other.manifest
-    if len({run.run.get("precision") for run in runs}) == 1:
-        was, now = (run.fingerprint.get("data", {}) for run in runs)
-        for name in was.keys() & now.keys():
-            if was[name] != now[name]:
-                yield f"the data in {name!r} differ"
+    yield from _model_differences(one, other)
+
+
+def _model_differences(one: Source, other: Source) -> Iterator[str]:
+    """Compare two records of the fit, and warn if they cannot show that the model is the same."""
+    runs = one.manifest.run, other.manifest.run
+    was, now = fit_of(one.manifest), fit_of(other.manifest)
+    if was is None or now is None or one.stores[0].manifest.id == other.stores[0].manifest.id:
+        return
+    thins, precisions, kernels = (
+        {run.get(key) for run in runs} for key in ("thin", "precision", "kernel")
+    )
+    if len(thins) > 1 and all(runs[0].get(key) == runs[1].get(key) for key in _DECIDE_THE_CHAINS):
+        yield "they are the same chains, thinned differently, as they have one seed"
+    found = list(record_differences(was, now)) if len(precisions) == 1 else []
+    yield from (each.message for each in found if each.topic in (Topic.DATA, Topic.TERM))
+    if was.program and was.program == now.program:
+        return
+    is_comparable = len(precisions) == len(kernels) == 1 and was.library == now.library
+    has_other_latents = any(each.topic in (Topic.LOST_LATENT, Topic.LATENTS) for each in found)
+    if not (was.landmarks and now.landmarks and is_comparable) or has_other_latents:
+        warn(
+            "The traces have the same variables, labels and data, but do not show whether their "
+            "models are the same. If the joined chains disagree, that may be why."
+        )
+        return
+    # Far from the posterior a result may be ill-conditioned, so one landmark proves nothing.
+    tolerance = relative_tolerance(runs[0]["precision"], same_machine=False)
+    votes = collections.Counter(
+        difference
+        for pair in zip(was.landmarks, now.landmarks, strict=True)
+        for difference in checksum_differences(*pair, tolerance)
+    )
+    shown = groups_of(one)["posterior"].arrays
+    for difference, count in votes.items():
+        is_shown = difference.topic is Topic.TERM or difference.name in shown
+        if is_shown and count > len(was.landmarks) / 2:
+            yield difference.message
 
 
 def _group_differences(name: str, one: Group, other: Group, is_data: bool) -> Iterator[str]:
@@ -170,13 +211,11 @@ def _labels_agree(one: Group, other: Group, dim: str) -> bool:
 
 
 def _hold_the_same(one: LazyArray, other: LazyArray) -> bool:
-    """Return whether two arrays of data are equal, in the narrower of their types of float."""
-    shape, dtypes = one.spec.shape, (one.spec.numpy_dtype, other.spec.numpy_dtype)
-    narrower = min(dtypes) if all(dtype.kind == "f" for dtype in dtypes) else None
+    """Return whether two arrays of data are equal."""
+    shape = one.spec.shape
     for part in split_region(whole(shape), tile_of(shape, _COMPARED_AT_ONCE)):
         positions = [range(axis.start, axis.stop) for axis in part.in_array]
-        ours, theirs = (np.asarray(array.read(positions), narrower) for array in (one, other))
-        if not np.array_equal(ours, theirs, equal_nan=True):
+        if not same_values(one.read(positions), other.read(positions)):
             return False
     return True
 

@@ -16,7 +16,7 @@ from resumable import Y, model, run
 import tracekit
 from interruptions import assert_same_run
 from support import python, schema, snapshot, write
-from tracekit.models.fingerprint import digest
+from tracekit.models.identity import digest
 from tracekit.read.trace import view_of
 
 
@@ -101,8 +101,8 @@ def test_data_in_tables_and_dicts_counts_and_paths_do_not():
 
 
 def test_on_another_device_or_version_it_goes_on_with_a_warning(finished, monkeypatch):
-    monkeypatch.setattr("tracekit.samplers.fingerprint.processor", lambda: "Z80")
-    monkeypatch.setattr("tracekit.samplers.fingerprint.version", lambda _: "9.9")
+    monkeypatch.setattr("tracekit.models.probes.processor", lambda: "Z80")
+    monkeypatch.setattr("tracekit.models.probes.version", lambda _: "9.9")
     for change, message in (
         (edited("scale=5.0", "scale=6.0"), "the density of 'mu' differs"),
         (edited("obs=y", "obs=y + 1e-4"), "the data in 'y' differ"),

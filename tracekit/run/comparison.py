@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from tracekit.format.fit import Fit, Topic, fit_of, record_differences
 from tracekit.format.manifest import Manifest
 from tracekit.format.run_record import environment
 
@@ -24,15 +25,14 @@ FIXED_SETTINGS = (
 """The entries of `Manifest.run` that a resumed run must repeat."""
 
 
-def run_differences(stored: Manifest, record: Record, fingerprint: Record) -> list[str]:
-    """Describe each way in which a run differs from the stored one."""
-    if not stored.fingerprint:
+def run_differences(stored: Manifest, record: Record, fit: Fit) -> list[str]:
+    """Describe each way in which a run's settings, data or sites differ from the stored one's."""
+    if (stored_fit := fit_of(stored)) is None:
         return ["it was written through TraceWriter, not by tracekit.sample"]
-    was, now = _settings(stored.run, stored.fingerprint), _settings(record, fingerprint)
+    was, now = _settings(stored.run, stored_fit), _settings(record, fit)
     same_precision = was["precision"] == now["precision"]  # or else every digest differs
     found = []
-    # A setting or an argument that only one side has comes from a library or a signature that has
-    # changed. If it matters, the probes show it.
+    # A setting that only one side has comes from a library that has changed.
     for name in was:
         if was[name] == now.get(name, was[name]):
             continue
@@ -40,15 +40,10 @@ def run_differences(stored: Manifest, record: Record, fingerprint: Record) -> li
             found.append(f"{name} was {was[name]} and is now {now[name]}")
         elif same_precision:
             found.append(f"{name} differs")
-    for name, digest in fingerprint["data"].items():
-        if same_precision and digest != stored.fingerprint["data"].get(name, digest):
-            found.append(f"the data in {name!r} differ")
-    old, new = stored.fingerprint["sites"], fingerprint["sites"]
-    return found + [
-        f"the site {name!r} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
-        for name in old | new
-        if old.get(name) != new.get(name)
-    ]
+    if stored_fit.library != fit.library:
+        found.append(f"the model was written in {stored_fit.library}, and now in {fit.library}")
+    of_model = record_differences(stored_fit, fit)
+    return found + [each.message for each in of_model if same_precision or each.topic != Topic.DATA]
 
 
 def environment_changes(earlier: Record, record: Record) -> list[str]:
@@ -59,7 +54,7 @@ def environment_changes(earlier: Record, record: Record) -> list[str]:
     ]
 
 
-def _settings(record: Record, fingerprint: Record) -> dict[str, object]:
+def _settings(record: Record, fit: Fit) -> dict[str, object]:
     """Return all settings that decide the draws. Parallel and sequential chains are the same."""
     return {
         **{name: record[name] for name in FIXED_SETTINGS},
@@ -67,5 +62,5 @@ def _settings(record: Record, fingerprint: Record) -> dict[str, object]:
         "deterministics": record.get("deterministics", True),
         "superchains": record.get("superchains", record["chains"]) % record["chains"] or "not used",
         "chain_method": record["chain_method"].replace("parallel", "sequential"),
-        **fingerprint["settings"],
+        **fit.kernel,
     }
