@@ -70,7 +70,12 @@ def test_no_other_file_uses_a_private_name_that_tracekit_did_not_define():
 
 @pytest.mark.parametrize(
     "module",
-    ["models.jax_private", "models.numpyro_private", "models.pymc_private", "read.xarray_private"],
+    [
+        "models.jax_private",
+        "models.numpyro.numpyro_private",
+        "models.pymc.pymc_private",
+        "read.xarray_private",
+    ],
 )
 def test_every_name_that_a_file_takes_from_its_library_exists(module):
     if "pymc" in module:
@@ -83,7 +88,7 @@ def test_every_name_that_a_file_takes_from_its_library_exists(module):
 
 
 def test_numpyro_private_reads_a_kernels_options():
-    from tracekit.models.numpyro_private import kernel_option
+    from tracekit.models.numpyro.numpyro_private import kernel_option
 
     options = {
         "potential_fn": jnp.sum,
@@ -98,7 +103,7 @@ def test_numpyro_private_reads_a_kernels_options():
 
 
 def test_numpyro_private_tells_the_sites_that_a_scan_reports():
-    from tracekit.models.numpyro_private import is_after_scan
+    from tracekit.models.numpyro.numpyro_private import is_after_scan
 
     def model():
         numpyro.sample("outside", dist.Normal())
@@ -110,7 +115,7 @@ def test_numpyro_private_tells_the_sites_that_a_scan_reports():
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_numpyro_private_tells_a_scans_direction(reverse):
-    from tracekit.models.numpyro_private import is_reversed_scan
+    from tracekit.models.numpyro.numpyro_private import is_reversed_scan
 
     class Listener(numpyro.primitives.Messenger):
         def process_message(self, msg):
@@ -126,7 +131,11 @@ def test_numpyro_private_knows_the_names_in_an_enumerated_scan():
     pytest.importorskip("funsor")
     from numpyro.contrib.funsor import enum, log_density
 
-    from tracekit.models.numpyro_private import TIME_PREFIX, UNROLLED_PREFIX, enumeration_axes
+    from tracekit.models.numpyro.numpyro_private import (
+        TIME_PREFIX,
+        UNROLLED_PREFIX,
+        enumeration_axes,
+    )
 
     def step(before, _):
         chance = dist.Bernoulli(0.2 + 0.5 * before)
@@ -140,7 +149,7 @@ def test_numpyro_private_knows_the_names_in_an_enumerated_scan():
 
 
 def test_numpyro_private_tells_a_distribution_whose_validation_was_turned_off():
-    from tracekit.models.numpyro_private import has_validation_off
+    from tracekit.models.numpyro.numpyro_private import has_validation_off
 
     with numpyro.validation_enabled(False):
         assert not has_validation_off(dist.Poisson(1.0))
@@ -148,7 +157,7 @@ def test_numpyro_private_tells_a_distribution_whose_validation_was_turned_off():
 
 
 def test_numpyro_private_reads_a_mask():
-    from tracekit.models.numpyro_private import mask_of
+    from tracekit.models.numpyro.numpyro_private import mask_of
 
     assert mask_of(dist.Normal().mask(False)) is False
     assert mask_of(dist.Normal().mask(np.array([True, False]))).tolist() == [True, False]

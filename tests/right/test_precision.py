@@ -19,7 +19,7 @@ import tracekit
 from closed_forms import DATES
 from support import store_arrays
 from tracekit.cli import main
-from tracekit.models.numpyro_widening import poisson
+from tracekit.models.numpyro.widening import poisson
 
 SHORT = {"warmup": 150, "draws": 100, "chains": 1, "adaptation": "fisher", "progress": False}
 ORDINARY = np.array([0.8, 1.9, 1.1])

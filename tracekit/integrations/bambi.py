@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 
 from tracekit.integrations.bambi_private import centred_intercepts
 from tracekit.integrations.pymc_arguments import SampleCall
-from tracekit.models.pymc_renaming import renamed_copy
+from tracekit.models.pymc.renaming import renamed_copy
 from tracekit.validation import names_of
 
 _CENTRED = "{}_centered"

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from pytensor.tensor import TensorVariable
 
 from tracekit.format.stat_names import with_both_names
-from tracekit.models.pymc_labels import Labels
-from tracekit.models.pymc_private import is_transformed_name
+from tracekit.models.pymc.labels import Labels
+from tracekit.models.pymc.pymc_private import is_transformed_name
 from tracekit.read.importers.stat_names import arviz_name
 from tracekit.read.trace import Trace
 from tracekit.schema import Schema, Variable

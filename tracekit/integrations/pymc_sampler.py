@@ -138,7 +138,7 @@ class _Runs:
 @contextlib.contextmanager
 def _replacing_sample(runs: _Runs) -> Iterator[None]:
     """Replace `sample` in each of PyMC's modules that offers it, and put it back on any exit."""
-    from tracekit.models.pymc_private import MODULES_WITH_SAMPLE
+    from tracekit.models.pymc.pymc_private import MODULES_WITH_SAMPLE
 
     if not _replacing.acquire(blocking=False):
         raise TracekitError(

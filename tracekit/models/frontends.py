@@ -73,7 +73,7 @@ def load_model(
 def _load_model(model: object, call: "Call", sampled: bool, init_strategy: object) -> "Model":
     """Import only the front end that the model needs."""
     if is_pymc(model):
-        from tracekit.models.pymc import PyMCModel
+        from tracekit.models.pymc.model import PyMCModel
 
         return PyMCModel(model, call, sampled=sampled)
     from tracekit.models.labelled_arguments import with_arrays_if_needed
@@ -82,7 +82,7 @@ def _load_model(model: object, call: "Call", sampled: bool, init_strategy: objec
         from tracekit.models.logdensity import LogDensityModel
 
         return with_arrays_if_needed(functools.partial(LogDensityModel, model), call)
-    from tracekit.models.numpyro import load_numpyro
+    from tracekit.models.numpyro.model import load_numpyro
 
     load = functools.partial(load_numpyro, model, sampled=sampled, init_strategy=init_strategy)
     return with_arrays_if_needed(load, call)
@@ -92,7 +92,7 @@ def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:
     """Return the user's model with the names that its latent sites have in a trace."""
     if not renamed or not is_pymc(model):
         return model
-    from tracekit.models.pymc_renaming import renamed_copy
+    from tracekit.models.pymc.renaming import renamed_copy
 
     free = {variable.name for variable in cast(Any, model).free_RVs}
     names = {old: new for old, new in renamed.items() if old in free}

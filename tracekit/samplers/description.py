@@ -10,7 +10,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from tracekit.models.arithmetic import FULL_PRECISION, Arithmetic
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
-from tracekit.models.numpyro_private import kernel_option
+from tracekit.models.numpyro.numpyro_private import kernel_option
 from tracekit.models.probes import describe_machine
 
 RUNNER_VERSION = 4

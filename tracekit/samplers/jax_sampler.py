@@ -37,7 +37,7 @@ from tracekit.models.frontends import advice_on_failure, load_model, own_precisi
 from tracekit.models.identity import describe_model, digest, program_hash
 from tracekit.models.interface import Call, PyTree, fixed_key
 from tracekit.models.jax_private import with_this_cache
-from tracekit.models.numpyro import KernelWithoutModel
+from tracekit.models.numpyro.model import KernelWithoutModel
 from tracekit.models.probes import Prober
 from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes

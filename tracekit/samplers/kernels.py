@@ -16,8 +16,8 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError, ModelError
 from tracekit.models.interface import Call, Model, PyTree, Values, fixed_key, seeded_key
-from tracekit.models.numpyro import KernelWithoutModel, NumPyroModel
-from tracekit.models.numpyro_private import ParamInfo, change_kernel_option, kernel_option
+from tracekit.models.numpyro.model import KernelWithoutModel, NumPyroModel
+from tracekit.models.numpyro.numpyro_private import ParamInfo, change_kernel_option, kernel_option
 from tracekit.models.variables import in_present_precision, named_leaves
 from tracekit.samplers.settings import Request
 from tracekit.samplers.warm_start import WarmHint, WarmMatch, known_or, move_to

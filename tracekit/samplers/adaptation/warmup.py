@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tracekit.models.compiling import runs_on_cpu
-from tracekit.models.numpyro_private import dual_averaging
+from tracekit.models.numpyro.numpyro_private import dual_averaging
 from tracekit.samplers.adaptation.metric import (
     MIN_DRAWS,
     Metric,

@@ -12,8 +12,8 @@ from pytensor.graph.traversal import ancestors
 from tracekit.models import priors
 from tracekit.models.interface import Values
 from tracekit.models.priors import Prior
-from tracekit.models.pymc_graphs import as_function
-from tracekit.models.pymc_private import (
+from tracekit.models.pymc.graphs import as_function
+from tracekit.models.pymc.pymc_private import (
     LogTransform,
     RandomWalkRV,
     ZeroSumTransform,

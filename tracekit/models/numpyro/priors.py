@@ -14,9 +14,9 @@ from numpyro.distributions.transforms import (
 from numpyro.primitives import Message, Messenger
 
 from tracekit.models import priors
-from tracekit.models.numpyro_edges import constrain
-from tracekit.models.numpyro_private import ModelFunction, is_after_scan
-from tracekit.models.numpyro_sites import unwrap
+from tracekit.models.numpyro.edges import constrain
+from tracekit.models.numpyro.numpyro_private import ModelFunction, is_after_scan
+from tracekit.models.numpyro.sites import unwrap
 from tracekit.models.priors import Place, Prior
 
 _REPARAMETERISED_ENDINGS = ("_decentered", "_base")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 
-from tracekit.models.pymc_private import find_constants, find_observations
+from tracekit.models.pymc.pymc_private import find_constants, find_observations
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Message
 
 from tracekit.errors import ModelError
-from tracekit.models import numpyro_private
 from tracekit.models.arguments import Arguments, Data, numbers_in
 from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.data_flow import named_arrays
 from tracekit.models.interface import Call, Model, PyTree, Shape, fixed_key
-from tracekit.models.numpyro_sites import unwrap
+from tracekit.models.numpyro import numpyro_private
+from tracekit.models.numpyro.sites import unwrap
 from tracekit.models.observations import (
     broadcast_error,
     describe_observed,

@@ -16,7 +16,7 @@ from numpyro import handlers
 from numpyro.primitives import Message
 
 from tracekit.models.interface import PyTree, Shape
-from tracekit.models.numpyro_private import ModelFunction
+from tracekit.models.numpyro.numpyro_private import ModelFunction
 
 _MAX_RATE_IN_FLOAT32 = 1000
 

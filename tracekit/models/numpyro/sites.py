@@ -17,7 +17,7 @@ from tracekit.errors import ModelError, warn
 from tracekit.format.fit import Kind
 from tracekit.models.compiling import compile_program
 from tracekit.models.interface import Call, PyTree, Shape, Site, Values, fixed_key
-from tracekit.models.numpyro_private import ModelFunction, is_after_scan, mask_of
+from tracekit.models.numpyro.numpyro_private import ModelFunction, is_after_scan, mask_of
 from tracekit.models.variables import shape_of
 
 _WRAPPERS = (

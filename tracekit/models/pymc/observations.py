@@ -17,7 +17,7 @@ from tracekit.models.observations import (
     invalid_value_error,
     is_constraint,
 )
-from tracekit.models.pymc_private import MinibatchOp, distribution_parameters
+from tracekit.models.pymc.pymc_private import MinibatchOp, distribution_parameters
 
 _WITHOUT_COMPILING = Mode(linker="py", optimizer="fast_compile")
 _ON_NAN = (

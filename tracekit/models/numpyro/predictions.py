@@ -18,15 +18,15 @@ from tracekit.models.interface import (
     fixed_key,
     invalid_key,
 )
-from tracekit.models.numpyro_private import ModelFunction
-from tracekit.models.numpyro_sites import (
+from tracekit.models.numpyro.numpyro_private import ModelFunction
+from tracekit.models.numpyro.sites import (
     DefaultKey,
     NewGroups,
     Unobserved,
     trace_at,
     unwrap,
 )
-from tracekit.models.numpyro_widening import parameters_of, widened
+from tracekit.models.numpyro.widening import parameters_of, widened
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Prediction:
         return {name: trace[name]["value"] for name in latents}
 
     def _given_data(self, latents: Values, call: Call, key: jax.Array) -> Values:
-        from tracekit.models.numpyro_enumeration import draw_given_data
+        from tracekit.models.numpyro.enumeration import draw_given_data
 
         function = DefaultKey(self.function)
         trace = trace_at(function, latents, call, fixed_key())

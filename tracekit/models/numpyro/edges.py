@@ -14,10 +14,11 @@ from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Message
 
 from tracekit.format.migrate import Support
-from tracekit.models import edges, numpyro_private
+from tracekit.models import edges
 from tracekit.models.interface import Values
-from tracekit.models.numpyro_private import ModelFunction
-from tracekit.models.numpyro_sites import unwrap
+from tracekit.models.numpyro import numpyro_private
+from tracekit.models.numpyro.numpyro_private import ModelFunction
+from tracekit.models.numpyro.sites import unwrap
 
 Density: TypeAlias = Callable[[Array], Array]
 """Takes a site's unconstrained value, and returns the log density of that."""

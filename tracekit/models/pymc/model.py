@@ -25,18 +25,18 @@ from tracekit.models.interface import (
 )
 from tracekit.models.jax_private import names_that_depend
 from tracekit.models.priors import Place, Prior
-from tracekit.models.pymc_edges import ExactPrior, exact_prior
-from tracekit.models.pymc_graphs import JaxFunction, Simulator, as_function
-from tracekit.models.pymc_labels import Labels
-from tracekit.models.pymc_observations import observation_error, refuse_minibatches
-from tracekit.models.pymc_priors import parents_first, prior_function
-from tracekit.models.pymc_private import (
+from tracekit.models.pymc.edges import ExactPrior, exact_prior
+from tracekit.models.pymc.graphs import JaxFunction, Simulator, as_function
+from tracekit.models.pymc.labels import Labels
+from tracekit.models.pymc.observations import observation_error, refuse_minibatches
+from tracekit.models.pymc.priors import parents_first, prior_function
+from tracekit.models.pymc.pymc_private import (
     LogTransform,
     make_initial_point_fn,
     replace_rvs_by_values,
     transformed_conditional_logp,
 )
-from tracekit.models.pymc_renaming import renamed_in
+from tracekit.models.pymc.renaming import renamed_in
 from tracekit.models.variables import sites_of
 from tracekit.validation import listing
 

@@ -18,7 +18,6 @@ from numpyro.primitives import Message
 
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.format.migrate import Support
-from tracekit.models import numpyro_private
 from tracekit.models.arguments import Arguments, numbers_in
 from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.interface import (
@@ -35,12 +34,13 @@ from tracekit.models.interface import (
     named_arguments,
 )
 from tracekit.models.jax_private import SplitProgram, names_that_depend, operation_names
-from tracekit.models.numpyro_edges import AtPosition, at_values, exact_support
-from tracekit.models.numpyro_observations import observation_error, outside_support
-from tracekit.models.numpyro_predictions import Prediction
-from tracekit.models.numpyro_priors import PlaceSites, prior_of
-from tracekit.models.numpyro_private import ModelFunction, kernel_option
-from tracekit.models.numpyro_sites import (
+from tracekit.models.numpyro import numpyro_private
+from tracekit.models.numpyro.edges import AtPosition, at_values, exact_support
+from tracekit.models.numpyro.numpyro_private import ModelFunction, kernel_option
+from tracekit.models.numpyro.observations import observation_error, outside_support
+from tracekit.models.numpyro.predictions import Prediction
+from tracekit.models.numpyro.priors import PlaceSites, prior_of
+from tracekit.models.numpyro.sites import (
     AllRows,
     DefaultKey,
     find_sites,
@@ -49,7 +49,7 @@ from tracekit.models.numpyro_sites import (
     prototype_trace,
     trace_at,
 )
-from tracekit.models.numpyro_widening import widened
+from tracekit.models.numpyro.widening import widened
 from tracekit.models.priors import Place
 from tracekit.models.variables import in_present_precision
 from tracekit.validation import listing
@@ -247,7 +247,7 @@ class NumPyroModel(Model):
         if not self.names("enumerated"):
             return terms
         self._require_funsor()
-        from tracekit.models.numpyro_enumeration import SummedOut
+        from tracekit.models.numpyro.enumeration import SummedOut
 
         summed = SummedOut(function, call, latents, trace)
         for name in filter(summed.involves_enumerated, names):

@@ -25,7 +25,7 @@ from tracekit.models.interface import (
     first_invalid_row,
     invalid_key,
 )
-from tracekit.models.pymc_private import local_check_parameter_to_ninf_switch, to_jax
+from tracekit.models.pymc.pymc_private import local_check_parameter_to_ninf_switch, to_jax
 
 JaxFunction = Callable[[Values], Values]
 

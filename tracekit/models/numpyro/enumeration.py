@@ -19,9 +19,9 @@ from numpyro.contrib.funsor import enum, infer_discrete, log_density
 from numpyro.primitives import Message, Messenger
 
 from tracekit.errors import ModelError
-from tracekit.models import numpyro_private
 from tracekit.models.interface import Call, Shape, Values
-from tracekit.models.numpyro_private import UNROLLED_PREFIX, ModelFunction
+from tracekit.models.numpyro import numpyro_private
+from tracekit.models.numpyro.numpyro_private import UNROLLED_PREFIX, ModelFunction
 
 _MAX_COMBINATIONS = 1024  # of the values of connected sites, to be summed over in one array
 

@@ -11,7 +11,7 @@ from jax import Array, nn
 from pytensor.graph.basic import Variable
 
 from tracekit.models import edges
-from tracekit.models.pymc_private import (
+from tracekit.models.pymc.pymc_private import (
     IntervalTransform,
     LogOddsTransform,
     LogTransform,

@@ -1,0 +1,1 @@
+"""The front end for NumPyro models and kernels."""
