@@ -194,13 +194,13 @@ class SinkInfo:
         return bool(self.schemes)
 
 
-_PROTOCOL_OF_FLAG = {"swaps": SwappingSink, "keeps_additions": EditableSink}
-
-
 def open_sink(info: SinkInfo, target: Target, writable: bool) -> TraceSink:
     """Open a sink, and refuse one that lacks a method which its flags promise."""
     sink = info.open(target, writable)
-    for flag, promised in _PROTOCOL_OF_FLAG.items():
+    protocols: dict[str, type] = {"keeps_additions": EditableSink}
+    if target.scheme is None:  # Only local traces are ever swapped.
+        protocols = {"swaps": SwappingSink, **protocols}
+    for flag, promised in protocols.items():
         methods = [name for name in vars(promised) if not name.startswith("_")]
         if getattr(info, flag) and (lacking := [m for m in methods if not hasattr(sink, m)]):
             sink.close()

@@ -57,8 +57,7 @@ def test_a_log_likelihood_stored_by_sample_changes_no_draw_and_grows_on_resume(o
     assert_same_bits(original.posterior, trace.posterior)
     assert_log_likelihood_is_numpyros(trace)
     assert trace.log_likelihood["y"].dims == ("chain", "draw", "row")
-    refused = pytest.raises(tracekit.InputError, match="The run itself stores")
-    with refused, pytest.warns(tracekit.TracekitWarning, match="the data in 'y' differ"):
+    with pytest.raises(tracekit.ModelError, match="the data in 'y' differ"):
         tracekit.log_likelihood(trace, model, (X, Y + 1))
     tracekit.log_likelihood(trace, model, (X, Y + 1), group="held_out")
     assert trace.held_out["y"].mean() < trace.log_likelihood["y"].mean()

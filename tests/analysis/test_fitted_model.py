@@ -1,6 +1,7 @@
 """Every use of a trace with a model refuses a change that matters, and no harmless rewrite."""
 
 import shutil
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import snapshot
+from tracekit.analysis.compare import rank
 from tracekit.models import comparison
 from tracekit.read.trace import view_of
 
@@ -145,6 +147,9 @@ def test_a_mask_is_stored_and_a_certain_observation_still_counts(original):
     masked, certain = (tracekit.loo(original, var_name=name, reff=1) for name in ("y", "certain"))
     assert (masked.n_data_points, masked.elpd_i.attrs["masked"].tolist()) == (11, [3])
     assert (certain.elpd, certain.n_data_points) == (0, 2)
+    unmasked = SimpleNamespace(elpd=masked.elpd, elpd_i=masked.elpd_i.drop_attrs())
+    with pytest.raises(tracekit.InputError, match="they mask different ones"):
+        rank({"masked": masked, "unmasked": unmasked})
 
 
 def test_a_renamed_latent_is_not_drawn_from_its_prior_unless_that_is_asked_for(fitted):

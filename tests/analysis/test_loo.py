@@ -41,7 +41,9 @@ def test_loo_from_the_model_or_the_group_equals_arviz_and_can_be_compared(fitted
         assert ours.pareto_k.sel(row="r3").shape == ()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        worse = tracekit.loo(fitted, model, (X[::-1], Y))
+        tree = fitted.to_datatree().load()
+        tree.log_likelihood["y"].values[:] -= 1
+        worse = arviz.loo(tree if ARVIZ_1 else arviz.from_datatree(tree), pointwise=True)
         table = arviz.compare({"worse": worse, "direct": pickle.loads(pickle.dumps(direct))})
     assert list(table.index) == ["direct", "worse"]
     assert "elpd_loo" in str(direct)

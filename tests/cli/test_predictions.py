@@ -153,11 +153,11 @@ def test_a_fit_from_a_spreadsheet_equals_one_from_a_clean_file_and_has_its_label
     assert alone["elpd"] == rows[0]["elpd"]
 
 
-def store_likelihood(name, shift=0.0, y=None, size=12, mask=None):
+def store_likelihood(name, shift=0.0, y=None, size=12):
     random = np.random.default_rng(len(name))
     y = np.linspace(-1, 1, size) if y is None else y
     mu = random.normal(shift, 0.2, (2, 400))
-    terms = -0.5 * (y - mu[..., None]) ** 2 * (1 if mask is None else mask)
+    terms = -0.5 * (y - mu[..., None]) ** 2
     data = {"y": y} if name != "bare" else {}
     groups = {"log_likelihood": {"y": terms}}
     return store_arrays(f"{name}.zarr", {"mu": mu}, groups=groups, constants=data)
@@ -182,7 +182,6 @@ def test_compare_ranks_with_the_errors_of_the_differences(run):
     [
         ("other", {"size": 11}, "they have 12 and 11 values"),
         ("other", {"y": np.linspace(1, -1, 12)}, "value 1 is -1 and 1"),
-        ("other", {"mask": np.arange(12) > 0}, "they mask different ones"),
         ("bare", {"size": 11}, "they leave out"),
     ],
 )

@@ -80,12 +80,12 @@ def test_the_seed_alone_decides_the_draws(fit):
     assert abs(np.corrcoef(errors[:, 1:].ravel(), errors[:, :-1].ravel())[0, 1]) < 0.15
 
 
-def test_another_likelihood_or_other_data_are_reported(fit):
+def test_another_likelihood_or_other_data_are_refused(fit):
     with pm.Model(coords={"shop": list(SALES), "row": range(3)}) as other:
         level = pm.Normal("level", 0, 100, dims="shop")
         pm.Laplace("y", level, 0.1, observed=list(SALES.values()), dims="row")
     tracekit.log_likelihood(fit, shops())
-    with pytest.raises(tracekit.TracekitWarning, match="the likelihood of 'y' differs"):
+    with pytest.raises(tracekit.ModelError, match="the density of 'y' differs"):
         tracekit.log_likelihood(fit, other)
-    with pytest.raises(tracekit.TracekitWarning, match="the data in 'shop_of_row' differ"):
+    with pytest.raises(tracekit.ModelError, match="the data in 'shop_of_row' differ"):
         tracekit.log_likelihood(fit, with_shops(list(SALES), rows=[0, 0, 1]))

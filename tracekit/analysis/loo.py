@@ -24,7 +24,7 @@ from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
 from tracekit.read.opening import TraceLike, as_trace
 from tracekit.read.trace import Trace, view_of
-from tracekit.validation import mapping, real_between
+from tracekit.validation import mapping, plural, real_between
 from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
@@ -99,9 +99,9 @@ def _masked(observations: Observations, is_zero: np.ndarray) -> np.ndarray:
         return np.intersect1d(observations.masked, np.flatnonzero(is_zero))
     if is_zero.any():
         warn(
-            f"The log likelihood of {is_zero.sum():,} values of {observations.name!r} is always 0. "
-            "They count as observations, since the trace does not say that they are masked. If "
-            "they are, pass the model to loo."
+            f"The log likelihood of {plural(int(is_zero.sum()), 'value')} of {observations.name!r} "
+            "is always 0. Those count as observations, since the trace does not say that they are "
+            "masked. If they are, pass the model to loo."
         )
     return np.zeros(0, int)
 
