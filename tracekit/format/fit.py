@@ -47,7 +47,7 @@ class Topic(enum.Enum):
     """The log density at a stored draw, where no term is known to be the cause."""
     VALUE = enum.auto()
     EXTRA = enum.auto()
-    """A deterministic or a constant that only one of the models has."""
+    """A change of the sites that by itself changes no result, such as a further deterministic."""
 
 
 class Difference(NamedTuple):
@@ -186,7 +186,7 @@ def _topic_of_change(old: SiteRecord | None, new: SiteRecord | None) -> Topic:
     if kinds & _LATENT_KINDS:
         return Topic.LATENTS
     if old and new and kinds <= {"observed", "constant"}:
-        return Topic.DATA
+        return Topic.EXTRA  # The data are compared by value. A run may have seen only a subsample.
     if "observed" in kinds:
         return Topic.TERM
     return Topic.VALUE if old and new else Topic.EXTRA
