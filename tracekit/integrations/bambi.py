@@ -18,7 +18,9 @@ def with_users_intercepts(call: SampleCall, backend: object) -> SampleCall:
     """
     intercepts = list(centred_intercepts(backend))
     renamed = {each.name: _CENTRED.format(each.name) for each in intercepts}
-    model = renamed_copy(call.model, renamed) if renamed else call.model
+    if not renamed:
+        return call
+    model = renamed_copy(call.model, renamed)
     for name, coefficients, means in intercepts:
         centred = model[renamed[name]]
         rows = [model[each].reshape((-1, *centred.shape)) for each in coefficients]

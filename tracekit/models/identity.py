@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 
 import jax
 import jax.numpy as jnp
@@ -99,8 +100,8 @@ def _hash_into(update: Callable[[bytes], None], part: PyTree) -> None:
         update(f"{array.dtype}{array.shape}".encode())
         for start in range(0, array.size, _HASHED_AT_ONCE):
             update(array.flat[start : start + _HASHED_AT_ONCE].tobytes())
-    elif " at 0x" not in (text := repr(part)):  # Such a function gives only a derivative.
-        update(f"{text};".encode())
+    elif not isinstance(part, FunctionType):  # Outside a callback, that gives only a derivative.
+        update(f"{part!r};".encode())
 
 
 def _hash_program(update: Callable[[bytes], None], program: PyTree) -> None:
