@@ -31,7 +31,7 @@ lint: $(VENV)/.lint
 
 HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentred
 
-# About four hours on two cores. docs/development.md describes the two folders of data.
+# About four hours on two cores. docs/architecture.md describes the two folders of data.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/leapfrog_step.py

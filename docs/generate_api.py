@@ -28,7 +28,7 @@ A `Location` is a path or a URL, and a `Client` is a `dask.distributed.Client`.
 SECTIONS = [
     (
         "Sampling",
-        "See [Sampling](sampling.md) for the settings, and [Coming from PyMC](from-pymc.md).",
+        "See [Sampling](sampling.md) for the settings, and [PyMC](other-tools.md#pymc).",
         "tracekit",
         "sample LogDensity pymc_sampler pymc_backend",
     ),
@@ -41,7 +41,7 @@ SECTIONS = [
     ),
     (
         "Looking after a trace",
-        "See [Sinks](sinks.md) and [Integrity](integrity.md).",
+        "See [Sinks and integrity](sinks.md).",
         "tracekit",
         "convert verify remove sinks",
     ),
@@ -60,7 +60,7 @@ SECTIONS = [
     ),
     (
         "The sink protocol",
-        "See [Writing an adapter](adapters.md) and [The protocol](protocol.md).",
+        "See [Writing an adapter](adapters.md) and [The protocol](adapters.md#the-protocol).",
         "tracekit",
         "TraceSink ConcurrentSink SwappingSink EditableSink SinkInfo hookimpl note_progress "
         "Target Layout ArraySpec Manifest Block Piece Region split_region",

@@ -117,7 +117,8 @@ def test_a_fit_that_is_killed_resumes_with_the_draws_of_an_unbroken_one(tmp_path
 
 
 def test_the_page_on_bambi_and_marketing_runs(tmp_path):
-    code = "\n".join(blocks_of(ROOT / "docs/from-bambi.md", "python"))
+    blocks = blocks_of(ROOT / "docs/other-tools.md", "python")
+    code = "\n".join(block for block in blocks if "pymc_sampler(" in block)
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment(), capture_output=True
     )

@@ -36,6 +36,11 @@ def test_the_package_offers_no_names_beyond_its_public_ones():
     assert offered == set(tracekit.__all__)
 
 
+def test_no_page_has_one_heading_twice():
+    for page in sorted(ROOT.glob("docs/*.md")):
+        assert len(anchors_of(page)) == len(re.findall(r"(?m)^#+ ", prose_of(page))), page.name
+
+
 def prose_of(page):
     """Return a page without its blocks of code, in which `#` starts no heading."""
     return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text("utf-8"))

@@ -13,9 +13,9 @@ import pytest
 import tracekit
 from support import ROOT, blocks_of, environment
 
-# api.md has only signatures. test_install.py runs adapters.md and example.md, and tests/libraries
-# runs from-bambi.md. The other two pages have tests of their own below.
-ELSEWHERE = {"api.md", "adapters.md", "example.md", "from-bambi.md", "clusters.md", "sinks.md"}
+# api.md has only signatures, and test_install.py runs adapters.md and example.md. The other two
+# pages have tests of their own below.
+ELSEWHERE = {"api.md", "adapters.md", "example.md", "long-runs.md", "sinks.md"}
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if p.name not in ELSEWHERE
 ]
@@ -46,7 +46,9 @@ def test_the_demo_stores_several_times_its_peak_memory(tmp_path):
 
 def execute(page):
     names = {"__name__": "__main__"}
-    exec(compile("\n".join(blocks_of(page, "python")), str(page), "exec"), names)
+    # tests/libraries runs these.
+    blocks = [block for block in blocks_of(page, "python") if "pymc_sampler(" not in block]
+    exec(compile("\n".join(blocks), str(page), "exec"), names)
     assert "tracekit" in names
 
 
@@ -101,7 +103,7 @@ def test_the_page_on_clusters_runs_where_sbatch_starts_one_job_on_loopback(tmp_p
     }
     try:
         with dask.config.set({f"jobqueue.slurm.{name}": v for name, v in loopback.items()}):
-            execute(ROOT / "docs/clusters.md")
+            execute(ROOT / "docs/long-runs.md")
     finally:
         with contextlib.suppress(OSError):
             os.killpg(int((tmp_path / "pid").read_text()), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""One sound sink and some faulty ones, written by a model from docs/protocol.md alone.
+"""One sound sink and some faulty ones, written by a model from the protocol's text alone.
 
 Their author had not seen the conformance suite, so the share of them that it catches is an
 independent measure of it. `SOUND` should pass. Each entry of `FAULTY` has one fault, and is also a
