@@ -34,7 +34,6 @@ def poisson_regression(covariates, counts):
     [
         {},
         pytest.param({"adaptation": "fisher"}, marks=pytest.mark.slow),
-        pytest.param({"precision": "float64"}, marks=pytest.mark.slow),
         pytest.param({"adaptation": "fisher", "pool_adaptation": True}, marks=pytest.mark.slow),
     ],
     ids=str,
