@@ -69,9 +69,12 @@ def was_narrowed(probe: Mapping[str, Any]) -> bool:
     return bool(probe.get("narrowed"))
 
 
-def least_tolerance(probe: Mapping[str, Any]) -> float:
-    """Return how far the release that made a probe has itself moved the model's results."""
-    return _NARROWING_TOLERANCE if was_narrowed(probe) else 0.0
+def least_tolerance(probe: Mapping[str, Any], *, passes_all_arrays: bool) -> float:
+    """Return how far the release that made a probe has itself moved the model's results.
+
+    Narrowing changed nothing for a model that takes all of its arrays as inputs.
+    """
+    return _NARROWING_TOLERANCE if was_narrowed(probe) and not passes_all_arrays else 0.0
 
 
 def is_later_in_format_1(spare: Manifest, in_root: Manifest) -> bool:

@@ -25,6 +25,8 @@ T = TypeVar("T")
 Data = Sequence[np.ndarray | jax.Array]
 """The arrays that are passed to a program."""
 
+_ALL_KINDS = "biufc"
+
 ROUNDING = 32
 """Floats count as equal within this many times their type's epsilon."""
 
@@ -35,6 +37,11 @@ class Arguments:
 
     call: Call
     kinds: str
+
+    @property
+    def passes_all(self) -> bool:
+        """Whether no array is compiled in."""
+        return self.kinds == _ALL_KINDS
 
     def arrays(self) -> Data:
         """Return the arrays that are passed."""
@@ -76,7 +83,7 @@ def replace_leaves(call: Call, change: Callable[[PyTree], object]) -> Call:
 def ways_to_pass(call: Call) -> Iterator[Arguments]:
     """Yield the distinct ways to split a call: pass all arrays, only the floats, or none."""
     previous = None
-    for kinds in ("biufc", "fc", ""):
+    for kinds in (_ALL_KINDS, "fc", ""):
         arguments = Arguments(call, kinds)
         if (count := len(arguments.arrays())) != previous:
             yield arguments

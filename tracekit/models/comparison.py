@@ -130,7 +130,8 @@ def _by_evaluating(
     if _has(found, {Topic.TERM}) or not StoredDraws.can_serve(trace, model):
         return found
     tolerance = relative_tolerance(precision_of(manifest), same_machine=True)
-    tolerance = max([tolerance, *map(least_tolerance, probes)])
+    for probe in probes:
+        tolerance = max(tolerance, least_tolerance(probe, passes_all_arrays=arguments.passes_all))
     draws = StoredDraws(trace, model, arguments, tolerance)
     stored = view_of(trace).variables("posterior")
     if lp_is_density:

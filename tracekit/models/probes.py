@@ -60,6 +60,7 @@ class Prober:
 
         traced = jax.jit(_checksums).trace(position, data)
         self._program, self._data, self._shapes = compile_for_few_runs(traced), data, position
+        self._passes_all = arguments.passes_all
         self._environment = describe_machine(model)
         self._precision = jnp.result_type(float).name
         self._is_safe_anywhere = not any(
@@ -80,7 +81,8 @@ class Prober:
         )
         is_same = probe["environment"] == self._environment
         tolerance = max(
-            relative_tolerance(self._precision, same_machine=is_same), least_tolerance(probe)
+            relative_tolerance(self._precision, same_machine=is_same),
+            least_tolerance(probe, passes_all_arrays=self._passes_all),
         )
         nearby = self._at(jax.tree.map(nudged, position))
         return checksum_differences(probe, self._at(position), tolerance, nearby)
