@@ -50,6 +50,10 @@ class Topic(enum.Enum):
     """A change of the sites that by itself changes no result, such as a further deterministic."""
 
 
+DATA_AND_LATENTS = frozenset({Topic.DATA, Topic.LOST_LATENT, Topic.LATENTS})
+"""A model that differs in these cannot be evaluated as it was fitted."""
+
+
 class Difference(NamedTuple):
     """One way in which a model is not the fitted one."""
 
@@ -99,10 +103,6 @@ class Fit:
             for name, site in self.sites.items()
             if site.kind == "deterministic" and site.shape is not None and name not in self.latents
         ]
-
-    def kind_of(self, name: str) -> Kind | None:
-        """Return a site's kind, or None if the model had no such site."""
-        return self.sites[name].kind if name in self.sites else None
 
     def masked(self, name: str) -> np.ndarray | None:
         """Return the flat positions of a site's masked observations, or None if that is unknown."""

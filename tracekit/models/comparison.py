@@ -8,6 +8,7 @@ import numpy as np
 from tracekit.errors import ModelError
 from tracekit.format.checkpoint import load_probes
 from tracekit.format.fit import (
+    DATA_AND_LATENTS,
     Difference,
     Fit,
     Probe,
@@ -29,7 +30,6 @@ from tracekit.read.stored import StoredSource
 from tracekit.read.trace import Trace, view_of
 
 _MAX_SHOWN = 4
-_NOTHING_TO_EVALUATE = {Topic.DATA, Topic.LOST_LATENT, Topic.LATENTS}
 _KERNELS_THAT_STORE_THE_DENSITY = ("NUTS", "HMC")
 
 
@@ -52,8 +52,9 @@ def differences_from_fit(
         found += _in_observations(store, model)
     if (
         fit is not None
-        and (fit.library == model.library and (fit.sites or prober))
-        and not _has(found, _NOTHING_TO_EVALUATE)
+        and fit.library == model.library
+        and (fit.sites or prober)
+        and not _has(found, DATA_AND_LATENTS)
         and not {Topic.TERM, Topic.DENSITY, Topic.VALUE}.isdisjoint(topics)
         and (fit.program is None or fit.program != program_hash(model))
     ):
@@ -120,8 +121,12 @@ def _by_evaluating(
     """Return what the model computes differently from the run."""
     trace, manifest, arguments = Trace(store), store.manifest, _arguments_of(model)
     lp_is_density = manifest.run["kernel"] in _KERNELS_THAT_STORE_THE_DENSITY
-    shared = [n for n in fit.deterministics if n in model.sites and Topic.VALUE in topics]
-    shared = [name for name in shared if model.sites[name].shape == fit.sites[name].shape]
+    deterministics = fit.deterministics if Topic.VALUE in topics else []
+    shared = [
+        name
+        for name in deterministics
+        if name in model.sites and model.sites[name].shape == fit.sites[name].shape
+    ]
     probes = load_probes(manifest, store.read_region)
     if prober:
         found = [difference for probe in probes for difference in prober.differences(probe)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracekit.budget import MIB
 from tracekit.errors import warn
-from tracekit.format.fit import Topic
+from tracekit.format.fit import DATA_AND_LATENTS, Topic
 from tracekit.models.block_program import BlockProgram
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
@@ -27,7 +27,6 @@ from tracekit.validation import listing
 _LARGE_BYTES = MIB // 16
 """A larger deterministic has a program of its own, so that reading another does not compute it."""
 _INPUT_COPIES = 3  # as they are read, arranged, and passed to the program
-_OF_SITES_AND_DATA = {Topic.DATA, Topic.LOST_LATENT, Topic.LATENTS}
 _ADVICE = (
     "Pass the model and the data that were sampled. For new data use "
     "tracekit.posterior_predictive, and for a new quantity trace.derive."
@@ -116,7 +115,7 @@ class Deterministics:
             if self._ready is None:
                 with self._arithmetic.active(), preparing(), model_errors("Preparing the model"):
                     replay = self._open()
-                    refuse(replay.differences(_OF_SITES_AND_DATA), _ADVICE)
+                    refuse(replay.differences(DATA_AND_LATENTS), _ADVICE)
                     self._ready = replay, self._compile(replay, None)
             return self._ready
 
@@ -124,7 +123,7 @@ class Deterministics:
         """Load the model, and match its latent sites to the trace."""
         replay = Replay(self._trace, self._call)
         if replay.unstored:
-            refuse(replay.differences(_OF_SITES_AND_DATA), _ADVICE)
+            refuse(replay.differences(DATA_AND_LATENTS), _ADVICE)
         replay.require_stored(replay.unstored)
         return replay
 

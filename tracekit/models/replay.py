@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, warn
-from tracekit.format.fit import Difference, Topic, fit_of, record_differences
+from tracekit.format.fit import DATA_AND_LATENTS, Difference, Topic, fit_of, record_differences
 from tracekit.format.run_record import precision_of, unstored_dims
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.call import ModelCall
@@ -43,7 +43,7 @@ T = TypeVar("T")
 PRIOR, PRIOR_PREDICTIVE = "prior", "prior_predictive"
 
 _PASS_THE_FIT = "Nothing was changed. Pass the model and the data that were sampled."
-_OF_THE_DENSITY = {Topic.DATA, Topic.LOST_LATENT, Topic.LATENTS, Topic.TERM, Topic.DENSITY}
+_OF_THE_DENSITY = DATA_AND_LATENTS | {Topic.TERM, Topic.DENSITY}
 
 
 @contextlib.contextmanager

@@ -141,7 +141,8 @@ def _prepare(
                 settings=settings,
                 schema=schema,
                 record=record,
-                fit=dataclasses.replace(fit, landmarks=sampler.landmarks()),
+                # A resumed run keeps its stored record.
+                fit=fit if existing else dataclasses.replace(fit, landmarks=sampler.landmarks()),
                 probes=probes,
                 memory=memory,
                 entry_bytes=entry_bytes,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pymc as pm
 from jax.typing import ArrayLike
+from pytensor.graph.basic import Variable
 
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.models.arguments import Arguments
@@ -259,7 +260,7 @@ class PyMCModel(Model):
 
     @functools.cached_property
     def _unconstrain(self) -> JaxFunction:
-        constrained = {name: rv.type(name) for name, rv in self._free.items()}
+        constrained = self._latent_inputs()
         graphs = {}
         for name, rv in self._free.items():
             graph, transform = constrained[name], self._model.rvs_to_transforms[rv]
@@ -268,6 +269,10 @@ class PyMCModel(Model):
         values = {self._free[name]: value for name, value in constrained.items()}
         replaced = replace_rvs_by_values(list(graphs.values()), rvs_to_values=values)
         return as_function(constrained, dict(zip(graphs, replaced, strict=True)))
+
+    def _latent_inputs(self) -> dict[str, Variable]:
+        """Return a new input of a graph for each free variable, on that variable's own scale."""
+        return {name: rv.type(name) for name, rv in self._free.items()}
 
     def _convert_terms(self, names: tuple[str, ...]) -> JaxFunction:
         """Convert these variables' terms of the log density, or all terms if there are no names."""
@@ -283,7 +288,7 @@ class PyMCModel(Model):
 
     def _convert_log_likelihoods(self, names: tuple[str, ...]) -> JaxFunction:
         model = self._model
-        constrained = {name: rv.type(name) for name, rv in self._free.items()}
+        constrained = self._latent_inputs()
         values = model.rvs_to_values | {self._free[n]: value for n, value in constrained.items()}
         terms = transformed_conditional_logp(
             [model[name] for name in names], rvs_to_values=values, rvs_to_transforms={}
@@ -293,7 +298,7 @@ class PyMCModel(Model):
 
     def _convert_deterministics(self, names: tuple[str, ...]) -> JaxFunction:
         model = self._model
-        constrained = {name: rv.type(name) for name, rv in self._free.items()}
+        constrained = self._latent_inputs()
         values = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         values |= {self._free[name]: value for name, value in constrained.items()}
         graphs = replace_rvs_by_values([model[name] for name in names], rvs_to_values=values)

@@ -29,7 +29,9 @@ _READ_AHEAD_BYTES = 1 * MIB  # for all of a formula's inputs together
 _READ_AHEAD_COPIES = 4  # the draws, and the three copies that the protocol allows a sink
 _LABELS_PER_CHUNK = 8192
 
-_known: ContextVar[dict[object, np.ndarray] | None] = ContextVar("known", default=None)
+_computed_inputs: ContextVar[dict[object, np.ndarray] | None] = ContextVar(
+    "computed_inputs", default=None
+)
 """While a block is computed, the variables that it has needed, so that each is computed once."""
 
 
@@ -206,7 +208,7 @@ def _computed(output: Output, formula: Formula, inputs: Inputs, naming: Naming) 
     height = min(rows // width, draws)
     formulas: dict[str, int] = {}
     for array in (array for array in inputs.arrays if array.formulas):
-        # It then computes this variable's block in one piece, which others can use too.
+        # With no larger blocks than a computed input's, each takes one block of that input.
         width, height = min(width, array.spec.chunks[0]), min(height, array.spec.chunks[1])
         formulas |= array.formulas
     tile = (width, height, *(max(size, 1) for size in variable.shape))
@@ -247,12 +249,12 @@ def _read_computed(
 
 def _compute_once(key: str, formula: Formula, name: str, block: Block) -> np.ndarray:
     """Compute an output at a block, unless another input of the same result has needed it."""
-    if (known := _known.get()) is None:
-        token = _known.set({})
+    if (known := _computed_inputs.get()) is None:
+        token = _computed_inputs.set({})
         try:
             return formula.compute(name, block)
         finally:
-            _known.reset(token)
+            _computed_inputs.reset(token)
     if (place := (key, block.chains.tobytes(), block.draws.tobytes())) not in known:
         known[place] = formula.compute(name, block)
     return known[place]
