@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
-from support import snapshot
+from support import snapshot, store_arrays
 from tracekit.analysis.compare import rank
 from tracekit.models import comparison
 from tracekit.read.trace import view_of
@@ -143,9 +143,14 @@ def test_another_prior_does_not_change_the_likelihood(original):
     assert found.elpd == pytest.approx(tracekit.loo(original, var_name="y", reff=1).elpd)
 
 
-def test_a_mask_is_stored_and_a_certain_observation_still_counts(original):
+def test_a_mask_is_stored_and_a_certain_observation_still_counts(original, target):
     masked, certain = (tracekit.loo(original, var_name=name, reff=1) for name in ("y", "certain"))
     assert (masked.n_data_points, masked.elpd_i.attrs["masked"].tolist()) == (11, [3])
+    seen = original.log_likelihood["y"].values[..., IS_SEEN]
+    groups = {"log_likelihood": {"y": seen}}
+    plain = tracekit.loo(store_arrays(target, {"x": seen[..., 0]}, groups=groups), reff=1)
+    assert masked.elpd_i.size == 12
+    assert (masked.elpd, masked.se, masked.p) == pytest.approx((plain.elpd, plain.se, plain.p))
     assert (certain.elpd, certain.n_data_points) == (0, 2)
     unmasked = SimpleNamespace(elpd=masked.elpd, elpd_i=masked.elpd_i.drop_attrs())
     with pytest.raises(tracekit.InputError, match="they mask different ones"):

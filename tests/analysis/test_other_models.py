@@ -90,3 +90,10 @@ def test_every_analysis_of_a_run_with_subsampling_has_every_row(target):
     assert tracekit.loo(trace, subsampled, (y,)).n_data_points == 60
     predicted = tracekit.posterior_predictive(trace, subsampled, (y,)).posterior_predictive
     assert predicted["y"].shape == expected.shape
+
+
+def test_a_log_likelihood_that_the_run_stored_for_other_sites_is_not_replaced(target):
+    level = np.linspace(-1, 1, 8).reshape(2, 4)
+    trace = store_arrays(target, {"level": level}, groups={"log_likelihood": {"other": level}})
+    with pytest.raises(tracekit.InputError, match="The run itself stores"):
+        tracekit.log_likelihood(trace, subsampled, (np.zeros(60),))

@@ -68,6 +68,7 @@ def test_the_trace_has_both_intercepts_and_serves_bambis_own_model(tmp_path):
     np.testing.assert_allclose(trace.posterior["Intercept_centered"], at_mean_age)
     assert "mu" not in trace.posterior
     assert "Intercept_centered" not in result.posterior
+    assert tracekit.loo(trace).elpd_i.shape == (120,)
     assert tracekit.loo(trace, pymc_model).elpd == pytest.approx(tracekit.loo(trace).elpd)
     predicted = tracekit.posterior_predictive(trace, pymc_model).posterior_predictive["score"]
     assert predicted.mean() == pytest.approx(pupils().score.mean(), abs=1)
