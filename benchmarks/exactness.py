@@ -22,10 +22,12 @@ from scipy import integrate, stats
 
 import tracekit
 from tracekit.diagnostics.series import Batch
+from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call, seed_words
+from tracekit.models.interface import seed_words
 from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
+from tracekit.samplers.starts import Starts
 
 ERRORS = np.array([0.2, 0.5, 1, 2, 4])
 """The standard errors of five groups' observations, which go from strong to weak."""
@@ -108,15 +110,16 @@ def calibration(model, fits):
     settings = Settings(RANKS, WARMUP, 1, 0, 1, False, "fisher", "sequential", None)
     request = Request(model, (data[0],), {}, None, settings, Nuts(), Contents(None, {}, {}, {}))
     loaded = load_model(model, Call(request.args, {}), sampled=True)
-    kernel = make_kernel(loaded, replace(request, settings=choose_settings(loaded, request)))
+    request = replace(request, settings=choose_settings(loaded, request))
+    kernel, starts = make_kernel(loaded, request), Starts(loaded, request)
 
     def fit(chain):
         call = Call((data[chain],), {})
-        first = kernel.start(seed_words(0), chain, {}, None, call)
+        first = kernel.init(starts.of_chain(seed_words(0), chain, {}, None), call)
         length = WARMUP + (RANKS - 1) * THINNING
         _, path = jax.lax.scan(lambda s, _: (kernel.step(s, call), s.z), first, length=length)
         kept = jax.tree.map(lambda series: series[WARMUP::THINNING], path)
-        return jax.vmap(lambda position: loaded.values(position, call, jax.random.key(0)))(kept)
+        return jax.vmap(lambda at: loaded.density.values(at, call, jax.random.key(0)))(kept)
 
     draws, p_values = jax.lax.map(fit, jnp.arange(fits)), {}
     for name, true in truth.items():

@@ -21,6 +21,7 @@ from correctness import sample
 from tracekit.budget import Budget
 from tracekit.executors.local import LocalExecutor
 from tracekit.run.run import judge_run
+from tracekit.trace import view_of
 from workloads import logistic, logistic_data, outer, plain
 
 
@@ -94,7 +95,9 @@ def cost(repeats):
             sample(outer, f"{folder}/run.zarr", {}, warmup=200, precision="float64")
             sampled = time.perf_counter()
             trace = tracekit.open(f"{folder}/run.zarr")
-            LocalExecutor().run(functools.partial(judge_run, trace, Budget.parse("256MiB")))
+            LocalExecutor().run(
+                functools.partial(judge_run, view_of(trace), Budget.parse("256MiB"))
+            )
             whole.append(sampled - started)
             verdict.append(time.perf_counter() - sampled)
     seconds = {"sample": statistics.median(whole), "verdict": statistics.median(verdict)}

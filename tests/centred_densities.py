@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call, fixed_key
-from tracekit.samplers.adaptation.centring import CentredModel, Centring, rescore
+from tracekit.samplers.nuts.centring import CentredModel, Centring, rescore
 
 
 def changed_sites(model):
-    return list(load_model(model, Call((), {}), sampled=True).hierarchical_sites)
+    return load_model(model, Call((), {}), sampled=True).hierarchy.sites
 
 
 def assert_same_distribution(model, expected_sites):
@@ -22,14 +22,15 @@ def assert_same_distribution(model, expected_sites):
     with jax.enable_x64(True):
         call = Call((), {})
         model = load_model(model, call, sampled=True)
-        assert list(model.hierarchical_sites) == expected_sites
-        centred = CentredModel(model, list(model.hierarchical_sites.values()), call)
-        hint = model.start_hint({}, 0, 0)
-        shapes = jax.eval_shape(lambda: model.find_start(fixed_key(), hint, call).position)
+        assert model.hierarchy.sites == expected_sites
+        centred = CentredModel(model.hierarchy, [*map(model.position_name, expected_sites)], call)
+        shapes = model.sites.zero_position()
         rng = np.random.default_rng(0)
         position = {name: rng.uniform(-1, 1, like.shape) for name, like in shapes.items()}
         centrings = {name: any_centring(rng, shapes[name].shape) for name in centred.sites}
-        lowered = jax.jit(lambda *inputs: both_ways(centred, *inputs)).lower(position, centrings)
+        lowered = jax.jit(lambda *inputs: both_ways(model, centred, *inputs)).lower(
+            position, centrings
+        )
         program = lowered.compile({"xla_backend_optimization_level": 0})
         for subject, (found, expected) in program(position, centrings).items():
             assert np.isfinite(expected).all(), subject
@@ -40,7 +41,7 @@ def any_centring(rng, shape):
     return Centring(rng.exponential(2, shape), rng.normal(size=shape), rng.uniform(0.5, 2, shape))
 
 
-def both_ways(centred, position, centrings):
+def both_ways(model, centred, position, centrings):
     flat, unravel = ravel_pytree(position)
 
     def as_written(flat, centrings=centrings):
@@ -54,7 +55,7 @@ def both_ways(centred, position, centrings):
     return {
         "density": (
             centred.log_density(position, centrings),
-            centred.model.log_density(written, centred.call) + log_jacobian,
+            model.density.log_density(written, centred.call) + log_jacobian,
         ),
         "Jacobian": (sum(jnp.log(site.width).sum() for site in sites.values()), log_jacobian),
         "first scores": (as_written(ravel_pytree(position | scores)[0], first), as_written(flat)),

@@ -17,7 +17,7 @@ import numpy as np
 import tracekit
 from tracekit.format.checkpoint import load_probes
 from tracekit.format.fit import Fit, SiteRecord
-from tracekit.samplers.interface import BLOCK_SECONDS, MemoryNeeds, SamplerFactory
+from tracekit.samplers.interface import Compiled, MemoryNeeds, SamplerFactory
 
 MAX_BLOCK = 50
 MAX_TREE_DEPTH = 4
@@ -60,7 +60,7 @@ class FakeSampler:
     def __init__(self, fake, settings):
         size = min(settings.group_size or 1, settings.chains)
         method = "vectorized" if size > 1 else settings.chain_method.replace("auto", "parallel")
-        self.fake = fake
+        self.fake, self.examiner = fake, FakeExaminer(fake)
         self.settings = dataclasses.replace(
             settings, adaptation="stan", chain_method=method, group_size=size
         )
@@ -85,18 +85,10 @@ class FakeSampler:
             variables=[tracekit.Variable("x", (self.fake.size,)), *stats],
         )
 
-    def exact_supports(self):
-        return {}
-
-    def max_tree_depth(self):
-        return MAX_TREE_DEPTH
-
-    def block_seconds(self):
-        return BLOCK_SECONDS
-
     def compile(self, *, may_shrink):
         state_bytes = 8 * self.fake.size * self.settings.batch_size
-        return MemoryNeeds(2 * self.fake.max_block * state_bytes, state_bytes, 1, on_cpu=True)
+        needs = MemoryNeeds(2 * self.fake.max_block * state_bytes, state_bytes, 1, on_cpu=True)
+        return Compiled(needs, max_tree_depth=MAX_TREE_DEPTH)
 
     def use_devices(self, count):
         assert count == 1
@@ -124,14 +116,22 @@ class FakeSampler:
         block = FakeBlock(limits.first + count, count, kept, np.full(len(chains), divergences))
         return {**state, "iteration": state["iteration"] + count, "position": position}, block
 
-    def measure_rounding(self, state):
-        return 0.0
-
     def state_to_arrays(self, state):
         return state
 
     def state_from_arrays(self, arrays):
         return dict(arrays)
+
+
+class FakeExaminer:
+    def __init__(self, fake):
+        self.fake = fake
+
+    def measure_rounding(self, state):
+        return 0.0
+
+    def exact_supports(self):
+        return {}
 
     def probe(self, state):
         return {"correlation": self.fake.correlation}

@@ -19,7 +19,7 @@ import numpy as np
 import tracekit
 from tracekit.executors.local import LocalExecutor
 from tracekit.format.chunks import WritePattern, plan_writes
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 from tracekit.write.addition import adding_to
 
 ROOT = Path(__file__).parents[1]

@@ -46,12 +46,11 @@ from tracekit.protocol import (
     TraceSink,
     hookimpl,
 )
-from tracekit.read.opening import concat, open
-from tracekit.read.trace import Trace
 from tracekit.registry import sinks
 from tracekit.run.api import sample
 from tracekit.schema import Schema, Variable
 from tracekit.target import Target
+from tracekit.trace import Trace, concat, open
 from tracekit.waiting import note_progress
 from tracekit.write.convert import convert
 from tracekit.write.removing import remove

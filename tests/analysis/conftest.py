@@ -4,7 +4,7 @@ import pytest
 import regression
 
 import tracekit
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from regression import X, Y, model, run
 
 import tracekit
 from support import SINKS, assert_same_bits, snapshot, store_arrays
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 @pytest.fixture(params=["zarr", "hdf5", pytest.param("tensorstore", marks=pytest.mark.slow)])

@@ -15,7 +15,7 @@ import tracekit
 from support import snapshot, store_arrays
 from tracekit.analysis.compare import rank
 from tracekit.models import comparison
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(converged|diverge|Pareto)")
 

@@ -16,7 +16,7 @@ import tracekit
 from support import store_arrays
 from tracekit.analysis.pointwise import LogLikelihood
 from tracekit.models.replay_program import ReplayProgram
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 ARVIZ_1 = version("arviz") >= "1"
 

@@ -14,6 +14,7 @@ import tracekit
 from support import store_arrays
 from tracekit.diagnostics.subsample import MAX_PARAMETERS, choose_parameters
 from tracekit.diagnostics.verdict import judge
+from tracekit.trace import view_of
 
 SIZES = st.sampled_from([(3, 400), (4, 1000), (16, 100), (64, 100), (256, 100)])
 MARGINS = st.sampled_from([np.positive, np.exp, np.sinh, lambda x: 1e-20 * x, lambda x: 1e9 + x])
@@ -61,7 +62,7 @@ def verdict_on(run, target, budget=2**28):
     """Store a run, and return the warnings that `sample` would end with."""
     stats = {name: run[name] for name in ("lp", "energy", "step_size")}
     trace = store_arrays(target, {"a": run["a"], "b": run["b"]}, groups={"sample_stats": stats})
-    return "\n".join(judge(trace, ["a", "b"], budget, lambda: False).problems)
+    return "\n".join(judge(view_of(trace), ["a", "b"], budget, lambda: False).problems)
 
 
 def test_the_verdict_on_a_healthy_run_has_no_warning(target):

@@ -13,8 +13,8 @@ from scipy import stats
 
 import tracekit
 from support import add_with_xarray, snapshot, spy_sink, store_arrays
-from tracekit.read.trace import view_of
 from tracekit.read.views.concatenating import concat
+from tracekit.trace import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Draws from the prior ignore the factor")
 

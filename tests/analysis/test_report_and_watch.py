@@ -15,7 +15,7 @@ import pytest
 import tracekit
 from support import draws, environment, schema, store_arrays
 from tracekit.cli import main
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 HOSTILE = '<script>alert(1)</script>"$\\frac$ [red]\x1b[2J'
 

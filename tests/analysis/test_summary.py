@@ -20,7 +20,7 @@ import tracekit
 from support import draws, python, schema, spy_sink, store_arrays
 from tracekit.cli import main
 from tracekit.diagnostics.series import BATCH_COPIES, Batch
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 needs_arviz_1 = pytest.mark.skipif(version("arviz") < "1", reason="ArviZ 1 needs Python 3.12")
 

@@ -16,7 +16,7 @@ from numpyro.infer import BarkerMH
 import tracekit
 from support import assert_same_bits, spy_sink, store_arrays
 from tracekit.cli import main
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 def draws_of_x(target, **options):

@@ -12,7 +12,7 @@ from fake_sampler import Fake
 from interruptions import assert_same_run
 from support import committed, kill_once, snapshot, spy_sink, wait_until, write
 from tracekit.cli import main
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stopped by")
 

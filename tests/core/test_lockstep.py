@@ -15,7 +15,7 @@ from tracekit.budget import KIB, MIB, Budget
 from tracekit.format.arrays import shard_count
 from tracekit.format.chunks import WritePattern, plan_lockstep_writes, plan_writes
 from tracekit.format.layout import lay_out
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 from tracekit.write.destination import Destination
 from tracekit.write.walk import merge_small_shards, plan_walk
 

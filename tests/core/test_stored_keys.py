@@ -13,7 +13,7 @@ from tracekit import ArraySpec, Layout, Manifest
 from tracekit.format.checkpoint import load_state
 from tracekit.format.manifest import Saved
 from tracekit.format.state import encode_state
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 def entry(group, name, dims, shape, dtype, role):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import draws, schema, spy_sink, write
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 WIDTH = 20_000
 

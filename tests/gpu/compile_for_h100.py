@@ -14,7 +14,7 @@ from h100 import collecting_programs
 import tracekit
 from gpu_models import MODELS
 from tracekit.samplers import programs as tracing
-from tracekit.samplers.desynchronised import ROUNDS_PER_CHECK, STEPS_PER_ROUND
+from tracekit.samplers.nuts.desynchronised import ROUNDS_PER_CHECK, STEPS_PER_ROUND
 
 pytestmark = pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
 

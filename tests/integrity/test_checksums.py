@@ -19,7 +19,7 @@ from bare_sink import BARE, EVERY_SINK
 from support import add_group, assert_holds_its_draws, damage, draws, kill, schema, write
 from tracekit import FormatError, TracekitWarning, TraceWriter
 from tracekit.format.checksums import table_array
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 WIDE = 1500  # under 2 MiB, a shard then holds a few draws
 QUIET = {"progress": False}

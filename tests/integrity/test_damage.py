@@ -22,7 +22,7 @@ from support import (
 )
 from tracekit import FormatError, TracekitWarning, TraceWriter
 from tracekit.cli import main
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 NAMED = r"'x' of posterior, chains 1 to 1, draws 0 to \d+ .*salvage=True"
 WIDE = 1500  # under 2 MiB, a shard then holds a few draws

@@ -12,9 +12,9 @@ import tracekit
 from fake_sampler import Fake, FakeBlock, FakeSampler, run
 from interruptions import assert_same_run, run_to_the_end, stop_at
 from support import assert_same_bits, python
-from tracekit.read.trace import view_of
 from tracekit.run import memory
 from tracekit.samplers.interface import BatchTooLarge, RepeatBlock
+from tracekit.trace import view_of
 
 
 def series(chain, iterations):

@@ -14,6 +14,7 @@ from tracekit.budget import MIB
 from tracekit.cli import main
 from tracekit.format.run_record import ChainProgress
 from tracekit.run.status import MAX_ROWS, ChainTable
+from tracekit.samplers.interface import Compiled
 
 
 def test_a_group_of_chains_has_one_row():
@@ -60,8 +61,8 @@ def test_a_budget_that_leaves_devices_idle_is_warned_of_with_one_that_does_not(t
 
     class EightCards(FakeSampler):
         def compile(self, *, may_shrink):
-            needs = super().compile(may_shrink=may_shrink)
-            return needs._replace(devices=8, on_cpu=False, thread_bytes=20 * MIB)
+            needs = super().compile(may_shrink=may_shrink).needs
+            return Compiled(needs._replace(devices=8, on_cpu=False, thread_bytes=20 * MIB))
 
         def use_devices(self, count):
             used.append(count)

@@ -7,7 +7,7 @@ import tracekit
 from fake_sampler import Fake, run
 from interruptions import assert_same_run, run_to_the_end, stop_at
 from support import holds_draws, snapshot, spy_sink
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 def test_a_run_resumes_after_a_move_a_conversion_and_under_other_budgets(

@@ -5,7 +5,7 @@ import pytest
 import tracekit
 from fake_sampler import Fake
 from support import assert_same_bits
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 UNTIL = {"until": {"ess": 350, "r_hat": 1.02}, "draws": 5000}
 

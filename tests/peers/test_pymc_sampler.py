@@ -9,8 +9,9 @@ import pytest
 import tracekit
 from support import assert_same_bits, snapshot, spy_sink, write
 from tracekit.integrations.pymc_sampler import _numbered
+from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call
+from tracekit.samplers.starts import check_initial_values
 from tracekit.target import resolve_target
 
 pm = pytest.importorskip("pymc")
@@ -198,7 +199,9 @@ def test_a_run_that_stops_before_its_draws_is_not_passed_on_as_a_fit(model, targ
 
 def test_an_initial_value_may_be_on_the_samplers_scale(model):
     loaded = load_model(model, Call((), {}), sampled=True)
-    hint = loaded.start_hint(loaded.check_initial_values({"scale_log__": -2}), seed=0, chain=0)
+    hint = loaded.density.start_hint(
+        check_initial_values(loaded, {"scale_log__": -2}), seed=0, chain=0
+    )
     assert hint["exact"] == {"scale_log__": pytest.approx(-2)}
     with pytest.raises(tracekit.InputError, match="both 'scale' and 'scale_log__'"):
-        loaded.check_initial_values({"scale": 1, "scale_log__": 0})
+        check_initial_values(loaded, {"scale": 1, "scale_log__": 0})

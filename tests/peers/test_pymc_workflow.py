@@ -6,7 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import tracekit
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 pm = pytest.importorskip("pymc")
 pytestmark = [pytest.mark.slow, pytest.mark.both]

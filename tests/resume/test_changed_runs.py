@@ -17,7 +17,7 @@ import tracekit
 from interruptions import assert_same_run
 from support import python, schema, snapshot, write
 from tracekit.models.identity import digest
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from resumable import model, run
 
 import tracekit
 from interruptions import assert_same_run, run_to_the_end, stop_at
-from tracekit.samplers.jax_sampler import JaxSampler
+from tracekit.samplers.examiner import JaxExaminer
 
 State = namedtuple("State", ["x", "key", "extra"])
 
@@ -89,9 +89,9 @@ def test_an_exception_in_the_model_keeps_the_state_and_the_fixed_run_resumes(tmp
     with pytest.raises(tracekit.ModelError, match="licence server"):
         run(tmp_path / "broken.zarr", kernel, chains=1)
     assert tracekit.open(tmp_path / "broken.zarr").status == "failed"
-    limit, compare = 10**6, JaxSampler.differences
+    limit, compare = 10**6, JaxExaminer.differences
     # Count from when the model has been compared with the fit.
-    monkeypatch.setattr(JaxSampler, "differences", lambda *a: (compare(*a), calls.clear())[0])
+    monkeypatch.setattr(JaxExaminer, "differences", lambda *a: (compare(*a), calls.clear())[0])
     trace = run(tmp_path / "broken.zarr", kernel, chains=1)
     assert len(calls) < 100  # warmup is not repeated
     assert_same_run(trace, run(tmp_path / "whole.zarr", kernel, chains=1))

@@ -9,7 +9,7 @@ from resumable import run
 import tracekit
 from interruptions import assert_same_run, run_to_the_end, stop_at
 from tracekit.format.checkpoint import load_state
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 
 def state_of(trace, entry=1):

@@ -11,8 +11,9 @@ from numpyro.contrib.control_flow import scan
 from numpyro.distributions import transforms
 from numpyro.infer.util import constrain_fn, initialize_model
 
+from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call, fixed_key
+from tracekit.models.interface import fixed_key
 
 SMALL = 0.02
 HALVES = dist.Categorical(np.array([0.3, 0.7]))
@@ -87,8 +88,8 @@ def evaluate(function, *inputs):
 
 
 def random_position(model):
-    hint, random = model.start_hint({}, 0, 0), np.random.default_rng(0)
-    shapes = jax.eval_shape(lambda: model.find_start(fixed_key(), hint, model.call).position)
+    hint, random = model.density.start_hint({}, 0, 0), np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: model.density.propose_start(fixed_key(), hint, model.call))
     return {name: random.uniform(-2, 2, like.shape) for name, like in shapes.items()}
 
 
@@ -103,10 +104,10 @@ def assert_is_numpyros(function):
     def both(position):
         potential = initialize_model(fixed_key(), function, validate_grad=False).potential_fn
         values = constrain_fn(function, (), {}, position) if len(model.sites) == 1 else {}
-        own = model.values(position, model.call, fixed_key())
+        own = model.density.values(position, model.call, fixed_key())
         return (
             (
-                jax.value_and_grad(model.log_density)(position, model.call),
+                jax.value_and_grad(model.density.log_density)(position, model.call),
                 {n: own[n] for n in values},
             ),
             (jax.value_and_grad(lambda position: -potential(position))(position), values),
@@ -121,7 +122,7 @@ def assert_keeps_all_its_mass(model):
     grid, step = np.linspace(-3000, 3000, 24_001, retstep=True)
 
     def density(u):
-        return model.log_density({name: u.reshape(like.shape)}, model.call)
+        return model.density.log_density({name: u.reshape(like.shape)}, model.call)
 
     densities, slopes = evaluate(jax.vmap(jax.value_and_grad(density)), grid)
     assert np.exp(densities).sum() * step == pytest.approx(1, abs=1e-6)
@@ -184,9 +185,9 @@ def test_a_likelihood_has_a_gradient_however_small_a_value_gets():
         numpyro.sample("none", dist.Poisson(numpyro.sample("rate", dist.Gamma(SMALL)) / 1e6), obs=0)
 
     model, position = load(sparse), {"shares": np.array([2000.0, 2000, -2000]), "rate": -2000.0}
-    slopes = evaluate(lambda at: jax.grad(model.log_density)(at, model.call), position)
+    slopes = evaluate(lambda at: jax.grad(model.density.log_density)(at, model.call), position)
     assert_all_close(slopes, {"shares": SMALL * np.array([-3, -2, 1]), "rate": SMALL})
-    values = model.values(jax.device_put(position), model.call, fixed_key())
+    values = model.density.values(jax.device_put(position), model.call, fixed_key())
     assert all(((value > 0) & (value < 1)).all() for value in values.values())
 
 
@@ -202,10 +203,10 @@ def in_pymc(build, *arguments):
 
 def assert_is_pymcs(model):
     def own(position):
-        return sum(model.log_density_terms(position, model.call).values())
+        return sum(model.inspector.terms(position, model.call).values())
 
     def both(position):
-        exact = jax.value_and_grad(model.log_density)(position, model.call)
+        exact = jax.value_and_grad(model.density.log_density)(position, model.call)
         return exact, jax.value_and_grad(own)(position)
 
     assert_all_close(*evaluate(both, random_position(model)))

@@ -9,12 +9,12 @@ from numpyro.infer import NUTS
 
 import tracekit
 from hierarchies import funnel_10
+from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
-from tracekit.models.interface import Call
-from tracekit.samplers.adaptation.low_rank import LowRank, estimate_low_rank
-from tracekit.samplers.adaptation.metric import Metric
-from tracekit.samplers.adaptation.warmup import centring_updates, swaps
 from tracekit.samplers.choices import choose_settings
+from tracekit.samplers.nuts.low_rank import LowRank, estimate_low_rank
+from tracekit.samplers.nuts.metric import Metric
+from tracekit.samplers.nuts.warmup import centring_updates, swaps
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 
 

@@ -7,9 +7,8 @@ import pytest
 
 from exactness import calibration, centred, errors_of_known_targets, nested
 from tracekit.models import compiling
-from tracekit.samplers import nuts
-from tracekit.samplers.adaptation import centring
-from tracekit.samplers.adaptation.descent import Point
+from tracekit.samplers.nuts import centring, tree
+from tracekit.samplers.nuts.descent import Point
 
 LIMIT = 4  # standard errors
 
@@ -68,7 +67,7 @@ def test_a_dropped_jacobian_is_caught():
 
 @pytest.mark.slow
 def test_a_choice_within_the_tree_that_ignores_the_weights_is_caught(monkeypatch):
-    monkeypatch.setattr(nuts, "_share_of", lambda new, old: 1 / (old.steps + 1))
+    monkeypatch.setattr(tree, "_share_of", lambda new, old: 1 / (old.steps + 1))
     assert biased(errors_of_known_targets(40_000))
 
 
@@ -83,11 +82,11 @@ def test_a_transition_is_the_same_two_leapfrog_steps_at_a_time(monkeypatch, plat
     def both_ways(key, step_size):
         arguments = evaluate(jnp.ones(3) / 2), step_size, jnp.array(6), 6
         trajectory = jax.lax.fori_loop(
-            0, 40, lambda _, so_far: nuts.advance(evaluate, so_far), nuts.begin(key, *arguments)
+            0, 40, lambda _, so_far: tree.advance(evaluate, so_far), tree.begin(key, *arguments)
         )
         with monkeypatch.context() as patch:
             patch.setattr(compiling, "target_platform", lambda: "cpu")
-            return nuts.transition(key, evaluate, *arguments), trajectory.tree.draw
+            return tree.transition(key, evaluate, *arguments), trajectory.tree.draw
 
     keys, step_sizes = jax.random.split(jax.random.key(0), 60), jnp.geomspace(0.003, 3, 60)
     whole, stepwise = jax.jit(jax.vmap(both_ways))(keys, step_sizes)

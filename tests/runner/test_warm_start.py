@@ -11,8 +11,8 @@ from numpyro.infer import NUTS
 import tracekit
 from interruptions import stop_at
 from support import assert_same_bits, store_arrays
-from tracekit.read.trace import view_of
 from tracekit.run.warm_start import _read
+from tracekit.trace import view_of
 
 Y = np.array([2.8, 0.8, -0.3, 0.7, -0.1, 0.1])
 COVARIANCE = 1e4 * np.array([[1, 0.9999], [0.9999, 1]])

@@ -37,7 +37,7 @@ from tampering import KINDS, copy_trace, parts_of, tamper
 import tracekit
 from bare_sink import EVERY_SINK
 from support import SINKS, add_group, add_with_xarray, damage, kill, schema, settle
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 CHAINS, WIDTH, BUDGET = 2, 1500, "2MiB"  # which gives `x` a shard for every few draws
 MAX_CONVERSIONS = 4  # in one sequence, as they are slow and change nothing

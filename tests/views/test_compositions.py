@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import SINKS, store_arrays
-from tracekit.read.trace import view_of
 from tracekit.read.views.concatenating import concat
+from tracekit.trace import view_of
 
 CHAINS, DRAWS, WARMUP = 3, 14, 3
 FUNCTIONS = {

@@ -8,7 +8,7 @@ import pytest
 
 import tracekit
 from support import add_group, snapshot, spy_sink
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 pytestmark = pytest.mark.filterwarnings("error::tracekit.TracekitWarning")
 

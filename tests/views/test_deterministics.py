@@ -13,7 +13,7 @@ from numpyro.contrib.control_flow import scan
 
 import tracekit
 from support import assert_same_bits, store_arrays
-from tracekit.read.trace import view_of
+from tracekit.trace import view_of
 
 X = np.linspace(-1, 1, 4)
 Y = np.array([0.1, 0.5, 1.2, 1.4])

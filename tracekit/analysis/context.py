@@ -17,7 +17,7 @@ from tracekit.format.arrays import Region, flat_positions, region_size, split_re
 from tracekit.format.chunks import Shape, shards_of
 from tracekit.progress import byte_progress
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -42,11 +42,11 @@ class AnalysisContext:
 
 @contextlib.contextmanager
 def analysis_context(
-    trace: Trace, budget: Budget, progress: bool, client: "Client | None"
+    view: TraceView, budget: Budget, progress: bool, client: "Client | None"
 ) -> Iterator[AnalysisContext]:
     """Yield the context for one analysis, after checking that any workers can read the trace."""
 
-    stores = view_of(trace).source.stores
+    stores = view.source.stores
 
     def check_visible(_: TaskContext) -> None:
         for store in stores:

@@ -15,11 +15,11 @@ from tracekit.format.chunks import WritePattern, WritePlan, draw_bytes, plan_wri
 from tracekit.format.manifest import Manifest
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
-from tracekit.read.opening import as_trace
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace, move_to_commit, view_of
+from tracekit.read.view import TraceView
 from tracekit.schema import Schema, Variable
 from tracekit.target import Location
+from tracekit.trace import Trace, as_trace, move_to_commit, view_of
 from tracekit.validation import mapping, names_of, whole_number
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.addition import adding_to
@@ -65,8 +65,7 @@ def log_likelihood(
     def compile_program(replay: "Replay") -> "ReplayProgram":
         return replay.log_likelihood(names, budget.total, held_out=group != "log_likelihood")
 
-    with analysis_context(trace := as_trace(trace), budget, progress, client) as context:
-        return _store_group(trace, group, call, compile_program, context)
+    return _store_group(as_trace(trace), group, call, compile_program, budget, progress, client)
 
 
 @preserve_interrupts()
@@ -91,10 +90,12 @@ def log_prior(
     """
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
-    with analysis_context(trace := as_trace(trace), budget, progress, client) as context:
-        return _store_group(
-            trace, "log_prior", call, lambda replay: replay.log_prior(names, budget.total), context
-        )
+
+    def compile_program(replay: "Replay") -> "ReplayProgram":
+        return replay.log_prior(names, budget.total)
+
+    trace = as_trace(trace)
+    return _store_group(trace, "log_prior", call, compile_program, budget, progress, client)
 
 
 @preserve_interrupts()
@@ -141,7 +142,7 @@ def posterior_predictive(
 
     def compile_program(replay: "Replay") -> "ReplayProgram":
         # Each of several joined traces numbers its chains from 0, so they cannot share a seed.
-        own_seed = (seed + stores.index(view_of(replay.trace).manifest.id)) % 2**64
+        own_seed = (seed + stores.index(replay.view.manifest.id)) % 2**64
         return replay.predictive(
             names,
             budget.total,
@@ -150,8 +151,7 @@ def posterior_predictive(
             for_new_data=group != "posterior_predictive",
         )
 
-    with analysis_context(trace, budget, progress, client) as context:
-        return _store_group(trace, group, call, compile_program, context)
+    return _store_group(trace, group, call, compile_program, budget, progress, client)
 
 
 @preserve_interrupts()
@@ -176,6 +176,8 @@ def prior_predictive(
         model_args, model_kwargs: The data. Sites with `obs=` are drawn afresh too.
         var_names: The sites to store. The default is all of them, deterministics included.
     """
+    from tracekit.models.replay import replaying
+
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
     draws, seed = whole_number("draws", draws, 1, 2**31), whole_number("seed", seed, 0, 2**64 - 1)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
@@ -186,7 +188,7 @@ def prior_predictive(
 
     with (
         adding_to(store) as addition,
-        call.replaying(Trace(addition.source), compile_program, draws) as program,
+        replaying(TraceView(addition.source), call, compile_program, draws) as program,
     ):
         outline = program.outline()
         first_group = outline.variables[0].group  # A schema must have a "posterior".
@@ -208,13 +210,16 @@ def _store_group(
     group: str,
     call: ModelCall,
     compile_program: Callable[["Replay"], "ReplayProgram"],
-    context: AnalysisContext,
+    budget: Budget,
+    progress: bool,
+    client: "Client | None",
 ) -> Trace:
     """Add a program's results to each store behind a trace, for all its chains and draws."""
     if Variable("x", group=group).group in _GROUPS_OF_THE_RUN:  # `Variable` checks the name.
         raise InputError(f"The group {group!r} is the run's own. Choose another.")
-    for store in {store.manifest.id: store for store in view_of(trace).source.stores}.values():
-        move_to_commit(trace, _add_to(store, group, call, compile_program, context))
+    with analysis_context(view := view_of(trace), budget, progress, client) as context:
+        for store in {store.manifest.id: store for store in view.source.stores}.values():
+            move_to_commit(trace, _add_to(store, group, call, compile_program, context))
     return trace
 
 
@@ -228,7 +233,9 @@ def _add_to(
     """Run a program at every draw of a store's latest commit, and add its results as a group."""
 
     def open_program() -> contextlib.AbstractContextManager["ReplayProgram"]:
-        return call.replaying(latest, compile_program)
+        from tracekit.models.replay import replaying  # Only the workers import JAX.
+
+        return replaying(latest, call, compile_program)
 
     def describe(_: TaskContext) -> "GroupOutline":
         with open_in_task() as program:
@@ -240,7 +247,7 @@ def _add_to(
 
     executor = context.executor
     with adding_to(source) as addition:
-        latest = Trace(addition.source)
+        latest = TraceView(addition.source)
         if not any(counts := latest.chain_draws):
             raise InputError("The trace has no draws after warmup yet. Resume its run first.")
         if executor.is_remote:

@@ -13,9 +13,8 @@ from tracekit.budget import Budget
 from tracekit.errors import InputError, warn
 from tracekit.progress import byte_progress
 from tracekit.read.draws import Draws
-from tracekit.read.opening import TraceLike, as_trace
-from tracekit.read.trace import view_of
 from tracekit.target import Location, resolve_target
+from tracekit.trace import TraceLike, as_view
 from tracekit.validation import printable
 from tracekit.waiting import preserve_interrupts
 
@@ -60,7 +59,7 @@ def export(
     ending = Path(output).suffix.lower()
     if ending not in (".parquet", ".csv") and not is_stream(output):
         raise InputError(f"The output must end in .parquet or .csv, not {printable(output)!r}.")
-    view, budget = view_of(trace := as_trace(trace)), Budget.parse(memory_budget)
+    view, budget = as_view(trace), Budget.parse(memory_budget)
     if not (variables := view.variables(group, var_names)):
         raise InputError("var_names leaves out every variable. Keep at least one.")
     view.common_draws(group)  # This raises if a chain has no draws yet.
@@ -76,7 +75,7 @@ def export(
         plan, write = table_files.plan_parquet, table_files.write_parquet
     reading = max(draws.reading_bytes for draws in variables.values())
     rows_per_strip = plan(size, budget.reserve(reading, "reading a chunk"))
-    names = _column_names(trace[group], variables)
+    names = _column_names(view.dataset(group), variables)
 
     def strips(advance: Callable[[int], None]) -> Iterator[list[np.ndarray]]:
         for start in range(0, size.rows, rows_per_strip):
@@ -85,7 +84,7 @@ def export(
             advance(len(rows) * size.row_bytes)
 
     with (
-        output_file(output, trace, binary=True) as (path, file),
+        output_file(output, view, binary=True) as (path, file),
         byte_progress("Exporting", size.rows * size.row_bytes, progress) as advance,
     ):
         write(file, names, strips(advance))

@@ -7,7 +7,7 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tracekit.read.trace import Trace
+    from tracekit.read.view import TraceView
 
 # These are the limits that Vehtari et al. (2021) recommend.
 MAX_R_HAT = 1.01
@@ -35,7 +35,7 @@ def formatted(table: "pd.DataFrame") -> list[list[str]]:
     return [[label, *map(format, values, formats)] for label, values in rows]
 
 
-def convergence_problems(table: "pd.DataFrame", trace: "Trace") -> list[str]:
+def convergence_problems(table: "pd.DataFrame", view: "TraceView") -> list[str]:
     """Return a sentence for each kind of problem that the table shows."""
     moving, total = table[table["sd"] != 0], f"of {len(table):,} parameters"
     ess = _smallest_ess(moving)
@@ -44,7 +44,7 @@ def convergence_problems(table: "pd.DataFrame", trace: "Trace") -> list[str]:
         problems.append("Every parameter is constant: no chain has moved.")
     if count := int((~np.isfinite(table["mean"])).sum()):
         problems.append(f"Draws are NaN or infinite for {count:,} {total}.")
-    name, r_hat, limit = _decisive_r_hat(moving, trace)
+    name, r_hat, limit = _decisive_r_hat(moving, view)
     if count := int((r_hat > limit).sum()):
         problems.append(
             f"{name} is above {limit:.3g} for {count:,} {total}, up to "
@@ -69,13 +69,15 @@ def _smallest_ess(table: "pd.DataFrame") -> np.ndarray:
     return np.asarray((table["sd"] / table["mcse_mean"]) ** 2)
 
 
-def _decisive_r_hat(table: "pd.DataFrame", trace: "Trace") -> tuple[str, "pd.Series[float]", float]:
+def _decisive_r_hat(
+    table: "pd.DataFrame", view: "TraceView"
+) -> tuple[str, "pd.Series[float]", float]:
     """Return the R-hat to go by: its name, values and limit. Short chains inflate the plain one."""
     from tracekit.diagnostics.comparison import MIN_ITERATIONS
     from tracekit.diagnostics.superchains import count_superchains, nested_r_hat_limit
 
-    count = count_superchains(trace)
-    if count and trace.draws < MIN_ITERATIONS and "r_hat_nested" in table:
-        limit = nested_r_hat_limit(trace.chains, count, len(table))
+    count = count_superchains(view)
+    if count and view.draws < MIN_ITERATIONS and "r_hat_nested" in table:
+        limit = nested_r_hat_limit(view.chains, count, len(table))
         return "Nested R-hat", table["r_hat_nested"], limit
     return "R-hat", table["r_hat"], MAX_R_HAT

@@ -22,8 +22,8 @@ from tracekit.executors.interface import Opener, TaskContext
 from tracekit.format.arrays import Region, whole
 from tracekit.models.call import ModelCall
 from tracekit.progress import byte_progress
-from tracekit.read.opening import TraceLike, as_trace
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
+from tracekit.trace import TraceLike, as_view
 from tracekit.validation import mapping, plural, real_between
 from tracekit.waiting import preserve_interrupts
 
@@ -57,8 +57,8 @@ def loo(
     """
     import xarray as xr
 
-    trace, budget = as_trace(trace), Budget.parse(memory_budget)
-    samples = trace.chains * view_of(trace).common_draws("posterior")
+    view, budget = as_view(trace), Budget.parse(memory_budget)
+    samples = view.chains * view.common_draws("posterior")
     if samples < MIN_SAMPLES:
         raise InputError(
             f"LOO needs at least {MIN_SAMPLES} draws, and the trace has {samples}. Sample more."
@@ -66,9 +66,9 @@ def loo(
     reff = None if reff is None else real_between("reff", reff, 0)
     kwargs = mapping("model_kwargs", model_kwargs)
     call = None if model is None else ModelCall(model, model_args, kwargs)
-    opener = functools.partial(open_log_likelihood, trace, call, var_name, budget)
-    with analysis_context(trace, budget, progress, client) as context:
-        observations, results = _compute_pointwise(trace, opener, samples, reff, context)
+    opener = functools.partial(open_log_likelihood, view, call, var_name, budget)
+    with analysis_context(view, budget, progress, client) as context:
+        observations, results = _compute_pointwise(view, opener, samples, reff, context)
     elpd, lppd, pareto_k = results[0, ...], results[1, ...], results[2, ...]
     good_k = min(1 - 1 / math.log10(samples), 0.7)  # the limit of Vehtari et al. (2024)
     masked = _masked(observations, is_zero=(elpd == 0) & (lppd == 0))
@@ -107,7 +107,7 @@ def _masked(observations: Observations, is_zero: np.ndarray) -> np.ndarray:
 
 
 def _compute_pointwise(
-    trace: Trace,
+    view: TraceView,
     opener: Opener[LogLikelihood],
     samples: int,
     reff: float | None,
@@ -126,7 +126,7 @@ def _compute_pointwise(
     executor = context.executor
     with executor.keep_open(opener) as open_in_task:
         observations = executor.run(describe)
-        tail = tail_length(samples, reff or _relative_efficiency(trace, context))
+        tail = tail_length(samples, reff or _relative_efficiency(view, context))
         shape, size = observations.shape, math.prod(observations.shape)
         per_worker = max(math.ceil(size / executor.worker_count()), 1)
         regions = list(split_along_chunks(whole(shape), shape, observations.chunk, per_worker))
@@ -138,16 +138,16 @@ def _compute_pointwise(
     return observations, results
 
 
-def _relative_efficiency(trace: Trace, context: AnalysisContext) -> float:
+def _relative_efficiency(view: TraceView, context: AnalysisContext) -> float:
     """Return the posterior's mean ESS, divided by the number of draws."""
     from tracekit.diagnostics.series import MIN_DRAWS, Batch
 
-    if trace.chains == 1 or trace.draws < MIN_DRAWS:
+    if view.chains == 1 or view.draws < MIN_DRAWS:
         return 1.0
-    total, count, variables = 0.0, 0, view_of(trace).real_variables("posterior")
+    total, count, variables = 0.0, 0, view.real_variables("posterior")
     for _, _, ess in map_parameters(variables, Batch.ess_mean, context, "Effective sizes"):
         total, count = total + np.nansum(ess), count + int(np.isfinite(ess).sum())
-    return total / count / (trace.chains * trace.draws) if count else 1.0
+    return total / count / (view.chains * view.draws) if count else 1.0
 
 
 def _describe_problem(name: str, observations: int, unreliable: int, good_k: float) -> str | None:

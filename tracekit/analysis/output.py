@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tracekit.errors import InputError
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 from tracekit.sinkkit.disk import copy_permissions, fsync
 from tracekit.target import Location
 from tracekit.validation import describe, printable
@@ -28,7 +28,7 @@ def is_stream(location: Location) -> bool:
 
 @contextlib.contextmanager
 def output_file(
-    location: Location, trace: Trace, *, inputs: Iterable[Location] = (), binary: bool = False
+    location: Location, view: TraceView, *, inputs: Iterable[Location] = (), binary: bool = False
 ) -> Iterator[tuple[Path, IO[Any]]]:
     """Yield the output's path, and a file whose contents are at that path once the block ends.
 
@@ -36,7 +36,7 @@ def output_file(
     """
     given = Path(os.path.expanduser(location))
     path = given if is_stream(given) else Path(os.path.realpath(given))
-    stores = view_of(trace).source.stores
+    stores = view.source.stores
     inside = any(path.is_relative_to(store.target.location) for store in stores)
     if inside or path.is_dir() or path.suffix.lower() in _TRACE_ENDINGS:
         raise InputError(f"{printable(location)} is a folder or a trace. Name another output file.")

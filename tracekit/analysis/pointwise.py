@@ -19,10 +19,9 @@ from tracekit.diagnostics.psis import RatioTails, bytes_per_observation
 from tracekit.errors import InputError
 from tracekit.format.arrays import Region, region_shape, region_size
 from tracekit.format.chunks import Shape
-from tracekit.format.fit import fit_of
 from tracekit.machine import cores
 from tracekit.models.call import ModelCall
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 from tracekit.validation import listing, suggestion
 
 if TYPE_CHECKING:
@@ -119,29 +118,31 @@ class LogLikelihood:
 
 @contextlib.contextmanager
 def open_log_likelihood(
-    trace: Trace, call: ModelCall | None, var_name: str | None, budget: Budget
+    view: TraceView, call: ModelCall | None, var_name: str | None, budget: Budget
 ) -> Iterator[LogLikelihood]:
     """Yield the log likelihood that a model computes or, without one, that the trace stores."""
     if call is None:
-        yield _from_trace(trace, var_name, budget)
+        yield _from_trace(view, var_name, budget)
     else:
-        with call.replaying(trace, lambda replay: _from_model(replay, var_name, budget)) as found:
+        from tracekit.models.replay import replaying
+
+        with replaying(view, call, lambda replay: _from_model(replay, var_name, budget)) as found:
             yield found
 
 
-def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikelihood:
+def _from_trace(view: TraceView, var_name: str | None, budget: Budget) -> LogLikelihood:
     """Return the log likelihood that the trace stores."""
-    if _GROUP not in trace.groups:
+    if _GROUP not in (*view.own_groups, *view.added_groups):
         raise InputError(
             "The trace has no log_likelihood group. Pass the model and its arguments to loo, "
             "or store the group with tracekit.log_likelihood."
         )
-    variables = view_of(trace).variables(_GROUP)
+    variables = view.variables(_GROUP)
     name = _choose_site(var_name, list(variables))
     draws = variables[name]
-    if draws.count != trace.draws:
+    if draws.count != view.draws:
         raise InputError(
-            f"The log likelihood has {draws.count:,} draws and the posterior {trace.draws:,}. "
+            f"The log likelihood has {draws.count:,} draws and the posterior {view.draws:,}. "
             "Call tracekit.log_likelihood again, or pass the model to loo."
         )
     strip_bytes = min(_MAX_STRIP_BYTES, budget.total // _STRIP_SHARE)
@@ -152,9 +153,9 @@ def _from_trace(trace: Trace, var_name: str | None, budget: Budget) -> LogLikeli
             for span in draws.spans(strip_bytes // draw_bytes):
                 yield draws.read(range(chain, chain + 1), span, region)[0]
 
-    dims = tuple(map(str, trace[_GROUP][name].dims[2:]))
-    coords = {dim: trace[_GROUP].indexes[dim] for dim in dims}
-    fit = fit_of(view_of(trace).manifest)
+    dims = tuple(map(str, view.dataset(_GROUP)[name].dims[2:]))
+    coords = {dim: view.dataset(_GROUP).indexes[dim] for dim in dims}
+    fit = view.fit
     masked = fit.masked(name) if fit else None
     observations = Observations(name, draws.shape, dims, coords, draws.chunks[2:], masked)
     reading = _STRIP_COPIES * strip_bytes + draws.reading_bytes
@@ -172,11 +173,11 @@ def _from_model(replay: "Replay", var_name: str | None, budget: Budget) -> LogLi
     (variable,) = program.variables
 
     def blocks() -> Iterator[np.ndarray]:
-        for chain in range(replay.trace.chains):
-            yield from (block[name] for block in program.blocks(chain, replay.trace.draws))
+        for chain in range(replay.view.chains):
+            yield from (block[name] for block in program.blocks(chain, replay.view.draws))
 
     def strips(regions: Sequence[Region]) -> Iterator[Iterator[np.ndarray]]:
-        draws = replay.trace.chains * replay.trace.draws
+        draws = replay.view.chains * replay.view.draws
         size = draws * sum(map(region_size, regions)) * variable.dtype.itemsize
         has_room = size < shutil.disk_usage(tempfile.gettempdir()).free * _SHARE_OF_DISK
         if len(regions) > _MAX_RUNS_OF_THE_MODEL and has_room:

@@ -10,9 +10,9 @@ from tracekit.analysis.context import AnalysisContext, analysis_context, map_mom
 from tracekit.budget import Budget
 from tracekit.errors import BudgetError, InputError, warn
 from tracekit.read.draws import Draws
-from tracekit.read.opening import TraceLike, as_trace
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 from tracekit.schema import is_prior
+from tracekit.trace import TraceLike, as_view
 from tracekit.validation import listing, real_between, whole_number
 from tracekit.waiting import preserve_interrupts
 
@@ -53,7 +53,7 @@ def summary(
         client: A Dask client. Its workers then do the work, each within the budget.
     """
     table, problems = summarise(
-        as_trace(trace),
+        as_view(trace),
         var_names,
         memory_budget,
         group=group,
@@ -71,7 +71,7 @@ def summary(
 
 @preserve_interrupts()
 def summarise(
-    trace: Trace,
+    view: TraceView,
     var_names: str | Sequence[str] | None,
     memory_budget: int | str,
     *,
@@ -86,7 +86,7 @@ def summarise(
     """Return the table, and sentences that name the chains which disagree with the others."""
     import pandas as pd
 
-    view, budget = view_of(trace), Budget.parse(memory_budget)
+    view, budget = view, Budget.parse(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
@@ -99,15 +99,15 @@ def summarise(
         if name not in variables:
             warn(f"{name!r} is complex, so it is left out.")
     view.common_draws(group)  # This raises if a chain has no draws yet.
-    with analysis_context(trace, budget, progress, client) as context:
+    with analysis_context(view, budget, progress, client) as context:
         if kind == "moments":
-            table, problems = _moments(trace, variables, context, group)
+            table, problems = _moments(view, variables, context, group)
         else:
             interval = _Interval(ci_kind, ci_prob)
-            table, problems = _ranked(trace, variables, context, group, interval, superchains)
-    if trace[group].sizes["chain"] == 1:  # as in ArviZ
+            table, problems = _ranked(view, variables, context, group, interval, superchains)
+    if view.dataset(group).sizes["chain"] == 1:  # as in ArviZ
         table.values[table.columns.index("r_hat")] = np.nan
-    labels = [label for name in variables for label in _row_labels(trace[group][name])]
+    labels = [label for name in variables for label in _row_labels(view.dataset(group)[name])]
     return pd.DataFrame(table.values.T, labels, table.columns, copy=False), problems
 
 
@@ -132,7 +132,7 @@ class _Table:
 
 
 def _ranked(
-    trace: Trace,
+    view: TraceView,
     variables: Mapping[str, Draws],
     context: AnalysisContext,
     group: str,
@@ -146,10 +146,10 @@ def _ranked(
     from tracekit.diagnostics.superchains import count_superchains
 
     if superchains is None and not is_prior(group):
-        superchains = count_superchains(trace) or None
-    chain_groups = _parse_superchains(superchains, trace[group].sizes["chain"])
-    compare = group == "posterior" and is_long_enough(trace)
-    comparison = ChainComparison(trace, variables, context.budget) if compare else None
+        superchains = count_superchains(view) or None
+    chain_groups = _parse_superchains(superchains, view.dataset(group).sizes["chain"])
+    compare = group == "posterior" and is_long_enough(view)
+    comparison = ChainComparison(view, variables, context.budget) if compare else None
     ends_of = Batch.equal_tailed_interval if interval.kind == "eti" else Batch.shortest_interval
 
     def summarise_batch(batch: Batch) -> tuple[np.ndarray, Disagreement | None]:
@@ -178,7 +178,7 @@ def _ranked(
 
 
 def _moments(
-    trace: Trace, variables: Mapping[str, Draws], context: AnalysisContext, group: str
+    view: TraceView, variables: Mapping[str, Draws], context: AnalysisContext, group: str
 ) -> tuple[_Table, list[str]]:
     """Return the columns that one pass gives, and a warning if R-hat is beyond all chance."""
     from tracekit.diagnostics.agreement import Limits
@@ -189,9 +189,9 @@ def _moments(
     for name, positions, statistics in map_moments(variables, context):
         table.fill(name, positions, statistics)
         largest[name] = np.fmax.reduce(statistics[COLUMNS.index("r_hat")], initial=largest[name])
-    if group != "posterior" or not is_long_enough(trace) or not table.values.size:
+    if group != "posterior" or not is_long_enough(view) or not table.values.size:
         return table, []
-    limit = Limits(trace.chains, count_iterations(trace), trace.draws, table.values.shape[1]).r_hat
+    limit = Limits(view.chains, count_iterations(view), view.draws, table.values.shape[1]).r_hat
     if not (failed := [name for name in largest if largest[name] > limit]):
         return table, []
     return table, [

@@ -19,7 +19,7 @@ from tracekit.analysis.summary import summarise
 from tracekit.cli import options
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, warn
-from tracekit.read.trace import Trace
+from tracekit.trace import Trace, view_of
 from tracekit.validation import plural, printable
 
 if TYPE_CHECKING:
@@ -51,10 +51,10 @@ def summary(
     """Show means, intervals, ESS and R-hat, the worst rows first."""
     with contextlib.ExitStack() as stack:
         trace = stack.enter_context(tracekit.open(target, sink, storage_options))
-        trace = options.chosen_chains(trace, chains)
+        view = view_of(trace := options.chosen_chains(trace, chains))
         write_summary = stack.enter_context(summary_file(output, trace))
         table, odd_chains = summarise(
-            trace,
+            view,
             var_names,
             memory_budget,
             group=group,
@@ -76,7 +76,7 @@ def summary(
     part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
     size = (plural(trace[group].sizes[dim], dim) for dim in ("chain", "draw"))
     print(f"\n{part}{len(table):,} rows, from {' of '.join(size)} ({trace.status}).")
-    for line in findings.convergence_problems(table, trace) + odd_chains:
+    for line in findings.convergence_problems(table, view) + odd_chains:
         print(line)
     if output:
         print(f"Wrote all rows to {printable(output)}.")
@@ -147,7 +147,7 @@ def summary_file(
     suffix = Path(output).suffix.lower()
     if suffix not in (".csv", ".json") and not is_stream(output):
         raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
-    with output_file(output, trace, inputs=inputs) as (_, file):
+    with output_file(output, view_of(trace), inputs=inputs) as (_, file):
         yield functools.partial(_write_json if suffix == ".json" else _write_csv, file=file)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from tracekit.errors import InputError, ModelError
 from tracekit.format.run_record import PrecisionReason, precision_of, precision_reason
 from tracekit.models.frontends import LogDensity, is_pymc
-from tracekit.read.trace import Trace, view_of
 from tracekit.run.stopping import STOPPED
+from tracekit.trace import Trace, view_of
 from tracekit.validation import describe, printable, suggestion
 
 _MODULE = "_tracekit_model"

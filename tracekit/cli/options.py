@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, CallbackParam, Option
 
 from tracekit.errors import ClusterError, InputError
-from tracekit.read.trace import Trace
 from tracekit.redaction import errors_without_secrets
 from tracekit.tables.files import parse_json
 from tracekit.target import Target
+from tracekit.trace import Trace
 from tracekit.validation import describe, printable, require_package, without_credentials
 
 if TYPE_CHECKING:

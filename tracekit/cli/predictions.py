@@ -17,10 +17,10 @@ from tracekit.cli.analysis import summary_file
 from tracekit.cli.models import load_model, pickle_model_by_value, precision_on_import
 from tracekit.cli.tables import print_table
 from tracekit.errors import InputError, TracekitError, held_warnings, warn
-from tracekit.read.trace import Trace, view_of
 from tracekit.tables.arguments import ModelData, read_new_data
 from tracekit.tables.coords import fitted_codings, prediction_coords
 from tracekit.tables.model_uses import naming_whole_floats
+from tracekit.trace import Trace, view_of
 from tracekit.validation import listing, mapping, plural, printable, without_credentials
 
 _VarName = Annotated[

@@ -15,8 +15,8 @@ from tracekit.errors import SinkError, warn
 from tracekit.format.attrs import json_attrs
 from tracekit.format.labels import CODINGS_ATTRIBUTE
 from tracekit.read.source import Source
-from tracekit.read.trace import Trace, view_of
 from tracekit.target import resolve_target
+from tracekit.trace import Trace, view_of
 
 
 def convert(

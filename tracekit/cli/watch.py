@@ -12,9 +12,8 @@ import tracekit
 from tracekit.cli.options import SinkName, StorageOptions, TraceArgument
 from tracekit.format.run_record import ChainProgress, decode_progress
 from tracekit.progress import Status, format_duration, time_left
-from tracekit.read.opening import open_newest
-from tracekit.read.trace import view_of
 from tracekit.run.status import ChainTable
+from tracekit.trace import open_newest, view_of
 from tracekit.validation import printable
 
 

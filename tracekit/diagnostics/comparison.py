@@ -15,7 +15,7 @@ from tracekit.diagnostics.series import Batch
 from tracekit.diagnostics.subsample import thin_draws
 from tracekit.diagnostics.wording import join_words, mean_and_sd, name_chains
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 # Chains are compared only if each has this many iterations after warmup, and stored draws.
 MIN_ITERATIONS = 100
@@ -28,17 +28,17 @@ _MAX_EXPLAINED_VARIABLES = 6
 LOG_DENSITY = "the log density"
 
 
-def is_long_enough(trace: Trace) -> bool:
+def is_long_enough(view: TraceView) -> bool:
     """Return whether a trace's chains are long enough to be compared."""
-    iterations = count_iterations(trace)
-    are_many = iterations * trace.chains >= _MIN_TOTAL_ITERATIONS
+    iterations = count_iterations(view)
+    are_many = iterations * view.chains >= _MIN_TOTAL_ITERATIONS
     needed = _MIN_ITERATIONS_OF_MANY_CHAINS if are_many else MIN_ITERATIONS
-    return iterations >= needed and trace.draws >= MIN_STORED_DRAWS
+    return iterations >= needed and view.draws >= MIN_STORED_DRAWS
 
 
-def count_iterations(trace: Trace) -> int:
+def count_iterations(view: TraceView) -> int:
     """Count the iterations of each chain after warmup, whether or not thinning stored them."""
-    return trace.draws * int(view_of(trace).manifest.run.get("thin", 1))
+    return view.draws * int(view.manifest.run.get("thin", 1))
 
 
 class _Score(NamedTuple):
@@ -71,14 +71,14 @@ class ChainComparison:
     It measures the log density itself. The caller measures batches of `variables` and adds them.
     """
 
-    def __init__(self, trace: Trace, variables: Mapping[str, Draws], budget: Budget) -> None:
-        self._trace = trace
+    def __init__(self, view: TraceView, variables: Mapping[str, Draws], budget: Budget) -> None:
+        self._view = view
         self._worst = {repr(name): _WorstParameters(draws) for name, draws in variables.items()}
         """The keys are the variables' names as a message shows them."""
-        self._has_moved = np.zeros(trace.chains, bool)
+        self._has_moved = np.zeros(view.chains, bool)
         self.parameter_count = 0
         """How many parameters have been added."""
-        if (stored := scalar_stats(trace).get("lp")) is not None:
+        if (stored := scalar_stats(view).get("lp")) is not None:
             log_density = {LOG_DENSITY: thin_draws(stored)}
             self._worst[LOG_DENSITY] = _WorstParameters(log_density[LOG_DENSITY])
             plan = plan_thinned_batches(log_density, budget)
@@ -102,7 +102,7 @@ class ChainComparison:
 
     def problems(self) -> list[str]:
         """Return warnings about chains that never move, that disagree, or have odd step sizes."""
-        return [*self._frozen_chains(), *self._disagreements(), *step_size_problems(self._trace)]
+        return [*self._frozen_chains(), *self._disagreements(), *step_size_problems(self._view)]
 
     def _keep_worst(self, label: str, positions: np.ndarray, measured: Disagreement) -> None:
         def highest(values: np.ndarray) -> _Score:
@@ -117,14 +117,14 @@ class ChainComparison:
 
     def _limits(self, draws: Draws) -> Limits:
         parameters = self.parameter_count + 1  # with the log density
-        return Limits(draws.chains, count_iterations(self._trace), draws.count, parameters)
+        return Limits(draws.chains, count_iterations(self._view), draws.count, parameters)
 
     def _frozen_chains(self) -> list[str]:
         # Without the log density, constants may be all that was looked at.
         if self._has_moved.all() or not (self._has_moved.any() or LOG_DENSITY in self._worst):
             return []
         return [
-            f"The draws of {name_chains(self._trace, np.flatnonzero(~self._has_moved))} never "
+            f"The draws of {name_chains(self._view, np.flatnonzero(~self._has_moved))} never "
             "change, so they are not a sample of the posterior. Give initial_values inside the "
             "bulk of the posterior, lengthen the warmup, or rescale the model."
         ]
@@ -154,7 +154,7 @@ class ChainComparison:
     @np.errstate(all="ignore")
     def _explain(self, label: str, position: int) -> tuple[frozenset[int], str]:
         """Return the chains at fault in one parameter, and sentences that say how."""
-        trace, draws = self._trace, self._worst[label].draws
+        view, draws = self._view, self._worst[label].draws
         index = [int(i) for i in np.unravel_index(position, draws.shape)]
         subject = f"{label} at index {index}" if index else label
         values = draws.read_parameter(position)
@@ -163,17 +163,17 @@ class ChainComparison:
         if apart:
             others = np.delete(values, apart + drifting, axis=0)
             sentences.append(
-                f"In {name_chains(trace, apart)}, {subject} is {mean_and_sd(values[apart])}, "
+                f"In {name_chains(view, apart)}, {subject} is {mean_and_sd(values[apart])}, "
                 f"against {mean_and_sd(others)} in the rest."
             )
         if drifting:
             first, second = np.array_split(values[drifting[0]], 2)
-            example = f" in {name_chains(trace, drifting[:1])}" if len(drifting) > 1 else ""
+            example = f" in {name_chains(view, drifting[:1])}" if len(drifting) > 1 else ""
             sentences.append(
-                f"In {name_chains(trace, drifting)}, {subject} drifts: from {mean_and_sd(first)} "
+                f"In {name_chains(view, drifting)}, {subject} drifts: from {mean_and_sd(first)} "
                 f"in the first half to {mean_and_sd(second)} in the second{example}."
             )
         slow = (
-            f"All chains mix slowly in {subject}; {name_chains(trace, [furthest])} is furthest out."
+            f"All chains mix slowly in {subject}; {name_chains(view, [furthest])} is furthest out."
         )
         return frozenset(apart + drifting), " ".join(sentences) or slow

@@ -7,7 +7,7 @@ import numpy as np
 from tracekit.diagnostics.agreement import FALSE_ALARM_RATE, normal_limit
 from tracekit.diagnostics.wording import join_words, name_chains
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 MIN_BFMI = 0.3
 _HEALTHY_BFMI = 0.6  # A chain is flagged only if one with this E-BFMI would seldom look so bad.
@@ -16,19 +16,18 @@ _MAX_ENERGIES_PER_CHAIN = 4000
 _MAX_VALUES_PER_READ = 2**15
 
 
-def scalar_stats(trace: Trace) -> dict[str, Draws]:
+def scalar_stats(view: TraceView) -> dict[str, Draws]:
     """Return the sampler's statistics that have one value for each draw."""
-    view = view_of(trace)
     # In another library's store they may be absent, or belong to other draws than the posterior's.
     if "sample_stats" not in view.own_groups or "sample_stats" not in view.manifest.counts:
         return {}
     stats = view.real_variables("sample_stats")
-    return {name: d for name, d in stats.items() if d.shape == () and d.count == trace.draws}
+    return {name: d for name, d in stats.items() if d.shape == () and d.count == view.draws}
 
 
-def step_size_problems(trace: Trace) -> list[str]:
+def step_size_problems(view: TraceView) -> list[str]:
     """Return a warning if the last step size of some chains is far from that of the others."""
-    if (stored := scalar_stats(trace).get("step_size")) is None:
+    if (stored := scalar_stats(view).get("step_size")) is None:
         return []
     sizes = stored.read(range(stored.chains), range(stored.count)[-1:]).ravel().astype(float)
     # This is the upper quartile, because stuck chains have small steps and may be the majority.
@@ -37,16 +36,16 @@ def step_size_problems(trace: Trace) -> list[str]:
     if usual <= 0 or is_usual.all():
         return []
     return [
-        f"The step size of {name_chains(trace, np.flatnonzero(~is_usual))} is far from the others' "
+        f"The step size of {name_chains(view, np.flatnonzero(~is_usual))} is far from the others' "
         f"({join_words([f'{size:.2g}' for size in sizes[~is_usual]])}, against {usual:.2g}), so "
         "warmup ended in another part of the posterior there. Lengthen the warmup, give "
         "initial_values, or reparameterise the model."
     ]
 
 
-def bfmi_problems(trace: Trace) -> list[str]:
+def bfmi_problems(view: TraceView) -> list[str]:
     """Return a warning if the recent E-BFMI is low in most chains, or clearly low in some."""
-    if (energy := scalar_stats(trace).get("energy")) is None:
+    if (energy := scalar_stats(view).get("energy")) is None:
         return []
     chains, recent = range(energy.chains), range(energy.count)[-_MAX_ENERGIES_PER_CHAIN:]
     step = max(_MAX_VALUES_PER_READ // len(recent), 1)
@@ -62,7 +61,7 @@ def bfmi_problems(trace: Trace) -> list[str]:
     if not len(low := np.flatnonzero(bfmi < limit)):
         return []
     return [
-        f"E-BFMI is below {MIN_BFMI} in {name_chains(trace, low)}, down to "
+        f"E-BFMI is below {MIN_BFMI} in {name_chains(view, low)}, down to "
         f"{bfmi[low].min():.2g}, so the sampler may miss the posterior's tails. "
         "Reparameterise the model: a hierarchy whose centring was not learnt may need its "
         "non-centred form."

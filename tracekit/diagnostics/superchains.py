@@ -17,16 +17,15 @@ from tracekit.diagnostics.series import MIN_DRAWS, Batch
 from tracekit.diagnostics.subsample import choose_parameters
 from tracekit.diagnostics.wording import join_words
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 
-def count_superchains(trace: Trace) -> int:
+def count_superchains(view: TraceView) -> int:
     """Return how many superchains a run has, or 0 if nested R-hat cannot judge it."""
-    view = view_of(trace)
     count, chains = (int(view.manifest.run.get(key, 0)) for key in ("superchains", "chains"))
     has_all_chains = view.source.chain_origins == view.source.stores[0].chain_origins
-    has_all_chains &= trace.chains == chains
-    return count if has_all_chains and count < chains and trace.draws >= MIN_DRAWS else 0
+    has_all_chains &= view.chains == chains
+    return count if has_all_chains and count < chains and view.draws >= MIN_DRAWS else 0
 
 
 def nested_r_hat_limit(chains: int, superchains: int, parameters: int) -> float:

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 _MAX_LISTED = 12
 
 
-def name_chains(trace: Trace, chains: Iterable[int]) -> str:
+def name_chains(view: TraceView, chains: Iterable[int]) -> str:
     """Return a phrase such as "chains 0 and 2". A view's chains keep their stored numbers."""
-    stored = view_of(trace).source.chain_numbers
+    stored = view.source.chain_numbers
     numbers = [str(stored[chain]) for chain in chains]
     return f"chain{'s' if len(numbers) > 1 else ''} {join_words(numbers)}"
 

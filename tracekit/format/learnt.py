@@ -1,6 +1,6 @@
 """What a chain had learnt in warmup, read from the arrays of its stored state.
 
-The keys are those of tracekit's own NUTS, in any release, and of NumPyro's `HMCState`.
+The keys are those of tracekit's own NUTS, and of NumPyro's `HMCState`.
 """
 
 import ast
@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+
+from tracekit.format.migrate import upgrade_state
 
 BySite: TypeAlias = dict[str, np.ndarray]
 
@@ -40,6 +42,7 @@ class Learnt(NamedTuple):
 
 def decode_learnt(state: Mapping[str, np.ndarray]) -> Learnt | None:
     """Return what one chain's state holds, or None if that is not a state of HMC or NUTS."""
+    state = upgrade_state(state)
     position = {str(name): value for name, value in _entries(state, ".z").items()}
     if not position or not {".adapt_state.step_size", ".potential_energy"} <= state.keys():
         return None
@@ -48,11 +51,10 @@ def decode_learnt(state: Mapping[str, np.ndarray]) -> Learnt | None:
         variances = matrix if matrix.ndim == 1 else matrix.diagonal()
         scales |= _by_site(np.sqrt(variances), {name: position[name] for name in names})
     if (scale := state.get(_METRIC + "scale")) is not None:
-        stretches, rows = state[_METRIC + "stretches"], state.get(_METRIC + "rows")
-        directions = state[_METRIC + "directions"].T if rows is None else rows  # the first release
+        stretches, directions = state[_METRIC + "stretches"], state[_METRIC + "rows"]
         if (in_use := stretches != 1).any():
             low_rank = LowRankMetric(scale, directions[in_use], stretches[in_use])
-            scale = state.get(".adapt_state.diagonal", scale)
+            scale = state[".adapt_state.diagonal"]
         scales = _by_site(scale, dict(sorted(position.items())))
     parts = [_entries(state, ".reparameterization.centrings", f".{p}") for p in _CENTRING_PARTS]
     return Learnt(

@@ -64,6 +64,27 @@ def upgrade_probe(probe: dict[str, Any]) -> dict[str, Any]:
     return {**kept, **parts, **({} if "runner_version" in probe else {"narrowed": True})}
 
 
+def upgrade_state(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """Return a state of tracekit's NUTS in today's form, and any other state as it is.
+
+    The first release kept directions as columns, and either moments or draws, not both.
+    """
+    found, prefix = dict(arrays), ".adapt_state."
+    columns = found.pop(prefix + "metric.directions", None)
+    if columns is None or prefix + "troubled" not in found:
+        return arrays
+    found[prefix + "metric.rows"] = columns.swapaxes(-1, -2)
+    if prefix + "memory.samples" in found:
+        for name in ("samples", "moved"):
+            found[f"{prefix}recent.{name}"] = found.pop(f"{prefix}memory.{name}")
+        found[prefix + "diagonal"] = found[prefix + "metric.scale"]
+        *chains, size, _ = columns.shape
+        zeros = np.zeros((*chains, 2, 2, size), columns.dtype)
+        empty = {"count": zeros[..., 0, 0], "mean": zeros, "squares": zeros}
+        found |= {f"{prefix}memory.{name}": array for name, array in empty.items()}
+    return found
+
+
 def was_narrowed(probe: Mapping[str, Any]) -> bool:
     """Return whether the first release made a probe, from arrays that it had cut to 32 bits."""
     return bool(probe.get("narrowed"))

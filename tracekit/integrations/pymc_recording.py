@@ -12,9 +12,9 @@ from tracekit.format.stat_names import with_both_names
 from tracekit.models.pymc.labels import Labels
 from tracekit.models.pymc.pymc_private import is_transformed_name
 from tracekit.read.importers.stat_names import arviz_name
-from tracekit.read.trace import Trace
 from tracekit.schema import Schema, Variable
 from tracekit.target import Target
+from tracekit.trace import Trace
 from tracekit.write.writer import TraceWriter
 
 Point: TypeAlias = Mapping[str, ArrayLike]

@@ -4,7 +4,7 @@ import pymc as pm
 import xarray as xr
 
 from tracekit.integrations.pymc_arguments import SampleCall
-from tracekit.read.trace import Trace
+from tracekit.trace import Trace
 
 
 def as_pymc_result(trace: Trace, call: SampleCall, seconds: float) -> object:

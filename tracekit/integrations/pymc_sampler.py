@@ -19,11 +19,10 @@ from tracekit.analysis.derived import log_prior
 from tracekit.errors import FormatError, InputError, NoTraceError, TargetError, TracekitError, warn
 from tracekit.format.fit import fit_of
 from tracekit.integrations.bambi_private import is_bambi
-from tracekit.read.opening import open_newest
-from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
 from tracekit.run.api import sample
 from tracekit.target import Location, Target, resolve_target
+from tracekit.trace import Trace, open_newest, view_of
 from tracekit.validation import mapping, require_package, suggestion
 
 _SAMPLE_OPTIONS = [

@@ -17,7 +17,7 @@ from pytensor.tensor import TensorVariable
 from tracekit.errors import InputError, TargetError, warn
 from tracekit.integrations.pymc_recording import Point, Recording, RecordingOptions, RunSize, Stats
 from tracekit.models.pymc.pymc_private import IBaseTrace, ZarrTraceBase
-from tracekit.read.trace import Trace
+from tracekit.trace import Trace
 
 if TYPE_CHECKING:
     import xarray as xr

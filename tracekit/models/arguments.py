@@ -1,34 +1,30 @@
-"""Choosing which of a model's arrays are inputs of its programs, and which are compiled in.
+"""A model's arguments: which arrays are inputs of its programs, and which are compiled in.
 
 Arrays that are compiled in are copied, and slow compilation down. But a model that calls NumPy on
 its data, or takes a shape from their values, can run no other way.
-
-The model's NumPy arithmetic on an input becomes JAX's, which may have other dtypes. In float32,
-large integers then wrap, and timestamps lose their differences. `passing_changes_nothing` detects
-that.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from tracekit.models.checks import may_fail
-from tracekit.models.interface import Call, Model, PyTree, fixed_key
-from tracekit.models.jax_private import SplitProgram
-
-T = TypeVar("T")
+PyTree: TypeAlias = Any
 
 Data = Sequence[np.ndarray | jax.Array]
 """The arrays that are passed to a program."""
 
 _ALL_KINDS = "biufc"
 
-ROUNDING = 32
-"""Floats count as equal within this many times their type's epsilon."""
+
+class Call(NamedTuple):
+    """The arguments that a model is called with."""
+
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -90,60 +86,18 @@ def ways_to_pass(call: Call) -> Iterator[Arguments]:
         previous = count
 
 
-def with_most_passed(model: Model, attempt: Callable[[Arguments], T]) -> T:
-    """Return the first attempt that works, passing as many arrays as the model takes unchanged."""
-    *others, last = ways_to_pass(model.call)
-    for arguments in others:
-        with may_fail("Passing the model's arrays"):
-            if passing_changes_nothing(model, arguments):
-                return attempt(arguments)
-    return attempt(last)
-
-
-def passing_changes_nothing(model: Model, arguments: Arguments) -> bool:
-    """Return whether the model computes the same when these arrays are passed to it.
-
-    The model is traced both ways, and each trace is cut where values that follow from the data
-    alone first meet a latent site. If those values agree, and so do the operations after the cut,
-    then the two programs agree at every position.
-    """
-    arrays, key = arguments.arrays(), fixed_key()
-    if all(isinstance(array, jax.Array) for array in arrays):
-        return True
-    if not model.sites:
-        return False
-
-    def run(key: jax.Array, arrays: Data) -> list[object]:
-        return numbers_in(model.intermediates(key, arguments.with_arrays(arrays)))
-
-    fixed = SplitProgram.of(jax.make_jaxpr(lambda key: run(key, arrays))(key))
-    passed = SplitProgram.of(jax.make_jaxpr(run)(key, arrays))
-    if fixed.random_operations != passed.random_operations:
-        return False
-    if len(fixed.operands) != len(passed.operands):
-        return False
-    places = passed.computed_operands()
-    expected, found = fixed.evaluate(places, key), passed.evaluate(places, key, *arrays)
-    return all(map(_agree, map(np.asarray, expected), map(np.asarray, found)))
-
-
 def numbers_in(tree: PyTree) -> list[object]:
     """Return those leaves of a tree that a traced function can return."""
     kinds = jax.Array | np.ndarray | np.number | int | float
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, kinds)]
 
 
-def _agree(expected: np.ndarray, found: np.ndarray) -> bool:
-    """Return whether two arrays are equal, apart from the rounding of floats."""
-    if expected.shape != found.shape:
-        return False
-    if np.array_equal(expected, found, equal_nan=True):
-        return True
-    if found.dtype.kind != "f" or expected.dtype.kind != "f":
-        return False
-    # A value near zero is judged by the size of its row or column, whichever is smaller.
-    size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
-    means = [size.mean(axis, keepdims=True) for axis in range(size.ndim)]
-    typical = functools.reduce(np.minimum, means) if means else 0
-    tolerance = ROUNDING * np.finfo(expected.dtype).eps
-    return bool(np.allclose(found, expected, tolerance, tolerance * typical, equal_nan=True))
+def named_arguments(function: Callable[..., object], call: Call) -> dict[str, object]:
+    """Return a call's arguments by name, whether they are passed by position or by keyword."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"argument {i + 1}" for i in range(len(names), len(call.args))]
+    return {**dict(zip(names, call.args, strict=False)), **call.kwargs}

@@ -9,10 +9,11 @@ import numpy as np
 import numpyro
 
 from tracekit.errors import ModelError
+from tracekit.models.arguments import PyTree
 from tracekit.models.checks import may_fail
 from tracekit.models.compiling import compile_for_few_runs, preparing
 from tracekit.models.data_flow import named_arrays
-from tracekit.models.interface import HostValues, Model, PyTree, Values
+from tracekit.models.interface import HostValues, Model, Values
 from tracekit.models.observations import (
     describe_nan,
     describe_observed,
@@ -42,7 +43,7 @@ def explain_bad_start(model: Model, hint: PyTree) -> ModelError | None:
             f"The initial value of {given[0]!r} is outside the support of its distribution. "
             "Give one that is strictly inside."
         )
-    arrays = named_arrays(model)
+    arrays = named_arrays(model.data)
     if bad_sites := bad_density | outside_support:
         name = next(iter(bad_sites))
         is_ruled_out = name in impossible or name in outside_support
@@ -81,17 +82,17 @@ def _faults_at(model: Model, hint: PyTree, key: jax.Array) -> list[Values]:
     """Return where, at one start, a value is outside its support, a term is minus infinity, a
     term is not finite, and a gradient is not finite.
     """
-    start = model.propose_start(key, hint, model.call)
+    start = model.inspector.start_values(key, hint, model.call)
 
     def density(continuous: Values) -> tuple[jax.Array, Values]:
-        terms = OrderedDict(model.elementwise_terms(start | continuous, model.call))
+        terms = OrderedDict(model.inspector.elementwise_terms(start | continuous, model.call))
         return sum(map(jnp.sum, terms.values()), jnp.zeros(())), terms
 
     # JAX keeps the order of an OrderedDict, and would sort a dict.
     continuous = OrderedDict((name, start[name]) for name in model.names("continuous"))
     gradient, terms = jax.grad(density, has_aux=True)(continuous)
     return [
-        OrderedDict(model.outside_support(start, model.call)),
+        OrderedDict(model.inspector.outside_support(start, model.call)),
         jax.tree.map(jnp.isneginf, terms),
         *jax.tree.map(lambda array: ~jnp.isfinite(array), (terms, gradient)),
     ]

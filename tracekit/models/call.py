@@ -4,17 +4,9 @@ Importing this file imports no JAX.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
 
 from tracekit.executors.remote import pack, unpack
-from tracekit.read.trace import Trace
-
-if TYPE_CHECKING:
-    from tracekit.models.replay import Replay
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,20 +22,6 @@ class ModelCall:
     """Whether labels that the fit lacked stand for groups that are to be drawn."""
     matmul_precision: str | None = None
     """On a worker, the precision of matrix products where the analysis was called."""
-
-    def replaying(
-        self, trace: Trace, build: Callable[["Replay"], T], prior_draws: int = 0
-    ) -> AbstractContextManager[T]:
-        """Return a context with what `build` makes of the model at a trace's draws, or at none."""
-        from tracekit.models.replay import replaying
-
-        return replaying(trace, self, build, prior_draws)
-
-    def digest_unstored(self, trace: Trace) -> Mapping[str, object]:
-        """Return checksums of the deterministics that this model's run did not store."""
-        from tracekit.models.replay import digest_unstored_of
-
-        return digest_unstored_of(self, trace)
 
     def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
         from tracekit.models.arithmetic import Arithmetic

@@ -20,14 +20,15 @@ from tracekit.format.fit import (
 )
 from tracekit.format.migrate import least_tolerance
 from tracekit.format.run_record import UNSTORED_DIGESTS, precision_of, unstored_dims
-from tracekit.models.arguments import Arguments, with_most_passed
+from tracekit.models.arguments import Arguments
 from tracekit.models.checks import may_fail
 from tracekit.models.identity import describe_model, position_shapes, program_hash
-from tracekit.models.interface import Model, fixed_key
+from tracekit.models.interface import Model
+from tracekit.models.passing import with_most_passed
 from tracekit.models.probes import Prober
 from tracekit.models.stored_draws import StoredDraws
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 _MAX_SHOWN = 4
 _KERNELS_THAT_STORE_THE_DENSITY = ("NUTS", "HMC")
@@ -70,17 +71,16 @@ def refuse(differences: Iterable[Difference], advice: str) -> None:
         raise ModelError(f"This is not the model that was fitted: {shown}. {advice}")
 
 
-def require_draws_as_sampled(trace: Trace, model: Model) -> None:
+def require_draws_as_sampled(view: TraceView, model: Model) -> None:
     """Refuse what Bambi's `fit` has returned, unless its draws give its `lp` in this model.
 
     Bambi moves the intercept and drops some latent sites, and its result does not say which.
     """
-    view = view_of(trace)
     if view.manifest.fingerprint or view.own_attrs.get("modeling_interface") != "bambi":
         return
-    if StoredDraws.can_serve(trace, model):
+    if StoredDraws.can_serve(view, model):
         tolerance = relative_tolerance(precision_of(view.manifest), same_machine=True)
-        draws = StoredDraws(trace, model, _arguments_of(model), tolerance)
+        draws = StoredDraws(view, model, _arguments_of(model), tolerance)
         if draws.has_lp and not any(draws.density_differences()):
             return
     raise ModelError(
@@ -89,12 +89,12 @@ def require_draws_as_sampled(trace: Trace, model: Model) -> None:
     )
 
 
-def digest_unstored(trace: Trace, model: Model) -> dict[str, list[float]]:
+def digest_unstored(view: TraceView, model: Model) -> dict[str, list[float]]:
     """Return what a run keeps of the deterministics that it did not store, to compare later."""
-    names = list(unstored_dims(view_of(trace).manifest))
-    if not StoredDraws.can_serve(trace, model):
+    names = list(unstored_dims(view.manifest))
+    if not StoredDraws.can_serve(view, model):
         return {}
-    draws = StoredDraws(trace, model, _arguments_of(model), tolerance=0)
+    draws = StoredDraws(view, model, _arguments_of(model), tolerance=0)
     return {name: found[0].tolist() for name, found in draws.digests(names).items()}
 
 
@@ -119,7 +119,7 @@ def _by_evaluating(
     store: StoredSource, fit: Fit, model: Model, topics: Collection[Topic], prober: Prober | None
 ) -> list[Difference]:
     """Return what the model computes differently from the run."""
-    trace, manifest, arguments = Trace(store), store.manifest, _arguments_of(model)
+    view, manifest, arguments = TraceView(store), store.manifest, _arguments_of(model)
     lp_is_density = manifest.run["kernel"] in _KERNELS_THAT_STORE_THE_DENSITY
     deterministics = fit.deterministics if Topic.VALUE in topics else []
     shared = [
@@ -132,13 +132,13 @@ def _by_evaluating(
         found = [difference for probe in probes for difference in prober.differences(probe)]
     else:
         found = _at_probes(probes, model, arguments, shared, is_unconstrained=lp_is_density)
-    if _has(found, {Topic.TERM}) or not StoredDraws.can_serve(trace, model):
+    if _has(found, {Topic.TERM}) or not StoredDraws.can_serve(view, model):
         return found
     tolerance = relative_tolerance(precision_of(manifest), same_machine=True)
     for probe in probes:
         tolerance = max(tolerance, least_tolerance(probe, passes_all_arrays=arguments.passes_all))
-    draws = StoredDraws(trace, model, arguments, tolerance)
-    stored = view_of(trace).variables("posterior")
+    draws = StoredDraws(view, model, arguments, tolerance)
+    stored = view.variables("posterior")
     if lp_is_density:
         with may_fail("Finding the positions of stored draws"):  # A transform may have no inverse.
             found += draws.density_differences()
@@ -162,14 +162,8 @@ def _at_probes(
     if not probes:
         return []
     names = [name for name in (*model.latents, *deterministics) if name in probes[0]["values"]]
-    prober = Prober(
-        model,
-        arguments,
-        jax.device_put(arguments.arrays()),
-        position_shapes(model),
-        lambda position, call: model.values(position, call, fixed_key()),
-        names,
-    )
+    data = jax.device_put(arguments.arrays())
+    prober = Prober(model, arguments, data, position_shapes(model), names)
     # The position of HMCECS includes a subsample.
     found = [each for probe in filter(prober.fits, probes) for each in prober.differences(probe)]
     latents = [each for each in found if each.topic is Topic.VALUE and each.name in model.latents]

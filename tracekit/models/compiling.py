@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 from tracekit.machine import release_free_memory
+from tracekit.models.arguments import PyTree
 from tracekit.models.cache import compile_cache
 from tracekit.models.hoisting import hoist
-from tracekit.models.interface import Model, PyTree
+from tracekit.models.interface import Model
 from tracekit.models.jax_private import (
     LIBRARY_KERNELS_OPTION,
     cache_writes,
@@ -99,7 +100,7 @@ def _has_lone_numbers(model: Model) -> bool:
     arrays = jax.Array | np.ndarray | np.floating
     return any(
         not float(leaf).is_integer()
-        for leaf in jax.tree.leaves(list(model.data().values()))
+        for leaf in jax.tree.leaves(list(model.data.values()))
         if isinstance(leaf, float)
         or (isinstance(leaf, arrays) and not leaf.ndim and np.issubdtype(leaf.dtype, np.floating))
     )

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracekit.models.arguments import Arguments, Data, with_most_passed
-from tracekit.models.interface import Call, HostValues, Model, PyTree, Values, fixed_key
+from tracekit.models.arguments import Arguments, Call, Data, PyTree
+from tracekit.models.interface import HostValues, Model, Values, fixed_key
 from tracekit.models.interpreter import Interpreter, Value, index_operands
 from tracekit.models.jax_private import JaxprEqn, plain_program
+from tracekit.models.passing import with_most_passed
 
 Terms: TypeAlias = Callable[[Values, Call, jax.Array], Mapping[str, PyTree]]
 """Takes latent values, the call and a key, and returns by site what the data must not spoil."""
@@ -33,10 +34,10 @@ class DataFlow:
         self._latents, self._passed = latents, arguments.arrays()
         traced = jax.jit(run).trace(*self.inputs)
         self.program, self._results = plain_program(traced), jax.tree.structure(traced.out_info)
-        self.arrays = named_arrays(model)
+        self.arrays = named_arrays(model.data)
         shapes = (model.sites[name].shape or () for name in model.names("observed"))
         self._row_counts = {size for shape in shapes for size in (*shape, int(np.prod(shape)))}
-        self._given = {id(array): (name, array) for name, array in _given_arrays(model)}
+        self._given = {id(array): (name, array) for name, array in _given_arrays(model.data)}
         self._constant_sources = list(map(self._sources_of, self.program.consts))
         self._passed_sources = list(map(self._sources_of, self._passed))
 
@@ -89,7 +90,9 @@ class LabelUses(NamedTuple):
 
 def label_uses(model: Model) -> LabelUses:
     """Trace a model's density, and follow its arguments through it."""
-    flow = with_most_passed(model, lambda way: DataFlow(model, way, model.random_terms, {}))
+    flow = with_most_passed(
+        model, lambda way: DataFlow(model, way, model.inspector.random_terms, {})
+    )
     watcher, quantities = _IndexWatcher(), set[str]()
 
     def follow(*inputs: PyTree) -> None:
@@ -121,14 +124,14 @@ class _IndexWatcher(Interpreter):
         return super().apply(equation, operands)
 
 
-def named_arrays(model: Model) -> HostValues:
+def named_arrays(data: Mapping[str, object]) -> HostValues:
     """Return the numeric arrays among a model's data, under names such as "y" and "data['y']"."""
-    found = ((name, np.asarray(array)) for name, array in _given_arrays(model))
+    found = ((name, np.asarray(array)) for name, array in _given_arrays(data))
     return {name: array for name, array in found if array.dtype.kind in "biuf" and array.ndim}
 
 
-def _given_arrays(model: Model) -> Iterator[tuple[str, PyTree]]:
-    for name, value in model.data().items():
+def _given_arrays(data: Mapping[str, object]) -> Iterator[tuple[str, PyTree]]:
+    for name, value in data.items():
         yield from _arrays_in(name, value)
 
 

@@ -12,14 +12,15 @@ import numpy as np
 from tracekit.budget import MIB
 from tracekit.errors import warn
 from tracekit.format.fit import DATA_AND_LATENTS, Topic
-from tracekit.models.block_program import BlockProgram
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
 from tracekit.models.comparison import refuse
 from tracekit.models.compiling import preparing
-from tracekit.models.replay import Replay, fitted_arithmetic
+from tracekit.models.evaluate import Evaluator
+from tracekit.models.matching import MatchedModel, fitted_arithmetic
 from tracekit.models.variables import nbytes
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.source import Source
+from tracekit.read.view import TraceView
 from tracekit.read.views.computing import Block, Output, with_formula
 from tracekit.schema import Variable
 from tracekit.validation import listing
@@ -33,39 +34,30 @@ _ADVICE = (
 )
 
 
-def with_deterministics(
-    trace: Trace,
-    model: object,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    *,
-    check_fit: bool,
-) -> Trace:
+def with_deterministics(source: Source, call: ModelCall, *, check_fit: bool) -> Source:
     """Return the view. Without `check_fit`, the model is known to be the one that was fitted."""
-    source = view_of(trace).source
-    formula = Deterministics(Trace(source), ModelCall(model, args, kwargs), check_fit=check_fit)
-    return Trace(with_formula(source, formula))
+    return with_formula(source, Deterministics(TraceView(source), call, check_fit=check_fit))
 
 
 class Deterministics:
     """A `Formula` that runs the model. A copy that was pickled traces it again on first use."""
 
-    def __init__(self, trace: Trace, call: ModelCall, *, check_fit: bool) -> None:
-        self._arithmetic = fitted_arithmetic(trace, call)
+    def __init__(self, view: TraceView, call: ModelCall, *, check_fit: bool) -> None:
+        self._arithmetic = fitted_arithmetic(view, call)
         precision = self._arithmetic.matmul_precision
-        self._trace, self._call = trace, dataclasses.replace(call, matmul_precision=precision)
+        self._view, self._call = view, dataclasses.replace(call, matmul_precision=precision)
         self._lock = threading.Lock()
         with self._arithmetic.active(), preparing(), model_errors("Preparing the model"):
-            replay = self._open()
-            model, stored = replay.model, view_of(trace).variables("posterior")
+            matched = self._open()
+            model, stored = matched.model, view.variables("posterior")
             names = [
                 name
                 for name in model.names("deterministic")
                 if name not in stored and model.sites[name].shape is not None
             ]
-            whole = _program_for(replay, names)
+            whole = _program_for(matched, names)
             if check_fit:
-                refuse(replay.differences(set(Topic) - {Topic.EXTRA}), _ADVICE)
+                refuse(matched.differences(set(Topic) - {Topic.EXTRA}), _ADVICE)
             if random := whole.random_names:
                 warn(f"{listing(random)} depends on a site that is summed out, so it is left out.")
             shapes = {name: whole.shapes[name] for name in names if name not in random}
@@ -73,14 +65,14 @@ class Deterministics:
             self._sets = [[name] for name in shapes if name not in small]
             if small:
                 self._sets.append(small)
-            programs = self._compile(replay, whole)
-        self._ready: tuple[Replay, dict[str, BlockProgram]] | None = replay, programs
-        self.inputs = list(replay.latents)
-        variables = _with_fitting_dims(replay.variables(shapes), trace)
+            programs = self._compile(matched, whole)
+        self._ready: tuple[MatchedModel, dict[str, Evaluator]] | None = matched, programs
+        self.inputs = list(matched.latents)
+        variables = _with_fitting_dims(matched.variables(shapes), view)
         sizes = {dim: n for v in variables for dim, n in zip(v.dims, v.shape, strict=True)}
         own = {dim: c for dim, c in model.coords.items() if 0 < len(c) == sizes.get(dim)}
-        self.coords: dict[str, object] = {**own, **view_of(trace).coords(sizes)}
-        input_bytes = sum(draws.size * draws.dtype.itemsize for draws in replay.latents.values())
+        self.coords: dict[str, object] = {**own, **view.coords(sizes)}
+        input_bytes = sum(draws.size * draws.dtype.itemsize for draws in matched.latents.values())
         self.outputs = [
             Output(
                 variable,
@@ -98,59 +90,54 @@ class Deterministics:
 
     def compute(self, name: str, block: Block) -> np.ndarray:
         """Return one deterministic at a block, as (chain, draw, ...)."""
-        (replay, programs), lead = self._prepared(), (len(block.chains), len(block.draws))
-        program, rows = programs[name], lead[0] * lead[1]
-        latents = {n: replay.arrange(n, block.read(n).reshape(rows, -1)) for n in self.inputs}
-        parts = []
+        (matched, programs), lead = self._prepared(), (len(block.chains), len(block.draws))
+        rows = lead[0] * lead[1]
+        latents = {n: matched.arrange(n, block.read(n).reshape(rows, -1)) for n in self.inputs}
         with self._arithmetic.active():
-            for first in range(0, rows, program.block):
-                count = min(program.block, rows - first)
-                part = {n: values[first : first + count] for n, values in latents.items()}
-                parts.append(program.run(part, count)[name])
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            values = programs[name].run(latents, rows)[name]
         return values.reshape(*lead, *values.shape[1:])
 
-    def _prepared(self) -> tuple[Replay, dict[str, BlockProgram]]:
+    def _prepared(self) -> tuple[MatchedModel, dict[str, Evaluator]]:
         with self._lock:
             if self._ready is None:
                 with self._arithmetic.active(), preparing(), model_errors("Preparing the model"):
-                    replay = self._open()
-                    refuse(replay.differences(DATA_AND_LATENTS), _ADVICE)
-                    self._ready = replay, self._compile(replay, None)
+                    matched = self._open()
+                    refuse(matched.differences(DATA_AND_LATENTS), _ADVICE)
+                    self._ready = matched, self._compile(matched, None)
             return self._ready
 
-    def _open(self) -> Replay:
+    def _open(self) -> MatchedModel:
         """Load the model, and match its latent sites to the trace."""
-        replay = Replay(self._trace, self._call)
-        if replay.unstored:
-            refuse(replay.differences(DATA_AND_LATENTS), _ADVICE)
-        replay.require_stored(replay.unstored)
-        return replay
+        matched = MatchedModel(self._view, self._call)
+        if matched.unstored:
+            refuse(matched.differences(DATA_AND_LATENTS), _ADVICE)
+        matched.require_stored(matched.unstored)
+        return matched
 
-    def _compile(self, replay: Replay, whole: BlockProgram | None) -> dict[str, BlockProgram]:
+    def _compile(self, matched: MatchedModel, whole: Evaluator | None) -> dict[str, Evaluator]:
         """Return the program of each deterministic. `whole` is reused if it is the only one."""
-        programs: dict[str, BlockProgram] = {}
+        programs: dict[str, Evaluator] = {}
         for names in self._sets:
             is_whole = whole is not None and list(whole.shapes) == names
-            program = whole if whole and is_whole else _program_for(replay, names)
+            program = whole if whole and is_whole else _program_for(matched, names)
             program.compile()
             programs |= dict.fromkeys(names, program)
         return programs
 
 
-def _program_for(replay: Replay, names: Sequence[str]) -> BlockProgram:
+def _program_for(matched: MatchedModel, names: Sequence[str]) -> Evaluator:
     """Trace the program that computes some deterministics from the latent sites."""
-    model = replay.model
+    model = matched.model
     one_draw = {
         name: jax.ShapeDtypeStruct(model.sites[name].shape or (), draws.dtype)
-        for name, draws in replay.latents.items()
+        for name, draws in matched.latents.items()
     }
-    return BlockProgram(model, functools.partial(model.deterministics, names), one_draw)
+    return Evaluator(model, functools.partial(model.density.deterministics, names), one_draw)
 
 
-def _with_fitting_dims(variables: Sequence[Variable], trace: Trace) -> list[Variable]:
+def _with_fitting_dims(variables: Sequence[Variable], view: TraceView) -> list[Variable]:
     """Leave an axis unnamed if the posterior has its name for a variable or another length."""
-    arrays = (a for a in view_of(trace).manifest.layout.arrays if a.group == "posterior")
+    arrays = (a for a in view.manifest.layout.arrays if a.group == "posterior")
     sizes = {array.label: array.shape if array.dims == (array.name,) else None for array in arrays}
     return [
         Variable(

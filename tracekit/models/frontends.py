@@ -1,6 +1,6 @@
 """The kinds of model that a user may pass, and the `Model` for each.
 
-Importing this file imports no JAX. A new front end gets a branch in `load_model`.
+Importing this file imports no JAX. A new front end registers its class with `front_end`.
 """
 
 import functools
@@ -13,7 +13,8 @@ from tracekit.errors import InputError
 from tracekit.models.checks import CHECK_THE_MODEL
 
 if TYPE_CHECKING:
-    from tracekit.models.interface import Call, Model
+    from tracekit.models.arguments import Call
+    from tracekit.models.interface import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,30 +63,38 @@ def load_model(
 
     Unless it is to be `sampled`, it is only evaluated at stored draws, and may have any sites.
     """
-    if init_strategy is not None and (is_pymc(model) or isinstance(model, LogDensity)):
-        raise InputError("init_strategy is for NumPyro models. Give initial_values instead.")
     from tracekit.models.compiling import cache_programs_of
+    from tracekit.models.passing import with_arrays_if_needed
 
-    cache_programs_of(loaded := _load_model(model, call, sampled, init_strategy))
+    load = front_end.dispatch(type(model))
+    if is_pymc(model):
+        from tracekit.models.pymc.model import load_pymc
+
+        load = load_pymc
+    if init_strategy is not None:
+        if load is not front_end.dispatch(object):
+            raise InputError("init_strategy is for NumPyro models. Give initial_values instead.")
+        load = functools.partial(load, init_strategy=init_strategy)
+    loaded = with_arrays_if_needed(functools.partial(load, model, sampled=sampled), call)
+    cache_programs_of(loaded)
     return loaded
 
 
-def _load_model(model: object, call: "Call", sampled: bool, init_strategy: object) -> "Model":
-    """Import only the front end that the model needs."""
-    if is_pymc(model):
-        from tracekit.models.pymc.model import PyMCModel
-
-        return PyMCModel(model, call, sampled=sampled)
-    from tracekit.models.labelled_arguments import with_arrays_if_needed
-
-    if isinstance(model, LogDensity):
-        from tracekit.models.logdensity import LogDensityModel
-
-        return with_arrays_if_needed(functools.partial(LogDensityModel, model), call)
+@functools.singledispatch
+def front_end(
+    model: object, call: "Call", *, sampled: bool, init_strategy: object = None
+) -> "Model":
+    """Load a model by its class. Any that is not registered is taken to be NumPyro's."""
     from tracekit.models.numpyro.model import load_numpyro
 
-    load = functools.partial(load_numpyro, model, sampled=sampled, init_strategy=init_strategy)
-    return with_arrays_if_needed(load, call)
+    return load_numpyro(model, call, sampled=sampled, init_strategy=init_strategy)
+
+
+@front_end.register(LogDensity)
+def _load_log_density(model: LogDensity, call: "Call", *, sampled: bool) -> "Model":
+    from tracekit.models.logdensity import load_log_density
+
+    return load_log_density(model.fn, model.initial, model.derived, call)
 
 
 def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:

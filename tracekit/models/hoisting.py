@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from tracekit.models.interface import PyTree
+from tracekit.models.arguments import PyTree
 from tracekit.models.interpreter import CALLS, scan_arity
 from tracekit.models.jax_private import (
     ClosedJaxpr,

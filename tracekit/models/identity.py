@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracekit.format.fit import Fit, SiteRecord
+from tracekit.models.arguments import PyTree
 from tracekit.models.checks import may_fail
-from tracekit.models.interface import Model, PyTree, Values, fixed_key
+from tracekit.models.interface import Model, Values, fixed_key
 from tracekit.models.jax_private import ClosedJaxpr, Jaxpr, Literal, operation_names, plain_program
 
 _HASHED_AT_ONCE = 2**16
@@ -24,7 +25,7 @@ def describe_model(model: Model) -> Fit:
         sites={name: SiteRecord(site.kind, site.shape) for name, site in model.sites.items()},
         latents=model.latents,
         renamed=model.renamed,
-        data={name: digest(value) for name, value in model.data().items()},
+        data={name: digest(value) for name, value in model.data.items()},
         labels=label_digests(model),
     )
 
@@ -59,9 +60,8 @@ def position_shapes(model: Model) -> dict[str, jax.ShapeDtypeStruct]:
     shapes = {}
     for name in model.names("continuous", "discrete"):
         site = model.sites[name]
-        shape = site.shape if site.free_shape is None else site.free_shape
         dtype = jnp.result_type(float if site.kind == "continuous" else int)
-        shapes[name] = jax.ShapeDtypeStruct(shape, dtype)
+        shapes[name] = jax.ShapeDtypeStruct(site.position_shape, dtype)
     return shapes
 
 
@@ -72,14 +72,16 @@ def program_hash(model: Model) -> str | None:
     """
 
     def run(position: Values, key: jax.Array) -> tuple[Values, Values]:
-        values = model.values(position, model.call, key)
-        terms = model.log_density_terms(values, model.call)
+        values = model.density.values(position, model.call, key)
+        terms = model.inspector.terms(values, model.call)
         return terms, {n: v for n, v in values.items() if model.sites[n].shape is not None}
 
+    if not model.sites:
+        return None
     with may_fail("Hashing the model"), warnings.catch_warnings(action="ignore"):
         traced = jax.jit(run).trace(position_shapes(model), fixed_key())
         program = plain_program(traced)
-        if model.sites and not any("callback" in op for op in operation_names(program.eqns)):
+        if not any("callback" in op for op in operation_names(program.eqns)):
             hashed = hashlib.sha256(f"{traced.in_tree} {traced.out_tree}".encode())
             _hash_into(hashed.update, program)
             return hashed.hexdigest()[:32]

@@ -4,46 +4,35 @@ A *site* is a named quantity of the model. A *position* is a point of the uncons
 which chains move: a dict with a real array for each continuous site. *Values* are what the user
 sees at a position, which are the constrained latent sites and the deterministic ones.
 
-Every method that takes a `Call` can be traced by JAX, with the call's arrays as tracers.
+A `Model` describes its sites and data, and has up to four parts. A front end must write only the
+`Density`. Every method that takes a `Call` can be traced by JAX, with the call's arrays as tracers.
 """
 
 import abc
-import functools
-import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jax.typing import ArrayLike
 
-from tracekit.errors import InputError, ModelError
+from tracekit.errors import ModelError
 from tracekit.format.fit import Kind
 from tracekit.format.migrate import Support
+from tracekit.models.arguments import Arguments, Call, PyTree
 from tracekit.models.priors import Place
-from tracekit.validation import describe, suggestion
 
-if TYPE_CHECKING:
-    from tracekit.models.arguments import Arguments
-
-PyTree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Values: TypeAlias = dict[str, jax.Array]
 HostValues: TypeAlias = dict[str, np.ndarray]
 
 MAX_START_ATTEMPTS = 100  # as in NumPyro
+_START_RADIUS = 2  # as in NumPyro and Stan
 INVALID_PREFIX = "\0invalid "
 _CHECK_JITTER = 0.1
-
-
-class Call(NamedTuple):
-    """The arguments that a model is called with."""
-
-    args: Sequence[object]
-    kwargs: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -58,7 +47,24 @@ class Site:
     value: PyTree = None
     """The site's data, or the value at which a "param" is held."""
     free_shape: Shape | None = None
-    """The shape that a NumPyro model's continuous site has in a position."""
+    """The shape that a continuous site has in a position, if that may be another."""
+
+    @property
+    def position_shape(self) -> Shape:
+        """The shape that a latent site has in a position."""
+        return (self.shape if self.free_shape is None else self.free_shape) or ()
+
+
+class Sites(dict[str, Site]):
+    """A model's sites by name, in the model's order."""
+
+    def names(self, *kinds: Kind) -> list[str]:
+        """Return the names of the sites of these kinds."""
+        return [name for name, site in self.items() if site.kind in kinds]
+
+    def zero_position(self) -> Values:
+        """Return the position that is 0 everywhere."""
+        return {name: jnp.zeros(self[name].position_shape) for name in self.names("continuous")}
 
 
 class Start(NamedTuple):
@@ -67,6 +73,127 @@ class Start(NamedTuple):
     position: Values
     potential: jax.Array
     gradient: Values
+
+
+class Density(abc.ABC):
+    """A model at a position. The defaults suit one whose latent sites are unconstrained."""
+
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+
+    @abc.abstractmethod
+    def log_density(self, position: Values, call: Call) -> jax.Array:
+        """Return the log density that the sampler targets, with the Jacobian of any transform."""
+
+    @abc.abstractmethod
+    def values(self, position: Values, call: Call, key: jax.Array) -> Values:
+        """Return the values at a position. `key` draws any sites that the density sums out."""
+
+    def position_of(self, latents: Values, call: Call) -> Values:
+        """Return the position at which the latent sites have these values."""
+        return latents
+
+    def deterministics(
+        self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
+    ) -> Values:
+        """Return these deterministic sites, given the values of the latent ones."""
+        values = self.values(self.position_of(latents, call), call, key)
+        return {name: values[name] for name in names}
+
+    def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
+        """Return the NumPy arrays that guide a chain's start. It is empty if there are none."""
+        return initial_values
+
+    def propose_start(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
+        """Return a position at which a chain might start."""
+        zeros, unravel = ravel_pytree(self.sites.zero_position())
+        flat = jax.random.uniform(key, zeros.shape, minval=-_START_RADIUS, maxval=_START_RADIUS)
+        return {**unravel(flat), **hint}
+
+    def find_start(self, key: jax.Array, hint: PyTree, call: Call, *, as_library: bool) -> Start:
+        """Return the first proposal with a finite density and gradient, or else the last one.
+
+        `as_library` asks for the very start that the model's library would choose with this key.
+        """
+
+        def attempt(search: tuple[int, jax.Array, Start]) -> tuple[int, jax.Array, Start]:
+            key, own_key = jax.random.split(search[1])
+            return search[0] + 1, key, start_at(self, self.propose_start(own_key, hint, call), call)
+
+        def has_failed(search: tuple[int, jax.Array, Start]) -> jax.Array:
+            return ~is_finite(search[2]) & (search[0] < MAX_START_ATTEMPTS)
+
+        shapes = jax.eval_shape(lambda key: self.propose_start(key, hint, call), key)
+        zeros = jax.tree.map(jnp.zeros_like, shapes)
+        nothing_yet = Start(zeros, jnp.full((), np.nan), zeros)
+        return jax.lax.while_loop(has_failed, attempt, (0, key, nothing_yet))[2]
+
+
+def start_at(density: Density, position: Values, call: Call) -> Start:
+    """Return a position with the potential and its gradient there."""
+    evaluate = jax.value_and_grad(lambda position: -density.log_density(position, call))
+    return Start(position, *evaluate(position))
+
+
+def is_finite(start: Start) -> jax.Array:
+    """Return whether a chain can start there."""
+    return jnp.isfinite(ravel_pytree((start.potential, start.gradient))[0]).all()
+
+
+class Inspector:
+    """What the checks of the data and of the start examine, in order to name a site and a row.
+
+    This class sees the density as one term with the given name. A front end that knows more
+    overrides what it can.
+    """
+
+    def __init__(self, density: Density, term: str = "the model") -> None:
+        self._density, self._term = density, term
+
+    def terms(self, values: Values, call: Call) -> Values:
+        """Return the terms of the log density by name. Probes keep a checksum of each."""
+        return {self._term: self._density.log_density(values, call)}
+
+    def elementwise_terms(self, values: Values, call: Call) -> Values:
+        """Like `terms`, with no term summed."""
+        return self.terms(values, call)
+
+    def start_values(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
+        """Return a point at which a chain might start, in the form that `terms` takes."""
+        return self._density.propose_start(key, hint, call)
+
+    def random_terms(self, latents: Values, call: Call, key: jax.Array) -> Values:
+        """Return the terms of the log density, with the sites that `latents` lacks at random."""
+        start = self.start_values(key, self._density.start_hint({}, 0, 0), call)
+        flat, unravel = ravel_pytree(start)
+        jitter = jax.random.uniform(key, flat.shape, flat.dtype, maxval=_CHECK_JITTER)
+        return self.elementwise_terms(unravel(flat + jitter) | latents, call)
+
+    def intermediates(self, key: jax.Array, call: Call) -> PyTree:
+        """Return all that a result could depend on, at a position that is drawn with `key`."""
+        zeros = self._density.sites.zero_position()
+        position = {name: jax.random.uniform(key, zeros[name].shape) for name in zeros}
+        return self.terms(position, call), self._density.values(position, call, fixed_key())
+
+    def outside_support(self, values: Values, call: Call) -> Values:
+        """Return, by site, which of its values are outside its support."""
+        return {name: ~jnp.isfinite(value) for name, value in values.items()}
+
+    def observation_error(self, arguments: Arguments, names: Sequence[str]) -> ModelError | None:
+        """Return the error for the first of these observed sites whose data are at fault."""
+        return None
+
+    def masks(self) -> HostValues:
+        """Return, for each observed site that has a mask, which of its terms it leaves out."""
+        return {}
+
+    def exact_supports(self) -> dict[str, Support]:
+        """Return the supports of the sites whose exact density replaces one that was clipped."""
+        return {}
+
+    def has_own_random_numbers(self) -> bool:
+        """Return whether the model makes any from a fixed key. Each precision gives other ones."""
+        return False
 
 
 class Predictor(NamedTuple):
@@ -105,234 +232,85 @@ class Redraws:
     """The enumerated sites that are drawn given the data."""
 
 
-class Model(abc.ABC):
-    """A model together with its data.
+class Replayer(Protocol):
+    """The part of a model that tells its prior from its likelihood, and can draw from both."""
 
-    A front end sets `library` and `sites`, and implements the abstract methods. The defaults of the
-    others suit a plain density over unconstrained arrays, which has no observed sites.
-    """
+    def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
+        """Return the log density of each value of these sites: a likelihood, or else a prior."""
 
-    library: str
-    """The distribution that the model is written in, whose version is stored with a run."""
+    def predictor(
+        self, names: Sequence[str], latents: Collection[str], redraws: Redraws
+    ) -> Predictor:
+        """Return what predicts these sites given `latents` or, with none, from the prior."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self.sites: dict[str, Site] = {}
-        self.hidden: Collection[str] = ()
-        """The sites that the user never named. They are not stored."""
-        self.coords: Mapping[str, Sequence[object]] = {}
-        """The labels that the model itself holds."""
-        self.renamed: Mapping[str, str] = {}
-        """The name of a latent site, by its name in the user's model, where those differ."""
+    def shared_enumerated_sites(self, latents: Collection[str]) -> list[str]:
+        """Return the enumerated sites of which one value bears on several predicted values."""
 
-    def names(self, *kinds: Kind) -> list[str]:
-        """Return the names of the sites of these kinds, in the model's order."""
-        return [name for name, site in self.sites.items() if site.kind in kinds]
+
+class Hierarchy(Protocol):
+    """The part of a model with which warmup learns how far to centre its sites."""
 
     @property
-    def latents(self) -> list[str]:
-        """The names of the stored values from which all others follow."""
-        return self.names("continuous", "discrete")
-
-    @property
-    def dimension(self) -> int:
-        """The number of scalars in the continuous sites."""
-        return sum(int(np.prod(self.sites[name].shape or ())) for name in self.names("continuous"))
-
-    def position_name(self, latent: str) -> str:
-        """Return the name that a latent site has in a position."""
-        return latent
-
-    @abc.abstractmethod
-    def data(self) -> dict[str, object]:
-        """Return the model's data by name, for the record of the fit."""
-
-    # The density
-
-    @abc.abstractmethod
-    def values(self, position: Values, call: Call, key: jax.Array) -> Values:
-        """Return the values at a position. `key` draws any sites that the density sums out."""
-
-    def position_of(self, latents: Values, call: Call) -> Values:
-        """Return the position at which the latent sites have these values."""
-        return latents
-
-    def masks(self) -> HostValues:
-        """Return, for each observed site that has a mask, which of its terms it leaves out."""
-        return {}
-
-    @abc.abstractmethod
-    def log_density_terms(
-        self, values: Values, call: Call, names: Sequence[str] | None = None
-    ) -> Values:
-        """Return the terms of the log density by name: all, or those of some observed sites."""
-
-    def elementwise_terms(self, values: Values, call: Call) -> Values:
-        """Like `log_density_terms`, with no term summed."""
-        return self.log_density_terms(values, call)
-
-    def log_density(self, position: Values, call: Call) -> jax.Array:
-        """Return the log density that the sampler targets, with the Jacobian of any transform."""
-        return sum(map(jnp.sum, self.log_density_terms(position, call).values()), jnp.zeros(()))
-
-    def exact_supports(self) -> dict[str, Support]:
-        """Return the supports of the sites whose exact density replaces one that was clipped."""
-        return {}
-
-    # Learning the centring
-
-    @functools.cached_property
-    def hierarchical_sites(self) -> dict[str, str]:
-        """The sites that have a `Prior` whose location or scale depends on other latents.
-
-        Each key is the name that the user knows, and its value is the name in a position.
-        """
-        return {}
+    def sites(self) -> list[str]:
+        """The latent sites with a `Prior` whose location or scale depends on other latents."""
 
     def log_density_without_priors(
         self, position: Values, call: Call, names: Collection[str], place: Place
     ) -> jax.Array:
-        """Return the log density without the priors and Jacobians of some hierarchical sites.
+        """Return the log density without the priors and Jacobians of some of those sites.
 
-        `place` is called for each of them, in the model's order, and gives its unconstrained value.
+        `names` are those in a position. `place` is called for each, in the model's order, and gives
+        its unconstrained value.
         """
-        return self.log_density(position, call)
-
-    # Starting a chain
-
-    def check_initial_values(self, given: Mapping[str, ArrayLike]) -> HostValues:
-        """Return one chain's `initial_values` in their sites' shapes, or raise `InputError`."""
-        for name in given:
-            if name not in self.latents:
-                raise InputError(
-                    f"initial_values names {name!r}, which is not a latent site. "
-                    f"{suggestion(name, self.latents)}"
-                )
-        return {name: initial_array(name, given[name], self.sites[name].shape) for name in given}
-
-    def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
-        """Return the NumPy arrays that guide a chain's start. It is empty if there are none."""
-        return initial_values
-
-    def propose_start(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
-        """Return one candidate for a start, in the form that `log_density_terms` takes."""
-        return dict(hint)
-
-    def find_start(self, key: jax.Array, hint: PyTree, call: Call) -> Start:
-        """Return the first candidate with a finite density and gradient, or else the last one."""
-        return self._search(key, lambda key: self.propose_start(key, hint, call), call)
-
-    def quick_start(self, key: jax.Array, hint: PyTree, call: Call) -> Start:
-        """Like `find_start`, for a sampler that need not start where the model's library would."""
-        return self.find_start(key, hint, call)
-
-    def _search(self, key: jax.Array, propose: Callable[[jax.Array], Values], call: Call) -> Start:
-        def attempt(search: tuple[int, jax.Array, Start]) -> tuple[int, jax.Array, Start]:
-            key, own_key = jax.random.split(search[1])
-            position = propose(own_key)
-            evaluate = jax.value_and_grad(lambda position: -self.log_density(position, call))
-            return search[0] + 1, key, Start(position, *evaluate(position))
-
-        def has_failed(search: tuple[int, jax.Array, Start]) -> jax.Array:
-            numbers, _ = ravel_pytree((search[2].potential, search[2].gradient))
-            return ~jnp.isfinite(numbers).all() & (search[0] < MAX_START_ATTEMPTS)
-
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(propose, key))
-        nothing_yet = Start(zeros, jnp.full((), np.nan), zeros)
-        return jax.lax.while_loop(has_failed, attempt, (0, key, nothing_yet))[2]
-
-    # Evaluating the model at stored draws
-
-    def log_likelihoods(self, names: Sequence[str], latents: Values, call: Call) -> Values:
-        """Return the log density of each value of these sites: a likelihood, or else a prior."""
-        return {}
-
-    def deterministics(
-        self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
-    ) -> Values:
-        """Return these deterministic sites. `key` draws any sites that the density sums out."""
-        values = self.values(latents, call, key)
-        return {name: values[name] for name in names}
-
-    def require_priors(self) -> None:
-        """Raise unless each latent site has a distribution of its own."""
-        raise ModelError(
-            "A LogDensity does not tell its prior from its likelihood. "
-            "Pass a NumPyro or a PyMC model."
-        )
-
-    def prior_predictor(self, names: Sequence[str]) -> Predictor:
-        """Return what draws these sites from the prior."""
-        return self.predictor(names, ())
-
-    def predictor(self, names: Sequence[str], latents: Collection[str]) -> Predictor:
-        """Return what predicts these sites, given draws of the sites in `latents`."""
-        return Predictor(functools.partial(self.deterministics, names))
-
-    def redrawing_predictor(self, names: Sequence[str], redraws: Redraws) -> Predictor:
-        """Like `predictor`, for a prediction that has some `Redraws`."""
-        raise ModelError(
-            "new_groups needs a NumPyro model. Give the new groups a variable of their own."
-        )
-
-    def shared_enumerated_sites(self, latents: Collection[str]) -> list[str]:
-        """Return the enumerated sites of which one value bears on several predicted values."""
-        return []
-
-    # What the checks of the data and of the start examine
-
-    def observation_error(self, arguments: "Arguments", names: Sequence[str]) -> ModelError | None:
-        """Return the error for the first of these observed sites whose data are at fault."""
-        return None
-
-    def random_terms(self, latents: Values, call: Call, key: jax.Array) -> Values:
-        """Return the terms of the log density, with the sites that `latents` lacks at random."""
-        start = self.propose_start(key, self.start_hint({}, 0, 0), call)
-        flat, unravel = ravel_pytree(start)
-        jitter = jax.random.uniform(key, flat.shape, flat.dtype, maxval=_CHECK_JITTER)
-        return self.elementwise_terms(unravel(flat + jitter) | latents, call)
-
-    def has_own_random_numbers(self) -> bool:
-        """Return whether the model makes any from a fixed key. Each precision gives other ones."""
-        return False
-
-    def intermediates(self, key: jax.Array, call: Call) -> PyTree:
-        """Return all that a result could depend on, at a position that is drawn with `key`."""
-        zeros = self._zero_position()
-        return self._evaluate({n: jax.random.uniform(key, zeros[n].shape) for n in zeros}, call)
-
-    def outside_support(self, values: Values, call: Call) -> Values:
-        """Return, by site, which of its values are outside its support."""
-        return {name: ~jnp.isfinite(value) for name, value in values.items()}
-
-    def _zero_position(self) -> Values:
-        return {name: jnp.zeros(self.sites[name].shape) for name in self.names("continuous")}
-
-    def _evaluate(self, position: Values, call: Call) -> tuple[Values, Values]:
-        return self.log_density_terms(position, call), self.values(position, call, fixed_key())
 
 
-def initial_array(name: str, value: ArrayLike, shape: Shape | None) -> np.ndarray:
-    """Return an initial value as floats, broadcast to `shape` if that is given."""
-    try:
-        array = np.asarray(value, jnp.result_type(float))
-        return array if shape is None else np.broadcast_to(array, shape)
-    except (TypeError, ValueError) as error:
-        wanted = "numbers" if shape is None else f"numbers in the shape {shape}"
-        raise InputError(
-            f"The initial value of {name!r} must be {wanted} ({describe(error)})."
-        ) from error
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model:
+    """A model together with its data, as a front end has loaded it."""
 
+    library: str
+    """The distribution that the model is written in, whose version is stored with a run."""
+    call: Call
+    data: Mapping[str, object]
+    """The model's data by name, for the record of the fit."""
+    density: Density
+    inspector: Inspector
+    replayer: Replayer | None = None
+    hierarchy: Hierarchy | None = None
+    coords: Mapping[str, Sequence[object]] = field(default_factory=dict)
+    """The labels that the model itself holds."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The name of a latent site, by its name in the user's model, where those differ."""
+    position_names: Mapping[str, str] | None = None
+    """The name in a position of each latent site, if some have a hidden site for that."""
 
-def named_arguments(function: Callable[..., object], call: Call) -> dict[str, object]:
-    """Return a call's arguments by name, whether they are passed by position or by keyword."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names += [f"argument {i + 1}" for i in range(len(names), len(call.args))]
-    return {**dict(zip(names, call.args, strict=False)), **call.kwargs}
+    @property
+    def sites(self) -> Sites:
+        """The sites. The model of a kernel that has only a `potential_fn` has none."""
+        return self.density.sites
+
+    def names(self, *kinds: Kind) -> list[str]:
+        """Return the names of the sites of these kinds, in the model's order."""
+        return self.sites.names(*kinds)
+
+    @property
+    def latents(self) -> list[str]:
+        """The names of the stored values from which all others follow."""
+        return list(self.position_names or self.names("continuous", "discrete"))
+
+    @property
+    def hidden(self) -> set[str]:
+        """The sites that the user never named, such as "scale_log__". They are not stored."""
+        return {own for name, own in (self.position_names or {}).items() if own != name}
+
+    @property
+    def dimension(self) -> int:
+        """The number of scalars in the continuous sites."""
+        return sum(math.prod(self.sites[name].shape or ()) for name in self.names("continuous"))
+
+    def position_name(self, latent: str) -> str:
+        """Return the name that a latent site has in a position."""
+        return self.position_names[latent] if self.position_names else latent
 
 
 def fixed_key() -> jax.Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tracekit.models.interface import PyTree
+from tracekit.models.arguments import PyTree
 from tracekit.models.jax_private import (
     ClosedJaxpr,
     Jaxpr,

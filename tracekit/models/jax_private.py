@@ -26,7 +26,7 @@ from jax.extend.core import (  # type: ignore[attr-defined]
     jaxprs_in_params,
 )
 
-from tracekit.models.interface import PyTree
+from tracekit.models.arguments import PyTree
 
 __all__ = ["ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "jaxpr_as_fun", "jaxprs_in_params"]
 

@@ -1,65 +1,66 @@
-"""The `Model` for a `tracekit.LogDensity`."""
+"""The front end for a `tracekit.LogDensity`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tracekit.errors import InputError, ModelError
-from tracekit.models.frontends import LogDensity
-from tracekit.models.interface import (
-    Call,
-    HostValues,
-    Model,
-    PyTree,
-    Values,
-    named_arguments,
-)
+from tracekit.models.arguments import Call, PyTree, named_arguments
+from tracekit.models.interface import Density, HostValues, Inspector, Model, Values
 from tracekit.models.variables import named_leaves, sites_of
 
+Function = Callable[..., PyTree]
 
-class LogDensityModel(Model):
-    """Each leaf of `initial` is a continuous site, and each derived value is deterministic."""
 
-    library = "jax"
+def load_log_density(fn: Function, initial: PyTree, derived: Function | None, call: Call) -> Model:
+    """Return the model with a continuous site for each leaf of `initial`."""
+    density = _UsersDensity(fn, initial, derived, call)
+    return Model(
+        library="jax",
+        call=call,
+        data=named_arguments(functools.partial(fn, None), call),
+        density=density,
+        inspector=Inspector(density, term="LogDensity.fn"),
+    )
 
-    def __init__(self, density: LogDensity, call: Call) -> None:
-        super().__init__(call)
-        self._density = density
-        self._initial = {n: _real(n, leaf) for n, leaf in named_leaves(density.initial).items()}
-        if not self._initial or len(self._initial) != len(jax.tree.leaves(density.initial)):
+
+class _UsersDensity(Density):
+    """Calls the user's functions with a position in the form of `initial`."""
+
+    def __init__(self, fn: Function, initial: PyTree, derived: Function | None, call: Call) -> None:
+        self._fn, self._derive, self._structure = fn, derived, jax.tree.structure(initial)
+        self._initial = {name: _real(name, leaf) for name, leaf in named_leaves(initial).items()}
+        if not self._initial or len(self._initial) != len(jax.tree.leaves(initial)):
             raise InputError("initial needs at least one array, and a distinct path for each.")
         shapes = {name: value.shape for name, value in self._initial.items()}
-        self.sites = sites_of(shapes, lambda position: self._derived(position, call))
+        super().__init__(sites_of(shapes, lambda position: self._derived(position, call)))
 
-    def data(self) -> dict[str, object]:
-        return named_arguments(functools.partial(self._density.fn, None), self.call)
+    def log_density(self, position: Values, call: Call) -> jax.Array:
+        density = self._fn(self._users_tree(position), *call.args, **call.kwargs)
+        if not isinstance(density, jax.Array | np.number | int | float) or jnp.ndim(density):
+            found = getattr(density, "shape", type(density).__name__)
+            raise ModelError(f"The log density must be one number, not {found}. Sum its terms.")
+        return jnp.zeros(()) + density
 
     def values(self, position: Values, call: Call, key: jax.Array) -> Values:
         return position | self._derived(position, call)
 
-    def log_density_terms(
-        self, values: Values, call: Call, names: Sequence[str] | None = None
-    ) -> Values:
-        density = self._density.fn(self._users_tree(values), *call.args, **call.kwargs)
-        if not isinstance(density, jax.Array | np.number | int | float) or jnp.ndim(density):
-            found = getattr(density, "shape", type(density).__name__)
-            raise ModelError(f"The log density must be one number, not {found}. Sum its terms.")
-        return {"LogDensity.fn": jnp.asarray(density)}
-
     def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> HostValues:
         return self._initial | initial_values
 
+    def propose_start(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
+        return dict(hint)
+
     def _users_tree(self, position: Values) -> PyTree:
-        leaves = [position[name] for name in self._initial]
-        return jax.tree.unflatten(jax.tree.structure(self._density.initial), leaves)
+        return jax.tree.unflatten(self._structure, [position[name] for name in self._initial])
 
     def _derived(self, position: Values, call: Call) -> Values:
-        if self._density.derived is None:
+        if self._derive is None:
             return {}
-        values = self._density.derived(self._users_tree(position), *call.args, **call.kwargs)
+        values = self._derive(self._users_tree(position), *call.args, **call.kwargs)
         return named_leaves(values, bare="derived")
 
 

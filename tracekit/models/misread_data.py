@@ -15,9 +15,9 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from tracekit.errors import ModelError
+from tracekit.models.arguments import PyTree
 from tracekit.models.compiling import compile_for_few_runs, compile_program
 from tracekit.models.data_flow import HELD_ROWS, DataFlow
-from tracekit.models.interface import PyTree
 from tracekit.models.interpreter import Interpreter, Value, bind, index_operands
 from tracekit.models.jax_private import JaxprEqn, calling_functions, operation_names
 from tracekit.models.observations import in_row

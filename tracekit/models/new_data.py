@@ -4,25 +4,25 @@ from collections.abc import Collection, Mapping
 
 from tracekit.errors import ModelError
 from tracekit.format.fit import Kind, fit_of
-from tracekit.models.interface import Model, PyTree
-from tracekit.read.trace import Trace, view_of
+from tracekit.models.arguments import PyTree
+from tracekit.models.interface import Model
+from tracekit.read.view import TraceView
 from tracekit.validation import listing
 
 
-def fitted_kinds(trace: Trace) -> dict[str, Kind]:
+def fitted_kinds(view: TraceView) -> dict[str, Kind]:
     """Return the kind that each site had in the fit, as far as that is known."""
-    view = view_of(trace)
     if fit := fit_of(view.manifest):
         return {name: site.kind for name, site in fit.sites.items()}
-    observed = trace.observed_data if "observed_data" in view.own_groups else ()
+    observed = view.dataset("observed_data") if "observed_data" in view.own_groups else ()
     return dict.fromkeys(map(str, observed), "observed")
 
 
-def refuse_renamed_latents(trace: Trace, model: Model, asked_for: Collection[str]) -> None:
+def refuse_renamed_latents(view: TraceView, model: Model, asked_for: Collection[str]) -> None:
     """Raise if a site that would be drawn from its prior may be a stored one, renamed."""
-    stored, fit = view_of(trace).variables("posterior"), fit_of(view_of(trace).manifest)
+    stored, fit = view.variables("posterior"), view.fit
     lost = [n for n in (fit.latents if fit else stored) if n in stored and n not in model.sites]
-    known = {*stored, *fitted_kinds(trace), *asked_for}
+    known = {*stored, *fitted_kinds(view), *asked_for}
     for name in (name for name in model.latents if name not in known):
         if alike := [old for old in lost if stored[old].shape == model.sites[name].shape]:
             raise ModelError(
@@ -33,13 +33,13 @@ def refuse_renamed_latents(trace: Trace, model: Model, asked_for: Collection[str
 
 
 def refuse_latents_of_other_rows(
-    trace: Trace, model: Model, changed_data: Collection[str], labelled: Collection[str]
+    view: TraceView, model: Model, changed_data: Collection[str], labelled: Collection[str]
 ) -> None:
     """Raise if the predictors have new rows, and a latent has a stored value for each old one.
 
     Labels say which rows are which, so the `labelled` dimensions are left to `LabelMatcher`.
     """
-    fit, data = fit_of(view_of(trace).manifest), model.data()
+    fit, data = view.fit, model.data
     if fit is None:
         return
     outcomes = [model.sites[name].value for name in model.names("observed")]
@@ -50,9 +50,9 @@ def refuse_latents_of_other_rows(
         for name, site in fit.sites.items()
         if site.kind == "observed" and site.shape and site.shape[0] in lengths - {1}
     ]
-    for name in (name for name in model.latents if rows and name in trace.posterior):
+    for name in (name for name in model.latents if rows and name in view.dataset("posterior")):
         for axis, size in enumerate(model.sites[name].shape or ()):
-            own, stored = _dim(model, name, axis), trace.posterior[name].dims[2 + axis]
+            own, stored = _dim(model, name, axis), view.dataset("posterior")[name].dims[2 + axis]
             is_row = any(size == n and (own == dim or None in (own, dim)) for n, dim in rows)
             has_labels = list(model.coords.get(str(own), range(size))) != list(range(size))
             if is_row and not has_labels and stored not in labelled:

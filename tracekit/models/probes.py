@@ -16,10 +16,10 @@ from tracekit.format.fit import (
     relative_tolerance,
 )
 from tracekit.format.migrate import least_tolerance
-from tracekit.models.arguments import Arguments, Data
+from tracekit.models.arguments import Arguments, Data, PyTree
 from tracekit.models.cache import processor
 from tracekit.models.compiling import compile_for_few_runs, local_devices
-from tracekit.models.interface import Call, Model, PyTree, Values
+from tracekit.models.interface import Model, Values, fixed_key
 from tracekit.models.jax_private import operation_names
 from tracekit.models.variables import storable
 
@@ -37,7 +37,6 @@ class Prober:
         arguments: Arguments,
         data: Data,
         position: PyTree,
-        values_at: Callable[[PyTree, Call], Values],
         names: Iterable[str],
         potential_fn: Callable[[PyTree], jax.Array] | None = None,
     ) -> None:
@@ -47,10 +46,13 @@ class Prober:
         """
 
         def _checksums(position: PyTree, data: Data) -> dict[str, Values]:
-            values = values_at(position, call := arguments.with_arrays(data))
+            values = model.density.values(
+                position, call := arguments.with_arrays(data), fixed_key()
+            )
             # Every continuous site has a term. It is 0 where the model has none.
             terms = dict.fromkeys(model.names("continuous"), jnp.zeros(()))
-            terms |= model.log_density_terms(values, call)
+            if model.sites:
+                terms |= model.inspector.terms(values, call)
             if potential_fn:
                 terms["potential_fn"] = potential_fn(position)
             return {

@@ -1,7 +1,7 @@
 """Running a compiled function of one draw over all of a trace's draws."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +9,24 @@ import numpy as np
 
 from tracekit.budget import MIB
 from tracekit.errors import ModelError
-from tracekit.models.block_program import BlockProgram, draws_per_block
+from tracekit.models.arguments import Call, PyTree
 from tracekit.models.checks import model_errors
 from tracekit.models.data_checks import check_data
 from tracekit.models.data_flow import named_arrays
+from tracekit.models.evaluate import Evaluator, draws_per_block
 from tracekit.models.interface import (
     INVALID_PREFIX,
-    Call,
     HostValues,
     Predictor,
-    PyTree,
     Shape,
     Values,
     fixed_key,
 )
+from tracekit.models.matching import MatchedModel
 from tracekit.models.observations import describe_nan, in_row
 from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
 from tracekit.schema import Variable
-
-if TYPE_CHECKING:
-    from tracekit.models.replay import Replay
 
 T = TypeVar("T")
 
@@ -57,7 +54,7 @@ class ReplayProgram:
 
     def __init__(
         self,
-        replay: "Replay",
+        replay: MatchedModel,
         predictor: Predictor,
         budget: int,
         seed: int,
@@ -70,7 +67,7 @@ class ReplayProgram:
             name: np.asarray(draws[0], jnp.result_type(float) if draws.dtype.kind == "f" else None)
             for name, draws in replay.read(longest_chain, range(1)).items()
         }
-        self._program = program = BlockProgram(model, predictor.compute, first, seed)
+        self._program = program = Evaluator(model, predictor.compute, first, seed)
         self.arguments = program.arguments
         terms = predictor.terms or predictor.compute
         flow = check_data(model, self.arguments, terms, first, observed)
@@ -144,8 +141,8 @@ class ReplayProgram:
                 raise ModelError(
                     f"{name.removeprefix(INVALID_PREFIX)!r} cannot be drawn {in_row(row)}, where "
                     "the parameters of its distribution are NaN or out of range. "
-                    f"{describe_nan(named_arrays(self._replay.model), row)}Correct that row of the "
-                    "data, or drop it."
+                    f"{describe_nan(named_arrays(self._replay.model.data), row)}Correct that row "
+                    "of the data, or drop it."
                 )
 
     def _simulate(self, parameters: HostValues, row: int, spawn_key: Shape) -> HostValues:

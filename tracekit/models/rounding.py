@@ -14,11 +14,11 @@ import numpy as np
 
 from tracekit.errors import warn
 from tracekit.format.run_record import MAX_ROUNDING
-from tracekit.models.arguments import Arguments, Data
+from tracekit.models.arguments import Arguments, Call, Data, PyTree
 from tracekit.models.checks import may_fail
 from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.data_flow import DataFlow, named_arrays
-from tracekit.models.interface import Call, Model, PyTree
+from tracekit.models.interface import Model
 from tracekit.models.interpreter import Interpreter, Value, bind, is_opaque
 from tracekit.models.jax_private import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, plain_program
 
@@ -164,7 +164,7 @@ class RoundingCheck:
         return measure
 
     def _name_of(self, array: PyTree) -> str:
-        for name, given in named_arrays(self._model).items():
+        for name, given in named_arrays(self._model.data).items():
             if np.array_equal(given.astype(array.dtype), array, equal_nan=True):
                 return f"the data {name!r}"
         return "an array that the model holds"

@@ -15,13 +15,13 @@ from jax.flatten_util import ravel_pytree
 from tracekit.budget import MIB
 from tracekit.format.chunks import tile_of
 from tracekit.format.fit import ROUNDING_MARGIN, Checksum, Difference, Topic, checksums_agree
-from tracekit.models.arguments import Arguments, Data
-from tracekit.models.compiling import compile_for_few_runs
-from tracekit.models.interface import Call, HostValues, Model, PyTree, Values, fixed_key
+from tracekit.models.arguments import Arguments, Call
+from tracekit.models.evaluate import Evaluator
+from tracekit.models.interface import HostValues, Model, Values, fixed_key
 from tracekit.models.probes import checksum, nudged, subsample
 from tracekit.models.variables import storable
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 
 EVEN_DRAWS = 256
 """So many draws miss a change to 3% of the posterior once in 2,400 times."""
@@ -38,21 +38,22 @@ _HARMLESS_LP = {"float64": 1e-5, "float32": 1e-2}
 class StoredDraws:
     """Evenly spaced draws of one store, and those at which `lp` or a parameter is extreme."""
 
-    def __init__(self, trace: Trace, model: Model, arguments: Arguments, tolerance: float) -> None:
+    def __init__(
+        self, view: TraceView, model: Model, arguments: Arguments, tolerance: float
+    ) -> None:
         self._model, self._arguments, self._tolerance = model, arguments, tolerance
-        self._data, view = jax.device_put(arguments.arrays()), view_of(trace)
         self._posterior = view.variables("posterior")
         self._latents = {name: self._posterior[name] for name in model.latents}
         has_stats = "sample_stats" in view.own_groups
         self._lp = view.variables("sample_stats").get("lp") if has_stats else None
         self.has_lp = self._lp is not None
-        self._chosen = self._choose(trace.chain_draws)
+        self._chosen = self._choose(view.chain_draws)
 
     @staticmethod
-    def can_serve(trace: Trace, model: Model) -> bool:
+    def can_serve(view: TraceView, model: Model) -> bool:
         """Return whether a trace has any draws of all of a model's latent sites."""
-        stored = view_of(trace).variables("posterior")
-        return bool(model.latents and any(trace.chain_draws)) and all(
+        stored = view.variables("posterior")
+        return bool(model.latents and any(view.chain_draws)) and all(
             name in stored and stored[name].shape == model.sites[name].shape
             for name in model.latents
         )
@@ -61,24 +62,26 @@ class StoredDraws:
         """Yield a difference if the model's log density is not the stored `lp`."""
         model, precision = self._model, jnp.result_type(float).name
 
-        def log_density(latents: Values, call: Call) -> jax.Array:
-            position = model.position_of(latents, call)
-            again = model.values(position, call, fixed_key())
+        def log_density(latents: Values, call: Call, _: jax.Array) -> Values:
+            position = model.density.position_of(latents, call)
+            again = model.density.values(position, call, fixed_key())
             ours, theirs = (ravel_pytree([v[n] for n in latents])[0] for v in (again, latents))
             # A draw that has lost its position to rounding at an edge cannot serve.
             limits, size = np.finfo(precision), abs(theirs)
             smallest = limits.tiny / limits.eps
             is_lost = ~jnp.isclose(ours, theirs, limits.eps**0.5, 0) & (size > 0)
             is_lost |= (size > 0) & (size < smallest) | (size > 1 / smallest)
-            return jnp.where(is_lost.any(), np.nan, model.log_density(position, call))
+            return {
+                "lp": jnp.where(is_lost.any(), np.nan, model.density.log_density(position, call))
+            }
 
         if self._lp is None:
             return
-        at, rows = self._compile(log_density), []
+        around, parts = self._compile(log_density), []
         for chain, draws, latents in self._read():
             stored = self._lp.take([range(chain, chain + 1), draws])[0]
-            rows += [[lp, *at(one)] for lp, one in zip(stored, latents, strict=True)]
-        stored, now, *nearby = np.array(rows, float).T
+            parts.append([stored, *(each["lp"] for each in around(latents))])
+        stored, now, *nearby = np.concatenate(parts, axis=1, dtype=float)
         with np.errstate(invalid="ignore"):
             rounding = np.abs(nearby - now).max(axis=0)
             # A density of 0 on both sides of a draw is a changed model, and no rounding.
@@ -93,24 +96,23 @@ class StoredDraws:
         """Yield those of these stored deterministics for which the model gives other values."""
         corners = {name: _corner(self._posterior[name], _MAX_VALUES) for name in names}
 
-        def values(latents: Values, call: Call) -> Values:
-            found = self._model.deterministics(names, latents, call, fixed_key())
+        def values(latents: Values, call: Call, _: jax.Array) -> Values:
+            found = self._model.density.deterministics(names, latents, call, fixed_key())
             parts = {name: tuple(slice(len(axis)) for axis in corners[name]) for name in names}
             return {name: storable(found[name])[parts[name]] for name in names}
 
-        at = self._compile(values)
+        around = self._compile(values)
         rows: dict[str, list[list[float]]] = {name: [] for name in names}
         for chain, draws, latents in self._read(len(names) * _MAX_VALUES):
-            stored = {
-                name: self._posterior[name].take([range(chain, chain + 1), draws, *corner])[0]
-                for name, corner in corners.items()
-            }
-            for row, (now, *nearby) in enumerate(map(at, latents)):
-                for name in names:
-                    was = stored[name][row]
-                    rounding = max(_distance(now[name], each[name]) for each in nearby)
+            computed = around(latents)
+            for name, corner in corners.items():
+                stored = self._posterior[name].take([range(chain, chain + 1), draws, *corner])[0]
+                for was, now, *nearby in zip(
+                    stored, *(each[name] for each in computed), strict=True
+                ):
+                    rounding = max(_distance(now, each) for each in nearby)
                     size = _distance(np.where(np.isfinite(was), was, 0), np.zeros(()))
-                    rows[name].append([_distance(now[name], was), size, rounding])
+                    rows[name].append([_distance(now, was), size, rounding])
         for name in names:
             change, size, rounding = np.array(rows[name]).T
             if (differs := change > self._tolerance * size + _margin(rounding)).any():
@@ -126,39 +128,38 @@ class StoredDraws:
     def digests(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Return each deterministic's checksum over all these draws, and those a rounding away."""
 
-        def checksums(latents: Values, call: Call) -> Values:
-            found = self._model.deterministics(names, latents, call, fixed_key())
+        def checksums(latents: Values, call: Call, _: jax.Array) -> Values:
+            found = self._model.density.deterministics(names, latents, call, fixed_key())
             return {name: checksum(subsample(found[name])) for name in names}
 
-        at = self._compile(checksums)
-        found = [at(one) for _, _, latents in self._read() for one in latents]
-        weights = np.sin(np.arange(1, len(found) + 1)) + 2
+        around = self._compile(checksums)
+        found = [around(latents) for _, _, latents in self._read()]
+        weights = np.sin(np.arange(1, sum(map(len, self._chosen.values())) + 1)) + 2
 
         def combined(name: str) -> np.ndarray:
-            sums, norms, not_finite = np.array([[e[name] for e in row] for row in found], float).T
+            parts = [[each[name] for each in part] for part in found]
+            sums, norms, not_finite = np.moveaxis(np.concatenate(parts, axis=1, dtype=float), -1, 0)
             return np.stack([sums @ weights, np.hypot.reduce(norms, -1), not_finite.sum(-1)], -1)
 
         return {name: np.nan_to_num(combined(name)) for name in names}
 
     def _compile(
-        self, function: Callable[[Values, Call], PyTree]
-    ) -> Callable[[HostValues], list[PyTree]]:
-        """Return what gives a function's result at a draw, and a rounding error to either side."""
-
-        def at(latents: Values, data: Data) -> PyTree:
-            return function(latents, self._arguments.with_arrays(data))
-
+        self, function: Callable[[Values, Call, jax.Array], Values]
+    ) -> Callable[[HostValues], list[HostValues]]:
+        """Return what gives a function's results at draws, and a rounding error to either side."""
         shapes = {n: jax.ShapeDtypeStruct(d.shape, d.dtype) for n, d in self._latents.items()}
-        program = compile_for_few_runs(jax.jit(at).trace(shapes, self._data), 3 * EVEN_DRAWS)
+        evaluator = Evaluator(self._model, function, shapes, arguments=self._arguments)
+        evaluator.compile(draws=3 * EVEN_DRAWS)
 
-        def around(latents: HostValues) -> list[PyTree]:
+        def around(latents: HostValues) -> list[HostValues]:
             nearby = [{n: nudged(v, sign) for n, v in latents.items()} for sign in (1, -1)]
-            return [jax.device_get(program(each, self._data)) for each in (latents, *nearby)]
+            count = len(next(iter(latents.values())))
+            return [evaluator.run(each, count) for each in (latents, *nearby)]
 
         return around
 
-    def _read(self, other_values: int = 0) -> Iterator[tuple[int, np.ndarray, list[HostValues]]]:
-        """Yield a chain, a few of its chosen draws, and the latent values at each."""
+    def _read(self, other_values: int = 0) -> Iterator[tuple[int, np.ndarray, HostValues]]:
+        """Yield a chain, a few of its chosen draws, and the latent values at those."""
         size = sum(draws.size for draws in self._latents.values()) + other_values
         step = max(_BYTES_AT_ONCE // (8 * size + 1), 1)
         for chain, chosen in self._chosen.items():
@@ -167,8 +168,7 @@ class StoredDraws:
                     name: each.take([range(chain, chain + 1), draws, *map(range, each.shape)])[0]
                     for name, each in self._latents.items()
                 }
-                rows = range(len(draws))
-                yield chain, draws, [{n: v[row, ...] for n, v in values.items()} for row in rows]
+                yield chain, draws, values
 
     def _choose(self, counts: Sequence[int]) -> dict[int, np.ndarray]:
         """Return the draws to use, by chain. They depend on nothing but the stored draws."""

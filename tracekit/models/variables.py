@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, ModelError
-from tracekit.models.interface import Model, PyTree, Shape, Site, Values
+from tracekit.models.arguments import PyTree
+from tracekit.models.interface import Model, Shape, Site, Sites, Values
 from tracekit.schema import SAMPLE_DIMS
 from tracekit.validation import listing, suggestion
 
@@ -35,9 +36,9 @@ def shape_of(value: object) -> Shape | None:
         return None
 
 
-def sites_of(shapes: Mapping[str, Shape], derive: Callable[[Values], Values]) -> dict[str, Site]:
+def sites_of(shapes: Mapping[str, Shape], derive: Callable[[Values], Values]) -> Sites:
     """Return the sites of a position with these shapes, and of the values derived from it."""
-    sites = {name: Site("continuous", shape) for name, shape in shapes.items()}
+    sites = Sites({name: Site("continuous", shape) for name, shape in shapes.items()})
 
     def add_derived(position: Values) -> None:
         for name, value in derive(position).items():

@@ -1,23 +1,17 @@
-"""`tracekit.open` and `tracekit.concat`: from locations to traces."""
+"""From a location to the source that reads it: tracekit's own trace, or another library's."""
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tracekit.errors import InputError, NoTraceError, SinkError, TargetError, TracekitError, warn
+from tracekit.errors import NoTraceError, SinkError, TargetError, TracekitError, warn
 from tracekit.format.incoming import describe_wait, has_displaced, incoming_target, is_meant_for
 from tracekit.protocol import SinkInfo
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace, view_of
-from tracekit.read.views.concatenating import checked_concat
 from tracekit.registry import choose_sink, sinks
 from tracekit.target import Location, Target, resolve_target
 from tracekit.validation import listing
-
-TraceLike: TypeAlias = Trace | Location | Sequence[Location]
-"""A trace, or what `open` takes."""
 
 Opener: TypeAlias = Callable[[SinkInfo, Target], StoredSource]
 
@@ -27,49 +21,23 @@ _FORMATS_READ = (
 )
 
 
-def open(
-    target: Location | Sequence[Location],
-    sink: str | SinkInfo | None = None,
-    storage_options: Mapping[str, object] | None = None,
-) -> Trace:
-    """Open a trace without loading its draws: a finished one, a running one, or a killed one.
-
-    It may also be a netCDF file or a Zarr store of ArviZ's, nutpie's or PyMC's, a flat netCDF file,
-    emcee's HDF5 file, or Stan's CSV files. The trace shows the last commit at the time of the
-    call, so open it again to see more.
-
-    Args:
-        target: The trace's path or URL. For Stan's files, also a pattern, a folder or a list.
-        sink: The name or `SinkInfo` of the sink to read it with. By default the target's ending
-            decides, or else each sink is tried.
-        storage_options: fsspec's options for reaching a URL, such as credentials.
-    """
-    return open_targets(resolve_targets(target, storage_options), sink, _with_replacement)
-
-
-def open_newest(
-    target: Location, sink: str | SinkInfo | None, storage_options: Mapping[str, object] | None
-) -> Trace:
-    """Open the run that is replacing a trace or, if there is none, that trace."""
-    newest = functools.partial(_with_replacement, newest=True)
-    return open_targets(resolve_targets(target, storage_options), sink, newest)
-
-
-def open_targets(targets: list[Target], sink: str | SinkInfo | None, opener: Opener) -> Trace:
+def open_targets(
+    targets: list[Target], sink: str | SinkInfo | None, opener: Opener
+) -> StoredSource:
     """Open a trace of tracekit's own with `opener`, or else another library's."""
     if len(targets) > 1 and (source := _foreign_source(targets)):
-        return Trace(source)
+        return source
     if len(targets) > 1:
         raise NoTraceError(f"None of {listing(map(str, targets))} has a file of Stan's draws.")
     (where,) = targets
     try:
-        return Trace(_own_source(where, sink, opener))
+        return _own_source(where, sink, opener)
     except (SinkError, TargetError) as error:
         failure = error
     # In a bucket, no sink can tell whether a name that it does not know is a trace.
     is_csv = sink is None and str(where).lower().endswith((".csv", ".csv.gz"))
     if (isinstance(failure, TargetError) or is_csv) and (source := _foreign_source(targets)):
-        return Trace(source)
+        return source
     if isinstance(failure, TargetError) and not isinstance(failure, NoTraceError):
         failure.args = (f"{failure} {_FORMATS_READ}",)
     raise failure
@@ -83,28 +51,6 @@ def resolve_targets(
     return [resolve_target(location, storage_options) for location in locations]
 
 
-def concat(traces: Iterable[Trace | Location]) -> Trace:
-    """Return a view of several traces' chains side by side, numbered from 0.
-
-    Traces whose models, variables, labels or data differ are refused, and so are runs with one
-    seed. A group that only some of them have is left out, with a warning.
-
-    Args:
-        traces: Traces, views or locations. The result has the settings of the first.
-    """
-    is_several = isinstance(traces, Iterable) and not isinstance(traces, Trace | str)
-    if not is_several or not (given := list(traces)):
-        raise InputError("concat takes a list of traces, such as concat([first, second]).")
-    return Trace(checked_concat([view_of(as_trace(trace)).source for trace in given]))
-
-
-def as_trace(trace: TraceLike) -> Trace:
-    """Return a trace as it is, or open the one at a location."""
-    if not isinstance(trace, Trace | str | os.PathLike | list | tuple):
-        raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
-    return trace if isinstance(trace, Trace) else open(trace)
-
-
 def _foreign_source(targets: list[Target]) -> StoredSource | None:
     """Open what another library wrote. The importers are slow to import, and seldom needed."""
     from tracekit.read.importers.source import foreign_source, stan_source
@@ -112,7 +58,7 @@ def _foreign_source(targets: list[Target]) -> StoredSource | None:
     return (foreign_source(targets[0]) if len(targets) == 1 else None) or stan_source(targets)
 
 
-def _with_replacement(info: SinkInfo, target: Target, *, newest: bool = False) -> StoredSource:
+def with_replacement(info: SinkInfo, target: Target, *, newest: bool = False) -> StoredSource:
     """Open the trace that counts as the target's, and warn if another is to take its place."""
     new, incoming = incoming_target(target), None
     if target.scheme or os.path.exists(new.location):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tracekit.errors import InputError, MissingGroupError, SinkError, warn
 from tracekit.format.attrs import decode_attrs
-from tracekit.format.fit import fit_of
+from tracekit.format.fit import Fit, fit_of
 from tracekit.format.run_record import unstored_dims
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
@@ -37,6 +37,24 @@ class TraceView:
         self.manifest = source.manifest
         self.own_groups = source.groups
         self._datasets: dict[str, xr.Dataset] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TraceView, (self.source,)
+
+    @property
+    def chains(self) -> int:
+        """The number of chains."""
+        return len(self.chain_draws)
+
+    @property
+    def draws(self) -> int:
+        """The number of draws after warmup that every chain has."""
+        return min(self.chain_draws)
+
+    @functools.cached_property
+    def fit(self) -> Fit | None:
+        """The record of the fit, if `tracekit.sample` made the trace."""
+        return fit_of(self.manifest)
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
@@ -111,7 +129,7 @@ class TraceView:
         manifests = self.manifest, self.source.stores[0].manifest
         arrays = (array for manifest in manifests for array in manifest.layout.arrays)
         present = {array.label for array in arrays if array.group == "posterior"}
-        fit = fit_of(self.manifest)
+        fit = self.fit
         return [name for name in fit.deterministics if name not in present] if fit else []
 
     def real_variables(

@@ -7,9 +7,9 @@ from tracekit.budget import Budget
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.executors import executor_for
 from tracekit.executors.dask import check_client
+from tracekit.models.call import ModelCall
 from tracekit.progress import choose_display
 from tracekit.protocol import SinkInfo
-from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
 from tracekit.run.prepare import RunSpec
 from tracekit.run.stopping import StopSignal
@@ -18,6 +18,7 @@ from tracekit.run.warm_start import with_warm_start
 from tracekit.samplers.interface import SamplerFactory
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
+from tracekit.trace import Trace, view_of
 from tracekit.validation import mapping, seconds
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.destination import Destination
@@ -193,14 +194,13 @@ def sample(
 
 def _with_deterministics(trace: Trace, request: Request) -> Trace:
     """Return the view that computes what was not stored. A failure here must not lose the run."""
-    if not view_of(trace).unstored("posterior"):
+    if not (view := view_of(trace)).unstored("posterior"):
         return trace
     from tracekit.models.deterministics import with_deterministics
 
     try:
-        return with_deterministics(
-            trace, request.model, request.args, request.kwargs, check_fit=False
-        )
+        call = ModelCall(request.model, request.args, request.kwargs)
+        return Trace(with_deterministics(view.source, call, check_fit=False))
     except ModelError as error:
         warn(f"The latent sites are stored, but the deterministics cannot be computed. {error}")
         return trace

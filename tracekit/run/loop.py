@@ -175,7 +175,7 @@ class BlockLoop:
                 latest = state
         if latest is not None:
             with contextlib.suppress(ModelError):  # if the model is failing, the last probe stays
-                self._probes = [*self._probes[:1], self._sampler.probe(latest)]
+                self._probes = [*self._probes[:1], self._sampler.examiner.probe(latest)]
             run.checkpoints.new_probes = self._probes
 
 
@@ -185,6 +185,7 @@ class ChainThread:
     def __init__(self, prepared: PreparedRun, device: int) -> None:
         self._sampler, self._settings = prepared.sampler, prepared.plan.settings
         self._device, self._overlap = device, prepared.plan.memory.overlap
+        self._block_seconds = prepared.plan.block_seconds
         self.max_work = {"warmup": 1, "sampling": 1}
         """The work that fits a block in each phase, which is learnt by timing them."""
 
@@ -227,7 +228,7 @@ class ChainThread:
             while progress[0].draws < draws and not run.stop.reason:
                 started, limits = time.perf_counter(), self._limits(progress[0], draws)
                 if not limits.warmup and progress[0].rounding is None:
-                    rounding = self._sampler.measure_rounding(state)
+                    rounding = self._sampler.examiner.measure_rounding(state)
                     progress = [chain._replace(rounding=rounding) for chain in progress]
                 state, block = self._sampler.advance(state, limits, self._device, spare)
                 progress = _progress_after(progress, block, limits.warmup)
@@ -270,7 +271,7 @@ class ChainThread:
 
     def resize_blocks(self, run: RunContext, last: BlockLimits, work: int, seconds: float) -> None:
         """Set the next block's work from the time that the last took, appending included."""
-        wanted = min(max(run.commit_interval / 2, MIN_BLOCK_SECONDS), self._sampler.block_seconds())
+        wanted = min(max(run.commit_interval / 2, MIN_BLOCK_SECONDS), self._block_seconds)
         fitting = max(int(work * wanted / max(seconds, 1e-6)), 1)
         phase = "warmup" if last.warmup else "sampling"
         self.max_work[phase] = min(fitting, MAX_BLOCK_GROWTH * last.max_work, MAX_BLOCK_WORK)

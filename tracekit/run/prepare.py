@@ -24,7 +24,6 @@ from tracekit.format.run_record import (
 from tracekit.format.state import encode_state
 from tracekit.models.precision import in_float64_if_possible
 from tracekit.read.draws import Draws
-from tracekit.read.trace import Trace, view_of
 from tracekit.run.checkpoints import entry_of
 from tracekit.run.comparison import Record, environment_changes, run_differences
 from tracekit.run.memory import MemoryPlan, plan_memory
@@ -37,6 +36,7 @@ from tracekit.samplers.interface import (
 )
 from tracekit.samplers.settings import Request, Settings
 from tracekit.schema import Schema
+from tracekit.trace import Trace, view_of
 from tracekit.write.resume import ExistingTrace, largest_shard
 
 ENTRY_SLACK = KIB  # a later probe may name other hardware and library versions
@@ -75,6 +75,7 @@ class RunPlan:
     memory: MemoryPlan
     entry_bytes: int
     """The room that one entry of a new trace's checkpoint needs."""
+    block_seconds: float
     max_tree_depth: int | None
 
 
@@ -120,13 +121,13 @@ def _prepare(
         probes: list[Probe] = []
         if existing:
             existing.check_schema(schema, plan_writes(schema, 2**62, WritePattern(1)))
-            existing.refuse(sampler.differences(existing.source()))
+            existing.refuse(sampler.examiner.differences(existing.source()))
             probes = load_probes(existing.manifest, existing.session.read)
             if _is_finished(existing, record, settings.draws):
                 return None
             _check_resumable(existing, sampler, record)
         try:
-            needs = sampler.compile(may_shrink=existing is None)
+            compiled = sampler.compile(may_shrink=existing is None)
         except BatchTooLarge as too_large:
             smaller = dataclasses.replace(settings, group_size=too_large.size)
             warn(
@@ -135,18 +136,21 @@ def _prepare(
                 f"pass group_size={too_large.size}."
             )
         else:
-            memory = _plan_memory(spec, sampler, schema, needs, manifest)
+            memory = _plan_memory(spec, sampler, schema, compiled.needs, manifest)
             probes, entry_bytes = _check_starts(sampler, manifest, probes)
             plan = RunPlan(
                 settings=settings,
                 schema=schema,
                 record=record,
                 # A resumed run keeps its stored record.
-                fit=fit if existing else dataclasses.replace(fit, landmarks=sampler.landmarks()),
+                fit=fit
+                if existing
+                else dataclasses.replace(fit, landmarks=sampler.examiner.landmarks()),
                 probes=probes,
                 memory=memory,
                 entry_bytes=entry_bytes,
-                max_tree_depth=sampler.max_tree_depth(),
+                block_seconds=compiled.block_seconds,
+                max_tree_depth=compiled.max_tree_depth,
             )
             return PreparedRun(sampler, plan)
     del sampler
@@ -161,7 +165,7 @@ def prepare_to_join(
     with factory.prepare(spec.with_settings(plan.settings).request, machines=1) as sampler:
         record, schema = _record(sampler, spec), sampler.schema(manifest)
         changes = run_differences(manifest, record, sampler.fit())
-        if changes := changes or sampler.probe_differences(plan.probes):
+        if changes := changes or sampler.examiner.probe_differences(plan.probes):
             raise ClusterError(
                 f"On one worker the model is not as on the others: {changes[0]}. "
                 "Give them all the same files and packages."
@@ -171,7 +175,8 @@ def prepare_to_join(
                 f"The workers are not alike ({changes[0]}). The draws are valid, but a repeat of "
                 "this run may not match them exactly."
             )
-        memory = _plan_memory(spec, sampler, schema, sampler.compile(may_shrink=False), manifest)
+        needs = sampler.compile(may_shrink=False).needs
+        memory = _plan_memory(spec, sampler, schema, needs, manifest)
     return PreparedRun(sampler, dataclasses.replace(plan, memory=memory))
 
 
@@ -211,7 +216,7 @@ def _check_starts(
             continue
         state = sampler.start(batch)
         if not probes:
-            probes = [sampler.probe(state)]
+            probes = [sampler.examiner.probe(state)]
             for entry in (sampler.state_to_arrays(state), [probes[0], probes[0]]):
                 entry_bytes = max(entry_bytes, sum(part.size for part in encode_state(entry)))
     return probes, entry_bytes + ENTRY_SLACK
@@ -245,14 +250,14 @@ def _check_resumable(existing: ExistingTrace, sampler: Sampler, record: Record) 
         if progress[batch.start].has_started:
             sampler.state_from_arrays(existing.load(entry_of(batch, settings)))
     if runner_version(stored) < FIRST_RUNNER_WITH_EXACT_EDGES:
-        _refuse_draws_cut_at_an_edge(existing, sampler.exact_supports())
+        _refuse_draws_cut_at_an_edge(existing, sampler.examiner.exact_supports())
     if changes := environment_changes(stored, record):
         warn(
             f"Resuming with other hardware or libraries ({', '.join(changes)}). The new draws are "
             "valid, but may not match an uninterrupted run exactly."
         )
     if runner_version(stored) != runner_version(record) and (
-        settings.adaptation != "stan" or sampler.exact_supports()
+        settings.adaptation != "stan" or sampler.examiner.exact_supports()
     ):
         warn(
             "Another version of tracekit's sampler began this run. It resumes from the stored "

@@ -11,12 +11,11 @@ from tracekit.diagnostics.verdict import CUT_SHORT, Verdict, judge
 from tracekit.errors import FormatError, ModelError, StalledError, TargetError, TracekitError
 from tracekit.executors.dask import DaskExecutor
 from tracekit.executors.interface import Executor, TaskContext
-from tracekit.format.fit import fit_of
 from tracekit.format.run_record import FIRST_BATCH_ENTRY
 from tracekit.machine import release_free_memory
 from tracekit.progress import Display
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 from tracekit.run.checkpoints import CheckpointManager
 from tracekit.run.cluster import cluster_driver
 from tracekit.run.loop import BlockLoop, RunContext
@@ -25,13 +24,14 @@ from tracekit.run.status import RunProgress
 from tracekit.run.stopping import StopSignal
 from tracekit.run.until import CHECK_CUT_SHORT, Until, check_points
 from tracekit.samplers.interface import SamplerFactory
+from tracekit.trace import Trace
 from tracekit.validation import listing, plural
 from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
 from tracekit.write.queue import WriteQueue
 from tracekit.write.resume import ExistingTrace
 from tracekit.write.session import WriteSession
-from tracekit.write.view import committed_trace
+from tracekit.write.view import committed_source
 from tracekit.write.writer import noted_on
 
 MAX_QUICK_COPY_BYTES = 256 * MIB
@@ -77,9 +77,9 @@ class Runner:
                 assert existing is not None
                 info, target = self.destination.info, existing.destination.target
                 self.display.say(f"{target} already has these draws.")
-                trace = Trace(StoredSource(info, target, existing.manifest))
-                self._check_convergence(trace)
-                return trace
+                source = StoredSource(info, target, existing.manifest)
+                self._check_convergence(TraceView(source))
+                return Trace(source)
             self.stop.defer()
             queue = self._open_queue(driver.plan, existing)
             stack.callback(queue.abandon)  # it is closed by then, unless Ctrl-C came twice
@@ -90,7 +90,7 @@ class Runner:
             self._give_verdict(driver.plan, queue, progress)
             self._call_back(queue)
         release_free_memory()  # or what the run has freed would add to the caller's next peak
-        return committed_trace(queue)
+        return Trace(committed_source(queue))
 
     def _prepare(
         self, existing: ExistingTrace | None, stack: contextlib.ExitStack
@@ -195,7 +195,9 @@ class Runner:
             if until is None:
                 return "draws"
             run.commit()
-            self.unmet_target = self._check_targets(until, committed_trace(run.queue), driver.plan)
+            self.unmet_target = self._check_targets(
+                until, TraceView(committed_source(run.queue)), driver.plan
+            )
             if self.unmet_target is None:
                 return "converged"
             if self.stop.reason:
@@ -207,14 +209,17 @@ class Runner:
         if not plan.schema.unstored:
             return {}
         run.checkpoints.commit()
-        digest, trace = self.factory.digester(self.spec.request), committed_trace(run.queue)
+        digest, view = (
+            self.factory.digester(self.spec.request),
+            TraceView(committed_source(run.queue)),
+        )
         # Without them the probes still serve, so this need not hold up a stop or fail the run.
-        with trace, contextlib.suppress(ModelError, InterruptedError):
-            return self.executor.run(lambda _: digest(trace), lambda: not self.stop.was_signalled())
+        with contextlib.closing(view.source), contextlib.suppress(ModelError, InterruptedError):
+            return self.executor.run(lambda _: digest(view), lambda: not self.stop.was_signalled())
         return {}
 
-    def _check_targets(self, until: Until, trace: Trace, plan: RunPlan) -> str | None:
-        task = functools.partial(until.unmet_target, trace, plan.memory.until_bytes)
+    def _check_targets(self, until: Until, view: TraceView, plan: RunPlan) -> str | None:
+        task = functools.partial(until.unmet_target, view, plan.memory.until_bytes)
         try:
             return self.executor.run(task, lambda: not self.stop.is_due())
         except InterruptedError:
@@ -224,7 +229,7 @@ class Runner:
         if self.callback is None:
             return
         try:
-            answer = self.callback(committed_trace(queue))
+            answer = self.callback(Trace(committed_source(queue)))
         except StopIteration:
             answer = True
         # Not just any truthy value: a callback may return what it drew or logged.
@@ -247,7 +252,7 @@ class Runner:
         problems = progress.problems(plan.max_tree_depth)
         if not problems and plan.max_tree_depth:
             self.display.say("No divergences, and no tree reached the maximum depth.")
-        self._check_convergence(committed_trace(queue))
+        self._check_convergence(TraceView(committed_source(queue)))
         if self.unmet_target:
             problems.append(
                 f"The run reached its cap of draws unconverged: {self.unmet_target}. Resume it "
@@ -258,9 +263,9 @@ class Runner:
         for problem in problems:
             self.display.warn(problem)
 
-    def _check_convergence(self, trace: Trace) -> None:
+    def _check_convergence(self, view: TraceView) -> None:
         """Say what was checked, and warn of each problem. A failed check does not fail the run."""
-        task = functools.partial(judge_run, trace, self.spec.budget)
+        task = functools.partial(judge_run, view, self.spec.budget)
         try:
             verdict = self.executor.run(task, lambda: not self.stop.was_signalled())
         except InterruptedError:
@@ -275,16 +280,14 @@ class Runner:
             self.display.warn(problem)
 
 
-def judge_run(trace: Trace, budget: Budget, context: TaskContext) -> Verdict:
+def judge_run(view: TraceView, budget: Budget, context: TaskContext) -> Verdict:
     """Read some of a complete run's latents back from the sink, and judge their convergence."""
     release_free_memory()  # what sampling has freed would otherwise add to the peak
-    view = view_of(trace)
-    stored, fit = list(view.variables("posterior")), fit_of(view.manifest)
-    latents = list(fit.latents) if fit else []
+    stored, latents = list(view.variables("posterior")), list(view.fit.latents if view.fit else ())
     # Where some latents are not stored, the deterministics are the best sign of them.
     names = latents if latents and set(latents) <= set(stored) else stored
-    with trace:
-        return judge(trace, names, budget.total, context.should_stop)
+    with contextlib.closing(view.source):
+        return judge(view, names, budget.total, context.should_stop)
 
 
 def _advice_on_deterministics(plan: RunPlan) -> str | None:

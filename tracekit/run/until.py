@@ -1,5 +1,6 @@
 """Ending a run once every parameter has met targets for ESS and R-hat."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.executors.interface import TaskContext
-from tracekit.read.trace import Trace, view_of
+from tracekit.read.view import TraceView
 from tracekit.schema import Schema
 from tracekit.validation import names_of, real_between, suggestion
 
@@ -61,7 +62,7 @@ class Until:
                     f"until names {name!r}, which is not stored. {suggestion(name, stored)}"
                 )
 
-    def unmet_target(self, trace: Trace, budget: int, context: TaskContext) -> str | None:
+    def unmet_target(self, view: TraceView, budget: int, context: TaskContext) -> str | None:
         """Describe the first parameter that misses a target, or return None if there is none."""
         from tracekit.diagnostics.batches import each_batch, plan_batches
         from tracekit.diagnostics.series import MIN_DRAWS, Batch
@@ -71,10 +72,10 @@ class Until:
             found[:, batch.has_nan] = np.nan
             return found[:, ~batch.is_constant]
 
-        if trace.draws < MIN_DRAWS:
+        if view.draws < MIN_DRAWS:
             return "there are too few draws to tell"
-        with trace:
-            real, moving = view_of(trace).real_variables("posterior", self.var_names), 0
+        with contextlib.closing(view.source):
+            real, moving = view.real_variables("posterior", self.var_names), 0
             for name, _, (bulk, tail, r_hat) in each_batch(
                 real, measure, plan_batches(real, budget)
             ):

@@ -18,13 +18,12 @@ from tracekit.format.run_record import (
     precision_of,
     precision_reason,
 )
-from tracekit.read.opening import as_trace
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace, view_of
 from tracekit.run.prepare import RunSpec
 from tracekit.samplers.interface import Arrays
 from tracekit.samplers.settings import WarmChain, WarmStart
 from tracekit.target import Location
+from tracekit.trace import Trace, as_trace, view_of
 from tracekit.write.resume import ExistingTrace
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tracekit.models.interface import Call, PyTree, Values
-from tracekit.samplers.adaptation.warmup import CHAINS
-from tracekit.samplers.kernels import Kernel, transition_stats
+from tracekit.models.arguments import Call, PyTree
+from tracekit.models.interface import Values
+from tracekit.samplers.kernel import Kernel, transition_stats
+from tracekit.samplers.nuts.warmup import CHAINS
 
 
 class LoopLimits(NamedTuple):
@@ -50,7 +51,7 @@ def advance_in_lockstep(
 ) -> Block:
     """Advance one chain, or several that each wait for the longest transition among them."""
     capacity = jax.tree.leaves(spare)[0].shape[1]
-    depth_limit = limits.tree_depth if kernel.depth_limits else None
+    depth_limit = limits.tree_depth if kernel.info.depth_limits else None
 
     def transition(before: PyTree) -> tuple[PyTree, Values]:
         after = kernel.step(before, call)
@@ -119,7 +120,7 @@ def advance_in_parts(
 def empty_block(kernel: Kernel, state: PyTree, limits: LoopLimits, spare: PyTree) -> Block:
     """Return a block in which nothing has been done yet."""
     width, capacity = jax.tree.leaves(spare)[0].shape[:2]
-    depth_limit = limits.tree_depth if kernel.depth_limits else None
+    depth_limit = limits.tree_depth if kernel.info.depth_limits else None
     one = jax.tree.map(lambda leaf: leaf[0], state) if kernel.settings.vectorized else state
     stats = empty_buffers(transition_stats(one, one, depth_limit), width, capacity)
     zero, zeros = jnp.zeros((), "int32"), jnp.zeros(width, "int32")

@@ -9,9 +9,11 @@ from tracekit.errors import InputError
 from tracekit.models.compiling import local_devices
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
-from tracekit.samplers.fisher_kernel import FisherNUTS
-from tracekit.samplers.kernels import Kernel, ReadyKernel, StanNUTS, match_warm_start
+from tracekit.samplers.kernel import Kernel
+from tracekit.samplers.kernels import ReadyKernel, StanNUTS
+from tracekit.samplers.nuts.kernel import FisherNUTS
 from tracekit.samplers.settings import Request, Settings
+from tracekit.samplers.warm_start import match_warm_start
 from tracekit.validation import listing
 
 _ONLY_FOR_STAN = ("adapt_step_size", "adapt_mass_matrix", "dense_mass", "inverse_mass_matrix")
@@ -26,13 +28,14 @@ _MIN_CHAINS_FOR_SUPERCHAINS = 64
 _USUAL_SUPERCHAINS = 16
 
 
+KERNELS: dict[str, type[Kernel]] = {"stan": StanNUTS, "fisher": FisherNUTS, "low_rank": FisherNUTS}
+"""The kernel for each choice of `adaptation`."""
+
+
 def make_kernel(model: Model, request: Request) -> Kernel:
     """Return the kernel for a request whose settings have been chosen."""
-    if isinstance(request.model, MCMCKernel):
-        return ReadyKernel(model, request)
-    if request.settings.adaptation == "stan":
-        return StanNUTS(model, request)
-    return FisherNUTS(model, request)
+    is_ready = isinstance(request.model, MCMCKernel)
+    return (ReadyKernel if is_ready else KERNELS[request.settings.adaptation])(model, request)
 
 
 def choose_settings(model: Model, request: Request, machines: int = 1) -> Settings:
@@ -102,10 +105,10 @@ def _choose_superchains(request: Request) -> int:
 
 def _choose_sites(model: Model, settings: Settings) -> tuple[str, ...]:
     """Return the sites whose centring is to be learnt. A resumed run takes no further ones."""
-    if settings.reparameterized == () or _is_too_short(settings):
+    if settings.reparameterized == () or _is_too_short(settings) or not model.hierarchy:
         return ()
     stored = settings.reparameterized
-    return tuple(name for name in model.hierarchical_sites if stored is None or name in stored)
+    return tuple(name for name in model.hierarchy.sites if stored is None or name in stored)
 
 
 def _choose_adaptation(

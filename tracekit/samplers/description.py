@@ -5,6 +5,7 @@ import inspect
 
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.models.arithmetic import FULL_PRECISION, Arithmetic
@@ -12,9 +13,10 @@ from tracekit.models.identity import digest
 from tracekit.models.interface import Model
 from tracekit.models.numpyro.numpyro_private import kernel_option
 from tracekit.models.probes import describe_machine
+from tracekit.samplers.settings import Nuts
 
 RUNNER_VERSION = 4
-"""It rises when the same call would give other draws. The first release stored none, and is 1."""
+"""It rises when the same call would give other draws."""
 
 
 def describe_environment(model: Model) -> dict[str, object]:
@@ -42,6 +44,12 @@ def kernel_settings(kernel: MCMCKernel) -> dict[str, str]:
         elif not callable(value):
             settings["target_accept" if name == "target_accept_prob" else name] = str(_plain(value))
     return settings
+
+
+def nuts_settings(nuts: Nuts) -> dict[str, str]:
+    """Return the settings of NUTS in the form that `kernel_settings` gives them."""
+    settings = {name: str(_plain(value)) for name, value in nuts.to_record().items()}
+    return settings | {"init_strategy": _strategy_name(nuts.init_strategy or init_to_uniform)}
 
 
 def _plain(value: object) -> object:

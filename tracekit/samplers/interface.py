@@ -18,7 +18,7 @@ from tracekit.format.fit import Checksums, Fit, Probe
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import Support
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace
+from tracekit.read.view import TraceView
 from tracekit.samplers.settings import Request, Settings
 from tracekit.schema import Schema
 
@@ -93,6 +93,16 @@ class MemoryNeeds(NamedTuple):
     """A part of `thread_bytes` that even the shortest run uses, so no budget is refused for it."""
 
 
+class Compiled(NamedTuple):
+    """What a sampler knows of itself once it has been compiled."""
+
+    needs: MemoryNeeds
+    block_seconds: float = BLOCK_SECONDS
+    """How long a block should take."""
+    max_tree_depth: int | None = None
+    """The depth limit after warmup, for a sampler that builds trees."""
+
+
 class BatchTooLarge(TracekitError):
     """A batch of chains does not fit the device. A batch of `size` chains should."""
 
@@ -103,6 +113,31 @@ class BatchTooLarge(TracekitError):
 
 class RepeatBlock(TracekitError):
     """The device ran out of memory. The sampler now makes smaller blocks, so try again."""
+
+
+class Examiner(Protocol):
+    """Evaluates a run's model, to show that it is exact enough and has not changed."""
+
+    def measure_rounding(self, state: State) -> float:
+        """Return how far rounding moves the log density where warmup has taken a batch.
+
+        If that matters, raise `ModelError`, unless the user has asked for this precision.
+        """
+
+    def probe(self, state: State) -> Probe:
+        """Evaluate the model at the position of the batch's first chain."""
+
+    def probe_differences(self, probes: Sequence[Probe]) -> list[str]:
+        """Describe how the model differs from the one that another worker has probed."""
+
+    def landmarks(self) -> Sequence[Checksums]:
+        """Return `Fit.landmarks`."""
+
+    def differences(self, store: StoredSource) -> list[str]:
+        """Describe how the model differs from that of a run with the same data and sites."""
+
+    def exact_supports(self) -> Mapping[str, Support]:
+        """Return the supports of the sites whose exact density replaces one that was clipped."""
 
 
 class Sampler(Protocol):
@@ -128,16 +163,11 @@ class Sampler(Protocol):
         after this one.
         """
 
-    def exact_supports(self) -> Mapping[str, Support]:
-        """Return the supports of the sites whose exact density replaces one that was clipped."""
+    @property
+    def examiner(self) -> Examiner:
+        """What evaluates the model for the run's checks."""
 
-    def max_tree_depth(self) -> int | None:
-        """Return the depth limit after warmup, or None for a sampler that builds no trees."""
-
-    def block_seconds(self) -> float:
-        """Return how long a block should take. Most samplers return `BLOCK_SECONDS`."""
-
-    def compile(self, *, may_shrink: bool) -> MemoryNeeds:
+    def compile(self, *, may_shrink: bool) -> Compiled:
         """Get ready to run on the first device.
 
         If a batch does not fit there and `may_shrink` is true, it may raise `BatchTooLarge`.
@@ -162,29 +192,11 @@ class Sampler(Protocol):
         raise `RepeatBlock`.
         """
 
-    def measure_rounding(self, state: State) -> float:
-        """Return how far rounding moves the log density where warmup has taken a batch.
-
-        If that matters, raise `ModelError`, unless the user has asked for this precision.
-        """
-
     def state_to_arrays(self, state: State) -> Arrays:
         """Return a state as the named arrays that a checkpoint stores."""
 
     def state_from_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> State:
         """Rebuild a state from a checkpoint, or raise `ResumeError` if it is another kind."""
-
-    def probe(self, state: State) -> Probe:
-        """Evaluate the model at the position of the batch's first chain."""
-
-    def probe_differences(self, probes: Sequence[Probe]) -> list[str]:
-        """Describe how the model differs from the one that another worker has probed."""
-
-    def landmarks(self) -> Sequence[Checksums]:
-        """Return `Fit.landmarks`."""
-
-    def differences(self, store: StoredSource) -> list[str]:
-        """Describe how the model differs from that of a run with the same data and sites."""
 
 
 class SamplerFactory(abc.ABC):
@@ -199,7 +211,7 @@ class SamplerFactory(abc.ABC):
         It is prepared inside the `with` block, and is advanced after that.
         """
 
-    def digester(self, request: Request) -> Callable[[Trace], Mapping[str, object]]:
+    def digester(self, request: Request) -> Callable[[TraceView], Mapping[str, object]]:
         """Return what makes a run's `UNSTORED_DIGESTS` from its trace. It must pickle."""
         return lambda _: {}
 

@@ -12,19 +12,17 @@ import jax
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.errors import ModelError, ResumeError, warn
-from tracekit.format.checkpoint import load_probes
-from tracekit.format.fit import Checksums, Fit, Probe, pack_mask
+from tracekit.errors import ModelError, warn
+from tracekit.format.fit import Fit, pack_mask
 from tracekit.format.manifest import Manifest
-from tracekit.format.migrate import NARROWED_ARRAYS, Support, was_narrowed
-from tracekit.format.run_record import PrecisionReason
+from tracekit.format.migrate import upgrade_state
 from tracekit.format.stat_names import with_both_names
 from tracekit.machine import stop_keeping_large_blocks
+from tracekit.models.arguments import Call, PyTree
 from tracekit.models.arithmetic import Arithmetic
 from tracekit.models.bad_start import explain_bad_start
 from tracekit.models.call import ModelCall
 from tracekit.models.checks import may_fail, model_errors
-from tracekit.models.comparison import differences_from_fit
 from tracekit.models.compiling import (
     CompiledProgram,
     compile_for_few_runs,
@@ -32,54 +30,45 @@ from tracekit.models.compiling import (
     preparing,
     runs_on_cpu,
 )
-from tracekit.models.data_checks import check_data
 from tracekit.models.frontends import advice_on_failure, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
-from tracekit.models.interface import Call, PyTree, fixed_key
 from tracekit.models.jax_private import with_this_cache
-from tracekit.models.numpyro.model import KernelWithoutModel
-from tracekit.models.probes import Prober
-from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
-from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace
-from tracekit.samplers.adaptation.descent import MAX_GRADIENTS
+from tracekit.read.view import TraceView
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
 from tracekit.samplers.choices import choose_settings, make_kernel
 from tracekit.samplers.contents import build_schema
-from tracekit.samplers.description import describe_environment, kernel_settings
-from tracekit.samplers.desynchronised import DESYNCHRONISED_BLOCK_SECONDS
+from tracekit.samplers.description import describe_environment
 from tracekit.samplers.devices import (
     CompiledPrograms,
     free_memory,
     is_out_of_memory,
 )
+from tracekit.samplers.examiner import JaxExaminer
 from tracekit.samplers.interface import (
     BLOCK_SECONDS,
     Arrays,
     BatchTooLarge,
     BlockLimits,
     BlockResult,
+    Compiled,
     MemoryNeeds,
     RepeatBlock,
     Sampler,
     SamplerFactory,
     State,
 )
-from tracekit.samplers.kernels import ReadyKernel, energy_states
+from tracekit.samplers.nuts.descent import MAX_GRADIENTS
+from tracekit.samplers.nuts.desynchronised import DESYNCHRONISED_BLOCK_SECONDS
 from tracekit.samplers.programs import BlockSize, trace_programs
 from tracekit.samplers.settings import Request
+from tracekit.samplers.starts import Starts
 from tracekit.samplers.states import leaves_of, tree_of
 from tracekit.schema import Schema
 
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB
 _LEARNING_COPIES = 3.5
-_CHAINS_CHECKED_FOR_ROUNDING = 4  # of each batch
-_WHY_FLOAT32 = {
-    PrecisionReason.MODEL: "The model runs only in float32, for a dtype that it or its data fix. ",
-    PrecisionReason.WARM_START: "The run took float32 from warm_start. Pass precision='float64'. ",
-}
 _GRADIENTS_TO_START = 4 * MAX_GRADIENTS
 """That is for four chains, however many there are, as a chain must not depend on their number."""
 _MAX_KEPT_STARTS = 4 * MIB
@@ -97,9 +86,11 @@ class JaxSamplerFactory(SamplerFactory):
         """Return that of a PyMC model."""
         return own_precision(model)
 
-    def digester(self, request: Request) -> Callable[[Trace], Mapping[str, object]]:
+    def digester(self, request: Request) -> Callable[[TraceView], Mapping[str, object]]:
         """Return what evaluates the model at some of a trace's draws."""
-        return ModelCall(request.model, request.args, request.kwargs).digest_unstored
+        from tracekit.models.matching import digest_unstored_of  # pandas is slow to import.
+
+        return partial(digest_unstored_of, ModelCall(request.model, request.args, request.kwargs))
 
     def activate(self) -> contextlib.AbstractContextManager[object]:
         """Return the context that sets JAX's precision in this thread."""
@@ -123,6 +114,7 @@ class JaxSampler:
         self.settings = choose_settings(self._model, request, machines)
         self._request = dataclasses.replace(request, settings=self.settings)
         self._kernel = make_kernel(self._model, self._request)
+        self._starts = Starts(self._model, self._request)
         self._arithmetic, self._devices = Arithmetic.current(), local_devices()
         self._may_regroup = request.settings.group_size is None
         self._lock = threading.Lock()
@@ -130,63 +122,36 @@ class JaxSampler:
         self._kept_starts: dict[range, State] = {}
 
     def describe(self) -> dict[str, object]:
-        return self._kernel.describe() | describe_environment(self._model)
+        info = self._kernel.info
+        return {"kernel": info.name, **info.shown} | describe_environment(self._model)
 
     def fit(self) -> Fit:
-        starts, masks = {"initial_values": digest(self._kernel.initial_values)}, None
+        starts, masks = {"initial_values": digest(self._starts.initial_values)}, None
         with may_fail("Finding the masks"):
-            masks = {name: pack_mask(each) for name, each in self._model.masks().items()}
+            masks = {name: pack_mask(each) for name, each in self._model.inspector.masks().items()}
         return dataclasses.replace(
             describe_model(self._model),
             masks=masks,
             program=program_hash(self._model),
-            kernel=kernel_settings(self._kernel.equivalent) | starts,
+            kernel={**self._kernel.info.fixed, **starts},
         )
 
     def schema(self, stored: Manifest | None) -> Schema:
         try:
-            self._programs = programs = trace_programs(self._kernel)
+            self._programs = programs = trace_programs(self._kernel, self._starts)
         except (ValueError, RuntimeError) as error:
             # NumPyro refuses an invalid constant without saying at which site.
-            if fault := explain_bad_start(self._model, self._kernel.start_hint(0)):
+            if fault := explain_bad_start(self._model, self._starts.hint(0)):
                 raise fault from error
             raise
-        model, arguments = self._model, programs.arguments
-        flow = check_data(model, arguments, model.random_terms, {}, model.names("observed"))
-        self._rounding = None
-        if may_be_rounded(flow):
-            density = self._kernel.log_density
-            self._rounding = RoundingCheck(
-                model, arguments, density, programs.position, programs.data
-            )
+        self.examiner = JaxExaminer(self._model, programs)
         schema = build_schema(programs, self._request.contents, stored)
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
         self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
-        probed = [*self._names, *(variable.name for variable in schema.unstored)]
-        self._prober = Prober(
-            model,
-            arguments,
-            programs.data,
-            programs.position,
-            lambda position, call: self._kernel.values(position, call, fixed_key()),
-            probed,
-            model.potential_fn if isinstance(model, KernelWithoutModel) else None,
-        )
+        self.examiner.prepare_probes(schema)
         return schema
 
-    def exact_supports(self) -> Mapping[str, Support]:
-        found = {} if isinstance(self._kernel, ReadyKernel) else self._model.exact_supports()
-        centred = self.settings.reparameterized or ()  # Their priors have always been exact.
-        return {name: support for name, support in found.items() if name not in centred}
-
-    def max_tree_depth(self) -> int | None:
-        limits = self._kernel.depth_limits
-        return None if limits is None else limits[1]
-
-    def block_seconds(self) -> float:
-        return DESYNCHRONISED_BLOCK_SECONDS if self._programs.is_desynchronised else BLOCK_SECONDS
-
-    def compile(self, *, may_shrink: bool) -> MemoryNeeds:
+    def compile(self, *, may_shrink: bool) -> Compiled:
         programs, chains = self._programs, self.settings.chains
         if programs.state_bytes > _LARGE_STATE:
             stop_keeping_large_blocks()  # or each thread would keep the states that it made
@@ -198,14 +163,17 @@ class JaxSampler:
         if size != programs.size:
             warn(f"The device has too little free memory, so {_describe_size(size, programs.size)}")
         # A thread holds three states, and needs a little more for what they have learnt.
-        learnt = int(_LEARNING_COPIES * nbytes(self._kernel.learning_state(programs.state)))
-        return MemoryNeeds(
+        learnt = int(_LEARNING_COPIES * nbytes(self._kernel.host_adaptation.learnt(programs.state)))
+        needs = MemoryNeeds(
             thread_bytes=self._compiled[0].host_bytes(),
             state_bytes=programs.state_bytes,
             devices=len(self._devices),
             on_cpu=runs_on_cpu(),
             floor_bytes=learnt + (programs.bytes_for_speed(self._traced) if runs_on_cpu() else 0),
         )
+        seconds = DESYNCHRONISED_BLOCK_SECONDS if programs.is_desynchronised else BLOCK_SECONDS
+        depth_limits = self._kernel.info.depth_limits
+        return Compiled(needs, seconds, max_tree_depth=depth_limits[1] if depth_limits else None)
 
     def use_devices(self, count: int) -> None:
         self._compiled[1:] = self._compile_for(self._devices[1:count])
@@ -223,8 +191,7 @@ class JaxSampler:
                 with self._lock:  # It is compiled on first use, which a resumed run may not reach.
                     self._start = self._start or self._compile_start(programs.start)
                 state = self._start(*programs.start_inputs(chains.start), programs.data)
-            self._check_start(state, chains)
-            self._check_rounding(state, at_start=True)
+            self.examiner.check_start(state, chains)
         if len(self.settings.batches) * programs.state_bytes <= _MAX_KEPT_STARTS:
             self._kept_starts[chains] = state
         return state
@@ -232,9 +199,9 @@ class JaxSampler:
     def advance(
         self, state: State, limits: BlockLimits, device: int, spare: BlockResult | None
     ) -> tuple[State, BlockResult]:
-        compiled = self._compiled[device]
-        in_warmup, afterwards = self._kernel.depth_limits or (0, 0)
-        pauses = [at for at in self._kernel.pauses() if limits.warmup and at > limits.first]
+        compiled, on_host = self._compiled[device], self._kernel.host_adaptation
+        in_warmup, afterwards = self._kernel.info.depth_limits or (0, 0)
+        pauses = [at for at in on_host.pauses if limits.warmup and at > limits.first]
         loop_limits = LoopLimits(
             first=limits.first,
             stop=min([limits.stop, *pauses]),
@@ -248,12 +215,8 @@ class JaxSampler:
         with self.running(compiled):
             state, positions, summary = compiled.advance(state, loop_limits, buffer)
             if (done := int(summary.iterations)) in pauses:
-                state = self._kernel.adapt_on_host(state, done)
+                state = on_host.adapt(state, done)
         return state, JaxBlock(self, compiled, positions, summary)
-
-    def measure_rounding(self, state: State) -> float:
-        with self._compiled[0].active(), model_errors("Evaluating the model"):
-            return self._check_rounding(state, at_start=False)
 
     def state_to_arrays(self, state: State) -> Arrays:
         with self._arithmetic.active():
@@ -261,30 +224,7 @@ class JaxSampler:
 
     def state_from_arrays(self, arrays: Mapping[str, np.ndarray]) -> State:
         with self._arithmetic.active(), jax.default_device(self._devices[0]):
-            return tree_of(self._kernel.upgrade(arrays), self._programs.state)
-
-    def probe(self, state: State) -> Probe:
-        with self._arithmetic.active(), model_errors("Evaluating the model"):
-            (position,) = self._programs.first_positions(state, 1)
-            return self._prober.probe(position, leaves_of(position))
-
-    def probe_differences(self, probes: Sequence[Probe]) -> list[str]:
-        return [each.message for probe in probes for each in self._prober.differences(probe)]
-
-    def landmarks(self) -> Sequence[Checksums]:
-        with may_fail("Evaluating the model at its landmarks"):
-            return self._prober.landmarks()
-        return []
-
-    def differences(self, store: StoredSource) -> list[str]:
-        found = [d.message for d in differences_from_fit(store, self._model, prober=self._prober)]
-        probes = load_probes(store.manifest, store.read_region) if found else []
-        if self._programs.needs_own_arrays and any(map(was_narrowed, probes)):
-            raise ResumeError(
-                f"This run cannot be resumed, as {found[0]}. {NARROWED_ARRAYS} Nothing was "
-                "changed. Start again with overwrite=True (--overwrite) in place of resume."
-            )
-        return found
+            return tree_of(upgrade_state(arrays), self._programs.state)
 
     @contextlib.contextmanager
     def running(self, compiled: CompiledPrograms) -> Iterator[None]:
@@ -344,35 +284,6 @@ class JaxSampler:
                 self._compiled = self._compile_for([each.device for each in self._compiled])
         warn(f"The device ran out of memory, so {_describe_size(size, self._programs.size)}")
         return True
-
-    def _check_rounding(self, state: State, *, at_start: bool) -> float:
-        """Return the largest error from rounding, or raise if it matters and was not asked for."""
-        if self._rounding is None:
-            return 0.0
-        with self._lock:  # Its memory is in no thread's plan.
-            positions = self._programs.first_positions(state, _CHAINS_CHECKED_FOR_ROUNDING)
-            found = list(map(self._rounding.measure, positions))
-        reason, is_float32 = self.settings.precision_reason, not self._arithmetic.x64
-        was_asked_for = is_float32 and reason == PrecisionReason.GIVEN
-        harmful = [each for each in found if each.matters(at_start=at_start)]
-        if harmful and not was_asked_for:
-            why = _WHY_FLOAT32[reason] if is_float32 else ""
-            raise ModelError(f"{max(harmful)}, so the draws would be wrong. {why}{REMEDY}")
-        return max(found).error
-
-    def _check_start(self, state: State, chains: range) -> None:
-        """Refuse a start at which the density or its gradient is not finite."""
-        is_valid = np.ones(self._programs.width, bool)
-        for part in energy_states(state):
-            numbers = part.potential_energy, part.z, getattr(part, "z_grad", ())
-            for leaf in jax.tree.leaves(numbers):
-                is_valid &= np.isfinite(np.asarray(leaf)).reshape(len(is_valid), -1).all(axis=1)
-        if not is_valid[: len(chains)].all():  # The last batch may have spare chains.
-            chain = chains[int(is_valid.argmin())]
-            raise explain_bad_start(self._model, self._kernel.start_hint(chain)) or ModelError(
-                f"Chain {chain} found no start at which the log density and its gradient are "
-                "finite. Give initial_values that suit the model."
-            )
 
 
 def _describe_size(size: BlockSize, usual: BlockSize) -> str:

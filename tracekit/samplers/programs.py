@@ -14,10 +14,11 @@ from jax import lax
 from jax.stages import Traced
 
 from tracekit.budget import MIB
-from tracekit.models.arguments import Arguments, Data, passing_changes_nothing, ways_to_pass
+from tracekit.models.arguments import Arguments, Data, PyTree, ways_to_pass
 from tracekit.models.checks import may_fail
 from tracekit.models.compiling import local_devices, runs_on_cpu
-from tracekit.models.interface import PyTree, Values, fixed_key, seed_words
+from tracekit.models.interface import Values, fixed_key, seed_words
+from tracekit.models.passing import passing_changes_nothing
 from tracekit.models.variables import nbytes
 from tracekit.samplers.blocks import (
     Block,
@@ -28,9 +29,10 @@ from tracekit.samplers.blocks import (
     over_chains,
     store_draw,
 )
-from tracekit.samplers.desynchronised import advance_desynchronised
-from tracekit.samplers.fisher_kernel import FisherNUTS
-from tracekit.samplers.kernels import Kernel
+from tracekit.samplers.kernel import Kernel
+from tracekit.samplers.nuts.desynchronised import advance_desynchronised
+from tracekit.samplers.nuts.kernel import FisherNUTS
+from tracekit.samplers.starts import Starts
 from tracekit.samplers.states import check_is_arrays
 from tracekit.samplers.values import DrawValues
 
@@ -84,10 +86,15 @@ class Programs:
     """Traces a run's programs on creation, so that a model's errors show before any compiling."""
 
     def __init__(
-        self, kernel: Kernel, arguments: Arguments, *, eager_start: bool, needs_own_arrays: bool
+        self,
+        kernel: Kernel,
+        starts: Starts,
+        arguments: Arguments,
+        *,
+        eager_start: bool,
+        needs_own_arrays: bool,
     ) -> None:
-        self.kernel, self.arguments = kernel, arguments
-        kernel.reset()
+        self.kernel, self.starts, self.arguments = kernel, starts, arguments
         self.needs_own_arrays = needs_own_arrays
         """Whether arrays are compiled in because passing them would change the model."""
         self._vectorized, self.width = kernel.settings.vectorized, len(kernel.settings.batches[0])
@@ -114,7 +121,7 @@ class Programs:
         self.size = BlockSize(self._capacity_of(room), part_size=self.width)
         self._advance = self._trace_advance(*self.size)
         self.stats = self._advance.out_info[2].stats
-        self.values = DrawValues(kernel, arguments, self.position)
+        self.values = DrawValues(kernel.model, arguments, self.position)
         self.likelihoods: Values = {}
         """The shapes of the log likelihoods that are to be stored."""
         if kernel.settings.log_likelihood:
@@ -149,21 +156,20 @@ class Programs:
 
     def start_inputs(self, first: int) -> tuple[PyTree, ...]:
         """Return the inputs of `start`. Spare chains fill a short batch, so one program serves."""
-        chains = range(first, first + self.width)
-        kernel = self.kernel
-        each = [(np.uint32(c), kernel.start_hint(c), kernel.warm_hint(c)) for c in chains]
+        each = list(map(self.starts.inputs, range(first, first + self.width)))
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-        return seed_words(kernel.settings.random_seed), *(stacked if self._vectorized else each[0])
+        seed = seed_words(self.kernel.settings.random_seed)
+        return seed, *(stacked if self._vectorized else each[0])
 
     def start_eagerly(self, first: int) -> PyTree:
         """Return the first state of the batch that begins at this chain, without tracing."""
         kernel, call = self.kernel, self.arguments.with_arrays(self.data)
         seed = seed_words(kernel.settings.random_seed)
         states = [
-            kernel.start(seed, chain, kernel.start_hint(chain), kernel.warm_hint(chain), call)
+            kernel.init(self.starts.of_chain(seed, *self.starts.inputs(chain)), call)
             for chain in range(first, first + self.width)
         ]
-        check_is_arrays(kernel.equivalent, states[0])
+        check_is_arrays(kernel.info.name, states[0])
         if self._vectorized:
             return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
         return jax.tree.map(jnp.array, states[0])
@@ -183,7 +189,11 @@ class Programs:
     def _start_chains(
         self, seed: jax.Array, chains: jax.Array, hints: PyTree, warm_hints: PyTree, data: Data
     ) -> PyTree:
-        start = functools.partial(self.kernel.start, seed, call=self.arguments.with_arrays(data))
+        call = self.arguments.with_arrays(data)
+
+        def start(*inputs: PyTree) -> PyTree:
+            return self.kernel.init(self.starts.of_chain(seed, *inputs), call)
+
         return over_chains(self.kernel, start)(chains, hints, warm_hints)
 
     def _trace_advance(self, capacity: int, part_size: int) -> Traced:
@@ -232,16 +242,18 @@ class Programs:
         return jax.tree.map(lambda leaf: leaf[chain], tree) if self._vectorized else tree
 
 
-def trace_programs(kernel: Kernel) -> Programs:
+def trace_programs(kernel: Kernel, starts: Starts) -> Programs:
     """Trace the programs, passing as many of the model's arrays as it can take unchanged."""
     ways, is_changed = list(ways_to_pass(kernel.model.call)), False
     for arguments in ways:
         with may_fail("Tracing the kernel"):
             if passing_changes_nothing(kernel.model, arguments):
-                return Programs(kernel, arguments, eager_start=False, needs_own_arrays=is_changed)
+                return Programs(
+                    kernel, starts, arguments, eager_start=False, needs_own_arrays=is_changed
+                )
             is_changed = True
     # Some kernels keep values from `init` that must be concrete.
-    return Programs(kernel, ways[-1], eager_start=True, needs_own_arrays=is_changed)
+    return Programs(kernel, starts, ways[-1], eager_start=True, needs_own_arrays=is_changed)
 
 
 def _shapes(tree: PyTree) -> PyTree:

@@ -225,6 +225,17 @@ class Nuts:
                 f"not {self.init_strategy!r}. For values, use initial_values."
             )
 
+    def to_record(self) -> dict[str, object]:
+        """Return those settings that are stored in `Manifest.run`."""
+        return {
+            "target_accept": self.target_accept,
+            "max_tree_depth": self.max_tree_depth,
+            "step_size": self.step_size,
+            "adapt_step_size": self.adapt_step_size,
+            "adapt_mass_matrix": self.adapt_mass_matrix,
+            "dense_mass": self.dense_mass,
+        }
+
     def changed(self) -> list[str]:
         """Return the names of the settings that are not at their defaults."""
         values = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]

@@ -13,7 +13,7 @@ from jax.tree_util import GetAttrKey, keystr
 
 from tracekit.errors import ModelError, ResumeError
 from tracekit.format.arrays import NUMERIC_DTYPES
-from tracekit.models.interface import PyTree
+from tracekit.models.arguments import PyTree
 
 StateClass = TypeVar("StateClass", bound=type)
 
@@ -66,12 +66,12 @@ def tree_of(leaves: Mapping[str, np.ndarray], like: PyTree) -> PyTree:
     return jax.tree.map_with_path(restore, like)
 
 
-def check_is_arrays(kernel: object, state: PyTree) -> None:
+def check_is_arrays(kernel: str, state: PyTree) -> None:
     """Refuse a kernel whose state holds anything but arrays and numbers."""
     for path, leaf in jax.tree.leaves_with_path(state):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
             raise ModelError(
-                f"The state of {type(kernel).__name__} holds a {type(leaf).__name__} at "
+                f"The state of {kernel} holds a {type(leaf).__name__} at "
                 f"state{keystr(path)}, so it can be neither compiled nor resumed. "
                 "Keep only arrays in it, or store the draws through tracekit.TraceWriter."
             )

@@ -6,11 +6,10 @@ from collections.abc import Collection
 import jax
 
 from tracekit.budget import MIB
-from tracekit.models.arguments import Arguments, Data
-from tracekit.models.interface import PyTree, Values, fixed_key
+from tracekit.models.arguments import Arguments, Data, PyTree
+from tracekit.models.interface import Model, Values, fixed_key
 from tracekit.models.jax_private import SplitProgram
 from tracekit.models.variables import nbytes, storable
-from tracekit.samplers.kernels import Kernel
 
 _LARGE_BYTES = 1 * MIB
 
@@ -18,9 +17,9 @@ _LARGE_BYTES = 1 * MIB
 class DrawValues:
     """Computes the values that a run can store, and knows their shapes."""
 
-    def __init__(self, kernel: Kernel, arguments: Arguments, position: PyTree) -> None:
+    def __init__(self, model: Model, arguments: Arguments, position: PyTree) -> None:
         """Only the shapes of `position`, which is that of one chain, are needed."""
-        self._kernel, self._model, self._arguments = kernel, kernel.model, arguments
+        self._model, self._arguments = model, arguments
         traced = jax.jit(self.at).trace(fixed_key(), position, arguments.arrays())
         program, shapes = traced.jaxpr, traced.out_info
         self.shapes = {name: shapes[name] for name in shapes if name not in self._model.hidden}
@@ -31,7 +30,7 @@ class DrawValues:
     def at(self, key: jax.Array, position: PyTree, data: Data) -> Values:
         """Return the values that are arrays, in order. `key` draws any summed-out sites."""
         model = self._model
-        values = self._kernel.values(position, self._arguments.with_arrays(data), key)
+        values = model.density.values(position, self._arguments.with_arrays(data), key)
         names = list(values)
         if model.sites:
             names = model.names("continuous", "discrete", "deterministic")
@@ -45,7 +44,9 @@ class DrawValues:
         model, values = self._model, self.at(fixed_key(), position, data)
         latents = {name: values[name] for name in model.latents}
         call = self._arguments.with_arrays(data)
-        return model.log_likelihoods(model.names("observed"), latents, call)
+        if model.replayer is None:
+            return {}
+        return model.replayer.log_likelihoods(model.names("observed"), latents, call)
 
     def batches(self, names: Collection[str]) -> list[list[str]]:
         """Return the sets of values to compute for these names, each in a program of its own.

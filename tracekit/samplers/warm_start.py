@@ -11,15 +11,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
+from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError, warn
 from tracekit.format.learnt import Learnt
+from tracekit.models.arguments import Call, PyTree
 from tracekit.models.compiling import compile_for_few_runs
-from tracekit.models.interface import Call, HostValues, Model, PyTree, Shape, Start
+from tracekit.models.interface import HostValues, Model, Shape, Start, is_finite, start_at
 from tracekit.samplers.control_flow import choose
-from tracekit.samplers.settings import Settings, WarmChain, WarmStart
+from tracekit.samplers.settings import Nuts, Request, Settings, WarmChain, WarmStart
 from tracekit.validation import listing
 
 _SAME_DENSITY = 1e-5
@@ -48,11 +49,25 @@ def known_or(known: ArrayLike, default: ArrayLike) -> jax.Array:
 def move_to(hint: WarmHint, start: Start, model: Model, call: Call) -> Start:
     """Move a start to the hint's position, if the density and its gradient are finite there."""
     position = {name: known_or(hint.position[name], own) for name, own in start.position.items()}
-    evaluate = jax.value_and_grad(lambda position: -model.log_density(position, call))
-    moved = Start(position, *evaluate(position))
-    is_valid = jnp.isfinite(ravel_pytree((moved.potential, moved.gradient))[0]).all()
-    chosen: Start = choose(is_valid, moved, start)
+    moved = start_at(model.density, position, call)
+    chosen: Start = choose(is_finite(moved), moved, start)
     return chosen
+
+
+def first_step_size(nuts: Nuts, hint: WarmHint | None) -> ArrayLike:
+    """Return the user's step size, or else that of a warm start."""
+    if hint is None or "step_size" in nuts.changed():
+        return nuts.step_size
+    return known_or(hint.step_size, nuts.step_size)
+
+
+def match_warm_start(model: Model, request: Request) -> "WarmMatch | None":
+    """Return the request's warm start beside the model, if it has one."""
+    if request.warm_start is None:
+        return None
+    given = request.initial_values[0] if request.initial_values else {}
+    takes_state = not isinstance(request.model, MCMCKernel)
+    return WarmMatch(request.warm_start, model, given, takes_state=takes_state)
 
 
 class WarmMatch:
@@ -68,11 +83,7 @@ class WarmMatch:
     ) -> None:
         self._warm, self._model, self._takes_state = warm, model, takes_state
         self._given = set(given)
-        self._shapes: dict[str, Shape] = {}
-        """The shape of each site in a position."""
-        for name in sorted(model.names("continuous")):
-            site = model.sites[name]
-            self._shapes[name] = (site.shape if site.free_shape is None else site.free_shape) or ()
+        self._shapes = {n: model.sites[n].position_shape for n in sorted(model.names("continuous"))}
         # The chains' programs take the same inputs, so a site is matched in all or in none.
         wanted = [name for name in model.latents if name not in self._given]
         self._from_state = [name for name in wanted if self._is_in_states(name)]
@@ -134,14 +145,14 @@ class WarmMatch:
         position = {
             name: np.asarray(at, jnp.result_type(float)) for name, at in first.position.items()
         }
-        traced = jax.jit(lambda at: model.log_density(at, model.call)).trace(position)
+        traced = jax.jit(lambda at: model.density.log_density(at, model.call)).trace(position)
         density = float(compile_for_few_runs(traced)(position))
         return abs(density + first.potential) <= _SAME_DENSITY * (abs(density) + model.dimension)
 
-    def initial_values(self, chain: int, settings: Settings) -> HostValues:
+    def last_draws(self, chain: int, settings: Settings) -> HostValues:
         """Return a chain's last draws of the sites that its state does not give."""
         values = self._chain(chain, settings).values
-        return self._model.check_initial_values({name: values[name] for name in self._from_draws})
+        return {name: values[name] for name in self._from_draws}
 
     def hint(self, chain: int, settings: Settings) -> WarmHint:
         """Return a chain's position and adaptation. Pooled chains all adapt as the first did."""
@@ -195,7 +206,7 @@ class WarmMatch:
 
     def _centred(self, settings: Settings) -> list[str]:
         """Return the sites of a position whose centring this run uses."""
-        return [self._model.hierarchical_sites[name] for name in settings.reparameterized or ()]
+        return list(map(self._model.position_name, settings.reparameterized or ()))
 
     def _has_scale(self, learnt: Learnt, name: str, settings: Settings) -> bool:
         """Return whether a site's scale was learnt in the coordinates that this run moves in."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.format.labels import CODINGS_ATTRIBUTE
-from tracekit.read.trace import Trace
 from tracekit.tables.arguments import COUNT_PREFIX, ModelData
 from tracekit.tables.codings import Coding
 from tracekit.tables.columns import Text
 from tracekit.tables.model_uses import sites_of
+from tracekit.trace import Trace
 from tracekit.validation import mapping
 
 if TYPE_CHECKING:

@@ -90,10 +90,10 @@ def naming_whole_floats(model: object, kwargs: Mapping[str, object]) -> Iterator
 
 
 def _examine(model: object, kwargs: Mapping[str, object], look: "Callable[[Model], T]") -> T | None:
+    from tracekit.models.arguments import Call
     from tracekit.models.arithmetic import Arithmetic
     from tracekit.models.checks import model_errors
     from tracekit.models.compiling import preparing
-    from tracekit.models.interface import Call
 
     def attempt(precision: str) -> T:
         arithmetic = Arithmetic.current()._replace(x64=precision == "float64")

@@ -14,12 +14,12 @@ from tracekit.format.manifest import Manifest, Status
 from tracekit.format.regions import committed_bytes
 from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo
-from tracekit.read.opening import TraceLike, open, resolve_targets
+from tracekit.read.opening import resolve_targets
 from tracekit.read.source import Source
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace, view_of
 from tracekit.registry import choose_sink
 from tracekit.target import Location, Target, resolve_target
+from tracekit.trace import Trace, TraceLike, open, view_of
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.copying import Excerpt, copy_into, empty_copy
 from tracekit.write.create import creating

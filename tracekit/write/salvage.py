@@ -13,9 +13,9 @@ from tracekit.read.checked import SalvagingReader
 from tracekit.read.opening import open_targets, resolve_targets
 from tracekit.read.source import Source
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace
 from tracekit.schema import WARMUP_PREFIX
 from tracekit.target import Location, Target
+from tracekit.trace import Trace
 from tracekit.validation import listing, plural
 from tracekit.write.copying import Excerpt
 from tracekit.write.verify import Fault, find_faults
@@ -54,7 +54,7 @@ def open_to_salvage(
             sources.sort(key=lambda source: sum(1 for _ in find_faults(source, budget, False)))
         return sources[0]
 
-    return open_targets(resolve_targets(location, options), None, opener)
+    return Trace(open_targets(resolve_targets(location, options), None, opener))
 
 
 def sound_part(excerpt: Excerpt, budget: Budget, progress: bool) -> Excerpt:

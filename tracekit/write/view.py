@@ -8,18 +8,17 @@ from typing import cast
 
 from tracekit.protocol import TraceSink
 from tracekit.read.stored import StoredSource
-from tracekit.read.trace import Trace
 from tracekit.write.queue import WriteQueue
 from tracekit.write.session import WriteSession
 
 
-def committed_trace(queue: WriteQueue) -> Trace:
+def committed_source(queue: WriteQueue) -> StoredSource:
     """Return the trace as of the queue's last commit."""
     destination = queue.session.destination
     info = destination.info
     if destination.is_staged and not queue.is_closed:
         info = dataclasses.replace(info, open=lambda *_: cast(TraceSink, _StagedReader(queue)))
-    return Trace(StoredSource(info, destination.target, queue.session.committed))
+    return StoredSource(info, destination.target, queue.session.committed)
 
 
 @dataclasses.dataclass(frozen=True)

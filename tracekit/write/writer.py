@@ -16,11 +16,11 @@ from tracekit.format.chunks import WritePattern, WritePlan, plan_lockstep_writes
 from tracekit.format.incoming import describe_wait
 from tracekit.format.manifest import Status
 from tracekit.protocol import SinkInfo
-from tracekit.read.trace import Trace
 from tracekit.registry import choose_sink
 from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import SupervisedSink
 from tracekit.target import Location, resolve_target
+from tracekit.trace import Trace
 from tracekit.validation import seconds, whole_number
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.create import create_trace
@@ -29,7 +29,7 @@ from tracekit.write.queue import DrawCounts, Phase, WriteQueue, backpressure_tim
 from tracekit.write.resume import ExistingTrace, largest_shard
 from tracekit.write.session import WriteSession
 from tracekit.write.values import check_length, checked_values
-from tracekit.write.view import committed_trace
+from tracekit.write.view import committed_source
 
 _RELEASE_TIMEOUT = 10.0  # seconds
 _IN_STEP = "in_step"
@@ -176,7 +176,7 @@ class TraceWriter:
                 f"state, and a resume makes the {left_out:,} draws after that again. To keep them, "
                 "call flush(state=...) after the last append."
             )
-        return committed_trace(self._queue)
+        return Trace(committed_source(self._queue))
 
     def __enter__(self) -> Self:
         return self

@@ -19,7 +19,8 @@ from numpyro.contrib.funsor import enum, infer_discrete, log_density
 from numpyro.primitives import Message, Messenger
 
 from tracekit.errors import ModelError
-from tracekit.models.interface import Call, Shape, Values
+from tracekit.models.arguments import Call
+from tracekit.models.interface import Shape, Values
 from tracekit.models.numpyro import numpyro_private
 from tracekit.models.numpyro.numpyro_private import UNROLLED_PREFIX, ModelFunction
 

@@ -13,7 +13,8 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import ParamInfo
 from numpyro.primitives import Message
 
-from tracekit.models.interface import Call, PyTree, Start, Values
+from tracekit.models.arguments import Call, PyTree
+from tracekit.models.interface import Start, Values
 
 __all__ = ["ParamInfo", "dual_averaging"]
 

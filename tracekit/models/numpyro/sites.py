@@ -15,8 +15,9 @@ from numpyro.primitives import Message, Messenger
 
 from tracekit.errors import ModelError, warn
 from tracekit.format.fit import Kind
+from tracekit.models.arguments import Call, PyTree
 from tracekit.models.compiling import compile_program
-from tracekit.models.interface import Call, PyTree, Shape, Site, Values, fixed_key
+from tracekit.models.interface import Shape, Site, Sites, Values, fixed_key
 from tracekit.models.numpyro.numpyro_private import ModelFunction, is_after_scan, mask_of
 from tracekit.models.variables import shape_of
 
@@ -150,12 +151,12 @@ def trace_at(
     return dict(handlers.trace(seeded).get_trace(*call.args, **call.kwargs))
 
 
-def find_sites(function: ModelFunction, call: Call) -> dict[str, Site]:
+def find_sites(function: ModelFunction, call: Call) -> Sites:
     """Return a model's sites in order, without its factors.
 
     The model is traced. It is run only if it computes its own data or params.
     """
-    sites: dict[str, Site] = {}
+    sites = Sites()
 
     def computed_values(key: jax.Array) -> dict[str, object]:
         computed: dict[str, object] = {}

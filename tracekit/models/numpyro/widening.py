@@ -15,7 +15,8 @@ from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Message
 
-from tracekit.models.interface import PyTree, Shape
+from tracekit.models.arguments import PyTree
+from tracekit.models.interface import Shape
 from tracekit.models.numpyro.numpyro_private import ModelFunction
 
 _MAX_RATE_IN_FLOAT32 = 1000

@@ -17,14 +17,8 @@ from pytensor.graph.traversal import ancestors, graph_inputs, io_toposort
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.type import RandomType
 
-from tracekit.models.interface import (
-    Call,
-    HostValues,
-    PyTree,
-    Values,
-    first_invalid_row,
-    invalid_key,
-)
+from tracekit.models.arguments import Call, PyTree
+from tracekit.models.interface import HostValues, Values, first_invalid_row, invalid_key
 from tracekit.models.pymc.pymc_private import local_check_parameter_to_ninf_switch, to_jax
 
 JaxFunction = Callable[[Values], Values]

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tracekit.samplers.adaptation.low_rank import LowRank, estimate_low_rank, revise_low_rank
-from tracekit.samplers.adaptation.metric import Metric
-from tracekit.samplers.adaptation.warmup import AdaptationState, RecentDraws, last_metric_update
+from tracekit.samplers.nuts.low_rank import LowRank, estimate_low_rank, revise_low_rank
+from tracekit.samplers.nuts.metric import Metric
+from tracekit.samplers.nuts.warmup import AdaptationState, RecentDraws, last_metric_update
 
 _MIN_GAP = 10
 _GAP_GROWTH = 0.25

@@ -22,9 +22,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracekit.models.interface import Call, Model, Values
+from tracekit.models.arguments import Call
+from tracekit.models.interface import Hierarchy, Values
 from tracekit.models.priors import Prior
-from tracekit.samplers.adaptation.metric import MIN_DRAWS
+from tracekit.samplers.nuts.metric import MIN_DRAWS
 from tracekit.samplers.states import stored_as
 from tracekit.samplers.warm_start import known_or
 
@@ -100,7 +101,7 @@ class _Blend(NamedTuple):
 class CentredModel:
     """A model in whose positions some `sites` hold scores in place of their values."""
 
-    model: Model
+    model: Hierarchy
     sites: Sequence[str]
     call: Call
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.samplers.adaptation.metric import MIN_DRAWS
+from tracekit.samplers.nuts.metric import MIN_DRAWS
 
 _HELD_OUT_SHARE = 1 / 3
 _STANDARD_ERRORS = 2.0

@@ -1,29 +1,32 @@
 """tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tracekit.models.interface import Call, PyTree, Start, Values
-from tracekit.samplers import nuts
-from tracekit.samplers.adaptation.centring import CentredModel
-from tracekit.samplers.adaptation.descent import Point, descend
-from tracekit.samplers.adaptation.directions import direction_updates, update_directions
-from tracekit.samplers.adaptation.metric import Metric
-from tracekit.samplers.adaptation.reparameterization import (
+from tracekit.models.arguments import Call, PyTree
+from tracekit.models.interface import Model, Start, Values
+from tracekit.samplers.control_flow import choose
+from tracekit.samplers.description import nuts_settings
+from tracekit.samplers.kernel import HostAdaptation, Kernel, KernelInfo, require_continuous
+from tracekit.samplers.nuts import tree
+from tracekit.samplers.nuts.centring import CentredModel
+from tracekit.samplers.nuts.descent import Point, descend
+from tracekit.samplers.nuts.directions import direction_updates, update_directions
+from tracekit.samplers.nuts.metric import Metric
+from tracekit.samplers.nuts.reparameterization import (
     AfterDraw,
     Reparameterization,
     Reparameterizer,
 )
-from tracekit.samplers.adaptation.warmup import AdaptationState, Outcome, Warmup
-from tracekit.samplers.control_flow import choose
-from tracekit.samplers.kernels import StanNUTS
+from tracekit.samplers.nuts.warmup import AdaptationState, Outcome, Warmup
+from tracekit.samplers.settings import Request
+from tracekit.samplers.starts import ChainStart
 from tracekit.samplers.states import stored_as
-from tracekit.samplers.warm_start import WarmHint, known_or, move_to
+from tracekit.samplers.warm_start import WarmHint, first_step_size, known_or
 
 
 @stored_as(
@@ -59,22 +62,39 @@ class State(NamedTuple):
     reparameterization: Reparameterization | None
 
 
-class FisherNUTS(StanNUTS):
+class FisherNUTS(Kernel):
     """NUTS with the "fisher" or "low_rank" warmup, and with learnt centring."""
 
-    def start(
-        self, seed: PyTree, chain: PyTree, hint: PyTree, warm: WarmHint | None, call: Call
-    ) -> State:
-        key, search_key = self._keys(seed, chain)
-        first, settings = self.model.quick_start(search_key, hint, call), self.settings
-        if warm:
-            first = move_to(warm, first, self.model, call)
+    def __init__(self, model: Model, request: Request) -> None:
+        super().__init__(model, request)
+        require_continuous(model, "NUTS")
+        self._nuts, settings, depth = request.nuts, request.settings, request.nuts.max_tree_depth
+        self._depth_limits = depth if isinstance(depth, tuple) else (depth, depth)
+        self.info = KernelInfo(
+            "NUTS", nuts_settings(self._nuts), self._nuts.to_record(), self._depth_limits
+        )
+        self._warmup = Warmup(
+            length=settings.warmup,
+            target_accept=self._nuts.target_accept,
+            max_rank=settings.max_rank,
+            pooled=settings.pool_adaptation,
+            vectorized=settings.vectorized,
+            keeps_metric=bool(settings.keeps_metric),
+        )
+        learns_directions = settings.max_rank and not settings.keeps_metric
+        pauses = direction_updates(settings.warmup) if learns_directions else []
+        self.host_adaptation = HostAdaptation(pauses, self._update_directions, _learnt)
+
+    def init(self, start: ChainStart, call: Call) -> State:
+        first, warm, settings = start.find(self.model, call), start.warm, self.settings
         if settings.warmup and not settings.keeps_metric:
             first = self._descend(first, call)
         potential, gradient, own = first.potential.astype(float), first.gradient, None
         if settings.reparameterized:
             own, gradient = self._reparameterizer(call).start(first, warm.centrings if warm else {})
-        adaptation = self._warmup.start(ravel_pytree(gradient)[0], self._first_step_size(warm))
+        adaptation = self._warmup.start(
+            ravel_pytree(gradient)[0], first_step_size(self._nuts, warm)
+        )
         return State(
             i=jnp.zeros((), int),
             z=first.position,
@@ -85,28 +105,28 @@ class FisherNUTS(StanNUTS):
             accept_prob=jnp.zeros(()),
             diverging=jnp.array(False),
             adapt_state=_with_warm_metric(adaptation, warm) if warm else adaptation,
-            rng_key=key,
+            rng_key=start.key,
             reparameterization=own,
         )
 
     def step(self, state: State, call: Call) -> State:
         key, start, step_size, depth_limit, max_depth = self._tree_start(state)
         evaluate = self._evaluator(state, call)
-        draw = nuts.transition(key, evaluate, start, step_size, depth_limit, max_depth)
+        draw = tree.transition(key, evaluate, start, step_size, depth_limit, max_depth)
         state, placed = self._accept(state, draw, call, has_ended=True)
         return self._recentre_if_due(state, placed, state.i, call) if placed else state
 
     # Vectorized chains do not call `step`. They run its parts, each chain at its own pace.
 
-    def begin(self, state: State) -> nuts.Trajectory:
+    def begin(self, state: State) -> tree.Trajectory:
         """Begin the next transition."""
-        return nuts.begin(*self._tree_start(state))
+        return tree.begin(*self._tree_start(state))
 
-    def advance(self, state: State, trajectory: nuts.Trajectory, call: Call) -> nuts.Trajectory:
+    def advance(self, state: State, trajectory: tree.Trajectory, call: Call) -> tree.Trajectory:
         """Take the next two leapfrog steps of the transition that began at `state`."""
-        return nuts.advance(self._evaluator(state, call), trajectory)
+        return tree.advance(self._evaluator(state, call), trajectory)
 
-    def finish(self, state: State, draw: nuts.Draw, call: Call, has_ended: jax.Array) -> State:
+    def finish(self, state: State, draw: tree.Draw, call: Call, has_ended: jax.Array) -> State:
         """Return the state after a transition if that has ended, and otherwise the same state."""
         after, _ = self._accept(state, draw, call, has_ended)
         chosen = choose(has_ended, after, state)
@@ -125,46 +145,14 @@ class FisherNUTS(StanNUTS):
         placed = AfterDraw(state.z, state.potential_energy, own, sites)
         return self._recentre_if_due(state, placed, done, call)
 
-    def learning_state(self, state: State) -> PyTree:
-        adaptation = state.adapt_state
-        return state.reparameterization, adaptation.recent, adaptation.metric.directions
-
-    def pauses(self) -> list[int]:
-        learns_directions = self.settings.max_rank and not self.settings.keeps_metric
-        return direction_updates(self.settings.warmup) if learns_directions else []
-
-    def adapt_on_host(self, state: State, done: int) -> State:
+    def _update_directions(self, state: State, done: int) -> State:
         pooled, is_warm = self.settings.pool_adaptation, bool(self.settings.warm_start)
         adaptation = update_directions(state.adapt_state, done, pooled=pooled, is_warm=is_warm)
         return state._replace(adapt_state=adaptation)
 
-    def upgrade(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """The first release kept directions as columns, and either moments or draws, not both."""
-        found, prefix = dict(arrays), ".adapt_state."
-        if (columns := found.pop(prefix + "metric.directions", None)) is None:
-            return arrays
-        found[prefix + "metric.rows"] = columns.swapaxes(-1, -2)
-        if prefix + "memory.samples" in found:
-            for name in ("samples", "moved"):
-                found[f"{prefix}recent.{name}"] = found.pop(f"{prefix}memory.{name}")
-            found[prefix + "diagonal"] = found[prefix + "metric.scale"]
-            *chains, size, _ = columns.shape
-            zeros = np.zeros((*chains, 2, 2, size), columns.dtype)
-            empty = {"count": zeros[..., 0, 0], "mean": zeros, "squares": zeros}
-            found |= {f"{prefix}memory.{name}": array for name, array in empty.items()}
-        return found
-
-    @property
-    def _warmup(self) -> Warmup:
-        settings, target = self.settings, self.nuts.target_accept
-        pooled, vectorized = settings.pool_adaptation, settings.vectorized
-        keeps_metric = bool(settings.keeps_metric)
-        return Warmup(settings.warmup, target, settings.max_rank, pooled, vectorized, keeps_metric)
-
     def _tree_start(self, state: State) -> tuple[jax.Array, Point, jax.Array, jax.Array, int]:
-        """Return the arguments of `nuts.begin` for the next transition."""
-        assert self.depth_limits
-        (early, late), done, own = self.depth_limits, state.i + 1, state.reparameterization
+        """Return the arguments of `tree.begin` for the next transition."""
+        (early, late), done, own = self._depth_limits, state.i + 1, state.reparameterization
         gradient = state.adapt_state.metric.whiten_gradient(ravel_pytree(state.z_grad)[0])
         potential = own.potential if own else state.potential_energy
         return (
@@ -175,7 +163,7 @@ class FisherNUTS(StanNUTS):
             max(early, late),
         )
 
-    def _evaluator(self, state: State, call: Call) -> nuts.Evaluate:
+    def _evaluator(self, state: State, call: Call) -> tree.Evaluate:
         """Return the potential as a function of a whitened displacement from the state."""
         potential = self._potential_with(state.reparameterization, call)
         (start, unravel), metric = _flat_position(state), state.adapt_state.metric
@@ -188,7 +176,7 @@ class FisherNUTS(StanNUTS):
         return evaluate
 
     def _accept(
-        self, state: State, draw: nuts.Draw, call: Call, has_ended: jax.Array | bool
+        self, state: State, draw: tree.Draw, call: Call, has_ended: jax.Array | bool
     ) -> tuple[State, AfterDraw | None]:
         """Move to a tree's draw, and adapt. Also return where any hierarchical sites now are."""
         (start, unravel), metric = _flat_position(state), state.adapt_state.metric
@@ -228,24 +216,29 @@ class FisherNUTS(StanNUTS):
 
     def _descend(self, start: Start, call: Call) -> Start:
         """Bring a start down from a steep slope."""
-        potential, (flat, unravel) = self.potential(call), ravel_pytree(start.position)
+        potential, (flat, unravel) = self._potential_with(None, call), ravel_pytree(start.position)
         point = Point(flat, start.potential, ravel_pytree(start.gradient)[0])
         lower = descend(lambda position: potential(unravel(position)), point)
         return Start(unravel(lower.position), lower.potential, unravel(lower.gradient))
 
     def _reparameterizer(self, call: Call) -> Reparameterizer:
-        names = self.settings.reparameterized or ()
-        sites = [self.model.hierarchical_sites[name] for name in names]
-        return Reparameterizer(CentredModel(self.model, sites, call), self._warmup)
+        assert self.model.hierarchy
+        sites = list(map(self.model.position_name, self.settings.reparameterized or ()))
+        return Reparameterizer(CentredModel(self.model.hierarchy, sites, call), self._warmup)
 
     def _potential_with(
         self, own: Reparameterization | None, call: Call
     ) -> Callable[[Values], jax.Array]:
         """Return minus the log density, in the coordinates that the chain moves in."""
         if own is None:
-            return self.potential(call)
+            return lambda position: -self.model.density.log_density(position, call)
         model = self._reparameterizer(call).model
         return lambda position: -model.log_density(position, own.centrings)
+
+
+def _learnt(state: State) -> PyTree:
+    """Return the centring, and a metric's directions with the draws that they come from."""
+    return state.reparameterization, state.adapt_state.recent, state.adapt_state.metric.directions
 
 
 def _with_warm_metric(state: AdaptationState, warm: WarmHint) -> AdaptationState:

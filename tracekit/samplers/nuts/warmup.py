@@ -18,13 +18,13 @@ from jax.typing import ArrayLike
 
 from tracekit.models.compiling import runs_on_cpu
 from tracekit.models.numpyro.numpyro_private import dual_averaging
-from tracekit.samplers.adaptation.metric import (
+from tracekit.samplers.control_flow import choose
+from tracekit.samplers.nuts.metric import (
     MIN_DRAWS,
     Metric,
     estimate_scale,
     initial_metric,
 )
-from tracekit.samplers.control_flow import choose
 from tracekit.samplers.settings import FULL_RANK
 from tracekit.samplers.states import stored_as
 

@@ -1,7 +1,9 @@
 """Recognising the priors of `tracekit.models.priors` among a NumPyro model's sites."""
 
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable, Collection, Mapping
 
+import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
 from numpyro.distributions.transforms import (
@@ -14,9 +16,19 @@ from numpyro.distributions.transforms import (
 from numpyro.primitives import Message, Messenger
 
 from tracekit.models import priors
+from tracekit.models.arguments import Call, PyTree, numbers_in
+from tracekit.models.interface import (
+    Values,
+    fixed_key,
+)
+from tracekit.models.jax_private import names_that_depend
+from tracekit.models.numpyro.density import NumPyroDensity
 from tracekit.models.numpyro.edges import constrain
 from tracekit.models.numpyro.numpyro_private import ModelFunction, is_after_scan
-from tracekit.models.numpyro.sites import unwrap
+from tracekit.models.numpyro.sites import (
+    prototype_trace,
+    unwrap,
+)
 from tracekit.models.priors import Place, Prior
 
 _REPARAMETERISED_ENDINGS = ("_decentered", "_base")
@@ -48,6 +60,42 @@ _FAMILIES: dict[tuple[type, type], Callable[[dist.Distribution], Prior]] = {
 
 A subclass does not match, since it may have another density.
 """
+
+
+class NumPyroHierarchy:
+    """Implements `Hierarchy`, which documents the methods."""
+
+    def __init__(self, model: NumPyroDensity) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def sites(self) -> list[str]:
+        model, continuous = self._model, self._model.sites.names("continuous")
+
+        def prior_parameters(key: jax.Array) -> Mapping[str, PyTree]:
+            trace = self._model.prototype(key)
+            found = {name: prior_of(trace[name]) for name in continuous}
+            return {name: prior.parameters() for name, prior in found.items() if prior}
+
+        def given_continuous(key: jax.Array) -> Mapping[str, PyTree]:
+            zeros = {name: jnp.zeros(self._model.sites[name].shape) for name in continuous}
+            trace = prototype_trace(model.function, key, lambda s: zeros.get(s["name"]), model.call)
+            return {name: numbers_in(trace[name]["fn"]) for name in continuous}
+
+        names = names_that_depend(prior_parameters, fixed_key())
+        if names and self._model.sites.names(
+            "enumerated"
+        ):  # Such a prior is part of what is summed out.
+            names -= names_that_depend(given_continuous, fixed_key())
+        return [name for name in continuous if name in names]
+
+    def log_density_without_priors(
+        self, position: Values, call: Call, names: Collection[str], place: Place
+    ) -> jax.Array:
+        rest = {name: value for name, value in position.items() if name not in names}
+        return self._model.log_density_of(
+            PlaceSites(self._model.function, names, place), rest, call
+        )
 
 
 def prior_of(site: Message) -> Prior | None:

@@ -10,7 +10,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from tracekit.models.interface import Start, Values
-from tracekit.samplers.adaptation.centring import (
+from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.nuts.centring import (
     CentredModel,
     Centring,
     Evidence,
@@ -21,13 +22,12 @@ from tracekit.samplers.adaptation.centring import (
     no_evidence,
     rescore,
 )
-from tracekit.samplers.adaptation.warmup import (
+from tracekit.samplers.nuts.warmup import (
     CHAINS,
     AdaptationState,
     Warmup,
     change_coordinates,
 )
-from tracekit.samplers.control_flow import choose, when
 from tracekit.samplers.states import stored_as
 
 

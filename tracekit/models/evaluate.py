@@ -1,4 +1,4 @@
-"""A function of one draw, compiled to run over a block of draws."""
+"""The one way in which a model is run at stored draws."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,27 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.models.arguments import Arguments, Data, with_most_passed
+from tracekit.models.arguments import Arguments, Call, Data, PyTree
 from tracekit.models.checks import model_errors
-from tracekit.models.compiling import compile_program, memory_of, runs_on_cpu
-from tracekit.models.interface import (
-    Call,
-    HostValues,
-    Model,
-    PyTree,
-    Values,
-    seed_words,
-    seeded_key,
-)
+from tracekit.models.compiling import compile_for_few_runs, compile_program, memory_of, runs_on_cpu
+from tracekit.models.interface import HostValues, Model, Values, seed_words, seeded_key
 from tracekit.models.jax_private import SplitProgram
+from tracekit.models.passing import with_most_passed
 from tracekit.models.variables import nbytes, storable
 
 _BLOCK_BYTES = 2 * MIB
 _MAX_BLOCK_DRAWS = 1024
 
 
-class BlockProgram:
-    """Computes some values at each draw of a block.
+class Evaluator:
+    """A function of one draw, compiled to run over any number of draws, a block at a time.
 
     It is traced when it is made, so later changes to the model do not reach it. Its blocks are
     sized from the model alone, so the results do not depend on the budget.
@@ -38,6 +31,7 @@ class BlockProgram:
         compute: Takes one draw of the latent sites, the model's call and a random key.
         one_draw: The shapes of one draw of the latent sites.
         seed: With a draw's chain and number, it fixes the random key.
+        arguments: Which arrays to pass, if that is known already.
     """
 
     def __init__(
@@ -46,10 +40,14 @@ class BlockProgram:
         compute: Callable[[Values, Call, jax.Array], Values],
         one_draw: PyTree,
         seed: int = 0,
+        arguments: Arguments | None = None,
     ) -> None:
         self._compute, self._one_draw = compute, jax.eval_shape(lambda same: same, one_draw)
         self._key = seeded_key(seed_words(seed))
-        with_most_passed(model, self._trace)
+        if arguments:
+            self._trace(arguments)
+        else:
+            with_most_passed(model, self._trace)
 
     @property
     def random_names(self) -> list[str]:
@@ -57,13 +55,29 @@ class BlockProgram:
         is_random = SplitProgram.of(self._traced.jaxpr).is_random
         return [name for name, flag in zip(self.shapes, is_random, strict=False) if flag]
 
-    def compile(self) -> None:
-        """Get ready to run, and set `scratch_bytes`: the host's memory for intermediates."""
-        self._compiled = compile_program(self._program)
+    def compile(self, draws: int | None = None) -> None:
+        """Get ready to run. If it will run at only so many draws, it may be left unoptimised."""
+        program = self._program
+        self._compiled = compile_for_few_runs(program, draws) if draws else compile_program(program)
         self.scratch_bytes = memory_of(self._compiled).scratch if runs_on_cpu() else 0
+        """The host's memory for intermediates."""
 
     def run(self, latents: HostValues, count: int, chain: int = 0, first: int = 0) -> HostValues:
-        """Compute `count` draws, at most a block. `chain` and `first` say which draws they are."""
+        """Compute `count` draws. `chain` and `first` say which they are, for their random keys."""
+        blocks = [
+            self._run_block(
+                {name: values[at : at + self.block] for name, values in latents.items()},
+                count=min(self.block, count - at),
+                chain=chain,
+                first=first + at,
+            )
+            for at in range(0, count, self.block)
+        ]
+        if len(blocks) == 1:
+            return blocks[0]
+        return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+    def _run_block(self, latents: HostValues, count: int, chain: int, first: int) -> HostValues:
         padded = {}
         for name, one in self._one_draw.items():
             padded[name] = np.zeros((self.block, *one.shape), one.dtype)

@@ -19,8 +19,8 @@ from jax import lax
 
 from tracekit.models.arithmetic import full_precision
 from tracekit.models.compiling import runs_on_cpu
-from tracekit.samplers.adaptation.descent import Point
 from tracekit.samplers.control_flow import choose
+from tracekit.samplers.nuts.descent import Point
 
 MAX_ENERGY_ERROR = 1000.0
 """A step whose energy rises by more than this has diverged."""

@@ -1,18 +1,25 @@
-"""The lazy trace that `sample`, `TraceWriter.finalize` and `open` return."""
+"""The lazy `Trace` that users hold, and `open` and `concat`, which return one."""
 
 import copy
+import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tracekit.errors import InputError
 from tracekit.format.manifest import Manifest, Status
 from tracekit.format.stat_names import with_both_names
+from tracekit.models.call import ModelCall
+from tracekit.protocol import SinkInfo
+from tracekit.read.opening import open_targets, resolve_targets, with_replacement
 from tracekit.read.source import Source
 from tracekit.read.view import TraceView, skip_unreadable_additions
 from tracekit.read.views import selecting
 from tracekit.read.views.arrays import groups_of
 from tracekit.read.views.computing import with_formula
+from tracekit.read.views.concatenating import checked_concat
 from tracekit.schema import WARMUP_PREFIX
+from tracekit.target import Location
 from tracekit.validation import mapping, names_of, whole_number
 
 if TYPE_CHECKING:
@@ -29,11 +36,8 @@ class Trace:
     views, and whatever takes a trace takes a view.
     """
 
-    def __init__(
-        self, source: Source, chains: tuple[int, ...] | None = None, split: int = 0
-    ) -> None:
-        source = selecting.select_chains(source, chains) if chains else source
-        self._view = TraceView(selecting.split_warmup(source, split))
+    def __init__(self, source: Source) -> None:
+        self._view = TraceView(source)
 
     @property
     def status(self) -> Status:
@@ -48,12 +52,12 @@ class Trace:
     @property
     def chains(self) -> int:
         """The number of chains."""
-        return len(self.chain_draws)
+        return self._view.chains
 
     @property
     def draws(self) -> int:
         """The number of draws after warmup that are committed in every chain."""
-        return min(self.chain_draws)
+        return self._view.draws
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
@@ -194,7 +198,8 @@ class Trace:
         from tracekit.models.deterministics import with_deterministics
 
         kwargs = mapping("model_kwargs", model_kwargs)
-        return with_deterministics(self, model, model_args, kwargs, check_fit=True)
+        call = ModelCall(model, model_args, kwargs)
+        return Trace(with_deterministics(self._view.source, call, check_fit=True))
 
     def close(self) -> None:
         """Release the store's files, as leaving a `with` block does. A later read reopens them."""
@@ -215,6 +220,65 @@ class Trace:
             f"<tracekit.Trace {' + '.join(targets)}: {self.status}, chains={self.chains}, "
             f"draws={self.draws}; {', '.join(self.groups)}>"
         )
+
+
+TraceLike: TypeAlias = Trace | Location | Sequence[Location]
+"""A trace, or what `open` takes."""
+
+
+def open(
+    target: Location | Sequence[Location],
+    sink: str | SinkInfo | None = None,
+    storage_options: Mapping[str, object] | None = None,
+) -> Trace:
+    """Open a trace without loading its draws: a finished one, a running one, or a killed one.
+
+    It may also be a netCDF file or a Zarr store of ArviZ's, nutpie's or PyMC's, a flat netCDF file,
+    emcee's HDF5 file, or Stan's CSV files. The trace shows the last commit at the time of the
+    call, so open it again to see more.
+
+    Args:
+        target: The trace's path or URL. For Stan's files, also a pattern, a folder or a list.
+        sink: The name or `SinkInfo` of the sink to read it with. By default the target's ending
+            decides, or else each sink is tried.
+        storage_options: fsspec's options for reaching a URL, such as credentials.
+    """
+    return Trace(open_targets(resolve_targets(target, storage_options), sink, with_replacement))
+
+
+def open_newest(
+    target: Location, sink: str | SinkInfo | None, storage_options: Mapping[str, object] | None
+) -> Trace:
+    """Open the run that is replacing a trace or, if there is none, that trace."""
+    newest = functools.partial(with_replacement, newest=True)
+    return Trace(open_targets(resolve_targets(target, storage_options), sink, newest))
+
+
+def concat(traces: Iterable[Trace | Location]) -> Trace:
+    """Return a view of several traces' chains side by side, numbered from 0.
+
+    Traces whose models, variables, labels or data differ are refused, and so are runs with one
+    seed. A group that only some of them have is left out, with a warning.
+
+    Args:
+        traces: Traces, views or locations. The result has the settings of the first.
+    """
+    is_several = isinstance(traces, Iterable) and not isinstance(traces, Trace | str)
+    if not is_several or not (given := list(traces)):
+        raise InputError("concat takes a list of traces, such as concat([first, second]).")
+    return Trace(checked_concat([as_view(trace).source for trace in given]))
+
+
+def as_trace(trace: TraceLike) -> Trace:
+    """Return a trace as it is, or open the one at a location."""
+    if not isinstance(trace, Trace | str | os.PathLike | list | tuple):
+        raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
+    return trace if isinstance(trace, Trace) else open(trace)
+
+
+def as_view(trace: TraceLike) -> TraceView:
+    """Return the view behind a public function's argument, on which all the rest then works."""
+    return view_of(as_trace(trace))
 
 
 # These two are functions so that `Trace` has no attributes beyond its public ones and its groups.

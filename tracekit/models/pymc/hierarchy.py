@@ -1,6 +1,7 @@
 """Recognising the priors of `tracekit.models.priors` among a PyMC model's variables."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,11 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from tracekit.models import priors
+from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Values
-from tracekit.models.priors import Prior
+from tracekit.models.jax_private import names_that_depend
+from tracekit.models.priors import Place, Prior
+from tracekit.models.pymc.density import PyMCDensity, prior_term
 from tracekit.models.pymc.graphs import as_function
 from tracekit.models.pymc.pymc_private import (
     LogTransform,
@@ -45,6 +49,39 @@ _FAMILIES: dict[tuple[type, type], Family] = {
 
 A subclass does not match, since it may have another density.
 """
+
+
+class PyMCHierarchy:
+    """Implements `Hierarchy`, which documents the methods."""
+
+    def __init__(self, density: PyMCDensity) -> None:
+        self._density = density
+
+    @functools.cached_property
+    def sites(self) -> list[str]:
+        def prior_parameters(position: Values) -> dict[str, PyTree]:
+            return {name: prior(position).parameters() for name, prior in self._priors.items()}
+
+        names = names_that_depend(prior_parameters, self._density.sites.zero_position())
+        return [name for name in self._priors if name in names]
+
+    def log_density_without_priors(
+        self, position: Values, call: Call, names: Collection[str], place: Place
+    ) -> jax.Array:
+        density, position, left_out = self._density, dict(position), set()
+        for name, prior_at in self._priors.items():
+            if (site := density.position_names[name]) in names:
+                position[site] = place(site, prior_at(density.inside(position)))
+                left_out.add(prior_term(name))
+        return density.log_density_without(position, left_out)
+
+    @functools.cached_property
+    def _priors(self) -> dict[str, Callable[[Values], Prior]]:
+        """The functions that give the priors whose centring could be learnt, parents first."""
+        free = self._density.free
+        found = {name: prior_function(self._density.model, rv) for name, rv in free.items()}
+        order = parents_first({name: free[name] for name in found if found[name]})
+        return {name: function for name in order if (function := found[name])}
 
 
 def prior_function(model: pm.Model, variable: Variable) -> Callable[[Values], Prior] | None:

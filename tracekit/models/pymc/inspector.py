@@ -1,7 +1,9 @@
-"""Refusing observations of a PyMC model that PyMC itself would silently change or repeat."""
+"""The terms of a PyMC model, and observations that PyMC would silently change or repeat."""
 
 import math
+from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 import pymc as pm
 from pytensor.compile.mode import Mode
@@ -10,13 +12,16 @@ from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
 from tracekit.errors import ModelError
-from tracekit.models.interface import HostValues, Shape
+from tracekit.models.arguments import Arguments, Call
+from tracekit.models.interface import HostValues, Inspector, Shape, Values
 from tracekit.models.observations import (
     broadcast_error,
     describe_observed,
     invalid_value_error,
     is_constraint,
 )
+from tracekit.models.pymc.density import PyMCDensity
+from tracekit.models.pymc.labels import Labels
 from tracekit.models.pymc.pymc_private import MinibatchOp, distribution_parameters
 
 _WITHOUT_COMPILING = Mode(linker="py", optimizer="fast_compile")
@@ -26,6 +31,25 @@ _ON_NAN = (
 )
 _OTHERWISE = "Check the data, or choose a distribution that allows them."
 _SUM_TOLERANCE = 1e-6
+
+
+class PyMCInspector(Inspector):
+    """Has a term for each variable and potential. `unchecked` has the observations yet to check."""
+
+    def __init__(self, density: PyMCDensity, unchecked: Labels | None) -> None:
+        super().__init__(density)
+        self._model, self._unchecked = density, unchecked
+
+    def terms(self, values: Values, call: Call) -> Values:
+        return {name: jnp.sum(term) for name, term in self._model.own_terms(values).items()}
+
+    def elementwise_terms(self, values: Values, call: Call) -> Values:
+        return self._model.own_terms(values)
+
+    def observation_error(self, arguments: Arguments, names: Sequence[str]) -> ModelError | None:
+        if self._unchecked is None:
+            return None
+        return first_observation_error(self._model.model, self._unchecked, names)
 
 
 def refuse_minibatches(model: pm.Model) -> None:
@@ -42,7 +66,19 @@ def refuse_minibatches(model: pm.Model) -> None:
         )
 
 
-def observation_error(
+def first_observation_error(
+    model: pm.Model, labels: Labels, names: Sequence[str]
+) -> ModelError | None:
+    """Return the error for the first of these observed variables whose data are at fault."""
+    errors = (
+        _observation_error(model, model[name], labels.observed[name], labels.constants)
+        for name in names
+        if name in labels.observed
+    )
+    return next(filter(None, errors), None)
+
+
+def _observation_error(
     model: pm.Model, variable: Variable, values: np.ndarray, constants: HostValues
 ) -> ModelError | None:
     """Return the error for an observed variable, if its `values` are at fault."""

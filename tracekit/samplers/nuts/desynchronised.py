@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tracekit.models.arguments import Call, PyTree
 from tracekit.models.compiling import runs_on_cpu
-from tracekit.models.interface import Call, PyTree
-from tracekit.samplers import nuts
-from tracekit.samplers.adaptation.warmup import CHAINS
 from tracekit.samplers.blocks import Block, BlockSummary, LoopLimits, empty_block
-from tracekit.samplers.fisher_kernel import FisherNUTS, State
-from tracekit.samplers.kernels import transition_stats
+from tracekit.samplers.kernel import transition_stats
+from tracekit.samplers.nuts import tree
+from tracekit.samplers.nuts.kernel import FisherNUTS, State
+from tracekit.samplers.nuts.warmup import CHAINS
 
 STEPS_PER_ROUND = 4
 """A full tree has one step less than a power of 2, so it leaves just one of its steps idle."""
@@ -33,7 +33,7 @@ class _Chain(NamedTuple):
     """One chain between two rounds."""
 
     state: State
-    trajectory: nuts.Trajectory
+    trajectory: tree.Trajectory
     is_running: jax.Array
     """Whether `trajectory` is a transition from `state` that has not been stored yet."""
     positions: PyTree
@@ -113,7 +113,7 @@ def _run_round(
     """Begin a transition if the chain needs one, take some steps, and store it if it has ended."""
     state, trajectory, is_running, positions, done = chain
     begins = ~is_running & (done.iterations < end)
-    trajectory = nuts.replace_if(begins, kernel.begin(state), trajectory)
+    trajectory = tree.replace_if(begins, kernel.begin(state), trajectory)
     trajectory = lax.fori_loop(
         0, STEPS_PER_ROUND // 2, lambda _, so_far: kernel.advance(state, so_far, call), trajectory
     )

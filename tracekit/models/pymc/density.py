@@ -1,0 +1,186 @@
+"""The `Density` of a PyMC model. Chains move in PyMC's own unconstrained space."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from tracekit.errors import ModelError
+from tracekit.models.arguments import Call, PyTree
+from tracekit.models.interface import (
+    Density,
+    HostValues,
+    Site,
+    Sites,
+    Values,
+    seed_words,
+)
+from tracekit.models.pymc.edges import ExactPrior, exact_prior
+from tracekit.models.pymc.graphs import JaxFunction, as_function
+from tracekit.models.pymc.labels import Labels
+from tracekit.models.pymc.pymc_private import (
+    LogTransform,
+    make_initial_point_fn,
+    replace_rvs_by_values,
+)
+from tracekit.models.variables import sites_of
+
+
+class PyMCDensity(Density):
+    """Converts PyMC's graphs to JAX as they are needed, and only once, because that is slow.
+
+    A transformed variable has two sites: a hidden continuous one such as "scale_log__", and a
+    deterministic one such as "scale".
+    """
+
+    def __init__(self, model: pm.Model, labels: Labels) -> None:
+        self.model, self.free = model, {rv.name: rv for rv in model.free_RVs}
+        self.position_names = {n: str(model.rvs_to_values[rv].name) for n, rv in self.free.items()}
+        self._value_vars = {value.name: value for value in model.value_vars}
+        self._default_point = make_initial_point_fn(model=model)
+        self._deterministics = functools.cache(self._convert_deterministics)
+        stored = {v.name: v for v in [*model.free_RVs, *model.deterministics]}
+        derived = [name for name in stored if name not in self._value_vars]
+        graphs = model.replace_rvs_by_values([stored[name] for name in derived])
+        self._derive = as_function(self._value_vars, dict(zip(derived, graphs, strict=True)))
+        self._shapes = {name: value.shape for name, value in self._default_point(0).items()}
+        found = sites_of(self._shapes, self._derive)
+        sites = Sites({name: found[name] for name in [*stored, *found]})
+        for rv in model.observed_RVs:
+            data = labels.observed.get(rv.name)
+            sites[rv.name] = Site("observed", None if data is None else data.shape, value=data)
+        for name, data in labels.constants.items():
+            sites[name] = Site("constant", data.shape, value=data)
+        for name, site in sites.items():
+            sites[name] = dataclasses.replace(site, dims=labels.dims.get(name, ()))
+        super().__init__(sites)
+
+    def log_density(self, position: Values, call: Call) -> jax.Array:
+        return self.log_density_without(position, left_out=())
+
+    def values(self, position: Values, call: Call, key: jax.Array) -> Values:
+        return position | self._derive(position)
+
+    def position_of(self, latents: Values, call: Call) -> Values:
+        return self._unconstrain(latents)
+
+    def deterministics(
+        self, names: Sequence[str], latents: Values, call: Call, key: jax.Array
+    ) -> Values:
+        return self._deterministics(tuple(names))(latents)
+
+    def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
+        """Return PyMC's initial point, split into what the user gave and what is to be jittered."""
+        make_point = self._default_point
+        if initial_values:
+            make_point = make_initial_point_fn(model=self.model, overrides=initial_values)
+        with np.errstate(all="ignore"):
+            point = make_point([*map(int, seed_words(seed)), chain])
+        hint: dict[str, HostValues] = {"exact": {}, "centre": {}}
+        for name, (site, value) in zip(self.free, point.items(), strict=True):
+            is_given = name in initial_values or site in initial_values
+            if not is_given:
+                value = self._without_overflow(name, value)
+            if not np.isfinite(value).all():
+                raise ModelError(
+                    f"The initial value of {name!r} is outside the support of its "
+                    "distribution. Give one that is strictly inside."
+                )
+            part = "exact" if is_given else "centre"
+            hint[part][site] = np.asarray(value, jnp.result_type(float))
+        return hint
+
+    def propose_start(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
+        position = dict(hint["exact"])
+        for name, shape in self._shapes.items():
+            key, own_key = jax.random.split(key)
+            if name in hint["centre"]:
+                jitter = jax.random.uniform(own_key, shape, minval=-1, maxval=1)
+                position[name] = hint["centre"][name] + jitter
+        return position
+
+    @functools.cached_property
+    def own_terms(self) -> JaxFunction:
+        """The function from a position to PyMC's own terms of the density, with none summed."""
+        model = self.model
+        # PyMC 5's sample_posterior_predictive adds the observed variables to the model again.
+        variables = list(dict.fromkeys([*model.basic_RVs, *model.potentials]))
+        terms = {
+            prior_term(variable.name) if variable.name in self.free else variable.name: term
+            for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
+        }
+        return as_function(self._value_vars, terms, check_bounds=model.check_bounds)
+
+    def log_density_without(self, position: Values, left_out: Collection[str]) -> jax.Array:
+        """Sum the terms, with each prior that has an exact density replaced by that."""
+        inside = self.inside(position)
+        terms, parameters = self.own_terms(inside), self._exact_parameters(inside)
+        for name, prior in self._exact_priors.items():
+            own = (parameters[f"{place} {name}"] for place in range(len(prior.parameters)))
+            wide = (jnp.asarray(each, float) for each in own)  # PyMC 5 keeps 3 as an int8.
+            terms[prior_term(name)] = prior.density(position[self.position_names[name]], *wide)
+        return sum((jnp.sum(terms[name]) for name in terms if name not in left_out), jnp.zeros(()))
+
+    def inside(self, position: Values) -> Values:
+        """Return a position at which no variable with an exact prior rounds onto its edge."""
+        sites = {self.position_names[name]: prior for name, prior in self._exact_priors.items()}
+        return position | {site: prior.inside(position[site]) for site, prior in sites.items()}
+
+    def latent_inputs(self) -> dict[str, Variable]:
+        """Return a new input of a graph for each free variable, on that variable's own scale."""
+        return {name: rv.type(name) for name, rv in self.free.items()}
+
+    def _without_overflow(self, name: str, start: np.ndarray) -> np.ndarray:
+        """Move PyMC's default start to 0 where it is the huge mean of a very vague prior."""
+        variable = self.model[name]
+        if self.model.rvs_to_initial_values[variable] is not None:
+            return start
+        is_log = isinstance(self.model.rvs_to_transforms[variable], LogTransform)
+        # Half the logarithm of the largest float, so that the value's square is finite too.
+        largest = np.log(np.finfo(jnp.result_type(float)).max) / 2 if is_log else np.inf
+        return np.where(abs(start) < largest, start, 0)
+
+    @functools.cached_property
+    def _exact_priors(self) -> dict[str, ExactPrior]:
+        found = {name: exact_prior(self.model, rv) for name, rv in self.free.items()}
+        return {name: prior for name, prior in found.items() if prior}
+
+    @functools.cached_property
+    def _exact_parameters(self) -> JaxFunction:
+        graphs = {
+            f"{place} {name}": graph
+            for name, prior in self._exact_priors.items()
+            for place, graph in enumerate(prior.parameters)
+        }
+        replaced = self.model.replace_rvs_by_values(list(graphs.values())) if graphs else []
+        return as_function(self._value_vars, dict(zip(graphs, replaced, strict=True)))
+
+    @functools.cached_property
+    def _unconstrain(self) -> JaxFunction:
+        constrained = self.latent_inputs()
+        graphs = {}
+        for name, rv in self.free.items():
+            graph, transform = constrained[name], self.model.rvs_to_transforms[rv]
+            moved = transform.forward(graph, *rv.owner.inputs) if transform else graph
+            graphs[self.position_names[name]] = moved
+        values = {self.free[name]: value for name, value in constrained.items()}
+        replaced = replace_rvs_by_values(list(graphs.values()), rvs_to_values=values)
+        return as_function(constrained, dict(zip(graphs, replaced, strict=True)))
+
+    def _convert_deterministics(self, names: tuple[str, ...]) -> JaxFunction:
+        model = self.model
+        constrained = self.latent_inputs()
+        values = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+        values |= {self.free[name]: value for name, value in constrained.items()}
+        graphs = replace_rvs_by_values([model[name] for name in names], rvs_to_values=values)
+        return as_function(constrained, dict(zip(names, graphs, strict=True)))
+
+
+def prior_term(name: str) -> str:
+    """Return the name of a free variable's term of the density. Probes store it."""
+    return f"{name} (prior)"

@@ -1,1 +1,0 @@
-"""Warmup that learns the metric from draws and gradients (Seyboldt et al., arXiv 2603.18845)."""

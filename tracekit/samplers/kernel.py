@@ -1,0 +1,102 @@
+"""The `Kernel` that moves one chain, and the sample statistics that are read from its state."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from tracekit.errors import ModelError
+from tracekit.models.arguments import Call, PyTree
+from tracekit.models.interface import Model, Values
+from tracekit.samplers.settings import Request
+from tracekit.samplers.starts import ChainStart
+
+_FIELD_OF_STAT = {
+    "energy": "energy",
+    "acceptance_rate": "accept_prob",
+    "n_steps": "num_steps",
+    "diverging": "diverging",
+}
+
+
+class KernelInfo(NamedTuple):
+    """What a run records of its kernel."""
+
+    name: str
+    fixed: Mapping[str, str] = {}
+    """The settings that a resumed run must repeat."""
+    shown: Mapping[str, object] = {}
+    """The kernel's entries in `Trace.settings`."""
+    depth_limits: tuple[int, int] | None = None
+    """The greatest tree depth in warmup and after it, if the kernel builds trees."""
+
+
+class HostAdaptation(NamedTuple):
+    """The part of a kernel's warmup that is not compiled, and works on a whole batch of chains."""
+
+    pauses: Sequence[int] = ()
+    """The iterations of warmup after which `adapt` is called, in order."""
+    adapt: Callable[[PyTree, int], PyTree] = lambda state, done: state
+    learnt: Callable[[PyTree], PyTree] = lambda state: ()
+    """Returns the part of a state that adapting copies, for the memory plan."""
+
+
+class Kernel(abc.ABC):
+    """A Markov transition on a model, with its warmup. JAX traces `init` before `step`.
+
+    A state is a tree of arrays with all that the next transition needs, random keys included. Any
+    of its fields that NumPyro's `HMCState` has too, such as `accept_prob`, become statistics.
+    """
+
+    info: KernelInfo
+    host_adaptation = HostAdaptation()
+
+    def __init__(self, model: Model, request: Request) -> None:
+        self.model, self.settings = model, request.settings
+
+    @abc.abstractmethod
+    def init(self, start: ChainStart, call: Call) -> PyTree:
+        """Return a chain's first state."""
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, call: Call) -> PyTree:
+        """Make one transition, and adapt if it is part of warmup."""
+
+    def position(self, state: PyTree) -> PyTree:
+        """Return the position in a state."""
+        return state.z
+
+
+def require_continuous(model: Model, kernel: str) -> None:
+    """Refuse a model with a discrete latent site, for a kernel that cannot move one."""
+    if discrete := model.names("discrete"):
+        raise ModelError(
+            f"The latent site {discrete[0]!r} is discrete, and {kernel} moves only continuous "
+            "ones. Sum it out by marking it infer={'enumerate': 'parallel'} (needs funsor), pass "
+            "the kernel DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
+        )
+
+
+def energy_states(state: PyTree) -> list[PyTree]:
+    """Return the state itself, or the parts of a Gibbs state, that move in unconstrained space."""
+    if hasattr(state, "potential_energy") and hasattr(state, "z"):
+        return [state]
+    parts = state if isinstance(state, tuple | list) else ()
+    return [found for part in parts for found in energy_states(part)]
+
+
+def transition_stats(before: PyTree, after: PyTree, depth_limit: ArrayLike | None) -> Values:
+    """Return those of ArviZ's sample statistics that a kernel's state can give."""
+    old, new = ((energy_states(state) or [state])[-1] for state in (before, after))
+    stats = {name: getattr(new, field, None) for name, field in _FIELD_OF_STAT.items()}
+    if hasattr(new, "potential_energy"):
+        stats = {"lp": -new.potential_energy, **stats}
+    # In warmup the new state already holds the step size of the next transition.
+    stats["step_size"] = getattr(getattr(old, "adapt_state", None), "step_size", None)
+    if depth_limit is not None:
+        depth = 8 * new.num_steps.dtype.itemsize - jax.lax.clz(new.num_steps)
+        stats |= {"tree_depth": depth, "reached_max_tree_depth": depth >= depth_limit}
+    return {name: jnp.asarray(value) for name, value in stats.items() if value is not None}
