@@ -19,7 +19,7 @@ import numpyro.distributions as dist
 import tracekit
 from correctness import sample
 from tracekit.budget import Budget
-from tracekit.executors.local import LocalExecutor
+from tracekit.executors.interface import LocalExecutor
 from tracekit.run.run import judge_run
 from tracekit.trace import view_of
 from workloads import logistic, logistic_data, outer, plain

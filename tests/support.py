@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import tracekit
-from tracekit.executors.local import LocalExecutor
+from tracekit.executors.interface import LocalExecutor
 from tracekit.format.chunks import WritePattern, plan_writes
 from tracekit.trace import view_of
 from tracekit.write.addition import adding_to

@@ -35,6 +35,7 @@ from tracekit.errors import (
 )
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.format.manifest import Manifest
+from tracekit.format.schema import Schema, Variable
 from tracekit.integrations.pymc_backend import pymc_backend
 from tracekit.integrations.pymc_sampler import pymc_sampler
 from tracekit.models.frontends import LogDensity
@@ -48,7 +49,6 @@ from tracekit.protocol import (
 )
 from tracekit.registry import sinks
 from tracekit.run.api import sample
-from tracekit.schema import Schema, Variable
 from tracekit.target import Target
 from tracekit.trace import Trace, concat, open
 from tracekit.waiting import note_progress

@@ -18,7 +18,8 @@ _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\d+)?)\s*(?:([kmgt])(i?))?(b|bytes?
 class Budget:
     """The memory that a call may use, and the parts of it that are already spoken for.
 
-    A plan first reserves what it cannot do without, then calls `check`, and then shares out `free`.
+    A plan first reserves what it cannot do without, then calls `check`, and then lets each part
+    `grow` into what is left.
     """
 
     total: int
@@ -51,6 +52,20 @@ class Budget:
         ]
         why = ", and ".join(parts) + (f" ({advice})" if advice else "")
         raise budget_too_small(self.total, self.total - self.free, why)
+
+    def grow(
+        self, least: int, each: int, *, share: float = 1, most: float = math.inf
+    ) -> tuple[int, "Budget"]:
+        """Return how many items fit, and this budget with them reserved.
+
+        Args:
+            least: The number that is reserved already.
+            each: The bytes that a further item takes.
+            share: The part of what is free that further items may take.
+            most: The number beyond which more are of no use.
+        """
+        further = int(max(min(int(share * self.free) // each, most - least), 0))
+        return least + further, self.reserve(further * each)
 
 
 def parse_budget(size: int | float | str) -> int:

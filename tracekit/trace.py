@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tracekit.errors import InputError
 from tracekit.format.manifest import Manifest, Status
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.format.stat_names import with_both_names
-from tracekit.models.call import ModelCall
+from tracekit.models.frontends import ModelCall
 from tracekit.protocol import SinkInfo
 from tracekit.read.opening import open_targets, resolve_targets, with_replacement
 from tracekit.read.source import Source
@@ -18,7 +19,6 @@ from tracekit.read.views import selecting
 from tracekit.read.views.arrays import groups_of
 from tracekit.read.views.computing import with_formula
 from tracekit.read.views.concatenating import checked_concat
-from tracekit.schema import WARMUP_PREFIX
 from tracekit.target import Location
 from tracekit.validation import mapping, names_of, whole_number
 
@@ -106,7 +106,7 @@ class Trace:
         """
         import xarray as xr
 
-        from tracekit.read.additions import added_group
+        from tracekit.read.datasets import added_group
 
         view = self._view
         groups = {group: view.open_dataset(group, for_tree=True) for group in view.own_groups}

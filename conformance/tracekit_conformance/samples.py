@@ -1,19 +1,21 @@
 """A simple trace in which every value says where it belongs, and helpers to write and check it."""
 
 import dataclasses
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 
 import tracekit
-from tracekit_conformance.harness import Harness
+from tracekit_conformance.harness import Child, Harness
 from tracekit_conformance.rules import RuleFailed, require, require_same
 
 WIDTH = 500
 """The size of `x`, unless a rule needs another."""
 STEP = 7
 """The number of draws in a typical append. It is odd, so that commits fall inside shards."""
+_COMMIT_TIMEOUT = 120  # seconds
 
 
 def schema(chains: int, count: int, width: int = WIDTH, warmup: int = 0) -> tracekit.Schema:
@@ -101,3 +103,18 @@ def describe_call(method: str, *arguments: Any) -> str:
     if method == "declare":
         return f"`declare` of {', '.join(arguments[0].groups)}"
     return f"`{method}`"
+
+
+def await_commit(harness: Harness, writer: Child) -> None:
+    """Wait until a reader sees a new commit of this writer's."""
+
+    def manifest() -> tracekit.Manifest | None:
+        with harness.open_sink(writable=False) as reader:
+            return reader.manifest()
+
+    first, deadline = manifest(), time.monotonic() + _COMMIT_TIMEOUT
+    while manifest() == first:
+        if writer.process.poll() is not None:
+            list(writer.reports())
+            writer.receive()  # raises, with the writer's error
+        require(time.monotonic() < deadline, f"a reader saw no commit for {_COMMIT_TIMEOUT} s")

@@ -1,7 +1,6 @@
 """Rules for other processes at the same target: readers, a second writer, and a takeover."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,11 +8,9 @@ import tracekit
 from tracekit_conformance import samples, tasks
 from tracekit_conformance.crashes.verdict import search_in_child
 from tracekit_conformance.driver import ModelledSink, partly_written
-from tracekit_conformance.harness import Child, Harness
+from tracekit_conformance.harness import Harness
 from tracekit_conformance.rules import Evidence, NotApplicable, RuleFailed, explain, require, rule
-from tracekit_conformance.samples import STEP
-
-_COMMIT_TIMEOUT = 120  # seconds
+from tracekit_conformance.samples import STEP, await_commit
 
 
 @rule(
@@ -143,18 +140,3 @@ def takeover(harness: Harness) -> None:
                 raise RuleFailed(f"`{method}` succeeded after another writer had taken over")
         with contextlib.suppress(tracekit.TargetError):  # One that changes nothing need not raise.
             first.call("declare", tracekit.Layout(()))
-
-
-def await_commit(harness: Harness, writer: Child) -> None:
-    """Wait until a reader sees a new commit of this writer's."""
-
-    def manifest() -> tracekit.Manifest | None:
-        with harness.open_sink(writable=False) as reader:
-            return reader.manifest()
-
-    first, deadline = manifest(), time.monotonic() + _COMMIT_TIMEOUT
-    while manifest() == first:
-        if writer.process.poll() is not None:
-            list(writer.reports())
-            writer.receive()  # raises, with the writer's error
-        require(time.monotonic() < deadline, f"a reader saw no commit for {_COMMIT_TIMEOUT} s")

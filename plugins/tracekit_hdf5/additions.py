@@ -270,7 +270,7 @@ def _decoded(value: object) -> object:
         value = value.ravel()[0]
     if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
         return [_decoded(item) for item in value.ravel()]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def _netcdf_value(value: object) -> object:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import fsspec
 import numpy as np
+from platformdirs.unix import Unix
 
 import tracekit
 from tracekit import ArraySpec, Block, Layout, Manifest, Region, Target, note_progress
@@ -48,10 +49,9 @@ def _staged_path(name: str, folder: str | os.PathLike[str] | None) -> Path:
     """Return where a run is staged. Temporary folders and caches may not outlast a restart."""
     if folder is not None:
         return Path(folder, name)
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    from_before = Path(cache, "tracekit", name)  # where versions before 0.3.0 left a killed run
-    return from_before if from_before.exists() else Path(state, "tracekit", name)
+    folders = Unix("tracekit")
+    from_before = folders.user_cache_path / name  # where versions before 0.3.0 left a killed run
+    return from_before if from_before.exists() else folders.user_state_path / name
 
 
 class StagedSink(AdditionsReader):

@@ -162,7 +162,7 @@ def test_products_have_full_precision_unless_the_user_chose_otherwise(
     target, monkeypatch, platform, chosen, used
 ):
     """A CPU has it anyway, and is several times slower if it is asked for it."""
-    monkeypatch.setattr("tracekit.models.arithmetic.runs_on_cpu", lambda: platform == "cpu")
+    monkeypatch.setattr("tracekit.models.compiling.runs_on_cpu", lambda: platform == "cpu")
     seen = set()
 
     def model():

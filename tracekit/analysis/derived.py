@@ -13,11 +13,11 @@ from tracekit.errors import InputError
 from tracekit.executors.interface import TaskContext
 from tracekit.format.chunks import WritePattern, WritePlan, draw_bytes, plan_writes, smallest_budget
 from tracekit.format.manifest import Manifest
-from tracekit.models.call import ModelCall
+from tracekit.format.schema import Schema, Variable
+from tracekit.models.frontends import ModelCall
 from tracekit.progress import byte_progress
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.read.view import TraceView
-from tracekit.schema import Schema, Variable
 from tracekit.target import Location
 from tracekit.trace import Trace, as_trace, move_to_commit, view_of
 from tracekit.validation import mapping, names_of, whole_number

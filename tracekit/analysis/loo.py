@@ -1,8 +1,12 @@
 """Leave-one-out cross-validation by Pareto-smoothed importance sampling (PSIS-LOO)."""
 
 import functools
+import importlib
+import importlib.metadata
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,14 +17,13 @@ from tracekit.analysis.context import (
     map_parameters,
     split_along_chunks,
 )
-from tracekit.analysis.elpd import make_loo_result
 from tracekit.analysis.pointwise import LogLikelihood, Observations, open_log_likelihood
 from tracekit.budget import FLOAT64_BYTES, Budget
 from tracekit.diagnostics.psis import MIN_SAMPLES, tail_length
 from tracekit.errors import InputError, warn
 from tracekit.executors.interface import Opener, TaskContext
 from tracekit.format.arrays import Region, whole
-from tracekit.models.call import ModelCall
+from tracekit.models.frontends import ModelCall
 from tracekit.progress import byte_progress
 from tracekit.read.view import TraceView
 from tracekit.trace import TraceLike, as_view
@@ -29,6 +32,17 @@ from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
     from distributed import Client
+
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+# ArviZ 0's result is a pandas Series, which it prints by position. So this order matters.
+_ARVIZ_0_FIELDS = (
+    *("elpd", "se", "p", "n_samples", "n_data_points"),
+    *("warning", "elpd_i", "pareto_k", "scale", "good_k"),
+)
+_ARVIZ_0_NAMES = {"elpd": "elpd_loo", "p": "p_loo", "elpd_i": "loo_i"}
 
 
 @preserve_interrupts()
@@ -167,3 +181,42 @@ def _describe_problem(name: str, observations: int, unreliable: int, good_k: flo
             "Look at .pareto_k, and consider a more robust model."
         )
     return None
+
+
+@dataclass(frozen=True)
+class Loo:
+    """The result of `loo` when ArviZ is not installed. It has the fields of `ELPDData`."""
+
+    elpd: float
+    se: float
+    p: float
+    n_samples: int
+    n_data_points: int
+    scale: str
+    warning: bool
+    good_k: float
+    elpd_i: "xr.DataArray" = field(repr=False)
+    pareto_k: "xr.DataArray" = field(repr=False)
+
+
+def make_loo_result(**fields: Any) -> object:
+    """Return the fields of `Loo` as ArviZ's `ELPDData` or, without ArviZ, as a `Loo`."""
+    try:
+        is_arviz_0 = importlib.metadata.version("arviz").startswith("0.")
+        module = importlib.import_module("arviz" if is_arviz_0 else "arviz_stats.utils")
+    except ImportError:
+        return Loo(**fields)
+    if is_arviz_0:
+        series = {_ARVIZ_0_NAMES.get(name, name): fields[name] for name in _ARVIZ_0_FIELDS}
+        return _with_arviz_1_names(module.ELPDData)(list(series.values()), list(series))
+    if hasattr(module, "ELPDDataLOO"):
+        return module.ELPDDataLOO(**fields)
+    return module.ELPDData(kind="loo", **fields)
+
+
+@functools.cache
+def _with_arviz_1_names(base: type) -> type:
+    """Subclass ArviZ 0's `ELPDData` to add `.elpd`, `.p` and `.elpd_i`. It pickles as the base."""
+    aliases = {new: property(operator.itemgetter(old)) for new, old in _ARVIZ_0_NAMES.items()}
+    pickling = {"__reduce__": lambda self: (base, (list(self.values), list(self.index)))}
+    return type(base.__name__, (base,), {**aliases, **pickling})

@@ -20,7 +20,7 @@ from tracekit.errors import InputError
 from tracekit.format.arrays import Region, region_shape, region_size
 from tracekit.format.chunks import Shape
 from tracekit.machine import cores
-from tracekit.models.call import ModelCall
+from tracekit.models.frontends import ModelCall
 from tracekit.read.view import TraceView
 from tracekit.validation import listing, suggestion
 
@@ -111,9 +111,9 @@ class LogLikelihood:
         each = bytes_per_observation(tail)
         budget = self.budget.reserve(_THREAD_BYTES + _OVERHEAD_BYTES, "smoothing")
         budget.reserve(each).check()
-        threads = min(1 + budget.free // _TAILS_SHARE // _THREAD_BYTES, cores())
-        budget = budget.reserve((threads - 1) * _THREAD_BYTES)
-        return threads, min(budget.free, max(budget.total // _TAILS_SHARE, each)) // each
+        threads, budget = budget.grow(1, _THREAD_BYTES, share=1 / _TAILS_SHARE, most=cores())
+        most = budget.total // _TAILS_SHARE // each
+        return threads, budget.reserve(each).grow(1, each, most=most)[0]
 
 
 @contextlib.contextmanager

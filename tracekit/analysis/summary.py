@@ -9,9 +9,9 @@ import numpy as np
 from tracekit.analysis.context import AnalysisContext, analysis_context, map_moments, map_parameters
 from tracekit.budget import Budget
 from tracekit.errors import BudgetError, InputError, warn
+from tracekit.format.schema import is_prior
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
-from tracekit.schema import is_prior
 from tracekit.trace import TraceLike, as_view
 from tracekit.validation import listing, real_between, whole_number
 from tracekit.waiting import preserve_interrupts

@@ -50,8 +50,8 @@ def plan_csv(size: TableSize, budget: Budget) -> int:
     """Return how many rows a strip may have, or raise a `BudgetError`."""
     text = _TEXT_BYTES * max(size.columns, _CSV_VALUES_AT_ONCE) + _NAME_BYTES * size.columns
     budget = budget.reserve(text, "the text of a row").reserve(_OVERHEAD_BYTES)
-    budget.reserve(_READING_COPIES * size.row_bytes, "reading it").check()
-    return max(min(budget.free // _READING_COPIES, _CSV_STRIP_BYTES) // size.row_bytes, 1)
+    budget = budget.reserve(each := _READING_COPIES * size.row_bytes, "reading it").check()
+    return budget.grow(1, each, most=_CSV_STRIP_BYTES // size.row_bytes)[0]
 
 
 def write_csv(file: IO[bytes], names: Sequence[str], strips: Iterable[Strip]) -> None:

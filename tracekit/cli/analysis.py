@@ -17,7 +17,7 @@ from tracekit.analysis import findings
 from tracekit.analysis.output import is_stream, output_file, spreadsheet_text
 from tracekit.analysis.summary import summarise
 from tracekit.cli import options
-from tracekit.cli.tables import print_table
+from tracekit.cli.options import print_table
 from tracekit.errors import InputError, warn
 from tracekit.trace import Trace, view_of
 from tracekit.validation import plural, printable

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from tracekit.errors import InputError, ModelError
-from tracekit.format.run_record import PrecisionReason, precision_of, precision_reason
+from tracekit.format.run_record import PrecisionReason, precision_of, run_of
 from tracekit.models.frontends import LogDensity, is_pymc
 from tracekit.run.stopping import STOPPED
 from tracekit.trace import Trace, view_of
@@ -63,7 +63,7 @@ def load_model(reference: str, precision: str = "float64") -> object:
 def precision_on_import(trace: Trace) -> str:
     """Return the precision in which the model's file was imported when a trace was sampled."""
     manifest = view_of(trace).manifest
-    fell_back = precision_reason(manifest.run) == PrecisionReason.MODEL
+    fell_back = (run := run_of(manifest)) and run.precision_reason == PrecisionReason.MODEL
     return "float64" if fell_back else precision_of(manifest)
 
 

@@ -15,7 +15,7 @@ from tracekit.analysis.compare import rank, require_same_observations
 from tracekit.cli import options
 from tracekit.cli.analysis import summary_file
 from tracekit.cli.models import load_model, pickle_model_by_value, precision_on_import
-from tracekit.cli.tables import print_table
+from tracekit.cli.options import print_table
 from tracekit.errors import InputError, TracekitError, held_warnings, warn
 from tracekit.tables.arguments import ModelData, read_new_data
 from tracekit.tables.coords import fitted_codings, prediction_coords

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 import tracekit
 from tracekit.cli import options
-from tracekit.cli.tables import print_table
+from tracekit.cli.options import print_table
 from tracekit.validation import printable
 
 if TYPE_CHECKING:

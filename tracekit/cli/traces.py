@@ -10,7 +10,7 @@ from typer import Argument, Option
 import tracekit
 from tracekit.budget import format_size
 from tracekit.cli import options
-from tracekit.cli.tables import print_table
+from tracekit.cli.options import print_table
 from tracekit.errors import SinkError, warn
 from tracekit.format.attrs import json_attrs
 from tracekit.format.labels import CODINGS_ATTRIBUTE

@@ -10,7 +10,7 @@ from typer import Option
 
 import tracekit
 from tracekit.cli.options import SinkName, StorageOptions, TraceArgument
-from tracekit.format.run_record import ChainProgress, decode_progress
+from tracekit.format.run_record import ChainProgress, decode_progress, run_of
 from tracekit.progress import Status, format_duration, time_left
 from tracekit.run.status import ChainTable
 from tracekit.trace import open_newest, view_of
@@ -70,9 +70,8 @@ class _Commit:
 def _chain_table(trace: tracekit.Trace) -> ChainTable:
     """Return where each chain is: from the checkpoint if there is one, or else from the draws."""
     manifest = view_of(trace).manifest
-    if manifest.fingerprint and manifest.checkpoint:
-        run, chains = manifest.run, decode_progress(manifest)
-        return ChainTable(run["warmup"], run["draws"], chains, run.get("group_size") or 1)
+    if (run := run_of(manifest)) and manifest.checkpoint:
+        return ChainTable(run.warmup, run.draws, decode_progress(manifest), run.group_size)
     planned = {array.group: array.shape[1] for array in manifest.sampled_arrays()}
     warmups = manifest.counts.get("warmup_posterior", [0] * trace.chains)
     chains = []

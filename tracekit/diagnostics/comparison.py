@@ -38,7 +38,7 @@ def is_long_enough(view: TraceView) -> bool:
 
 def count_iterations(view: TraceView) -> int:
     """Count the iterations of each chain after warmup, whether or not thinning stored them."""
-    return view.draws * int(view.manifest.run.get("thin", 1))
+    return view.draws * (view.run.thin if view.run else 1)
 
 
 class _Score(NamedTuple):

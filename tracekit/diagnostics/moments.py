@@ -71,8 +71,7 @@ def plan_moments(draws: Draws, budget: Budget) -> MomentsPlan:
     sums = _SUMS_PER_SERIES * FLOAT64_BYTES * chains
     budget = budget.reserve(draws.reading_bytes, "reading a chunk").reserve(_OVERHEAD_BYTES)
     budget = budget.reserve(_STRIP_COPIES * _MIN_STRIP_BYTES + sums, "summing it").check()
-    strip = min(_MIN_STRIP_BYTES + budget.free // 4 // _STRIP_COPIES, _MAX_STRIP_BYTES)
-    budget = budget.reserve(_STRIP_COPIES * (strip - _MIN_STRIP_BYTES))
+    strip, budget = budget.grow(_MIN_STRIP_BYTES, _STRIP_COPIES, share=1 / 4, most=_MAX_STRIP_BYTES)
     values = strip // FLOAT64_BYTES
     # A pass takes at least one chunk's parameters if it can, or chunks would be read again.
     wanted = max(values // (chains * height), math.prod(draws.chunks[2:]))
@@ -85,7 +84,7 @@ def plan_moments(draws: Draws, budget: Budget) -> MomentsPlan:
         and _STRIP_COPIES * FLOAT64_BYTES * in_shard + sums * width <= budget.free
     ):
         return MomentsPlan(in_shard, draws.array.shards[2:], width, draws.array.shards[1])
-    parameters = min(wanted, 1 + budget.free // per_parameter)
+    parameters, _ = budget.grow(1, per_parameter, most=wanted)
     return MomentsPlan(values, draws.chunks[2:], parameters, draws.count)
 
 

@@ -22,7 +22,9 @@ from tracekit.read.view import TraceView
 
 def count_superchains(view: TraceView) -> int:
     """Return how many superchains a run has, or 0 if nested R-hat cannot judge it."""
-    count, chains = (int(view.manifest.run.get(key, 0)) for key in ("superchains", "chains"))
+    if view.run is None:
+        return 0
+    count, chains = view.run.superchains, view.run.chains
     has_all_chains = view.source.chain_origins == view.source.stores[0].chain_origins
     has_all_chains &= view.chains == chains
     return count if has_all_chains and count < chains and view.draws >= MIN_DRAWS else 0

@@ -1,15 +1,14 @@
 """Running tasks in this process, or on the workers of a Dask cluster.
 
-`interface.py` defines `Executor`, which `local.py` and `dask.py` implement. `dask.py` runs in the
-client's process, and `remote.py` is its counterpart on a worker.
+`interface.py` has `Executor` and the local one. `dask.py` runs in the client's process, and
+`remote.py` is its counterpart on a worker.
 """
 
 import contextlib
 from typing import TYPE_CHECKING
 
 from tracekit.executors.dask import DaskExecutor
-from tracekit.executors.interface import Executor
-from tracekit.executors.local import LocalExecutor
+from tracekit.executors.interface import Executor, LocalExecutor
 
 if TYPE_CHECKING:
     from distributed import Client

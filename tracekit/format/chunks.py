@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tracekit.budget import KIB, MIB, Budget, format_size
 from tracekit.format.arrays import ArraySpec
-from tracekit.schema import Schema, Variable
+from tracekit.format.schema import Schema, Variable
 
 # Beyond these sizes writing is no faster, so a larger budget goes unused.
 MAX_ROW_BYTES = 16 * MIB
@@ -90,9 +90,9 @@ def plan_writes(
     `stored_shard` is the size of the shards that the trace already has, if it is resumed.
     """
     advice = about_stored_shards(stored_shard)
-    spare = _reserve_minimum(Budget(budget), schema, pattern, stored_shard).check(advice).free
-    affordable = MIN_SHARD_BYTES + spare // _SINK_COPIES
-    shard = max(min(shard_bytes_for(budget), affordable), stored_shard)
+    left = _reserve_minimum(Budget(budget), schema, pattern, stored_shard).check(advice)
+    shard, _ = left.grow(MIN_SHARD_BYTES, _SINK_COPIES, most=shard_bytes_for(budget))
+    shard = max(shard, stored_shard)
     queue = Budget(budget).reserve(_SINK_COPIES * shard).reserve(BOOKKEEPING_BYTES).free
     row = min(queue // _ROWS_IN_QUEUE, MAX_ROW_BYTES)
     return WritePlan(pattern, shard_bytes=shard, row_bytes=row, queue_bytes=queue)

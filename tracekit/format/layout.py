@@ -23,7 +23,7 @@ from tracekit.format.arrays import (
 from tracekit.format.attrs import plain_attrs
 from tracekit.format.chunks import Shape, WritePlan, shard_heights, tile_constant, tile_draws
 from tracekit.format.names import stored_names
-from tracekit.schema import (
+from tracekit.format.schema import (
     SAMPLE_DIMS,
     WARMUP_PREFIX,
     Schema,

@@ -1,13 +1,14 @@
-"""What must be known of the traces of earlier releases in order to continue them."""
+"""All that is known of the forms in which earlier releases stored a trace."""
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from tracekit.format.manifest import Manifest
+from tracekit.format.stat_names import SATURATED_IN_ARVIZ
 
 Support: TypeAlias = Literal["unit interval", "positive", "simplex"]
 
@@ -21,6 +22,24 @@ NARROWED_ARRAYS = (
     "tracekit 0.1.0 converted the model's arrays to 32 bits before the model used them, so unless "
     "you have changed the model since, the stored draws are wrong."
 )
+
+
+def upgrade_run(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's settings, with those that its release lacked as that release behaved."""
+    lacking = {
+        "runner_version": 1,
+        "precision_reason": "given",  # The first two releases took JAX's setting.
+        "max_rank": 0,
+        "reparameterize": False,
+        "reparameterized": [],
+        "superchains": run["chains"],
+    }
+    return {**lacking, **run}
+
+
+def upgrade_progress(manifest: Manifest) -> dict[str, Any]:
+    """Return the chains' progress in today's form. Format 1 did not measure the rounding."""
+    return {"rounding": [None] * len(manifest.counts["posterior"]), **manifest.progress}
 
 
 def upgrade_fit(manifest: Manifest) -> Mapping[str, Any]:
@@ -96,6 +115,19 @@ def least_tolerance(probe: Mapping[str, Any], *, passes_all_arrays: bool) -> flo
     Narrowing changed nothing for a model that takes all of its arrays as inputs.
     """
     return _NARROWING_TOLERANCE if was_narrowed(probe) and not passes_all_arrays else 0.0
+
+
+def stores_both_names(manifest: Manifest) -> bool:
+    """Return whether a run has the statistic that ArviZ reads. The first release had only ours."""
+    return any(array.label == SATURATED_IN_ARVIZ for array in manifest.sampled_arrays())
+
+
+def is_spare_outdated(spare: Manifest, read_shape: Callable[[str], tuple[int, ...]]) -> bool:
+    """Return whether the first release, which kept no spare manifest, has resized a Zarr store."""
+    if spare.format_version > 1:
+        return False
+    (draws,) = (array for array in spare.layout.arrays if array.path == "posterior/draw")
+    return read_shape(draws.path) not in (draws.shape, spare.shape_of(draws))
 
 
 def is_later_in_format_1(spare: Manifest, in_root: Manifest) -> bool:

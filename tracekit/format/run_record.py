@@ -5,9 +5,13 @@ Every key is spelled out here, so that renaming a field elsewhere cannot change 
 
 import enum
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tracekit.errors import FormatError
 from tracekit.format.manifest import Manifest
+from tracekit.format.migrate import upgrade_progress, upgrade_run
+from tracekit.validation import describe
 
 PROBES_ENTRY = 0
 """The entry of the checkpoint that holds the probes of the model."""
@@ -35,16 +39,83 @@ class PrecisionReason(enum.StrEnum):
     WARM_START = "warm_start"
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What is read back of `Manifest.run`. The fields mean what the arguments of `sample` do."""
+
+    chains: int
+    warmup: int
+    draws: int
+    thin: int
+    seed: int
+    save_warmup: bool
+    log_likelihood: bool
+    deterministics: bool
+    kernel: str
+    adaptation: str
+    pool_adaptation: bool
+    max_rank: int
+    reparameterize: str | bool
+    reparameterized: tuple[str, ...]
+    chain_method: str
+    group_size: int
+    superchains: int
+    precision: str
+    precision_reason: PrecisionReason
+    warm_start: str | None
+    keeps_metric: bool | None
+    until: Mapping[str, object] | None
+    runner_version: int
+    environment: Mapping[str, str]
+    """The hardware, and the libraries' versions."""
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "RunRecord":
+        """Read the record of any release."""
+        try:
+            run = upgrade_run(stored)
+            return cls(
+                chains=run["chains"],
+                warmup=run["warmup"],
+                draws=run["draws"],
+                thin=run["thin"],
+                seed=run["seed"],
+                save_warmup=run["save_warmup"],
+                log_likelihood=run["log_likelihood"],
+                deterministics=run.get("deterministics", True),
+                kernel=run["kernel"],
+                adaptation=run["adaptation"],
+                pool_adaptation=run["pool_adaptation"],
+                max_rank=run["max_rank"],
+                reparameterize=run["reparameterize"],
+                reparameterized=tuple(run["reparameterized"]),
+                chain_method=run["chain_method"],
+                group_size=run["group_size"],
+                superchains=run["superchains"],
+                precision=run["precision"],
+                precision_reason=PrecisionReason(run["precision_reason"]),
+                warm_start=run.get("warm_start"),
+                keeps_metric=run.get("keeps_metric"),
+                until=run.get("until"),
+                runner_version=run["runner_version"],
+                environment={name: run[name] for name in ("device", "processor")} | run["versions"],
+            )
+        except (LookupError, TypeError, ValueError) as error:
+            raise FormatError(
+                f"The trace's settings are damaged ({describe(error)}). Restore it from a copy."
+            ) from error
+
+
+def run_of(manifest: Manifest) -> RunRecord | None:
+    """Return the settings of a trace's run. It has some if `tracekit.sample` made it."""
+    return RunRecord.from_json(manifest.run) if manifest.run else None
+
+
 def precision_of(manifest: Manifest) -> str:
     """Return the precision of a trace's run or, if it records none, that of its draws."""
     dtypes = {a.dtype for a in manifest.sampled_arrays() if a.group == "posterior"}
     is_narrow = "float32" in dtypes and "float64" not in dtypes
     return str(manifest.run.get("precision") or ("float32" if is_narrow else "float64"))
-
-
-def precision_reason(record: Mapping[str, Any]) -> PrecisionReason:
-    """Return why a stored run has its precision. The first two releases took JAX's setting."""
-    return PrecisionReason(record.get("precision_reason", PrecisionReason.GIVEN))
 
 
 class ChainProgress(NamedTuple):
@@ -80,7 +151,7 @@ def encode_progress(chains: Sequence[ChainProgress]) -> dict[str, object]:
 
 def decode_progress(manifest: Manifest) -> list[ChainProgress]:
     """Return each chain's progress at the manifest's checkpoint."""
-    stored, chains = manifest.progress, range(len(manifest.counts["posterior"]))
+    stored, chains = upgrade_progress(manifest), range(len(manifest.counts["posterior"]))
     if "draws" not in stored:
         return [ChainProgress() for _ in chains]
     return [
@@ -90,7 +161,7 @@ def decode_progress(manifest: Manifest) -> list[ChainProgress]:
             divergences=stored["divergences"][chain],
             saturated=stored["saturated"][chain],
             step_size=stored["step_size"][chain],
-            rounding=stored["rounding"][chain] if "rounding" in stored else None,
+            rounding=stored["rounding"][chain],
         )
         for chain in chains
     ]
@@ -99,13 +170,3 @@ def decode_progress(manifest: Manifest) -> list[ChainProgress]:
 def unstored_dims(manifest: Manifest) -> Mapping[str, Sequence[str]]:
     """Return the dimensions of the deterministics that `deterministics=False` left out."""
     return dict(manifest.run.get(UNSTORED_DIMS, {}))
-
-
-def runner_version(record: Mapping[str, Any]) -> int:
-    """Return the version of the runner that wrote a record. The first release stored none."""
-    return int(record.get("runner_version", 1))
-
-
-def environment(record: Mapping[str, Any]) -> dict[str, str]:
-    """Return the hardware and the library versions that a run's record names."""
-    return {"device": record["device"], "processor": record["processor"], **record["versions"]}

@@ -1,12 +1,14 @@
-"""Translating the arguments of `pm.sample` into those of `tracekit.sample`."""
+"""Translating the arguments of `pm.sample` into tracekit's, and the trace into its result."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 
 from tracekit.errors import InputError, warn
+from tracekit.trace import Trace
 from tracekit.validation import listing, mapping, names_of, suggestion
 
 _RENAMED = {"draws": "draws", "tune": "warmup", "chains": "chains", "var_names": "var_names"}
@@ -172,3 +174,25 @@ def _as_seed(random_seed: Any) -> object:
 def _by_name(values: object) -> dict[str, Any]:
     """Return initial values by name. PyMC also takes the variables themselves as keys."""
     return {getattr(key, "name", key): v for key, v in mapping("initvals", values).items()}
+
+
+def as_pymc_result(trace: Trace, call: SampleCall, seconds: float) -> object:
+    """Return a lazy `DataTree` for PyMC 6, or a lazy `InferenceData` for PyMC 5."""
+    groups = {name: node.to_dataset() for name, node in trace.to_datatree().children.items()}
+    for name, dataset in groups.items():
+        renamed = {new: old for old, new in call.renamed.items() if new in dataset}
+        groups[name] = dataset.drop_vars(renamed.values(), errors="ignore").rename_vars(renamed)
+    if call.log_likelihood:
+        groups["log_likelihood"] = groups["log_likelihood"][call.log_likelihood]
+    # Libraries read these, and keep the attributes of the root for what they need to load a model.
+    attrs = {
+        "inference_library_version": pm.__version__,
+        "sampling_time": seconds,
+        "tuning_steps": trace.settings["warmup"],
+    }
+    groups = {name: dataset.assign_attrs(attrs) for name, dataset in groups.items()}
+    if not pm.__version__.startswith("5."):
+        return xr.DataTree.from_dict(groups)
+    import arviz
+
+    return arviz.InferenceData(**groups)

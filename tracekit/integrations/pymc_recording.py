@@ -8,11 +8,11 @@ import pymc
 from numpy.typing import ArrayLike, DTypeLike
 from pytensor.tensor import TensorVariable
 
+from tracekit.format.schema import Schema, Variable
 from tracekit.format.stat_names import with_both_names
 from tracekit.models.pymc.labels import Labels
 from tracekit.models.pymc.pymc_private import is_transformed_name
 from tracekit.read.importers.stat_names import arviz_name
-from tracekit.schema import Schema, Variable
 from tracekit.target import Target
 from tracekit.trace import Trace
 from tracekit.write.writer import TraceWriter

@@ -83,8 +83,7 @@ class _Runs:
         `caller` is the object whose method has called it, if any.
         """
         from tracekit.integrations.bambi import with_users_intercepts
-        from tracekit.integrations.pymc_arguments import translate
-        from tracekit.integrations.pymc_result import as_pymc_result
+        from tracekit.integrations.pymc_arguments import as_pymc_result, translate
 
         self.was_called = True
         call = translate(arguments, self._options)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+from platformdirs.unix import Unix
 
 from tracekit.budget import MIB
 from tracekit.models.jax_private import CACHE_ENTRIES, CACHE_WARNING, cache_in
@@ -59,9 +60,7 @@ def _cache_folder(*, is_wanted: bool) -> Path | None:
     chosen = os.environ.get("TRACEKIT_COMPILE_CACHE")
     is_off = chosen is not None and chosen.lower() in ("", "0", "off")
     try:
-        default = Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tracekit/compiled"
-        )
+        default = Unix("tracekit").user_cache_path / "compiled"
         base = default if is_off or chosen is None else Path(chosen)
         for each in {default, base}:
             _remove_entries_with_data(each)

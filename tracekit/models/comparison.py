@@ -27,7 +27,7 @@ from tracekit.models.interface import Model
 from tracekit.models.passing import with_most_passed
 from tracekit.models.probes import Prober
 from tracekit.models.stored_draws import StoredDraws
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.read.view import TraceView
 
 _MAX_SHOWN = 4
@@ -120,7 +120,7 @@ def _by_evaluating(
 ) -> list[Difference]:
     """Return what the model computes differently from the run."""
     view, manifest, arguments = TraceView(store), store.manifest, _arguments_of(model)
-    lp_is_density = manifest.run["kernel"] in _KERNELS_THAT_STORE_THE_DENSITY
+    lp_is_density = view.run is not None and view.run.kernel in _KERNELS_THAT_STORE_THE_DENSITY
     deterministics = fit.deterministics if Topic.VALUE in topics else []
     shared = [
         name

@@ -1,4 +1,4 @@
-"""Compiling a model's programs, with a cache on disk and without leaving garbage in memory."""
+"""Tracing and compiling a model's programs: in which precision, for which device, and cached."""
 
 import contextlib
 import gc
@@ -38,6 +38,9 @@ REPRODUCIBLE_ON_GPU = {
 _TRACING = threading.RLock()  # NumPyro has one stack of handlers for all threads.
 _may_cache: list[bool] = []
 """For each `preparing` block that is open, whether its model's programs may be cached."""
+
+
+FULL_PRECISION = "highest"
 
 
 class ProgramMemory(NamedTuple):
@@ -169,3 +172,32 @@ def target_platform() -> str:
 def runs_on_cpu() -> bool:
     """Return whether this thread's default device is the CPU."""
     return target_platform() == "cpu"
+
+
+class Arithmetic(NamedTuple):
+    """JAX's two settings of precision. This can be pickled, and entered in any thread."""
+
+    x64: bool
+    matmul_precision: str | None
+    """The user's own setting, if there is one."""
+
+    @classmethod
+    def current(cls) -> "Arithmetic":
+        """Return this thread's settings."""
+        return cls(bool(jax.enable_x64.value), jax.default_matmul_precision.value)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Use these settings in this thread."""
+        products = self.matmul_precision or full_precision()
+        with jax.enable_x64(self.x64), jax.default_matmul_precision(products):
+            yield
+
+
+def full_precision() -> str | None:
+    """Return the `precision` at which this device multiplies matrices without rounding them.
+
+    By default a GPU rounds the factors to 10 bits, which NUTS cannot bear. A CPU never does, and
+    asking it for "highest" selects a kernel that is several times slower.
+    """
+    return None if runs_on_cpu() else FULL_PRECISION

@@ -12,17 +12,17 @@ import numpy as np
 from tracekit.budget import MIB
 from tracekit.errors import warn
 from tracekit.format.fit import DATA_AND_LATENTS, Topic
-from tracekit.models.call import ModelCall
+from tracekit.format.schema import Variable
 from tracekit.models.checks import model_errors
 from tracekit.models.comparison import refuse
 from tracekit.models.compiling import preparing
 from tracekit.models.evaluate import Evaluator
+from tracekit.models.frontends import ModelCall
 from tracekit.models.matching import MatchedModel, fitted_arithmetic
 from tracekit.models.variables import nbytes
 from tracekit.read.source import Source
 from tracekit.read.view import TraceView
 from tracekit.read.views.computing import Block, Output, with_formula
-from tracekit.schema import Variable
 from tracekit.validation import listing
 
 _LARGE_BYTES = MIB // 16

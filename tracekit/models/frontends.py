@@ -5,11 +5,12 @@ Importing this file imports no JAX. A new front end registers its class with `fr
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from tracekit.errors import InputError
+from tracekit.executors.remote import pack, unpack
 from tracekit.models.checks import CHECK_THE_MODEL
 
 if TYPE_CHECKING:
@@ -111,3 +112,33 @@ def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:
 def own_precision(model: object) -> str | None:
     """Return the precision that a PyMC model is built in, or None for a model that takes JAX's."""
     return str(sys.modules["pytensor"].config.floatX) if is_pymc(model) else None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCall:
+    """What the user passed to an analysis as the model and its data. It can be pickled."""
+
+    model: object
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    coords: Mapping[str, object] = field(default_factory=dict)
+    """The labels of new data."""
+    new_groups: bool = False
+    """Whether labels that the fit lacked stand for groups that are to be drawn."""
+    matmul_precision: str | None = None
+    """On a worker, the precision of matrix products where the analysis was called."""
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
+        from tracekit.models.compiling import Arithmetic
+
+        precision = self.matmul_precision or Arithmetic.current().matmul_precision
+        fields = self.model, self.args, self.kwargs, self.coords, self.new_groups, precision
+        return _unpickle, (pack(fields),)
+
+
+def _unpickle(packed: bytes) -> ModelCall:
+    """Rebuild a call in float64, or JAX would round its arrays as they are unpickled."""
+    import jax
+
+    with jax.enable_x64(True):
+        return ModelCall(*unpack(packed))

@@ -12,24 +12,22 @@ from tracekit.errors import ModelError, warn
 from tracekit.format.coords import as_stored
 from tracekit.format.fit import Difference, Topic, record_differences
 from tracekit.format.run_record import precision_of, unstored_dims
+from tracekit.format.schema import SAMPLE_DIMS, Variable
 from tracekit.models.arguments import Call, PyTree
-from tracekit.models.arithmetic import Arithmetic
-from tracekit.models.call import ModelCall
 from tracekit.models.checks import model_errors
 from tracekit.models.comparison import (
     differences_from_fit,
     digest_unstored,
     require_draws_as_sampled,
 )
-from tracekit.models.compiling import preparing
-from tracekit.models.frontends import load_model, with_stored_names
+from tracekit.models.compiling import Arithmetic, preparing
+from tracekit.models.frontends import ModelCall, load_model, with_stored_names
 from tracekit.models.identity import describe_model, label_digests
 from tracekit.models.interface import HostValues, Model
 from tracekit.models.variables import dimensions
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
 from tracekit.read.views.arrays import groups_of
-from tracekit.schema import SAMPLE_DIMS, Variable
 from tracekit.validation import check_model_args, listing
 
 

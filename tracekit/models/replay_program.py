@@ -9,6 +9,7 @@ import numpy as np
 
 from tracekit.budget import MIB
 from tracekit.errors import ModelError
+from tracekit.format.schema import Variable
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.checks import model_errors
 from tracekit.models.data_checks import check_data
@@ -26,7 +27,6 @@ from tracekit.models.matching import MatchedModel
 from tracekit.models.observations import describe_nan, in_row
 from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
-from tracekit.schema import Variable
 
 T = TypeVar("T")
 

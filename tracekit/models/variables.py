@@ -10,9 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from tracekit.errors import InputError, ModelError
+from tracekit.format.schema import SAMPLE_DIMS
 from tracekit.models.arguments import PyTree
 from tracekit.models.interface import Model, Shape, Site, Sites, Values
-from tracekit.schema import SAMPLE_DIMS
 from tracekit.validation import listing, suggestion
 
 Dims = list[str | None]

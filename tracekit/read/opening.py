@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from tracekit.errors import NoTraceError, SinkError, TargetError, TracekitError, warn
 from tracekit.format.incoming import describe_wait, has_displaced, incoming_target, is_meant_for
 from tracekit.protocol import SinkInfo
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.registry import choose_sink, sinks
 from tracekit.target import Location, Target, resolve_target
 from tracekit.validation import listing

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from tracekit.errors import InputError, MissingGroupError, SinkError, warn
 from tracekit.format.attrs import decode_attrs
 from tracekit.format.fit import Fit, fit_of
-from tracekit.format.run_record import unstored_dims
+from tracekit.format.run_record import RunRecord, run_of, unstored_dims
+from tracekit.format.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
 from tracekit.registry import sink_errors
-from tracekit.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.validation import names_of, suggestion
 
 if TYPE_CHECKING:
@@ -55,6 +55,11 @@ class TraceView:
     def fit(self) -> Fit | None:
         """The record of the fit, if `tracekit.sample` made the trace."""
         return fit_of(self.manifest)
+
+    @functools.cached_property
+    def run(self) -> RunRecord | None:
+        """The settings of the run, if `tracekit.sample` made the trace."""
+        return run_of(self.manifest)
 
     @property
     def chain_draws(self) -> tuple[int, ...]:
@@ -169,8 +174,12 @@ class TraceView:
 
     def open_dataset(self, group: str, *, for_tree: bool = False) -> "xr.Dataset":
         """Build a new lazy Dataset of a group. `for_tree` uses names that a DataTree can hold."""
-        from tracekit.read.additions import added_group, with_additions  # xarray is slow to import
-        from tracekit.read.datasets import explaining_absence, lazy_dataset
+        from tracekit.read.datasets import (  # xarray is slow to import
+            added_group,
+            explaining_absence,
+            lazy_dataset,
+            with_additions,
+        )
 
         source = self.source
         if group not in self.own_groups and group in self.added_groups:

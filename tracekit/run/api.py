@@ -7,7 +7,8 @@ from tracekit.budget import Budget
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.executors import executor_for
 from tracekit.executors.dask import check_client
-from tracekit.models.call import ModelCall
+from tracekit.format.run_record import run_of
+from tracekit.models.frontends import ModelCall
 from tracekit.progress import choose_display
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
@@ -179,8 +180,8 @@ def sample(
     with stop.listening(), ExistingTrace.find(destination) as existing:
         if existing is None:
             check_target(destination)
-        else:
-            spec = spec.with_settings(settings.with_stored_choices(existing.manifest.run))
+        elif stored := run_of(existing.manifest):
+            spec = spec.with_settings(settings.with_stored_choices(stored))
         spec = with_warm_start(spec, warm_start, existing)
         from tracekit.run.run import Runner  # which imports SciPy
 

@@ -12,6 +12,7 @@ from tracekit.errors import ClusterError, ResumeError, SinkError
 from tracekit.executors.dask import DaskExecutor, TaskHandle
 from tracekit.executors.remote import pack
 from tracekit.format.manifest import Manifest
+from tracekit.format.run_record import run_of
 from tracekit.run.loop import RunContext
 from tracekit.run.prepare import RunPlan, RunSpec
 from tracekit.run.segments import RemoteRun, SegmentProgress, SegmentReport, SegmentTask
@@ -167,9 +168,9 @@ class ClusterDriver:
 
 def _check_batches_have_own_shards(manifest: Manifest) -> None:
     """Raise if two batches of chains share a shard, which two workers could not both write."""
-    size = manifest.run.get("group_size", 1)
-    has_several = manifest.fingerprint and size < len(manifest.counts["posterior"])
-    if has_several and any(size % array.shards[0] for array in manifest.sampled_arrays()):
+    if (run := run_of(manifest)) is None or run.group_size >= run.chains:
+        return
+    if any(run.group_size % array.shards[0] for array in manifest.sampled_arrays()):
         raise ResumeError(
             "Converting has left this trace with shards that several groups of chains share, which "
             "workers cannot do. Resume it without a cluster."

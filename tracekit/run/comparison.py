@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from tracekit.format.fit import Fit, Topic, fit_of, record_differences
 from tracekit.format.manifest import Manifest
-from tracekit.format.run_record import environment
+from tracekit.format.run_record import RunRecord, run_of
 
 Record: TypeAlias = Mapping[str, Any]
 
@@ -21,15 +21,16 @@ FIXED_SETTINGS = (
     "log_likelihood",
     "pool_adaptation",
     "group_size",
+    "deterministics",
 )
-"""The entries of `Manifest.run` that a resumed run must repeat."""
+"""The fields of `RunRecord` that a resumed run must repeat."""
 
 
 def run_differences(stored: Manifest, record: Record, fit: Fit) -> list[str]:
     """Describe each way in which a run's settings, data or sites differ from the stored one's."""
-    if (stored_fit := fit_of(stored)) is None:
+    if (stored_fit := fit_of(stored)) is None or (run := run_of(stored)) is None:
         return ["it was written through TraceWriter, not by tracekit.sample"]
-    was, now = _settings(stored.run, stored_fit), _settings(record, fit)
+    was, now = _settings(run, stored_fit), _settings(RunRecord.from_json(record), fit)
     same_precision = was["precision"] == now["precision"]  # or else every digest differs
     found = []
     # A setting that only one side has comes from a library that has changed.
@@ -48,19 +49,18 @@ def run_differences(stored: Manifest, record: Record, fit: Fit) -> list[str]:
 
 def environment_changes(earlier: Record, record: Record) -> list[str]:
     """Describe how the device and the libraries differ from those of an earlier record."""
-    was, now = environment(earlier), environment(record)
+    was, now = (RunRecord.from_json(each).environment for each in (earlier, record))
     return [
         f"{name} {was.get(name)} is now {now[name]}" for name in now if was.get(name) != now[name]
     ]
 
 
-def _settings(record: Record, fit: Fit) -> dict[str, object]:
+def _settings(run: RunRecord, fit: Fit) -> dict[str, object]:
     """Return all settings that decide the draws. Parallel and sequential chains are the same."""
     return {
-        **{name: record[name] for name in FIXED_SETTINGS},
-        "reparameterized": list(record.get("reparameterized", ())),
-        "deterministics": record.get("deterministics", True),
-        "superchains": record.get("superchains", record["chains"]) % record["chains"] or "not used",
-        "chain_method": record["chain_method"].replace("parallel", "sequential"),
+        **{name: getattr(run, name) for name in FIXED_SETTINGS},
+        "reparameterized": list(run.reparameterized),
+        "superchains": run.superchains % run.chains or "not used",
+        "chain_method": run.chain_method.replace("parallel", "sequential"),
         **fit.kernel,
     }

@@ -13,10 +13,10 @@ from tracekit.format.chunks import (
     plan_writes,
     smallest_budget,
 )
+from tracekit.format.schema import Schema
 from tracekit.machine import cores
 from tracekit.samplers.interface import MemoryNeeds
 from tracekit.samplers.settings import Settings
-from tracekit.schema import Schema
 
 # The allocator keeps what each thread frees, so a further thread costs twice what it uses.
 ALLOCATOR_FACTOR = 2
@@ -77,20 +77,19 @@ def plan_memory(
 
     batch_draw = size * draw_bytes(schema)
     per_thread = ALLOCATOR_FACTOR * computing + batch_draw
-    affordable = 1 + int(SHARE_FOR_THREADS * budget.free) // per_thread
-    threads = min(useful := _useful_threads(settings, needs), affordable)
+    useful, spent = _useful_threads(settings, needs), budget.total - budget.free
+    threads, budget = budget.grow(1, per_thread, share=SHARE_FOR_THREADS, most=useful)
     if threads < useful and not needs.on_cpu:
         further = (useful - 1) * per_thread
         wanted = max(further / SHARE_FOR_THREADS, further + useful * computing / SHARE_FOR_OVERLAP)
-        enough = math.ceil((budget.total - budget.free + wanted + in_floor) / MIB)
+        enough = math.ceil((spent + wanted + in_floor) / MIB)
         warn(
             f"The memory budget has room for the draws of only {threads} of {useful} devices, so "
             f"the others stay idle. memory_budget='{enough}MiB' would keep all of them busy."
         )
-    budget = budget.reserve((threads - 1) * per_thread)
     if needs.on_cpu:
-        kept = min(CPU_DEVICE_FACTOR * computing, int(SHARE_FOR_CPU_DEVICE * budget.free))
-        budget = budget.reserve(kept)
+        kept = CPU_DEVICE_FACTOR * computing
+        _, budget = budget.grow(0, 1, share=SHARE_FOR_CPU_DEVICE, most=kept)
 
     has_spare_cores = not needs.on_cpu or 2 * threads <= cores()
     overlap = has_spare_cores and threads * computing <= SHARE_FOR_OVERLAP * budget.free
@@ -103,14 +102,15 @@ def plan_memory(
     else:
         rounds = [batches[first : first + threads] for first in range(0, len(batches), threads)]
 
-    more_checking = int(SHARE_FOR_UNTIL * budget.free) if has_until else 0
-    writing = storing + (threads - 1) * batch_draw + budget.free - more_checking
+    if has_until:
+        checking, budget = budget.grow(checking, 1, share=SHARE_FOR_UNTIL)
+    writing = storing + (threads - 1) * batch_draw + budget.free
     return MemoryPlan(
         devices=[thread % needs.devices for thread in range(threads)],
         overlap=overlap,
         rounds=rounds,
         writes=plan_writes(schema, writing, WritePattern(threads * size, size), stored_shard),
-        until_bytes=checking + more_checking,
+        until_bytes=checking,
     )
 
 

@@ -18,11 +18,13 @@ from tracekit.format.migrate import FIRST_RUNNER_WITH_EXACT_EDGES, Support, was_
 from tracekit.format.run_record import (
     UNSTORED_DIMS,
     PrecisionReason,
+    RunRecord,
     decode_progress,
-    runner_version,
+    run_of,
 )
+from tracekit.format.schema import Schema
 from tracekit.format.state import encode_state
-from tracekit.models.precision import in_float64_if_possible
+from tracekit.models.checks import in_float64_if_possible
 from tracekit.read.draws import Draws
 from tracekit.run.checkpoints import entry_of
 from tracekit.run.comparison import Record, environment_changes, run_differences
@@ -35,7 +37,6 @@ from tracekit.samplers.interface import (
     SamplerFactory,
 )
 from tracekit.samplers.settings import Request, Settings
-from tracekit.schema import Schema
 from tracekit.trace import Trace, view_of
 from tracekit.write.resume import ExistingTrace, largest_shard
 
@@ -110,8 +111,8 @@ def _prepare(
         record, fit = _record(sampler, spec), sampler.fit()
         manifest = existing.manifest if existing else None
         if existing:
-            has_other_chains = existing.manifest.run.get("chains") not in (None, settings.chains)
-            remedy = MORE_CHAINS_ADVICE if has_other_chains else ""
+            stored = run_of(existing.manifest)
+            remedy = MORE_CHAINS_ADVICE if stored and stored.chains != settings.chains else ""
             existing.refuse(run_differences(existing.manifest, record, fit), remedy)
         schema = sampler.schema(manifest)
         if schema.unstored:
@@ -249,16 +250,15 @@ def _check_resumable(existing: ExistingTrace, sampler: Sampler, record: Record) 
     for batch in settings.batches:
         if progress[batch.start].has_started:
             sampler.state_from_arrays(existing.load(entry_of(batch, settings)))
-    if runner_version(stored) < FIRST_RUNNER_WITH_EXACT_EDGES:
+    was, now = (RunRecord.from_json(each).runner_version for each in (stored, record))
+    if was < FIRST_RUNNER_WITH_EXACT_EDGES:
         _refuse_draws_cut_at_an_edge(existing, sampler.examiner.exact_supports())
     if changes := environment_changes(stored, record):
         warn(
             f"Resuming with other hardware or libraries ({', '.join(changes)}). The new draws are "
             "valid, but may not match an uninterrupted run exactly."
         )
-    if runner_version(stored) != runner_version(record) and (
-        settings.adaptation != "stan" or sampler.examiner.exact_supports()
-    ):
+    if was != now and (settings.adaptation != "stan" or sampler.examiner.exact_supports()):
         warn(
             "Another version of tracekit's sampler began this run. It resumes from the stored "
             "positions, step sizes and metrics. The new draws are valid, but will differ from "

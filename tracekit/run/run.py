@@ -14,7 +14,7 @@ from tracekit.executors.interface import Executor, TaskContext
 from tracekit.format.run_record import FIRST_BATCH_ENTRY
 from tracekit.machine import release_free_memory
 from tracekit.progress import Display
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.read.view import TraceView
 from tracekit.run.checkpoints import CheckpointManager
 from tracekit.run.cluster import cluster_driver

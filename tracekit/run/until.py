@@ -9,8 +9,8 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.executors.interface import TaskContext
+from tracekit.format.schema import Schema
 from tracekit.read.view import TraceView
-from tracekit.schema import Schema
 from tracekit.validation import names_of, real_between, suggestion
 
 KEYS = ("ess", "ess_bulk", "ess_tail", "r_hat", "var_names")

@@ -16,9 +16,9 @@ from tracekit.format.run_record import (
     PrecisionReason,
     decode_progress,
     precision_of,
-    precision_reason,
+    run_of,
 )
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.run.prepare import RunSpec
 from tracekit.samplers.interface import Arrays
 from tracekit.samplers.settings import WarmChain, WarmStart
@@ -45,7 +45,7 @@ def with_warm_start(
     with as_trace(given) as trace:
         warm, source = _read(trace, settings.chains), view_of(trace).source.stores[0].manifest
     if precision_of(source) == "float32":  # The two traces can then be joined.
-        is_the_models = precision_reason(source.run) == PrecisionReason.MODEL
+        is_the_models = (run := run_of(source)) and run.precision_reason == PrecisionReason.MODEL
         reason = PrecisionReason.MODEL if is_the_models else PrecisionReason.WARM_START
         settings = settings.with_default_precision("float32", reason)
     if settings.warm_start not in (None, digest := _digest(warm)):
@@ -74,12 +74,12 @@ def _read(trace: Trace, max_chains: int) -> WarmStart:
             name: draws.read(range(place, place + 1), last).reshape(draws.shape)
             for name, draws in (variables.items() if last else ())
         }
-        learnt, warmup, run = None, 0.0, store.manifest.run
-        batch, row = divmod(chain, run.get("group_size") or 1)
-        if store.manifest.fingerprint and (state := batch_state(store, batch)):
-            learnt = _learnt_by(state, row if run["chain_method"] == "vectorized" else None)
-            if progress(store)[chain].warmup == run["warmup"]:
-                warmup = math.inf if run.get("keeps_metric") else run["warmup"]
+        learnt, warmup, run = None, 0.0, run_of(store.manifest)
+        if run and (state := batch_state(store, chain // run.group_size)):
+            is_vectorized = run.chain_method == "vectorized"
+            learnt = _learnt_by(state, chain % run.group_size if is_vectorized else None)
+            if progress(store)[chain].warmup == run.warmup:
+                warmup = math.inf if run.keeps_metric else run.warmup
         if values or learnt:
             found.append(WarmChain(values, learnt, warmup))
         if len(found) == max_chains:

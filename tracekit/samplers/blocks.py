@@ -11,8 +11,7 @@ from jax import lax
 
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Values
-from tracekit.samplers.kernel import Kernel, transition_stats
-from tracekit.samplers.nuts.warmup import CHAINS
+from tracekit.samplers.kernel import CHAINS, Kernel, transition_stats
 
 
 class LoopLimits(NamedTuple):

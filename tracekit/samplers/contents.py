@@ -5,13 +5,14 @@ import numpy as np
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.format.fit import Kind
 from tracekit.format.manifest import Manifest
-from tracekit.format.stat_names import SATURATED_IN_ARVIZ, with_both_names
+from tracekit.format.migrate import stores_both_names
+from tracekit.format.schema import SAMPLE_DIMS, Schema, Variable
+from tracekit.format.stat_names import with_both_names
 from tracekit.models.interface import Model
 from tracekit.models.variables import dimensions
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.settings import Contents
 from tracekit.samplers.values import DrawValues
-from tracekit.schema import SAMPLE_DIMS, Schema, Variable
 from tracekit.validation import listing, suggestion
 
 _DATA_GROUPS: dict[Kind, str] = {"observed": "observed_data", "constant": "constant_data"}
@@ -34,8 +35,7 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
     }
     variables = [posterior.pop(name) for name in chosen]
     stats = programs.stats
-    # A run that the first release began keeps the statistics that it has.
-    if stored is None or any(a.label == SATURATED_IN_ARVIZ for a in stored.sampled_arrays()):
+    if stored is None or stores_both_names(stored):
         stats = with_both_names(stats)
     variables += [
         Variable(name, stat.shape[2:], stat.dtype, group="sample_stats")

@@ -8,7 +8,7 @@ import numpy as np
 from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 
-from tracekit.models.arithmetic import FULL_PRECISION, Arithmetic
+from tracekit.models.compiling import FULL_PRECISION, Arithmetic
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
 from tracekit.models.numpyro.numpyro_private import kernel_option

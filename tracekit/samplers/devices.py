@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracekit.models.arguments import PyTree
-from tracekit.models.arithmetic import Arithmetic
-from tracekit.models.compiling import compile_program, memory_of
+from tracekit.models.compiling import Arithmetic, compile_program, memory_of
 from tracekit.models.interface import HostValues
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
 from tracekit.samplers.programs import BlockPrograms, Programs

@@ -11,19 +11,19 @@ from tracekit.format.checkpoint import load_probes
 from tracekit.format.fit import Checksums, Probe
 from tracekit.format.migrate import NARROWED_ARRAYS, Support, was_narrowed
 from tracekit.format.run_record import PrecisionReason
-from tracekit.models.arithmetic import Arithmetic
-from tracekit.models.bad_start import explain_bad_start
+from tracekit.format.schema import Schema
 from tracekit.models.checks import may_fail, model_errors
 from tracekit.models.comparison import differences_from_fit
 from tracekit.models.compiling import (
+    Arithmetic,
     local_devices,
 )
-from tracekit.models.data_checks import check_data
+from tracekit.models.data_checks import check_data, explain_bad_start
 from tracekit.models.interface import Model
 from tracekit.models.numpyro.model import Potential
 from tracekit.models.probes import Prober
 from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.samplers.interface import (
     State,
 )
@@ -31,7 +31,6 @@ from tracekit.samplers.kernel import energy_states
 from tracekit.samplers.kernels import ReadyKernel
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.states import leaves_of
-from tracekit.schema import Schema
 
 _CHAINS_CHECKED_FOR_ROUNDING = 4  # of each batch
 _WHY_FLOAT32 = {

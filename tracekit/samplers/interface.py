@@ -17,10 +17,10 @@ from tracekit.errors import TracekitError
 from tracekit.format.fit import Checksums, Fit, Probe
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import Support
-from tracekit.read.stored import StoredSource
+from tracekit.format.schema import Schema
+from tracekit.read.source import StoredSource
 from tracekit.read.view import TraceView
 from tracekit.samplers.settings import Request, Settings
-from tracekit.schema import Schema
 
 BLOCK_SECONDS = 0.2
 """A block this long keeps signals and commits prompt, and costs next to nothing to start."""

@@ -16,21 +16,21 @@ from tracekit.errors import ModelError, warn
 from tracekit.format.fit import Fit, pack_mask
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import upgrade_state
+from tracekit.format.schema import Schema
 from tracekit.format.stat_names import with_both_names
 from tracekit.machine import stop_keeping_large_blocks
 from tracekit.models.arguments import Call, PyTree
-from tracekit.models.arithmetic import Arithmetic
-from tracekit.models.bad_start import explain_bad_start
-from tracekit.models.call import ModelCall
 from tracekit.models.checks import may_fail, model_errors
 from tracekit.models.compiling import (
+    Arithmetic,
     CompiledProgram,
     compile_for_few_runs,
     local_devices,
     preparing,
     runs_on_cpu,
 )
-from tracekit.models.frontends import advice_on_failure, load_model, own_precision
+from tracekit.models.data_checks import explain_bad_start
+from tracekit.models.frontends import ModelCall, advice_on_failure, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
 from tracekit.models.jax_private import with_this_cache
 from tracekit.models.variables import nbytes
@@ -64,7 +64,6 @@ from tracekit.samplers.programs import BlockSize, trace_programs
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import Starts
 from tracekit.samplers.states import leaves_of, tree_of
-from tracekit.schema import Schema
 
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB

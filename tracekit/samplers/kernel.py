@@ -14,6 +14,10 @@ from tracekit.models.interface import Model, Values
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import ChainStart
 
+CHAINS = "chains"
+"""The name of the axis over which chains are vectorized."""
+
+
 _FIELD_OF_STAT = {
     "energy": "energy",
     "acceptance_rate": "accept_prob",

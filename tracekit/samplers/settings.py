@@ -9,8 +9,8 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.format.learnt import Learnt
-from tracekit.format.run_record import PrecisionReason, precision_reason
-from tracekit.schema import MAX_CHAINS
+from tracekit.format.run_record import PrecisionReason, RunRecord
+from tracekit.format.schema import MAX_CHAINS
 from tracekit.validation import (
     check_model_args,
     mapping,
@@ -119,38 +119,25 @@ class Settings:
             **(warm if self.warm_start else {}),
         }
 
-    def with_stored_choices(self, record: Mapping[str, Any]) -> "Settings":
-        """Return these settings, with each that is left open taken from a stored run's record."""
-        adaptation, method, size = self.adaptation, self.chain_method, self.group_size
-        if adaptation == "auto":
-            adaptation = record.get("adaptation", adaptation)
-        if method == "auto":
-            method = record.get("chain_method", method)
-        if size is None and method == record.get("chain_method"):
-            size = record.get("group_size")
-        superchains = self.superchains
-        if superchains is None and self.chains == record.get("chains"):
-            superchains = record.get("superchains", self.chains)
+    def with_stored_choices(self, run: RunRecord) -> "Settings":
+        """Return these settings, with each that is left open taken from a stored run."""
+        method = run.chain_method if self.chain_method == "auto" else self.chain_method
+        stored_size = run.group_size if method == run.chain_method else None
+        stored_superchains = run.superchains if self.chains == run.chains else None
         settings = dataclasses.replace(
-            self,
-            superchains=superchains,
-            adaptation=adaptation,
+            self.with_default_precision(run.precision, run.precision_reason),
+            adaptation=run.adaptation if self.adaptation == "auto" else self.adaptation,
             chain_method=method,
-            group_size=size,
-            max_rank=record.get("max_rank") or FULL_RANK,
-            warm_start=record.get("warm_start"),
-            keeps_metric=record.get("keeps_metric"),
+            group_size=self.group_size or stored_size,
+            superchains=self.superchains or stored_superchains,
+            max_rank=run.max_rank or FULL_RANK,
+            warm_start=run.warm_start,
+            keeps_metric=run.keeps_metric,
         )
-        if "precision" in record:
-            settings = settings.with_default_precision(
-                record["precision"], precision_reason(record)
-            )
         if not self.reparameterize:
             return settings
         return dataclasses.replace(
-            settings,
-            reparameterize=record.get("reparameterize", False),
-            reparameterized=tuple(record.get("reparameterized", ())),
+            settings, reparameterize=run.reparameterize, reparameterized=run.reparameterized
         )
 
     def with_default_precision(self, precision: str, reason: PrecisionReason) -> "Settings":

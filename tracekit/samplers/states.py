@@ -1,6 +1,6 @@
-"""Converting a kernel's state to the named arrays that a checkpoint stores, and back.
+"""A kernel's state as a tree of arrays: branching on it, and storing it in a checkpoint.
 
-An array's name is its path in the state, such as ".adapt_state.step_size".
+An array's name there is its path in the state, such as ".adapt_state.step_size".
 """
 
 import numbers
@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.tree_util import GetAttrKey, keystr
 
 from tracekit.errors import ModelError, ResumeError
@@ -16,6 +18,9 @@ from tracekit.format.arrays import NUMERIC_DTYPES
 from tracekit.models.arguments import PyTree
 
 StateClass = TypeVar("StateClass", bound=type)
+
+
+T = TypeVar("T")
 
 
 def stored_as(**keys: str) -> Callable[[StateClass], StateClass]:
@@ -79,3 +84,22 @@ def check_is_arrays(kernel: str, state: PyTree) -> None:
 
 def _is_random_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
+    """Choose between two trees of arrays."""
+    chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+    return chosen
+
+
+def when(condition: jax.Array, change: Callable[[T], T], state: T) -> T:
+    """Return `change(state)` if the condition holds, and otherwise the state.
+
+    This is a loop that runs at most once. `lax.cond` would copy the state even to leave it alone.
+    But XLA compiles a small loop on one core, so keep the change short.
+    """
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.zeros_like(condition), change(carry[1])),
+        (condition, state),
+    )[1]

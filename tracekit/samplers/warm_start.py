@@ -19,8 +19,8 @@ from tracekit.format.learnt import Learnt
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.interface import HostValues, Model, Shape, Start, is_finite, start_at
-from tracekit.samplers.control_flow import choose
 from tracekit.samplers.settings import Nuts, Request, Settings, WarmChain, WarmStart
+from tracekit.samplers.states import choose
 from tracekit.validation import listing
 
 _SAME_DENSITY = 1e-5

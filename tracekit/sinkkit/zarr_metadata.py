@@ -9,7 +9,7 @@ import numpy as np
 from tracekit.errors import SALVAGE_ADVICE, FormatError, InputError, ManifestError, TargetError
 from tracekit.format.arrays import ArraySpec
 from tracekit.format.manifest import Manifest
-from tracekit.format.migrate import is_later_in_format_1
+from tracekit.format.migrate import is_later_in_format_1, is_spare_outdated
 from tracekit.sinkkit.files import Files
 from tracekit.target import Target
 
@@ -239,16 +239,16 @@ def _compression_of(document: Document, files: Files, target: Target) -> Documen
 
 
 def _read_spare_manifest(files: Files) -> Manifest | None:
-    """Read the spare manifest, unless it is damaged or version 0.1.0 has resized the trace."""
+    """Read the spare manifest, unless it is damaged or outdated."""
     try:
         manifest = Manifest.from_json(files.get(SPARE_MANIFEST) or b"")
     except FormatError:
         return None
-    if manifest.format_version > 1:
-        return manifest
-    (draws,) = (array for array in manifest.layout.arrays if array.path == "posterior/draw")
-    stored_shape = tuple(read_node(files, draws.path).get("shape", ()))
-    return manifest if stored_shape in (draws.shape, manifest.shape_of(draws)) else None
+
+    def read_shape(path: str) -> tuple[int, ...]:
+        return tuple(read_node(files, path).get("shape", ()))
+
+    return None if is_spare_outdated(manifest, read_shape) else manifest
 
 
 def _not_a_trace(target: Target, found: str) -> TargetError:

@@ -99,7 +99,7 @@ class _GivenData:
         self._unused: dict[str, Table] = {}
         for file in files:
             for name, value in self._read(file, wanted, open_ended=open_ended).items():
-                if not (skips_empty and isinstance(value, Column) and value.is_empty):
+                if not (skips_empty and isinstance(value, Column) and _is_empty(value)):
                     self.entries.setdefault(name, []).append(_Entry(printable(file), value))
         columns = [n for n, found in self.entries.items() if isinstance(found[0].value, Column)]
         self.counted = [n for n in counts if n in columns and COUNT_PREFIX + n not in self.entries]
@@ -154,7 +154,7 @@ class _GivenData:
     def _decode(self, name: str) -> None:
         """Find the value of a name, which two tables may share if one is about its labels."""
         entries = self.entries[name]
-        columns = [(e.value, e.value.decode()) for e in entries if isinstance(e.value, Column)]
+        columns = [(e.value, decoded(e.value)) for e in entries if isinstance(e.value, Column)]
         texts = [TextColumn(column, text) for column, text in columns if isinstance(text, Text)]
         texts.sort(key=lambda each: each.text.has_one_row_each)
         is_join = len(entries) == len(texts) == 2 and texts[1].text.has_one_row_each
@@ -197,3 +197,16 @@ def _require_numbers(rows: TextColumn, coding: Coding) -> None:
             f"It would get the codes of {listing(coding.labels, 3)}, which are 0, 1, 2. Give plain "
             "numbers in one unit, or use the column as an index.",
         )
+
+
+def decoded(column: Column) -> np.ndarray | Text:
+    """Return a column's values, or raise an error that names the first cell at fault."""
+    from tracekit.tables.cells import decode  # Data that have no table need no pyarrow.
+
+    return decode(column)
+
+
+def _is_empty(column: Column) -> bool:
+    from tracekit.tables.cells import are_all_missing
+
+    return not column.problem and are_all_missing(column)

@@ -36,6 +36,8 @@ NUMBER = re.compile("|".join(pattern.pattern for pattern in (*_NUMBERS.values(),
 
 def decode(column: Column) -> np.ndarray | Text:
     """Return a column's values, or raise an error that names the first cell at fault."""
+    if column.problem:
+        raise InputError(f"The column {column.name!r} of {column.source} {column.problem}")
     cells = column.cells
     assert cells is not None
     if _is_text(cells):

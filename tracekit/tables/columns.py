@@ -56,21 +56,6 @@ class Column:
     problem: str = ""
     """Why a model cannot take the column, if that is known without its cells."""
 
-    @property
-    def is_empty(self) -> bool:
-        """Whether every value is missing."""
-        from tracekit.tables.cells import are_all_missing
-
-        return not self.problem and are_all_missing(self)
-
-    def decode(self) -> np.ndarray | Text:
-        """Return the values, or raise an error that names the first cell at fault."""
-        from tracekit.tables.cells import decode
-
-        if self.problem:
-            raise InputError(f"The column {self.name!r} of {self.source} {self.problem}")
-        return decode(self)
-
     def error(self, position: int, fault: str, advice: str) -> InputError:
         """Return the error for one cell."""
         place = f"Row {self.rows[position]:,} of the column {self.name!r} in {self.source}"

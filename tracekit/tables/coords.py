@@ -9,7 +9,7 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.format.labels import CODINGS_ATTRIBUTE
-from tracekit.tables.arguments import COUNT_PREFIX, ModelData
+from tracekit.tables.arguments import COUNT_PREFIX, ModelData, decoded
 from tracekit.tables.codings import Coding
 from tracekit.tables.columns import Text
 from tracekit.tables.model_uses import sites_of
@@ -126,7 +126,7 @@ def _row_coords(data: ModelData, sizes: Mapping[Any, int]) -> dict[str, list[str
     coords = {}
     for name in (name for name in data.unused if name in sizes):
         with contextlib.suppress(InputError):  # The model does not need it to be valid.
-            text = data.unused[name].read([name])[name].decode()
+            text = decoded(data.unused[name].read([name])[name])
             if isinstance(text, Text) and len(text.codes) == len(set(text.codes)) == sizes[name]:
                 coords[name] = [text.labels[code] for code in text.codes]
     return coords

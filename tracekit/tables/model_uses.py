@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from tracekit.errors import InputError, ModelError, held_warnings, warn
+from tracekit.models.checks import in_float64_if_possible
 from tracekit.models.frontends import load_model
-from tracekit.models.precision import in_float64_if_possible
 from tracekit.tables.signature import parameters_of
 from tracekit.validation import listing
 
@@ -91,9 +91,8 @@ def naming_whole_floats(model: object, kwargs: Mapping[str, object]) -> Iterator
 
 def _examine(model: object, kwargs: Mapping[str, object], look: "Callable[[Model], T]") -> T | None:
     from tracekit.models.arguments import Call
-    from tracekit.models.arithmetic import Arithmetic
     from tracekit.models.checks import model_errors
-    from tracekit.models.compiling import preparing
+    from tracekit.models.compiling import Arithmetic, preparing
 
     def attempt(precision: str) -> T:
         arithmetic = Arithmetic.current()._replace(x64=precision == "float64")

@@ -20,8 +20,8 @@ from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import Blueprint, lay_out
 from tracekit.format.manifest import Manifest
 from tracekit.format.regions import committed_regions
-from tracekit.read.stored import StoredSource
-from tracekit.schema import SAMPLE_DIMS, Schema, is_prior
+from tracekit.format.schema import SAMPLE_DIMS, Schema, is_prior
+from tracekit.read.source import StoredSource
 from tracekit.write.buffers import ShardBuffers
 from tracekit.write.destination import Destination
 from tracekit.write.guests import Advance, WriteChains, write_on_workers

@@ -15,8 +15,7 @@ from tracekit.format.regions import committed_bytes
 from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo
 from tracekit.read.opening import resolve_targets
-from tracekit.read.source import Source
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import Source, StoredSource
 from tracekit.registry import choose_sink
 from tracekit.target import Location, Target, resolve_target
 from tracekit.trace import Trace, TraceLike, open, view_of

@@ -10,7 +10,7 @@ from tracekit.format.checkpoint import with_slots
 from tracekit.format.chunks import WritePlan
 from tracekit.format.layout import lay_out
 from tracekit.format.manifest import Manifest, Replaces
-from tracekit.schema import Schema, tagged_attrs
+from tracekit.format.schema import Schema, tagged_attrs
 from tracekit.write.destination import Destination
 from tracekit.write.replacing import Replacement, ReplacingSession
 from tracekit.write.session import WriteSession

@@ -18,8 +18,8 @@ from tracekit.budget import format_size
 from tracekit.format.arrays import Piece
 from tracekit.format.chunks import WritePlan
 from tracekit.format.manifest import Status
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.format.state import Bytes, encode_state
-from tracekit.schema import WARMUP_PREFIX
 from tracekit.validation import describe
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.buffers import SealedBuffer, ShardBuffers

@@ -18,9 +18,9 @@ from tracekit.errors import FormatError, TargetError, TracekitError
 from tracekit.format.arrays import ArraySpec, Layout
 from tracekit.format.incoming import incoming_target, is_left_over, is_meant_for
 from tracekit.format.manifest import Manifest, Replaces
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.protocol import SwappingSink, TraceSink, as_editable, as_swapping
-from tracekit.read.stored import StoredSource
-from tracekit.schema import WARMUP_PREFIX
+from tracekit.read.source import StoredSource
 from tracekit.sinkkit.additions import belongs_to_run, name_taken_error
 from tracekit.sinkkit.disk import fsync_path, make_folder_for
 from tracekit.supervision import open_reader

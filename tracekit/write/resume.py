@@ -15,9 +15,9 @@ from tracekit.format.chunks import WritePlan
 from tracekit.format.incoming import incoming_target
 from tracekit.format.layout import lay_out
 from tracekit.format.manifest import Manifest
+from tracekit.format.schema import WARMUP_PREFIX, Schema
 from tracekit.protocol import TraceSink
-from tracekit.read.stored import StoredSource
-from tracekit.schema import WARMUP_PREFIX, Schema
+from tracekit.read.source import StoredSource
 from tracekit.supervision import open_supervised
 from tracekit.validation import listing
 from tracekit.write.destination import Destination

@@ -8,12 +8,11 @@ from tracekit.errors import FormatError, ManifestError, warn
 from tracekit.format.arrays import Layout, split_region
 from tracekit.format.checkpoint import state_array
 from tracekit.format.manifest import Manifest
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.protocol import SinkInfo
 from tracekit.read.checked import SalvagingReader
 from tracekit.read.opening import open_targets, resolve_targets
-from tracekit.read.source import Source
-from tracekit.read.stored import StoredSource
-from tracekit.schema import WARMUP_PREFIX
+from tracekit.read.source import Source, StoredSource
 from tracekit.target import Location, Target
 from tracekit.trace import Trace
 from tracekit.validation import listing, plural

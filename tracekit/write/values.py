@@ -6,7 +6,7 @@ import numpy as np
 
 from tracekit.errors import InputError
 from tracekit.format.arrays import ArraySpec
-from tracekit.schema import WARMUP_PREFIX
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.validation import describe, listing, mapping, suggestion
 
 _RUN_LENGTH = 2**14  # Values are checked this many at a time, so that no large copy is made.

@@ -12,8 +12,7 @@ from tracekit.format.checkpoint import state_array
 from tracekit.format.regions import committed_bytes, committed_regions, region_bytes
 from tracekit.progress import byte_progress
 from tracekit.protocol import SinkInfo, checked_by_tracekit
-from tracekit.read.source import Source
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import Source, StoredSource
 from tracekit.trace import Trace, TraceLike, open, view_of
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.walk import checkpoint_pieces, plan_walk

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from tracekit.protocol import TraceSink
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.write.queue import WriteQueue
 from tracekit.write.session import WriteSession
 

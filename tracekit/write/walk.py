@@ -37,8 +37,8 @@ def plan_walk(source: Source, layout: Layout, budget: Budget) -> Walk:
     budget = budget.reserve(reading, "decoding a chunk").reserve(chunks.BOOKKEEPING_BYTES)
     smallest_unit = max(chunk, _MIN_FOREIGN_UNIT_BYTES if reading else 0)
     advice = f"the trace has chunks of {format_size(max(map(_chunk_bytes, layout.arrays)))}"
-    budget.reserve(_UNIT_COPIES * smallest_unit, "copying its values").check(advice)
-    room = budget.free // _UNIT_COPIES
+    budget = budget.reserve(_UNIT_COPIES * smallest_unit, "copying its values").check(advice)
+    room, _ = budget.grow(smallest_unit, _UNIT_COPIES)
     units = [(_own_unit if a.path in own else _foreign_unit)(a, room) for a in layout.arrays]
     copies = tuple(unit if unit.path in own else _retiled(unit, room // 4) for unit in units)
     return Walk(units, Layout(copies, layout.attrs), min(room, _MAX_UNIT_BYTES))

@@ -15,9 +15,9 @@ from tracekit.errors import InputError, ResumeError, SinkError, warn
 from tracekit.format.chunks import WritePattern, WritePlan, plan_lockstep_writes, plan_writes
 from tracekit.format.incoming import describe_wait
 from tracekit.format.manifest import Status
+from tracekit.format.schema import WARMUP_PREFIX, Schema
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
-from tracekit.schema import WARMUP_PREFIX, Schema
 from tracekit.supervision import SupervisedSink
 from tracekit.target import Location, resolve_target
 from tracekit.trace import Trace

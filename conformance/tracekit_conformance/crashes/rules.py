@@ -13,8 +13,7 @@ from tracekit_conformance.rules import (
     require,
     rule,
 )
-from tracekit_conformance.samples import STEP
-from tracekit_conformance.sharing import await_commit
+from tracekit_conformance.samples import STEP, await_commit
 
 _EXTRA_KILLS_AT_COMMITS = 6  # On a busy machine, such a kill can come too late.
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tracekit.format.arrays import whole
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.read.importers.decoding import DecodedArray
 from tracekit.read.importers.interface import Interpretation, Tree, sampled_arrays
-from tracekit.schema import WARMUP_PREFIX
 
 
 def interpret(tree: Tree) -> Interpretation:

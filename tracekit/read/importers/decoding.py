@@ -6,8 +6,8 @@ import xarray as xr
 from tracekit.budget import KIB, MIB
 from tracekit.format.arrays import Region, region_shape, split_region, whole
 from tracekit.format.chunks import grown, tile_of
+from tracekit.format.schema import SAMPLE_DIMS
 from tracekit.read.importers.interface import Array
-from tracekit.schema import SAMPLE_DIMS
 
 UNIT_BYTES = 2 * MIB
 """Smaller chunks are read several at a time, up to this size."""

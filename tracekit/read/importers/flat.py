@@ -1,7 +1,7 @@
 """Interpreting a flat file, which has its draws at the root and no posterior group."""
 
+from tracekit.format.schema import SAMPLE_DIMS
 from tracekit.read.importers.interface import Interpretation, Place, Tree
-from tracekit.schema import SAMPLE_DIMS
 
 
 def interpret(tree: Tree) -> Interpretation | None:

@@ -10,7 +10,7 @@ from fsspec import AbstractFileSystem
 
 from tracekit.format.arrays import Region
 from tracekit.format.manifest import Status
-from tracekit.schema import SAMPLE_DIMS
+from tracekit.format.schema import SAMPLE_DIMS
 from tracekit.target import Target
 
 MANIFEST_KEY = "tracekit_manifest"

@@ -14,10 +14,10 @@ from tracekit.format.coords import Labels, encode_coord
 from tracekit.format.layout import Naming
 from tracekit.format.manifest import Manifest
 from tracekit.format.names import stored_names
+from tracekit.format.schema import WARMUP_PREFIX, is_prior
 from tracekit.read.importers.decoding import DecodedArray, read_all
 from tracekit.read.importers.interface import Array, Group, Interpretation, Place, Tree
 from tracekit.read.importers.stat_names import with_arviz_names
-from tracekit.schema import WARMUP_PREFIX, is_prior
 from tracekit.validation import listing
 
 _LABELS_PER_CHUNK = 8192
@@ -128,8 +128,9 @@ class ManifestBuilder:
             if (note := "its draws are numbered from 0 again") not in self.notes:
                 self.notes.append(note)
             return None
-        with contextlib.suppress(InputError, KeyError, UnicodeError):
-            given = values.astype(str) if values.dtype.kind == "S" else values
+        with contextlib.suppress(InputError, KeyError):
+            is_bytes = values.dtype.kind == "S"
+            given = np.strings.decode(values, errors="surrogateescape") if is_bytes else values
             labels = encode_coord(dim, given.tolist() if given.dtype.kind in "UT" else given)[dim]
             if len(labels.values) == size:
                 return labels

@@ -8,8 +8,8 @@ import numpy as np
 from fsspec import AbstractFileSystem
 
 from tracekit.format.arrays import Region
+from tracekit.format.schema import SAMPLE_DIMS
 from tracekit.read.importers.interface import MANIFEST_KEY, Array, Group, Tree
-from tracekit.schema import SAMPLE_DIMS
 from tracekit.sinkkit import HeapCheckingFile
 from tracekit.target import Target
 

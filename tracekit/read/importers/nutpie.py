@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.read.importers.decoding import DecodedArray
 from tracekit.read.importers.interface import Array, Interpretation, Tree, sampled_arrays
-from tracekit.schema import WARMUP_PREFIX
 
 _ALWAYS_WRITTEN = ("logp", "energy", "step_size", "mean_tree_accept", "n_steps")
 _MAX_LAG = 8  # rows of chunks by which the writing of one array may trail another's

@@ -6,9 +6,9 @@ groups of its own, one array at a time, so a kill can leave arrays of both kinds
 
 import numpy as np
 
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.read.importers.decoding import read_all
 from tracekit.read.importers.interface import Array, Interpretation, Place, Tree, sampled_arrays
-from tracekit.schema import WARMUP_PREFIX
 
 
 def interpret(tree: Tree) -> Interpretation | None:

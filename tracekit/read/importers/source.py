@@ -16,6 +16,7 @@ from tracekit.budget import FLOAT64_BYTES, MIB
 from tracekit.errors import TargetError, warn
 from tracekit.format.arrays import ArraySpec, Region, draw_nbytes
 from tracekit.format.manifest import Manifest
+from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo, TraceSink
 from tracekit.read.importers import arviz, emcee, flat, netcdf, netcdf3, nutpie, pymc, zarr
 from tracekit.read.importers.cmdstan.run import find_run
@@ -32,10 +33,9 @@ from tracekit.read.importers.interface import (
 )
 from tracekit.read.importers.manifest import Contents, ManifestBuilder
 from tracekit.read.importers.versions import FileVersions
-from tracekit.read.stored import StoredSource
+from tracekit.read.source import StoredSource
 from tracekit.redaction import errors_without_secrets
 from tracekit.registry import sink_errors
-from tracekit.schema import WARMUP_PREFIX
 from tracekit.target import Target
 
 # Each list is tried in order. ArviZ's importer takes any tree, so it comes last.

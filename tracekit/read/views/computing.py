@@ -16,11 +16,11 @@ from tracekit.format.arrays import draw_nbytes
 from tracekit.format.chunks import tile_of
 from tracekit.format.layout import Naming
 from tracekit.format.names import stored_names
+from tracekit.format.schema import SAMPLE_DIMS, Variable
 from tracekit.read.source import Positions, Source, as_range
 from tracekit.read.views.arrays import Group, LazyArray, groups_of, in_memory, numbered
 from tracekit.read.views.selecting import POSTERIORS
 from tracekit.read.views.source import ViewSource
-from tracekit.schema import SAMPLE_DIMS, Variable
 
 _BLOCK_BYTES = 2 * MIB
 _MAX_BLOCK_DRAWS = 4096

@@ -20,10 +20,10 @@ from tracekit.format.fit import (
     relative_tolerance,
     same_values,
 )
+from tracekit.format.schema import SAMPLE_DIMS, is_prior
 from tracekit.read.source import Source
 from tracekit.read.views.arrays import CHAIN_AXIS, Group, LazyArray, groups_of, join, numbered
 from tracekit.read.views.source import ViewSource
-from tracekit.schema import SAMPLE_DIMS, is_prior
 from tracekit.validation import listing
 
 if TYPE_CHECKING:

@@ -13,13 +13,13 @@ import numpy as np
 import xarray as xr
 
 from tracekit.errors import InputError, TracekitError, TracekitWarning, warn
+from tracekit.format.schema import SAMPLE_DIMS, Variable
 from tracekit.read.source import Positions
 from tracekit.read.views.arrays import Group
 from tracekit.read.views.computing import Block, Inputs, Output, block_draws
 from tracekit.read.views.reductions import Watch, WatchedArray, telling_length
 from tracekit.read.views.snapshot import Snapshot
 from tracekit.read.xarray_private import lazy_array
-from tracekit.schema import SAMPLE_DIMS, Variable
 from tracekit.validation import describe
 
 Function = Callable[[xr.Dataset], Any]

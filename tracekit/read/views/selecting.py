@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tracekit.format.labels import with_labels_of
+from tracekit.format.schema import WARMUP_PREFIX, is_prior
 from tracekit.read.source import Source
 from tracekit.read.views.arrays import CHAIN_AXIS, DRAW_AXIS, Group, groups_of, join
 from tracekit.read.views.source import ViewSource, all_additions
-from tracekit.schema import WARMUP_PREFIX, is_prior
 
 if TYPE_CHECKING:
     import xarray as xr

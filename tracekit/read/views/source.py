@@ -15,7 +15,7 @@ from tracekit.read.views.arrays import Group, LazyArray, LazySource
 if TYPE_CHECKING:
     import xarray as xr
 
-    from tracekit.read.stored import StoredSource
+    from tracekit.read.source import StoredSource
 
 Additions: TypeAlias = Callable[[Source, str], "xr.Dataset | None"]
 """Given a parent and a group, returns the view's part of what other programs added there."""

@@ -16,10 +16,9 @@ from jax import lax
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.blocks import Block, BlockSummary, LoopLimits, empty_block
-from tracekit.samplers.kernel import transition_stats
+from tracekit.samplers.kernel import CHAINS, transition_stats
 from tracekit.samplers.nuts import tree
 from tracekit.samplers.nuts.kernel import FisherNUTS, State
-from tracekit.samplers.nuts.warmup import CHAINS
 
 STEPS_PER_ROUND = 4
 """A full tree has one step less than a power of 2, so it leaves just one of its steps idle."""

@@ -9,13 +9,12 @@ from jax.flatten_util import ravel_pytree
 
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Model, Start, Values
-from tracekit.samplers.control_flow import choose
 from tracekit.samplers.description import nuts_settings
 from tracekit.samplers.kernel import HostAdaptation, Kernel, KernelInfo, require_continuous
 from tracekit.samplers.nuts import tree
 from tracekit.samplers.nuts.centring import CentredModel
 from tracekit.samplers.nuts.descent import Point, descend
-from tracekit.samplers.nuts.directions import direction_updates, update_directions
+from tracekit.samplers.nuts.low_rank import direction_updates, update_directions
 from tracekit.samplers.nuts.metric import Metric
 from tracekit.samplers.nuts.reparameterization import (
     AfterDraw,
@@ -25,7 +24,7 @@ from tracekit.samplers.nuts.reparameterization import (
 from tracekit.samplers.nuts.warmup import AdaptationState, Outcome, Warmup
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import ChainStart
-from tracekit.samplers.states import stored_as
+from tracekit.samplers.states import choose, stored_as
 from tracekit.samplers.warm_start import WarmHint, first_step_size, known_or
 
 

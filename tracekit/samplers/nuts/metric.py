@@ -9,8 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracekit.models.arithmetic import full_precision
-from tracekit.models.compiling import runs_on_cpu
+from tracekit.models.compiling import full_precision, runs_on_cpu
 from tracekit.samplers.states import stored_as
 
 MIN_DRAWS = 3

@@ -10,7 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from tracekit.models.interface import Start, Values
-from tracekit.samplers.control_flow import choose, when
+from tracekit.samplers.kernel import CHAINS
 from tracekit.samplers.nuts.centring import (
     CentredModel,
     Centring,
@@ -22,13 +22,8 @@ from tracekit.samplers.nuts.centring import (
     no_evidence,
     rescore,
 )
-from tracekit.samplers.nuts.warmup import (
-    CHAINS,
-    AdaptationState,
-    Warmup,
-    change_coordinates,
-)
-from tracekit.samplers.states import stored_as
+from tracekit.samplers.nuts.warmup import AdaptationState, Warmup, change_coordinates
+from tracekit.samplers.states import choose, stored_as, when
 
 
 @stored_as(scores="scores", potential="potential", centrings="centrings", evidence="evidence")

@@ -17,10 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tracekit.models.arithmetic import full_precision
-from tracekit.models.compiling import runs_on_cpu
-from tracekit.samplers.control_flow import choose
+from tracekit.models.compiling import full_precision, runs_on_cpu
 from tracekit.samplers.nuts.descent import Point
+from tracekit.samplers.states import choose
 
 MAX_ENERGY_ERROR = 1000.0
 """A step whose energy rises by more than this has diverged."""

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from tracekit.models.compiling import runs_on_cpu
 from tracekit.models.numpyro.numpyro_private import dual_averaging
-from tracekit.samplers.control_flow import choose
+from tracekit.samplers.kernel import CHAINS
 from tracekit.samplers.nuts.metric import (
     MIN_DRAWS,
     Metric,
@@ -26,12 +26,9 @@ from tracekit.samplers.nuts.metric import (
     initial_metric,
 )
 from tracekit.samplers.settings import FULL_RANK
-from tracekit.samplers.states import stored_as
+from tracekit.samplers.states import choose, stored_as
 
 T = TypeVar("T")
-
-CHAINS = "chains"
-"""The name of the axis over which chains are vectorized."""
 
 # The schedule, in iterations or as shares of warmup.
 _EARLY_SHARE = 0.3

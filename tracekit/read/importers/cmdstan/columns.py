@@ -36,7 +36,7 @@ def parse_header(header: bytes, source: Target) -> Columns:
     """Find the variables. Raise unless each has exactly one column for each of its values."""
     indexes: dict[tuple[str, bool], list[str]] = defaultdict(list)
     columns: dict[tuple[str, bool], list[int]] = defaultdict(list)
-    for column, label in enumerate(header.decode(errors="replace").split(",")):
+    for column, label in enumerate(header.decode().split(",")):
         path, index = [], []
         for part in label.split(":"):
             name, *own_index = part.split(".")

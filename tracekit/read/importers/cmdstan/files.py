@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import itertools
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -152,7 +153,7 @@ def _read_preamble(target: Target, lines: Iterator[bytes]) -> tuple[dict[str, st
             break
         if match := _SETTING.fullmatch(line):
             # The first `file` is the data's, and the second the output's.
-            settings.setdefault(match[1].decode(), match[2].decode(errors="replace"))
+            settings.setdefault(match[1].decode(), os.fsdecode(match[2]))
         elif line.strip() in _RSTAN_METHODS:
             settings["method"] = _RSTAN_METHODS[line.strip()]
     names = header.split(b",", 3)

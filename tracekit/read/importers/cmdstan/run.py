@@ -14,12 +14,12 @@ from tracekit.budget import FLOAT64_BYTES, KIB
 from tracekit.errors import NoTraceError, TargetError
 from tracekit.format.arrays import Region, flat_positions, split_region
 from tracekit.format.chunks import MAX_CHUNK_BYTES, tile_of
+from tracekit.format.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.format.stat_names import SATURATED
 from tracekit.read.importers.cmdstan.columns import Columns, StanVariable, parse_header
 from tracekit.read.importers.cmdstan.files import ChainFile, NotDrawsError, csv_files, scan
 from tracekit.read.importers.cmdstan.values import ParsedValues
 from tracekit.read.importers.interface import Array, Group, Interpretation, Tree
-from tracekit.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.target import Target
 from tracekit.validation import listing
 
