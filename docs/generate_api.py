@@ -20,7 +20,7 @@ INTRODUCTION = """\
 <!-- fmt:off -->
 
 These are all the public names. Every submodule of `tracekit` is private, apart from `sinkkit`.
-`help()` gives each name's whole docstring, and [Concepts](concepts.md) defines the terms.
+[Concepts](concepts.md) defines the terms.
 A `Location` is a path or a URL, and a `Client` is a `dask.distributed.Client`.
 """
 
@@ -28,7 +28,7 @@ A `Location` is a path or a URL, and a `Client` is a `dask.distributed.Client`.
 SECTIONS = [
     (
         "Sampling",
-        "See [Sampling](sampling.md) for the settings, and [PyMC](other-tools.md#pymc).",
+        "See [Sampling](sampling.md) and [PyMC](other-tools.md#pymc).",
         "tracekit",
         "sample LogDensity pymc_sampler pymc_backend",
     ),
@@ -87,18 +87,18 @@ class Module:
 
     def describe(self, name: str, prefix: str) -> Iterator[str]:
         """Yield the paragraphs on a name, following imports to the module that defines it."""
-        for node, summary in with_summaries(self.body):
+        for node, docstring in with_docstrings(self.body):
             if isinstance(node, ast.ImportFrom) and name in [each.name for each in node.names]:
                 yield from Module(node.module).describe(name, prefix)
             elif name_of(node) == name:
                 yield f"### `{prefix}{name}`"
                 if isinstance(node, ast.ClassDef):
-                    yield from self._describe_class(node, summary)
+                    yield from self._describe_class(node, docstring)
                 else:
-                    yield from (code_block(self._declaration(node)), summary)
+                    yield from (code_block(self._declaration(node)), docstring)
 
-    def _describe_class(self, cls: ast.ClassDef, summary: str) -> Iterator[str]:
-        members = {name_of(node): (node, text) for node, text in with_summaries(cls.body)}
+    def _describe_class(self, cls: ast.ClassDef, docstring: str) -> Iterator[str]:
+        members = {name_of(node): (node, text) for node, text in with_docstrings(cls.body)}
         public = {name: each for name, each in members.items() if re.match("[a-z]", name)}
         fields = {name: each for name, each in public.items() if not is_function(each[0])}
         lines = [self._declaration(node) for node, _ in fields.values()]
@@ -106,7 +106,7 @@ class Module:
             lines += [*([""] if lines else []), self._declaration(members["__init__"][0])]
         header = self._declaration(cls)
         body = textwrap.indent("\n".join(lines), "    ")
-        yield from (code_block(f"{header}:\n{body}" if body else header), summary)
+        yield from (code_block(f"{header}:\n{body}" if body else header), docstring)
         yield "\n".join(f"- `{name}`: {text}" for name, (_, text) in fields.items() if text)
         for name, (node, text) in public.items():
             if name not in fields and (text or not name.startswith(("test_", "pytest_"))):
@@ -149,12 +149,33 @@ def quoted_annotations(node: ast.stmt) -> Iterator[str]:
             yield from (value for value in constants if isinstance(value, str))
 
 
-def with_summaries(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str]]:
-    """Yield each statement with the first paragraph of its docstring, as one line."""
+def with_docstrings(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str]]:
+    """Yield each statement with its docstring, as Markdown."""
     for node, following in itertools.pairwise([*body, ast.Pass()]):
         # An assignment's docstring comes after it.
         holder = node if hasattr(node, "name") else ast.Module([following], [])
-        yield node, " ".join((ast.get_docstring(holder) or "").split("\n\n")[0].split())
+        yield node, "\n\n".join(map(as_markdown, (ast.get_docstring(holder) or "").split("\n\n")))
+
+
+def as_markdown(paragraph: str) -> str:
+    """Return a paragraph of a docstring as one line or, if it has the arguments, as a list."""
+    if not paragraph.startswith("Args:"):
+        return " ".join(paragraph.split())
+    entries = (" ".join(each.split()) for each in re.split(r"\n {4}(?=\w)", paragraph)[1:])
+    return "\n".join(re.sub(r"(.*?): ", r"- `\1`: ", entry, count=1) for entry in entries)
+
+
+def conformance_rules() -> str:
+    """Return a table of the suite's rules, each with the first line of its check's docstring."""
+    rows = []
+    for file in (ROOT / "conformance").rglob("*.py"):
+        for node in ast.parse(file.read_text("utf-8")).body:
+            match getattr(node, "decorator_list", None):
+                case [ast.Call(func=ast.Name(id="rule"), args=[ast.Constant(value=name), *_])]:
+                    rows.append(f"| `{name}` | {ast.get_docstring(node).splitlines()[0]} |")
+    return "\n".join(
+        ["| id | rule |", "| --- | --- |", *sorted(rows, key=lambda row: row.split("`")[1])]
+    )
 
 
 def code_block(code: str) -> str:
@@ -172,6 +193,7 @@ def page_text() -> str:
         module = Module(package)
         for name in names.split() or module.public_names():
             paragraphs += module.describe(name, f"{package}.")
+    paragraphs += ["### Conformance rules", conformance_rules()]
     return "\n\n".join(paragraph.strip() for paragraph in paragraphs if paragraph) + "\n"
 
 

@@ -103,6 +103,7 @@ class ConcurrentSink(TraceSink, Protocol):
         """For the writer: from now on that guest replaces nothing that others store.
 
         That holds for an append that it has already begun, too: it may only seem to be dead.
+        The one exception is a shard whose bytes are the same as when the guest last saw it.
         """
 
     def join(self, ticket: str) -> None:
@@ -113,12 +114,13 @@ class ConcurrentSink(TraceSink, Protocol):
 
 
 class SwappingSink(TraceSink, Protocol):
-    """What a sink adds to take `swaps`, so that `convert` need not delete a trace first."""
+    """What a sink adds to take `swaps`, so that a replacement need not be copied into place."""
 
     def replace_with(self, staged: Target) -> None:
-        """Put the finalized trace at `staged`, a local path beside this one, in this one's place.
+        """Put the finalized trace at `staged`, a local path on this disk, in this one's place.
 
-        A crash leaves one of the two whole. Whatever `clear` would keep is kept.
+        A crash leaves one of the two whole. Whatever `clear` would keep is kept. A sink needs no
+        such method for a URL.
         """
 
 
@@ -144,7 +146,10 @@ class EditableSink(TraceSink, Protocol):
         variables: "xr.Dataset | None",
         block_bytes: int,
     ) -> None:
-        """Store what another trace's sink returned, loading about `block_bytes` at a time."""
+        """Store what another trace's sink returned, loading about `block_bytes` at a time.
+
+        tracekit calls `finalize` before this, and again after it.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,10 @@ class Target:
     given_path: str | None = field(default=None, compare=False)
     """A local path as the user named it. It is the one that messages show."""
     replaces: "Target | None" = field(default=None, compare=False)
-    """If tracekit chose this location, for a trace that is to replace another: where that is."""
+    """If tracekit chose this location, for a trace that is to replace another: where that is.
+
+    `clear` may then remove all that is here.
+    """
 
     @property
     def scheme(self) -> str | None:

@@ -46,7 +46,10 @@ class Trace:
 
     @property
     def reason(self) -> str | None:
-        """Why `sample` ended: "draws", "converged", "unconverged", or what stopped it."""
+        """Why `sample` ended: "draws", "converged", "unconverged", or what stopped it.
+
+        That may be "error", "max_time", "callback", "Ctrl-C" or a signal's name.
+        """
         return self._view.manifest.progress.get("reason") if self.status != "running" else None
 
     @property

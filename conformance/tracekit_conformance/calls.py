@@ -40,7 +40,10 @@ def require_forgotten(model: ModelledSink, group: str, old: dict[str, np.ndarray
 
 @rule("correctness.manifest", "In `manifest`, read the stored one each time, and keep no copy.")
 def manifest(harness: Harness) -> None:
-    """Ask a reader that stays open, and the writer, before and after each commit."""
+    """A reader that stays open, and the writer, see each commit and nothing uncommitted.
+
+    Ask a reader that stays open, and the writer, before and after each commit.
+    """
     with partly_written(harness) as model, harness.open_sink(writable=False) as reader:
         for draws in (12, 14):
             model.resize(draws)
@@ -55,7 +58,10 @@ def manifest(harness: Harness) -> None:
 
 @rule("correctness.threads", "Tie nothing to a thread: calls never overlap, so share it freely.")
 def threads(harness: Harness) -> None:
-    """Make each call from another thread than the one before, and than the one that opened it."""
+    """Each call may come from another thread.
+
+    Make each call from another thread than the one before, and than the one that opened it.
+    """
     with (
         contextlib.closing(ModelledSink(harness)) as model,
         ThreadPoolExecutor(1) as one,
@@ -80,7 +86,10 @@ def threads(harness: Harness) -> None:
 
 @rule("correctness.pieces", "Take any array as `values`, in any order, and do not write to it.")
 def pieces(harness: Harness) -> None:
-    """Append values that are strided, in Fortran's order or read-only, and reuse their memory."""
+    """Values may be strided, read-only or in any order, two may share a shard, and none is changed.
+
+    Append values that are strided, in Fortran's order or read-only, and reuse their memory.
+    """
     with _checked_afterwards(harness) as model:
 
         def call(method: str, block: tuple[Piece, ...]) -> None:
@@ -115,7 +124,10 @@ def _read_only(values: np.ndarray) -> np.ndarray:
 
 @rule("correctness.regions", "Cut the region with `split_region`, and copy each part to its place.")
 def regions(harness: Harness) -> None:
-    """Read regions inside a chunk, and across the edges of chunks, shards and chains."""
+    """A read may lie inside a chunk, or cross chunks, shards and chains.
+
+    Read regions inside a chunk, and across the edges of chunks, shards and chains.
+    """
     with partly_written(harness) as model, harness.open_sink(writable=False) as reader:
         reader.manifest()
         arrays = {array.path: array for array in model.layout.arrays}
@@ -133,7 +145,10 @@ def regions(harness: Harness) -> None:
 
 @rule("correctness.read-results", "Return a new array from each `read`.")
 def read_results(harness: Harness) -> None:
-    """Keep the results of several reads, and then write to them and read again."""
+    """What `read` returns is the caller's own.
+
+    Keep the results of several reads, and then write to them and read again.
+    """
     with partly_written(harness) as model, harness.open_sink(writable=False) as reader:
         reader.manifest()
         kept = [(a, region, reader.read(a, region)) for a, region in model.committed.regions()]
@@ -149,7 +164,10 @@ def read_results(harness: Harness) -> None:
 
 @rule("correctness.read-back", "Have a writer's `read` see what it has appended.")
 def read_back(harness: Harness) -> None:
-    """Read draws that are not committed: at once, or else after the last commit is repeated."""
+    """A writer can read what it has appended, at the latest after repeating its last commit.
+
+    Read draws that are not committed: at once, or else after the last commit is repeated.
+    """
     with _checked_afterwards(harness) as model:
         model.committed.require_values(model.sink)
         model.append(1, 4)
@@ -162,7 +180,10 @@ def read_back(harness: Harness) -> None:
 
 @rule("correctness.repeated-append", "Let a piece replace what its region holds.")
 def repeated_append(harness: Harness) -> None:
-    """Store committed draws again, and other values over draws that are not committed."""
+    """Storing a region again replaces it.
+
+    Store committed draws again, and other values over draws that are not committed.
+    """
     with _checked_afterwards(harness) as model:
         model.repeat(0, 2, 7)
         model.append(1, 6)
@@ -172,7 +193,10 @@ def repeated_append(harness: Harness) -> None:
 
 @rule("correctness.repeated-commit", "Allow a `commit` or a `finalize` with nothing new before it.")
 def repeated_commit(harness: Harness) -> None:
-    """Commit twice, commit with only the manifest changed, and finalize twice."""
+    """`commit` and `finalize` can come twice with nothing new between.
+
+    Commit twice, commit with only the manifest changed, and finalize twice.
+    """
     with partly_written(harness) as model:
         model.repeat_commit()
         for final in (False, True, True):
@@ -182,7 +206,10 @@ def repeated_commit(harness: Harness) -> None:
 
 @rule("correctness.partial-commit", "Keep appended draws even if a commit does not count them yet.")
 def partial_commit(harness: Harness) -> None:
-    """Commit fewer draws than were appended, and then the rest."""
+    """Draws that a commit does not count yet are kept for the next.
+
+    Commit fewer draws than were appended, and then the rest.
+    """
     with _checked_afterwards(harness) as model:
         model.append(1, 7)
         model.counts["posterior"][1] = 5
@@ -192,7 +219,10 @@ def partial_commit(harness: Harness) -> None:
 
 @rule("correctness.rewind", "Store the manifest that you are given, even if it counts fewer draws.")
 def rewind(harness: Harness) -> None:
-    """Take committed draws back, as a resume may, and append others in their place."""
+    """A commit can take draws back.
+
+    Take committed draws back, as a resume may, and append others in their place.
+    """
     with _checked_afterwards(harness) as model:
         model.rewind(0, 2)
         model.check()
@@ -201,7 +231,10 @@ def rewind(harness: Harness) -> None:
 
 @rule("correctness.state", 'Store an array with the role "state" like any other.')
 def state(harness: Harness) -> None:
-    """Store checkpoints in two slots by turns, lengthen them, and finalize."""
+    """Checkpoints are stored, replaced and lengthened.
+
+    Store checkpoints in two slots by turns, lengthen them, and finalize.
+    """
     with _checked_afterwards(harness) as model:
         for stripes in (1, 1, 1, 2):
             model.save_state(stripes)
@@ -212,7 +245,10 @@ def state(harness: Harness) -> None:
 
 @rule("correctness.reopen", "Opening for writing must keep the trace, and `close` must not commit.")
 def reopen(harness: Harness) -> None:
-    """Resume after `close`, and after `finalize`."""
+    """A writer resumes from the last commit, after `close` or `finalize`.
+
+    Resume after `close`, and after `finalize`.
+    """
     with _checked_afterwards(harness) as model:
         model.append(0, 3)
         model.reopen()
@@ -225,7 +261,10 @@ def reopen(harness: Harness) -> None:
 
 @rule("correctness.extend", "When `declare` lengthens an array, keep its values.")
 def extend(harness: Harness) -> None:
-    """Lengthen arrays that hold uncommitted draws."""
+    """Lengthening arrays keeps their values.
+
+    Lengthen arrays that hold uncommitted draws.
+    """
     with _checked_afterwards(harness) as model:
         model.append(0, 3)
         model.resize(25)
@@ -234,7 +273,10 @@ def extend(harness: Harness) -> None:
 
 @rule("correctness.trim", "When `declare` shortens an array, keep the values that still fit.")
 def trim(harness: Harness) -> None:
-    """Shorten arrays, and lengthen them again."""
+    """Shortening arrays keeps the values that still fit.
+
+    Shorten arrays, and lengthen them again.
+    """
     with _checked_afterwards(harness) as model:
         model.resize(7)
         model.commit()
@@ -245,7 +287,10 @@ def trim(harness: Harness) -> None:
 
 @rule("correctness.add-group", "When `declare` adds arrays, leave the others as they are.")
 def add_group(harness: Harness) -> None:
-    """Add a group of draws and one of constants, whose arrays have the names of existing ones."""
+    """Adding a group leaves the others as they are.
+
+    Add a group of draws and one of constants, whose arrays have the names of existing ones.
+    """
     with _checked_afterwards(harness) as model:
         model.data_groups.append("constant_data")
         model.add_group(_GROUP)
@@ -254,7 +299,10 @@ def add_group(harness: Harness) -> None:
 
 @rule("correctness.drop-group", "When `declare` leaves arrays out, remove those and no others.")
 def drop_group(harness: Harness) -> None:
-    """Drop a group whose name begins as another's does, and declare it again."""
+    """Dropping a group removes it, and no other.
+
+    Drop a group whose name begins as another's does, and declare it again.
+    """
     with _checked_afterwards(harness) as model:
         for group in ("post", "posterior_predictive"):
             model.add_group(group)
@@ -272,7 +320,10 @@ def drop_group(harness: Harness) -> None:
 
 @rule("correctness.state-machine", "Repeat the listed steps, and fix the first that goes wrong.")
 def state_machine(harness: Harness) -> None:
-    """Run random sequences of all of these steps, and check the last commit after each step."""
+    """After each step of random sequences of calls, a reader agrees with a NumPy model.
+
+    Run random sequences of all of these steps, and check the last commit after each step.
+    """
     from hypothesis import HealthCheck, Phase, settings, stateful
     from hypothesis import strategies as st
 

@@ -54,7 +54,10 @@ def _require_refused(guest: ConcurrentSink, what: str) -> None:
 
 @rule("concurrency.guests", "Let guests append without the lock, and fsync in `sync`.", needs=_FLAG)
 def guests(harness: Harness) -> None:
-    """Commit what two guests have appended and synced, after they are killed."""
+    """The writer can commit what guests in other processes have appended and synced.
+
+    Commit what two guests have appended and synced, after they are killed.
+    """
     with _writer_sink(harness) as sink, contextlib.ExitStack() as stack:
         children = []
         for chain in (0, 1):
@@ -71,7 +74,10 @@ def guests(harness: Harness) -> None:
 
 @rule("concurrency.early-guests", "Keep tickets apart from the trace's own files.", needs=_FLAG)
 def early_guests(harness: Harness) -> None:
-    """Admit a guest before there is a trace. The writer's first `clear` must then revoke it."""
+    """A guest can join before there is a trace, and the writer's first `clear` revokes it.
+
+    Admit a guest before there is a trace. The writer's first `clear` must then revoke it.
+    """
     with harness.open_sink(writable=True) as sink, contextlib.ExitStack() as stack:
         cast(ConcurrentSink, sink).admit("early")
         stack.enter_context(harness.join_as_guest("early"))
@@ -83,7 +89,10 @@ def early_guests(harness: Harness) -> None:
 
 @rule("concurrency.tickets", "Check the ticket in `join`, and before each write.", needs=_FLAG)
 def tickets(harness: Harness) -> None:
-    """Try an unknown ticket, a revoked one, and one from before another writer took over."""
+    """A guest cannot join with an unknown ticket, nor append with a revoked or outdated one.
+
+    Try an unknown ticket, a revoked one, and one from before another writer took over.
+    """
     with _writer_sink(harness) as sink, contextlib.ExitStack() as stack:
         require(not _can_join(harness, "unknown"), "a guest joined with a ticket never admitted")
         sink.admit("revoked")
@@ -107,7 +116,10 @@ def tickets(harness: Harness) -> None:
     is_long=True,
 )
 def fencing(harness: Harness) -> Evidence:
-    """Freeze a guest that is writing wrong values, revoke it, write the right ones, and wake it."""
+    """A guest that is paused before any of its operations, revoked and woken replaces nothing.
+
+    Freeze a guest that is writing wrong values, revoke it, write the right ones, and wake it.
+    """
     try:
         return search_in_child(harness, "pauses", "revoke_between_operations")
     except NotChecked as reason:

@@ -40,7 +40,10 @@ def _noise(*shape: int) -> np.ndarray:
     works_staged=True,
 )
 def basics(harness: Harness) -> None:
-    """Write a small trace in one go, and read it. Most other rules need this much to work."""
+    """A small trace that is written in one go comes back.
+
+    Write a small trace in one go, and read it. Most other rules need this much to work.
+    """
     with harness.writer(samples.schema(1, 3, 2)) as writer:
         writer.append(**samples.draws(0, 0, 3, 2))
     samples.require_trace(harness, "complete", 3, width=2)
@@ -52,7 +55,10 @@ def basics(harness: Harness) -> None:
     works_staged=True,
 )
 def dtypes(harness: Harness) -> None:
-    """Store the extremes of every dtype, and whole chunks of what may be a store's fill value."""
+    """Every dtype comes back bit for bit, at its extremes and where it equals a fill value.
+
+    Store the extremes of every dtype, and whole chunks of what may be a store's fill value.
+    """
     values = {"nans": np.full((2, 3), np.nan), "zeros": np.zeros((2, 3), "int32")}
     for dtype in map(np.dtype, _DTYPES.split()):
         row: list[object] = [True, False, False, True, True, False]
@@ -70,7 +76,10 @@ def dtypes(harness: Harness) -> None:
     "correctness.nan-bits", "Store a float's bytes, and take no NaN for a gap.", works_staged=True
 )
 def nan_bits(harness: Harness) -> None:
-    """Store NaNs with signs and payloads, alone in their chunks and beside numbers."""
+    """A NaN keeps its sign and its payload.
+
+    Store NaNs with signs and payloads, alone in their chunks and beside numbers.
+    """
     values = {}
     for dtype in map(np.dtype, ("f2", "f4", "f8")):
         bits = np.array([np.nan, -np.nan] * 3, dtype).view(f"u{dtype.itemsize}")
@@ -82,7 +91,10 @@ def nan_bits(harness: Harness) -> None:
 
 @rule("correctness.shapes", "Allow arrays with no axes, and axes of length 0.", works_staged=True)
 def shapes(harness: Harness) -> None:
-    """Store scalars, empty arrays and arrays of many axes."""
+    """Scalars and axes of length 0 are stored, as draws and as constants.
+
+    Store scalars, empty arrays and arrays of many axes.
+    """
     kinds = [(), (0,), (1,), (2, 0, 3), (2, 1, 3, 2)]
     _round_trip(harness, {f"v{i}": _noise(*shape) for i, shape in enumerate(kinds)})
 
@@ -93,7 +105,10 @@ def shapes(harness: Harness) -> None:
     works_staged=True,
 )
 def names(harness: Harness) -> None:
-    """Store variables whose names a file system, a pattern or a query could confuse."""
+    """Names with slashes, brackets, quotes, other scripts or only another case stay apart.
+
+    Store variables whose names a file system, a pattern or a query could confuse.
+    """
     labels = ["a/b", "a.b", "a_b", "A_b", "a\\b", "θ", "..", "zarr.json", "x" * 300, "a b", "c"]
     labels += ["v[0]", "v0", "it's; --", "a+b=c&d", "posterior"]
     _round_trip(harness, {n: _noise(2) + i for i, n in enumerate(labels)}, dims={"c": ["k/θ"]})
@@ -105,7 +120,10 @@ def names(harness: Harness) -> None:
     works_staged=True,
 )
 def coordinates(harness: Harness) -> None:
-    """Store labels that are text, dates or of several levels."""
+    """Labels of text, dates and several levels come back, however long or many.
+
+    Store labels that are text, dates or of several levels.
+    """
     import pandas as pd  # Each child process imports this module, and few need pandas.
 
     coords: dict[str, pd.Index] = {
@@ -127,7 +145,10 @@ def coordinates(harness: Harness) -> None:
     works_staged=True,
 )
 def attributes(harness: Harness) -> None:
-    """Store attributes of several types and very long ones, and a manifest's other fields."""
+    """Attributes and the manifest's other fields come back with their types, however large.
+
+    Store attributes of several types and very long ones, and a manifest's other fields.
+    """
     attrs = {"none": None, "flag": True, "nested": {"a": [1, "θ"]}, "n": np.int8(3), "empty": ""}
     attrs |= {"long": "x" * 100_000, "_hidden": "y" * 300_000}
     found = _round_trip(harness, {"x": _noise()}, attrs=attrs).attrs
@@ -148,7 +169,10 @@ def attributes(harness: Harness) -> None:
     works_staged=True,
 )
 def uneven_blocks(harness: Harness) -> None:
-    """Append blocks of many sizes, with commits inside shards."""
+    """Blocks of any size, with commits inside a shard, give the same trace.
+
+    Append blocks of many sizes, with commits inside shards.
+    """
     with harness.writer(samples.schema(1, 23, _WIDE, warmup=2), memory_budget="4MiB") as writer:
         writer.append(**samples.draws(0, 50, 52, _WIDE), warmup=True)
         for start, stop in itertools.pairwise((0, 1, 1, 8, 10, 22, 23)):
@@ -166,7 +190,10 @@ def uneven_blocks(harness: Harness) -> None:
     works_staged=True,
 )
 def shared_shards(harness: Harness) -> None:
-    """Write many chains in lockstep, stop inside a shard, and resume."""
+    """Chains that share shards and chunks can be stopped, read and resumed.
+
+    Write many chains in lockstep, stop inside a shard, and resume.
+    """
     # Under this budget, neither the chains nor the commits divide evenly among the shards.
     schema, options = samples.schema(3001, 12, 7), {"memory_budget": "8MiB", "lockstep": True}
     x = np.random.default_rng(0).random((3001, 12, 7))
@@ -194,7 +221,10 @@ def _write_uneven_chains(harness: Harness) -> None:
     works_staged=True,
 )
 def chain_speeds(harness: Harness) -> None:
-    """Read back a run whose chains ended at different lengths."""
+    """A run that ends with uneven chains keeps every chain's draws.
+
+    Read back a run whose chains ended at different lengths.
+    """
     _write_uneven_chains(harness)
     samples.require_trace(harness, "stopped", 7, 4, 12, width=_WIDE)
 
@@ -206,7 +236,10 @@ def chain_speeds(harness: Harness) -> None:
     works_staged=True,
 )
 def independent_reader(harness: Harness) -> None:
-    """Compare what the plain reader sees of such a run with what tracekit sees."""
+    """The sink's `plain_reader` sees exactly the finalized trace, with the layout's attributes.
+
+    Compare what the plain reader sees of such a run with what tracekit sees.
+    """
     _write_uneven_chains(harness)
     assert harness.info.plain_reader is not None
     with harness.open() as trace, harness.info.plain_reader(harness.target) as tree:
@@ -230,7 +263,10 @@ def independent_reader(harness: Harness) -> None:
     works_staged=True,
 )
 def overwrite(harness: Harness) -> None:
-    """Replace a trace by one with fewer groups and other shapes."""
+    """A missing target has no manifest, and nothing of a replaced trace remains.
+
+    Replace a trace by one with fewer groups and other shapes.
+    """
     with harness.open_sink(writable=False) as sink:
         require(sink.manifest() is None, "a target that does not exist has a manifest")
     for count, width, warmup in ((9, 3, 1), (4, 5, 0)):

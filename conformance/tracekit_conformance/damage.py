@@ -17,7 +17,10 @@ _PATTERN_BYTES = 32  # enough to find one draw among a sink's files
 
 @rule("durability.lost-files", "In `read`, raise for a chunk that is missing or cut short.")
 def lost_files(harness: Harness) -> None:
-    """Remove each of a trace's files in turn, and cut each to half its length."""
+    """A file that is missing or cut short never reads as a wrong value.
+
+    Remove each of a trace's files in turn, and cut each to half its length.
+    """
     with contextlib.closing(ModelledSink(harness, compact=True)) as model:
         model.create()
         model.append(0, 5)
@@ -36,7 +39,10 @@ def lost_files(harness: Harness) -> None:
 
 @rule("durability.bad-manifest", "Let the error of `Manifest.from_json` escape from `manifest`.")
 def bad_manifest(harness: Harness) -> None:
-    """Damage the last manifest. With no manifest, a new run would clear the trace."""
+    """A trace with a damaged manifest is not taken for no trace.
+
+    Damage the last manifest. With no manifest, a new run would clear the trace.
+    """
     with partly_written(harness) as model:
         model.append(0, 1)
         model.commit(final=True)
@@ -63,7 +69,10 @@ def bad_manifest(harness: Harness) -> None:
     needs="detects_damage",
 )
 def damage(harness: Harness) -> None:
-    """Change a bit of a committed draw. Then append beside it, resume, and extend the run."""
+    """A draw with changed bytes never reads as a wrong value, even after an append beside it.
+
+    Change a bit of a committed draw. Then append beside it, resume, and extend the run.
+    """
     with contextlib.closing(ModelledSink(harness)) as model:
         model.create()
         model.append(0, 2)

@@ -21,7 +21,10 @@ from tracekit_conformance.targets import add_users_files, require_kept
     needs="plain_readers_see_commits",
 )
 def plain_commits(harness: Harness) -> None:
-    """Have the plain reader look at a run that has draws beyond its last commit."""
+    """During a run, the `plain_reader` sees only committed draws.
+
+    Have the plain reader look at a run that has draws beyond its last commit.
+    """
     if harness.info.plain_reader is None:
         raise NotChecked("the sink has no plain_reader")
     with partly_written(harness) as model:
@@ -33,7 +36,10 @@ def plain_commits(harness: Harness) -> None:
 
 @rule("correctness.swap", "Move the new trace in, and keep what `clear` would.", needs="swaps")
 def swap(harness: Harness) -> None:
-    """Replace a trace that has the user's files in it by one that is staged in another folder."""
+    """`replace_with` puts the new trace in place, and keeps the user's files.
+
+    Replace a trace that has the user's files in it by one that is staged in another folder.
+    """
     if harness.is_remote:
         raise NotApplicable("tracekit swaps only local traces")
     os.mkdir(folder := f"{harness.location}.staged")
@@ -57,7 +63,10 @@ def swap(harness: Harness) -> None:
     works_staged=True,
 )
 def additions(harness: Harness) -> None:
-    """Add a group with a variable, and attributes. They must outlast a resume."""
+    """Added groups, variables and attributes come back, also after a resume.
+
+    Add a group with a variable, and attributes. They must outlast a resume.
+    """
     import xarray as xr
 
     added = xr.Dataset({"v": ("m", np.arange(4.0))})
@@ -89,7 +98,10 @@ def additions(harness: Harness) -> None:
     works_staged=True,
 )
 def staging(harness: Harness) -> None:
-    """Commit at a URL, close, resume and finalize. Only then may the trace appear."""
+    """At a URL, a staged trace can be resumed, and appears when it is finalized.
+
+    Commit at a URL, close, resume and finalize. Only then may the trace appear.
+    """
     if not harness.is_remote:
         raise NotApplicable("the prefix is not a URL")
     with contextlib.closing(ModelledSink(harness)) as model:

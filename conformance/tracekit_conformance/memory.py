@@ -33,7 +33,10 @@ def _measured(harness: Harness, draws: int) -> dict[str, float]:
 
 @rule("memory.flat", "Keep nothing for each block or chunk: no cache, no list of pending writes.")
 def flat(harness: Harness) -> None:
-    """Compare the peaks of a short run and a long one."""
+    """Ten times the draws adds under 5% to the peak.
+
+    Compare the peaks of a short run and a long one.
+    """
     some, many = (_measured(harness, draws)["written"] for draws in (_SOME, _MANY))
     problem = f"ten times the draws took the peak from {some:.0f} to {many:.0f} MiB"
     require(many <= 1.05 * some, problem)
@@ -41,7 +44,10 @@ def flat(harness: Harness) -> None:
 
 @rule("memory.append", "In `append`, hold at most three copies of the shards that it touches.")
 def append(harness: Harness) -> None:
-    """Measure two appends to one large shard."""
+    """`append` takes at most three times the size of the shard.
+
+    Measure two appends to one large shard.
+    """
     # Otherwise glibc keeps freed blocks, more in one run than in the next.
     with harness.start_child(tasks.measure_append, MALLOC_MMAP_THRESHOLD_="65536") as child:
         grown = child.receive()
@@ -51,7 +57,10 @@ def append(harness: Harness) -> None:
 
 @rule("memory.descriptors", "Close each file when you are done with it, and the rest in `close`.")
 def descriptors(harness: Harness) -> None:
-    """Count open files and threads over many commits, and over many sinks that were closed."""
+    """No file or thread is left open by a commit, a read, or a sink that was closed.
+
+    Count open files and threads over many commits, and over many sinks that were closed.
+    """
     closed = []  # They are kept, as the garbage collector must not be what closes their files.
 
     def commit() -> None:
@@ -84,7 +93,10 @@ def descriptors(harness: Harness) -> None:
 
 @rule("memory.no-reference", "Finish writing, or copy, before `append` returns.")
 def no_reference(harness: Harness) -> None:
-    """Hand the sink copies of each block, and see whether they are freed."""
+    """No reference to a block is left when `append` returns.
+
+    Hand the sink copies of each block, and see whether they are freed.
+    """
     kept: set[str] = set()
 
     def around(name: str, method: Callable[..., object], *arguments: tracekit.Block) -> object:
@@ -109,7 +121,10 @@ def no_reference(harness: Harness) -> None:
 
 @rule("memory.lazy", "In `finalize` and `manifest`, touch only metadata.")
 def lazy(harness: Harness) -> Evidence:
-    """Measure what finalizing, opening and splitting off warmup read and keep."""
+    """Finalizing, opening and splitting off warmup read no draws.
+
+    Measure what finalizing, opening and splitting off warmup read and keep.
+    """
     run = _measured(harness, _MANY)
     grown, read = run["opened"] - run["written"], run["read_by_opening"]
     require(
@@ -124,7 +139,10 @@ def lazy(harness: Harness) -> Evidence:
 
 @rule("memory.series", "In `read`, load only the chunks that the region touches.")
 def series(harness: Harness) -> None:
-    """Measure the reading of one scalar's draws."""
+    """One scalar's series does not load its array.
+
+    Measure the reading of one scalar's draws.
+    """
     run = _measured(harness, _MANY)
     grown = run["series"] - run["opened"]
     require(grown <= BUDGET_MIB, f"one scalar's series raised the peak by {grown:.0f} MiB")
@@ -132,7 +150,10 @@ def series(harness: Harness) -> None:
 
 @rule("backpressure.budget", "Do not queue: `append` must return only when the block is stored.")
 def budget(harness: Harness) -> None:
-    """Compare the peak of a producer at full speed with the floor."""
+    """A producer at full speed stays within the floor plus the budget.
+
+    Compare the peak of a producer at full speed with the floor.
+    """
     over = _measured(harness, _MANY)["written"] - _measured(harness, _FEW)["written"]
     problem = f"a run with a budget of {BUDGET_MIB} MiB took {over:.0f} MiB over the floor"
     require(over <= BUDGET_MIB, problem)
@@ -144,7 +165,10 @@ def budget(harness: Harness) -> None:
     shows="correctness",
 )
 def errors(harness: Harness) -> None:
-    """Make `append` raise after it has stored its block."""
+    """A failed `append` reaches the producer, and the last commit survives it.
+
+    Make `append` raise after it has stored its block.
+    """
     cause, is_broken = OSError("a fault, made by the suite"), False
 
     def around(name: str, method: Callable[..., object], *arguments: object) -> object:

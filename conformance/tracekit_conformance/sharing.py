@@ -19,7 +19,10 @@ from tracekit_conformance.samples import STEP, await_commit
     shows="concurrency",
 )
 def live_readers(harness: Harness) -> None:
-    """Open a trace again and again while it is being written, and hold it open too."""
+    """Readers that keep opening the trace, or hold it, see whole commits and do no harm.
+
+    Open a trace again and again while it is being written, and hold it open too.
+    """
     with harness.start_child(tasks.write_until_killed) as child:
         child.receive()
         with harness.open() as held:
@@ -36,7 +39,10 @@ def live_readers(harness: Harness) -> None:
 
 @rule("durability.harmless-readers", "Change nothing in a reader.", shows="concurrency")
 def harmless_readers(harness: Harness) -> Evidence:
-    """Have a reader come and go before each of a writer's operations."""
+    """A reader that comes before any of a writer's operations does it no harm.
+
+    Have a reader come and go before each of a writer's operations.
+    """
     return search_in_child(harness, "pauses", "read_between_operations")
 
 
@@ -46,7 +52,9 @@ def harmless_readers(harness: Harness) -> Evidence:
     shows="concurrency",
 )
 def one_writer(harness: Harness) -> None:
-    """Start a second writer between two commits of the first, which must then finish unharmed.
+    """A second writer, in any process, is refused, and the first goes on unharmed.
+
+    Start a second writer between two commits of the first, which must then finish unharmed.
 
     The first waits meanwhile. If it kept committing, the two might notice each other by chance.
     """
@@ -107,7 +115,10 @@ def _replaced_writer(harness: Harness) -> Iterator[ModelledSink]:
     shows="concurrency",
 )
 def replaced(harness: Harness) -> None:
-    """Have a writer that was replaced go on for as long as its manifest seems to be its own."""
+    """A writer that has been replaced either sees so in `manifest`, or harms nothing.
+
+    Have a writer that was replaced go on for as long as its manifest seems to be its own.
+    """
     with _replaced_writer(harness) as first, contextlib.suppress(Exception):
         if first.sink.manifest() == first.committed.manifest:
             first.append(0, 3)
@@ -121,7 +132,10 @@ def replaced(harness: Harness) -> None:
     needs="detects_takeover",
 )
 def takeover(harness: Harness) -> None:
-    """Move a trace away while it is being written, and have another writer take its place."""
+    """Each write of a writer that has been replaced raises `TargetError`, and harms nothing.
+
+    Move a trace away while it is being written, and have another writer take its place.
+    """
     with _replaced_writer(harness) as first:
         writes: dict[str, Callable[[], object]] = {
             "append": lambda: first.append(0, 3),

@@ -43,7 +43,10 @@ def require_kept(harness: Harness, expected: Mapping[str, bytes], doing: str) ->
 
 @rule("correctness.open", "Change nothing in `open`, and for a reader create nothing at all.")
 def opening(harness: Harness) -> None:
-    """Open a reader where nothing is, and a reader and a writer at a trace."""
+    """Opening changes nothing, and a reader creates nothing.
+
+    Open a reader where nothing is, and a reader and a writer at a trace.
+    """
     files = stored_files(harness)
     with harness.open_sink(writable=False) as reader:
         reader.manifest()
@@ -64,7 +67,10 @@ def opening(harness: Harness) -> None:
     works_staged=True,
 )
 def foreign_target(harness: Harness) -> None:
-    """Try to overwrite a user's file, and a user's folder."""
+    """A user's file or folder at the target gets `TargetError`, and stays as it is.
+
+    Try to overwrite a user's file, and a user's folder.
+    """
     harness.writer(samples.schema(1, 1)).finalize()
     if not (own_names := stored_files(harness).names()):
         raise NotChecked("the sink has no files at its target")
@@ -89,7 +95,10 @@ def foreign_target(harness: Harness) -> None:
 
 @rule("correctness.clear", "In `clear`, remove every array as well as the manifest.")
 def clear(harness: Harness) -> None:
-    """Clear a trace as its own writer and as a new one, and declare the same arrays again."""
+    """After `clear`, no old value comes back.
+
+    Clear a trace as its own writer and as a new one, and declare the same arrays again.
+    """
     with partly_written(harness) as model:
         model.call("clear")
         require(model.call("manifest") is None, "after `clear`, there is still a manifest")
@@ -107,7 +116,10 @@ def clear(harness: Harness) -> None:
 
 @rule("correctness.users-files", "Remove only what you know that you stored, by its exact name.")
 def users_files(harness: Harness) -> None:
-    """Put the user's files in and beside a trace. Then resume it, drop a group, and clear it."""
+    """The user's files in and beside a trace outlast resuming and `clear`.
+
+    Put the user's files in and beside a trace. Then resume it, drop a group, and clear it.
+    """
     with partly_written(harness) as model:
         added = add_users_files(harness)
         model.reopen()
@@ -122,7 +134,10 @@ def users_files(harness: Harness) -> None:
 
 @rule("correctness.close", "In `close`, release the lock, and let a second call do nothing.")
 def close(harness: Harness) -> None:
-    """Close a writer twice, the second time while its successor is at work. Close readers twice."""
+    """`close` frees the lock, and a second call does nothing.
+
+    Close a writer twice, the second time while its successor is at work. Close readers twice.
+    """
     with partly_written(harness) as model:
         first = model.sink
         model.reopen()
@@ -138,7 +153,10 @@ def close(harness: Harness) -> None:
 
 @rule("correctness.two-traces", "Keep all state in the sink itself, and take the location as text.")
 def two_traces(harness: Harness) -> None:
-    """Write two traces by turns. One has a name that a pattern or a URL would read otherwise."""
+    """Two traces that are open at once stay apart, whatever their names.
+
+    Write two traces by turns. One has a name that a pattern or a URL would read otherwise.
+    """
     odd = " [é]" if harness.is_remote else " [é] #1?%20"
     location = f"{harness.location.removesuffix(harness.suffix)}{odd}{harness.suffix}"
     with (
@@ -159,7 +177,10 @@ def two_traces(harness: Harness) -> None:
 
 @rule("correctness.credentials", "Store no option or location, and show `str(target)` in messages.")
 def credentials(harness: Harness) -> None:
-    """Look for the secrets among the storage options in the stored files, and in a refusal."""
+    """No secret among the storage options is stored, or shown in a refusal.
+
+    Look for the secrets among the storage options in the stored files, and in a refusal.
+    """
     if not harness.secrets():
         raise NotApplicable("neither the prefix nor the options hold credentials")
     if not (encoded := [secret.encode() for secret in harness.secrets() if len(secret) > 8]):

@@ -182,5 +182,5 @@ def test_the_suite_needs_neither_jax_nor_pytest():
 
 
 def test_the_docs_have_a_sentence_for_each_rule():
-    page = (ROOT / "docs/conformance.md").read_text()
-    assert re.findall(r"^\| `(\w+\.[\w-]+)` \| .+\. \|$", page, re.MULTILINE) == list(RULES)
+    page = (ROOT / "docs/api.md").read_text()
+    assert re.findall(r"^\| `(\w+\.[\w-]+)` \| .+\. \|$", page, re.MULTILINE) == sorted(RULES)

@@ -66,7 +66,8 @@ def loo(
     Args:
         model: The fitted model. Without it, the trace's `log_likelihood` group is read.
         var_name: The observed site, if there are several.
-        reff: The ESS divided by the number of draws. The default is its mean over the posterior.
+        reff: The ESS divided by the number of draws. The default is its mean over the posterior,
+            which takes a further pass over the draws.
         client: A Dask client. Its workers then do the work, each within the budget.
     """
     import xarray as xr

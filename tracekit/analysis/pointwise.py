@@ -228,6 +228,8 @@ def _through_a_file(
 
 def _choose_site(name: str | None, known: list[str]) -> str:
     """Return the observed site that `var_name` asks for, or else the only one."""
+    if not known:
+        raise InputError("The model has no observed site, so no log likelihood. Pass its data.")
     if name is None and len(known) != 1:
         raise InputError(f"The observed sites are {listing(known)}. Choose one with var_name.")
     if name is not None and name not in known:

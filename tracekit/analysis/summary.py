@@ -44,12 +44,14 @@ def summary(
 
     Args:
         trace: A trace or its location. It may be unfinished.
-        var_names: The variables to summarise. "~name" leaves one out.
+        var_names: The variables to summarise. "~name" leaves one out. Complex ones are always
+            left out.
         kind: "moments" gives only the mean, the sd, a batch-means `mcse_mean` and plain split
             R-hat. It ranks nothing, so it is far faster, and its memory is the same for any length.
         ci_prob, ci_kind: The credible interval: "eti" has equal tails, and "hdi" is the shortest.
         superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
-            chains, or each chain's group. By default they are those of the run, if it has any.
+            chains, or each chain's group. A group must share a start. By default they are the
+            run's, and with under 100 draws the command and the report then go by this column.
         client: A Dask client. Its workers then do the work, each within the budget.
     """
     table, problems = summarise(

@@ -111,7 +111,11 @@ def flat_positions(region: Region, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def split_region(region: Region, tile: tuple[int, ...]) -> Iterator[Overlap]:
-    """Cut `region` at the edges of chunks or shards of the shape `tile`, in C order."""
+    """Cut `region` at the edges of chunks or shards of the shape `tile`, in C order.
+
+    Each part is `(tile, in_array, in_tile, in_region)`: the tile's place in the grid, and the
+    part's slices in each of those three.
+    """
     if not region:
         yield Overlap((), (), (), ())
         return

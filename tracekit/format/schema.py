@@ -29,6 +29,9 @@ _GROUP = re.compile(r"(?!warmup|tracekit|(?:chain|draw|timeout|self)$)[a-z][a-z0
 class Variable:
     """One quantity in a trace. `shape` and `dims` describe a single draw.
 
+    The dtype is any of NumPy's bool, integer, float or complex types, and the group is by default
+    "posterior".
+
     With `value`, it is a constant that is stored once, such as observed data. It then takes
     its shape and dtype from the value, and its group defaults to "observed_data".
     """

@@ -274,7 +274,7 @@ class Model:
     data: Mapping[str, object]
     """The model's data by name, for the record of the fit."""
     density: Density
-    inspector: Inspector
+    own_inspector: Inspector | None = None
     replayer: Replayer | None = None
     hierarchy: Hierarchy | None = None
     coords: Mapping[str, Sequence[object]] = field(default_factory=dict)
@@ -288,6 +288,11 @@ class Model:
     def sites(self) -> Sites:
         """The sites. The model of a kernel that has only a `potential_fn` has none."""
         return self.density.sites
+
+    @property
+    def inspector(self) -> Inspector:
+        """The front end's own, or else the one that sees the density as a whole."""
+        return self.own_inspector or Inspector(self.density)
 
     def names(self, *kinds: Kind) -> list[str]:
         """Return the names of the sites of these kinds, in the model's order."""

@@ -23,7 +23,7 @@ def load_log_density(fn: Function, initial: PyTree, derived: Function | None, ca
         call=call,
         data=named_arguments(functools.partial(fn, None), call),
         density=density,
-        inspector=Inspector(density, term="LogDensity.fn"),
+        own_inspector=Inspector(density, term="LogDensity.fn"),
     )
 
 

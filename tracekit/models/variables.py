@@ -36,7 +36,9 @@ def shape_of(value: object) -> Shape | None:
         return None
 
 
-def sites_of(shapes: Mapping[str, Shape], derive: Callable[[Values], Values]) -> Sites:
+def sites_of(
+    shapes: Mapping[str, Shape], derive: Callable[[Values], Values] = lambda _: {}
+) -> Sites:
     """Return the sites of a position with these shapes, and of the values derived from it."""
     sites = Sites({name: Site("continuous", shape) for name, shape in shapes.items()})
 

@@ -95,12 +95,16 @@ def sample(
         var_names: The latent and deterministic sites to store; by default, all.
         deterministics: False stores only the latent sites, and any others that `var_names` has.
             The trace that is returned computes the rest on read, as `Trace.with_model` does.
-        thin: Store every `thin`-th iteration.
+        thin: Store iterations `thin`, `2 * thin`, and so on. Saved warmup is thinned too.
         save_warmup: Store warmup too, in the `warmup_*` groups.
         log_likelihood: Store each observation's log likelihood too.
-        coords, dims, attrs: Labels for dimensions, dimensions for sites, and any metadata.
+        coords: Labels for each dimension: numbers, text, dates, periods or a pandas `MultiIndex`.
+        dims: Names for each site's axes. One with none, or with None, takes its plate's name, or
+            else `{site}_dim_{axis}`.
+        attrs: Any metadata. It comes back with its types.
         target_accept, max_tree_depth, step_size, adapt_step_size, adapt_mass_matrix, dense_mass,
-            inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`.
+            inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`. The depth may be a pair,
+            for warmup and after.
         initial_values: Where some or all latent sites start, on their own (constrained) scale:
             one dict for all chains, or a list with one for each.
         warm_start: A trace or its location. The chains start from its last draws, with its step

@@ -5,7 +5,7 @@ import math
 
 from numpyro.infer.mcmc import MCMCKernel
 
-from tracekit.errors import InputError
+from tracekit.errors import InputError, ModelError
 from tracekit.models.compiling import local_devices
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
@@ -35,7 +35,14 @@ KERNELS: dict[str, type[Kernel]] = {"stan": StanNUTS, "fisher": FisherNUTS, "low
 def make_kernel(model: Model, request: Request) -> Kernel:
     """Return the kernel for a request whose settings have been chosen."""
     is_ready = isinstance(request.model, MCMCKernel)
-    return (ReadyKernel if is_ready else KERNELS[request.settings.adaptation])(model, request)
+    kernel = (ReadyKernel if is_ready else KERNELS[request.settings.adaptation])(model, request)
+    if (discrete := model.names("discrete")) and not kernel.info.moves_discrete:
+        raise ModelError(
+            f"The latent site {discrete[0]!r} is discrete, and {kernel.info.name} moves only "
+            "continuous ones. Sum it out by marking it infer={'enumerate': 'parallel'} (needs "
+            "funsor), pass the kernel DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
+        )
+    return kernel
 
 
 def choose_settings(model: Model, request: Request, machines: int = 1) -> Settings:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from tracekit.errors import ModelError
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Model, Values
 from tracekit.samplers.settings import Request
@@ -36,6 +35,7 @@ class KernelInfo(NamedTuple):
     """The kernel's entries in `Trace.settings`."""
     depth_limits: tuple[int, int] | None = None
     """The greatest tree depth in warmup and after it, if the kernel builds trees."""
+    moves_discrete: bool = False
 
 
 class HostAdaptation(NamedTuple):
@@ -72,16 +72,6 @@ class Kernel(abc.ABC):
     def position(self, state: PyTree) -> PyTree:
         """Return the position in a state."""
         return state.z
-
-
-def require_continuous(model: Model, kernel: str) -> None:
-    """Refuse a model with a discrete latent site, for a kernel that cannot move one."""
-    if discrete := model.names("discrete"):
-        raise ModelError(
-            f"The latent site {discrete[0]!r} is discrete, and {kernel} moves only continuous "
-            "ones. Sum it out by marking it infer={'enumerate': 'parallel'} (needs funsor), pass "
-            "the kernel DiscreteHMCGibbs(NUTS(model)), or give it obs= if it is data."
-        )
 
 
 def energy_states(state: PyTree) -> list[PyTree]:

@@ -19,11 +19,13 @@ from tracekit.models.numpyro.density import NumPyroDensity
 from tracekit.models.numpyro.numpyro_private import ParamInfo, change_kernel_option, kernel_option
 from tracekit.models.variables import in_present_precision, named_leaves
 from tracekit.samplers.description import kernel_settings
-from tracekit.samplers.kernel import Kernel, KernelInfo, energy_states, require_continuous
+from tracekit.samplers.kernel import Kernel, KernelInfo, energy_states
 from tracekit.samplers.settings import Request, Settings
 from tracekit.samplers.starts import ChainStart
 from tracekit.samplers.warm_start import first_step_size, known_or
 from tracekit.validation import listing
+
+_CONTINUOUS_KERNELS = HMC | BarkerMH | SA
 
 
 class StanNUTS(Kernel):
@@ -31,7 +33,6 @@ class StanNUTS(Kernel):
 
     def __init__(self, model: Model, request: Request) -> None:
         super().__init__(model, request)
-        require_continuous(model, "NUTS")
         self._nuts = nuts = request.nuts
         self._options = {
             "target_accept_prob": nuts.target_accept,
@@ -99,12 +100,10 @@ class ReadyKernel(Kernel):
                 f"{type(kernel).__name__} moves its chains as one ensemble, which tracekit cannot "
                 "run. Use NUTS, or store its draws through tracekit.TraceWriter."
             )
-        if isinstance(kernel, HMC | BarkerMH | SA):
-            require_continuous(model, type(kernel).__name__)
-            if not (model.sites or request.initial_values):
-                raise InputError(
-                    "A kernel built from a potential_fn needs initial_values: a dict of arrays."
-                )
+        if isinstance(kernel, _CONTINUOUS_KERNELS) and not (model.sites or request.initial_values):
+            raise InputError(
+                "A kernel built from a potential_fn needs initial_values: a dict of arrays."
+            )
         self._as_written, self._density = model, _KernelsDensity(model, kernel)
         super().__init__(dataclasses.replace(model, density=self._density), request)
         self.info = _describe(kernel)
@@ -176,7 +175,12 @@ def _describe(kernel: MCMCKernel) -> KernelInfo:
     if isinstance(inner := getattr(kernel, "inner_kernel", kernel), NUTS):
         limit = kernel_option(inner, "max_tree_depth")
         depth_limits = limit if isinstance(limit, tuple) else (limit, limit)
-    return KernelInfo(type(kernel).__name__, kernel_settings(kernel), {}, depth_limits)
+    return KernelInfo(
+        name=type(kernel).__name__,
+        fixed=kernel_settings(kernel),
+        depth_limits=depth_limits,
+        moves_discrete=not isinstance(kernel, _CONTINUOUS_KERNELS),
+    )
 
 
 def _copy_kernel(node: PyTree, copies: dict[int, MCMCKernel]) -> PyTree:

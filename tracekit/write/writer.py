@@ -123,7 +123,7 @@ class TraceWriter:
                 None for all of them, the arrays lead with (chain, draw).
             warmup: Store the draws in the `warmup_*` groups.
             timeout: Raise `BackpressureTimeout` after this many seconds of blocking, having taken
-                none of the draws.
+                none of the draws. The block must then fit the budget whole.
         """
         self._check_process()
         chains, phase = self._checked_chains(chain), Phase.WARMUP if warmup else Phase.SAMPLING

@@ -25,7 +25,10 @@ _EXTRA_KILLS_AT_COMMITS = 6  # On a busy machine, such a kill can come too late.
     is_long=True,
 )
 def kills(harness: Harness) -> Evidence:
-    """Try the state after each operation or, where they cannot be recorded, kill real writers."""
+    """A kill after any operation, or in the middle of a write, loses no commit and leaves no lock.
+
+    Try the state after each operation or, where they cannot be recorded, kill real writers.
+    """
     try:
         return _search(harness, "kills")
     except NotChecked as reason:
@@ -43,7 +46,10 @@ def kills(harness: Harness) -> Evidence:
     is_long=True,
 )
 def power_cuts(harness: Harness) -> Evidence:
-    """Try the states in which what was not synced is lost."""
+    """A power cut loses no commit, whichever unsynced operation it undoes.
+
+    Try the states in which what was not synced is lost.
+    """
     if harness.is_remote:
         raise NotChecked("only the server can keep the writes that it has confirmed")
     return _search(harness, "power_cuts")
@@ -55,7 +61,10 @@ def power_cuts(harness: Harness) -> Evidence:
     is_long=True,
 )
 def failed_writes(harness: Harness) -> Evidence:
-    """Fail each operation in turn or, where that cannot be done, all those of some methods."""
+    """Whichever write, sync or rename fails, the sink raises or does the job, and loses no commit.
+
+    Fail each operation in turn or, where that cannot be done, all those of some methods.
+    """
     try:
         return _search(harness, "failed_writes")
     except NotChecked as reason:
@@ -71,7 +80,10 @@ def failed_writes(harness: Harness) -> Evidence:
     is_long=True,
 )
 def short_writes(harness: Harness) -> Evidence:
-    """Have each write in turn take only half of its bytes."""
+    """Whichever write takes only half of its bytes, the sink raises or does the job.
+
+    Have each write in turn take only half of its bytes.
+    """
     if harness.is_remote:
         raise NotApplicable("a server stores an object whole, or not at all")
     return _search(harness, "short_writes")

@@ -8,7 +8,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError, ModelError
 from tracekit.models.arguments import Call, PyTree, named_arguments
-from tracekit.models.interface import Density, Inspector, Model, Sites, Values
+from tracekit.models.interface import Density, Model, Sites, Values
 from tracekit.models.numpyro.density import NumPyroDensity
 from tracekit.models.numpyro.hierarchy import NumPyroHierarchy
 from tracekit.models.numpyro.inspector import NumPyroInspector
@@ -46,7 +46,7 @@ def load_numpyro(function: PyTree, call: Call, *, sampled: bool, init_strategy: 
         call=call,
         data=data,
         density=density,
-        inspector=NumPyroInspector(density, data),
+        own_inspector=NumPyroInspector(density, data),
         replayer=NumPyroReplayer(density),
         hierarchy=NumPyroHierarchy(density),
     )
@@ -58,8 +58,7 @@ def _without_model(kernel: MCMCKernel, call: Call, *, sampled: bool) -> Model:
         raise InputError("This kernel has no model, so no observed sites. Pass the model.")
     density = Potential(kernel_option(kernel, "potential_fn"))
     data = named_arguments(lambda: None, call)
-    inspector = Inspector(density)
-    return Model(library="numpyro", call=call, data=data, density=density, inspector=inspector)
+    return Model(library="numpyro", call=call, data=data, density=density)
 
 
 class Potential(Density):

@@ -49,7 +49,7 @@ def load_pymc(model: pm.Model, call: Call, *, sampled: bool) -> Model:
         call=call,
         data={**labels.constants, **labels.observed},
         density=density,
-        inspector=PyMCInspector(density, unchecked=None if sampled else labels),
+        own_inspector=PyMCInspector(density, unchecked=None if sampled else labels),
         replayer=PyMCReplayer(density),
         hierarchy=PyMCHierarchy(density),
         coords=labels.coords,

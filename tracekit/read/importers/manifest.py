@@ -18,7 +18,7 @@ from tracekit.format.schema import WARMUP_PREFIX, is_prior
 from tracekit.read.importers.decoding import DecodedArray, read_all
 from tracekit.read.importers.interface import Array, Group, Interpretation, Place, Tree
 from tracekit.read.importers.stat_names import with_arviz_names
-from tracekit.validation import listing
+from tracekit.validation import listing, plural
 
 _LABELS_PER_CHUNK = 8192
 
@@ -103,6 +103,11 @@ class ManifestBuilder:
         chains, length = min(shapes)
         if not chains or chains != len(self.counts.get("posterior", range(chains))):
             return ()
+        if len(shapes) > 1 and group not in self._interpretation.counts:
+            self.notes.append(
+                f"the variables of {group} have different numbers of chains or draws, so only "
+                f"{plural(chains, 'chain')} of {plural(length, 'draw')} can be shown"
+            )
         return tuple(self._interpretation.counts.get(group, [length] * chains))
 
     def _has_other_draws(self, group: str) -> bool:

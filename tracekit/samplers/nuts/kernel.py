@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Model, Start, Values
 from tracekit.samplers.description import nuts_settings
-from tracekit.samplers.kernel import HostAdaptation, Kernel, KernelInfo, require_continuous
+from tracekit.samplers.kernel import HostAdaptation, Kernel, KernelInfo
 from tracekit.samplers.nuts import tree
 from tracekit.samplers.nuts.centring import CentredModel
 from tracekit.samplers.nuts.descent import Point, descend
@@ -66,7 +66,6 @@ class FisherNUTS(Kernel):
 
     def __init__(self, model: Model, request: Request) -> None:
         super().__init__(model, request)
-        require_continuous(model, "NUTS")
         self._nuts, settings, depth = request.nuts, request.settings, request.nuts.max_tree_depth
         self._depth_limits = depth if isinstance(depth, tuple) else (depth, depth)
         self.info = KernelInfo(
