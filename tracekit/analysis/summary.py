@@ -10,6 +10,7 @@ from tracekit.analysis.context import AnalysisContext, analysis_context, map_mom
 from tracekit.budget import Budget
 from tracekit.errors import BudgetError, InputError, warn
 from tracekit.format.schema import is_prior
+from tracekit.machine import release_free_memory
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
 from tracekit.trace import TraceLike, as_view
@@ -88,7 +89,7 @@ def summarise(
     """Return the table, and sentences that name the chains which disagree with the others."""
     import pandas as pd
 
-    view, budget = view, Budget.parse(memory_budget)
+    budget = Budget.parse(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
     if ci_kind not in ("eti", "hdi"):
         raise InputError(f"ci_kind must be 'eti' or 'hdi', not {ci_kind!r}.")
@@ -109,6 +110,7 @@ def summarise(
             table, problems = _ranked(view, variables, context, group, interval, superchains)
     if view.dataset(group).sizes["chain"] == 1:  # as in ArviZ
         table.values[table.columns.index("r_hat")] = np.nan
+    release_free_memory()  # or what reading has freed would lie beside the labels
     labels = [label for name in variables for label in _row_labels(view.dataset(group)[name])]
     return pd.DataFrame(table.values.T, labels, table.columns, copy=False), problems
 
