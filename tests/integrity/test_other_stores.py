@@ -146,6 +146,7 @@ def test_on_s3_a_write_that_is_under_way_replaces_nothing_of_a_new_writers(s3, r
     assert_holds_its_draws(tracekit.verify(url, sink, s3.options, progress=False))
 
 
+@pytest.mark.slow
 def test_a_put_whose_body_never_arrives_replaces_nothing(s3, relay, sink):
     url = f"{s3.prefix}/run{SINKS[sink]}"
     with TraceWriter(url, schema(1), sink, storage_options=s3.options) as writer:

@@ -57,6 +57,7 @@ def fail_at(iteration):
     return Fake(before_iteration=hook, max_block=5)
 
 
+@pytest.mark.slow
 def test_a_refit_that_fails_in_warmup_keeps_the_old_trace_and_resumes(place, tmp_path):
     target, options = place
     write(target, 4, **options)
@@ -101,6 +102,7 @@ def test_a_refit_that_made_nothing_leaves_nothing(store, sink):
 
 
 @pytest.mark.parametrize(("only", "left"), [("new", (4, 4)), ("old", (9, 0)), (None, None)])
+@pytest.mark.slow
 def test_remove_settles_an_unfinished_replacement(place, only, left):
     target, options = place
     write(target, 4, **options)

@@ -91,6 +91,7 @@ def test_a_full_disk_ends_the_run_with_its_cause_and_it_resumes(target, monkeypa
 
 
 @pytest.mark.parametrize("name", ["run.zarr", "run.nc"])
+@pytest.mark.slow
 def test_a_run_resumes_once_a_lost_s3_server_is_back(s3, relay, monkeypatch, unbroken, name):
     def lose(method, path):
         lost.extend([path] if method == "PUT" and ("/x/c." in path or ".nc" in path) else [])

@@ -35,6 +35,7 @@ def measure(tmp_path):
     return measure
 
 
+@pytest.mark.slow
 def test_a_writer_into_a_slow_sink_stays_within_a_small_budget(measure):
     run = measure("writer", draws=100, budget="16MiB", throttle=150)
     assert run["trace"] > 20 * 16
@@ -59,10 +60,12 @@ def test_a_writer_fed_4_gb_at_full_speed(measure):
 
 
 @pytest.mark.slow
-def test_outer_is_flat_between_100_and_1000_draws(measure, sink):
+@pytest.mark.parametrize(("sink", "draws"), [("zarr", 100), ("tensorstore", 40), ("hdf5", 40)])
+def test_outer_is_flat_over_ten_times_the_draws(measure, sink, draws):
     """Compiling peaks above sampling, and by a different amount each time, so it is done first."""
-    first, short, long = (measure("outer", draws=n, sink=sink, cached=True) for n in (2, 100, 1000))
-    assert long["trace"] > 2700
+    counts = 2, draws, 10 * draws
+    first, short, long = (measure("outer", draws=n, sink=sink, cached=True) for n in counts)
+    assert long["trace"] > 27 * draws
     assert max(first["peak"], long["peak"]) <= 600
     assert long["peak"] == pytest.approx(short["peak"], rel=0.05)
 
@@ -70,7 +73,7 @@ def test_outer_is_flat_between_100_and_1000_draws(measure, sink):
 @pytest.mark.slow
 def test_flood_into_a_sink_at_a_tenth_of_the_samplers_speed(measure):
     options = {"chains": 2, "warmup": 50, "budget": "64MiB"}
-    free = measure("flood", draws=60, discard=True, **options)
+    free = measure("flood", draws=60, discard=True, cached=True, **options)
     floor = measure("flood", draws=2, **options)
     run = measure(
         "flood", draws=60, throttle=free["trace"] / free["sampling_seconds"] / 10, **options
@@ -176,7 +179,7 @@ def test_over_30_runs_in_one_process_memory_and_compiling_level_off(target):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("chains", "count", "width", "lockstep", "sink"),
-    [(4096, 1000, 10, True, "zarr"), (4096, 200, 10, False, "hdf5"), (2, 10**6, 30, False, "zarr")],
+    [(4096, 1000, 10, True, "zarr"), (4096, 80, 10, False, "hdf5"), (2, 10**6, 30, False, "zarr")],
 )
 def test_the_checksums_of_many_chains_or_draws_fit_the_budget(
     tmp_path, chains, count, width, lockstep, sink

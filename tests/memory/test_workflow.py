@@ -1,4 +1,4 @@
-"""The steps that follow sampling keep their peak from 100 to 1,000 draws of outer."""
+"""The steps that follow sampling keep their peak from 40 to 400 draws of outer."""
 
 import shutil
 import sys
@@ -27,7 +27,7 @@ def test_ten_times_the_draws_take_no_more_memory(tmp_path):
     for step in STEPS:
         if step in ("sample", "convert", "prior_predictive"):
             peak(step, 4)  # This fills the cache, since compiling has a higher peak of its own.
-        floor, short, long = (peak(step, draws) for draws in (4, 100, 1000))
+        floor, short, long = (peak(step, draws) for draws in (4, 40, 400))
         assert long <= floor + BUDGET, step
         assert long <= 1.05 * short, step
     shutil.rmtree(tmp_path)

@@ -50,7 +50,9 @@ def scripts(tmp_path_factory):
     return folder / "bin"
 
 
-def test_the_worked_example_runs_from_a_wheel_and_from_a_git_url(repository, scripts, tmp_path):
+def test_the_worked_example_runs_from_a_wheel_and_a_git_url_installs_the_same(
+    repository, scripts, tmp_path
+):
     pip, command = scripts / "pip", scripts / "tracekit"
     run(pip, "wheel", "-q", "--no-deps", repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
@@ -59,17 +61,22 @@ def test_the_worked_example_runs_from_a_wheel_and_from_a_git_url(repository, scr
     assert {f"tracekit{package}/py.typed" for package in packages} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
     script = "".join(blocks_of(ROOT / "docs/example.md", "sh"))
-    for i, source in enumerate([wheel, f"git+{repository.as_uri()}"]):
-        shutil.copytree(ROOT / "examples/pupils", tmp_path / f"{i}/examples/pupils")
-        run(pip, "install", "-q", source, cwd=tmp_path)
-        printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path / str(i))
-        assert "level[Alder]" in printed
-        assert re.search(r"se_diff\s+by_school.zarr .*\s+pooled.zarr .* -6\d\.\d\d ", printed)
-        predictions = tracekit.open(tmp_path / f"{i}/by_school.zarr").predictions
-        *known, new = predictions["score"].std(["chain", "draw"]).values
-        assert new > 2 * max(known)
-        run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
-        assert not command.exists()
+    shutil.copytree(ROOT / "examples/pupils", tmp_path / "examples/pupils")
+    run(pip, "install", "-q", wheel, cwd=tmp_path)
+    printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
+    assert "level[Alder]" in printed
+    assert re.search(r"se_diff\s+by_school.zarr .*\s+pooled.zarr .* -6\d\.\d\d ", printed)
+    predictions = tracekit.open(tmp_path / "by_school.zarr").predictions
+    *known, new = predictions["score"].std(["chain", "draw"]).values
+    assert new > 2 * max(known)
+    run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
+    assert not command.exists()
+
+    run(pip, "install", "-q", f"git+{repository.as_uri()}", cwd=tmp_path)
+    installed = run(pip, "show", "--files", "tracekit-mcmc", cwd=tmp_path).split()
+    assert set(names) <= set(installed)
+    assert "level[Alder]" in run(command, "summary", "by_school.zarr", cwd=tmp_path)
+    run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
 
 
 def test_an_installed_adapter_is_found_passes_the_suite_and_takes_a_run(

@@ -80,6 +80,7 @@ def test_the_same_run_is_not_refused(finished, unbroken, change):
     assert_same_run(run(finished, **change), unbroken)
 
 
+@pytest.mark.slow
 def test_one_value_among_many_that_the_model_closes_over_is_noticed(target):
     x = np.random.default_rng(0).normal(size=200_000)
 

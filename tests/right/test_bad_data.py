@@ -204,6 +204,7 @@ def test_a_log_likelihood_refuses_bad_observations(fit):
     "family",
     [counts, lambda m: dist.Bernoulli(logits=m), lambda m: dist.NegativeBinomial2(jnp.exp(m), 2)],
 )
+@pytest.mark.slow
 def test_counts_are_not_predicted_from_a_nan(fit, family):
     message = r"'y' cannot be drawn in row 7 .* 'x' hold NaN in row 7|NaN in 'x', in row 7 .* 'y'"
     with pytest.raises(tracekit.ModelError, match=message):
@@ -211,6 +212,7 @@ def test_counts_are_not_predicted_from_a_nan(fit, family):
     assert "posterior_predictive" not in fit.groups
 
 
+@pytest.mark.slow
 def test_counts_are_not_predicted_from_a_rate_that_some_draws_make_negative(fit):
     with pytest.raises(tracekit.ModelError, match="'y' cannot be drawn in row 1"):
         tracekit.posterior_predictive(

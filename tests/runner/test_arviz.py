@@ -142,6 +142,7 @@ def test_awkward_site_names_come_back_exactly(sample):
 
 
 @pytest.mark.skipif(not hasattr(az, "diagnose"), reason="ArviZ 1 needs Python 3.12")
+@pytest.mark.slow
 def test_arviz_sees_trees_at_the_maximum_depth(sample, capsys):
     trace = sample(model, Y, max_tree_depth=1)
     az.diagnose(trace.to_datatree())

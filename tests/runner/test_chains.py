@@ -128,6 +128,7 @@ def test_groups_are_as_large_as_the_devices_free_memory_allows(sample, monkeypat
     assert len(set(steps)) == -(-7 // size)
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_mid_run_keeps_its_draws(target):
     calls = iter(range(62))
 
@@ -146,6 +147,7 @@ def test_a_model_that_fails_mid_run_keeps_its_draws(target):
     assert (trace.status, trace.chain_draws[0]) == ("failed", 50)
 
 
+@pytest.mark.slow
 def test_the_warnings_count_what_the_stored_statistics_show(target):
     options = {"draws": 300, "warmup": 100, "chains": 2, "max_tree_depth": 4, "target_accept": 0.4}
     with pytest.warns(tracekit.TracekitWarning) as caught:

@@ -122,6 +122,7 @@ def test_256_pooled_chains_need_only_50_iterations_of_warmup(target, capsys):
 
 
 @pytest.mark.parametrize("adaptation", ["stan", pytest.param("fisher", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_superchains_start_together_and_are_warned_of_until_they_forget_it(target, adaptation):
     def wide():
         numpyro.sample("x", dist.Normal(0, 100))
@@ -158,6 +159,7 @@ def test_superchains_that_cannot_be_formed_are_refused(target, options, message)
     ("platform", "chosen", "used"),
     [("cpu", None, None), ("gpu", None, "highest"), ("cpu", "bfloat16", "bfloat16")],
 )
+@pytest.mark.slow
 def test_products_have_full_precision_unless_the_user_chose_otherwise(
     target, monkeypatch, platform, chosen, used
 ):

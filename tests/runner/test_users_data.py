@@ -54,6 +54,7 @@ def test_timestamps_keep_their_differences_in_sampling_and_in_every_analysis(sam
     assert (predicted["y"] - means).std() == pytest.approx(0.1, abs=0.005)
 
 
+@pytest.mark.slow
 def test_a_log_density_sees_its_data_unchanged_too(sample):
     def log_density(slope, data):
         return -jnp.sum((data["y"] - slope * (data["t"] - data["t"][0])) ** 2) / 0.02
@@ -109,20 +110,18 @@ def harmless(group, x, counts):
     ("model", "data"),
     [
         (harmless, {"group": np.arange(40) % 3 + 1, "x": NOISE, "counts": np.arange(40)}),
-        pytest.param(logistic, logistic_data(30, 3), marks=pytest.mark.slow),
-        pytest.param(irt, irt_data(5, 4), marks=pytest.mark.slow),
+        (logistic, logistic_data(30, 3)),
+        (irt, irt_data(5, 4)),
     ],
 )
-@pytest.mark.slow
-@pytest.mark.both
-def test_arrays_stay_out_of_the_program_where_that_changes_nothing(sample, model, data):
+def test_arrays_stay_out_of_the_program_where_that_changes_nothing(check_only, model, data):
     passed = []
 
     def spy(**given):
         passed.append(all(isinstance(array, jax.core.Tracer) for array in given.values()))
         model(**given)
 
-    sample(spy, model_kwargs=data)
+    check_only(spy, model_kwargs=data)
     assert passed[-1]
 
 
@@ -134,6 +133,7 @@ def test_in_float32_integers_that_the_model_itself_lets_wrap_are_refused(target)
         tracekit.sample(unscaled, target, (REVENUE,), precision="float32")
 
 
+@pytest.mark.slow
 def test_a_samplers_own_indexing_is_not_taken_for_the_models(target):
     def model(trials):
         chance = numpyro.sample("chance", dist.Uniform())

@@ -170,6 +170,7 @@ def test_a_store_that_no_other_process_can_reach_is_not_failed_for_that():
     assert ["one process's memory" in result.not_checked for result in results] == [True] * 3
 
 
+@pytest.mark.slow
 def test_the_suite_needs_neither_jax_nor_pytest():
     outcomes = python("""
         import json, sys

@@ -64,6 +64,7 @@ def test_a_lost_server_ends_the_run_and_keeps_the_last_commit(s3, url, sink, rel
 
 
 @pytest.mark.parametrize("sink", ["zarr", "tensorstore"])
+@pytest.mark.slow
 def test_a_writer_whose_trace_was_replaced_stops(s3, url, sink):
     loser = tracekit.TraceWriter(url, schema(1), sink, storage_options=s3.options)
     write(url, 7, 5, sink=sink, storage_options=s3.options, overwrite=True)

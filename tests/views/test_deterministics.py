@@ -158,6 +158,7 @@ def test_var_names_must_keep_every_latent(target):
     assert not target.exists()
 
 
+@pytest.mark.slow
 def test_a_log_density_computes_its_derived_values(target):
     density = tracekit.LogDensity(
         lambda p: -(p["x"] ** 2).sum() / 2,
