@@ -1,11 +1,11 @@
-"""How often the verdict objects to a healthy run, and what it costs. Prints lines of JSON.
+"""How often the verdict is wrong, whether it names the culprit, and what it costs, as JSON.
 
 python benchmarks/verdict.py false-alarms
+python benchmarks/verdict.py misses
 python benchmarks/verdict.py cost
 """
 
 import argparse
-import functools
 import json
 import statistics
 import tempfile
@@ -18,10 +18,7 @@ import numpyro.distributions as dist
 
 import tracekit
 from correctness import sample
-from tracekit.budget import Budget
-from tracekit.executors.interface import LocalExecutor
-from tracekit.run.run import judge_run
-from tracekit.trace import view_of
+from planted_faults import BROKEN_RUNS
 from workloads import logistic, logistic_data, outer, plain
 
 
@@ -73,17 +70,43 @@ HEALTHY_RUNS = [
 ]
 
 
+def verdict_of(model, data, seed, options):
+    with tempfile.TemporaryDirectory() as folder:
+        return sample(model, f"{folder}/run.zarr", data, seed=seed, **options)[0].verdict
+
+
 def false_alarms(repeats):
-    """Divergences and deep trees are counted, not inferred, so their warnings are left out."""
-    alarms = 0
+    """Divergences are counted, not inferred. So a run that has no other fault is listed apart."""
+    alarms = divergent = notes = 0
     for number, (model, data, options) in enumerate(HEALTHY_RUNS):
         for seed in range(number * repeats, (number + 1) * repeats):
-            with tempfile.TemporaryDirectory() as folder:
-                _, said = sample(model, f"{folder}/run.zarr", data, seed=seed, **options)
-            if said := [line for line in said if "transitions after warmup" not in line]:
-                alarms += 1
+            findings = verdict_of(model, data, seed, options).findings
+            faults = {finding.kind for finding in findings if finding.is_fault}
+            alarms += bool(faults - {"divergences"})
+            divergent += faults == {"divergences"}
+            notes += any(not finding.is_fault for finding in findings)
+            if said := [finding.message for finding in findings]:
                 print(json.dumps({"model": model.__name__, "seed": seed, **options, "said": said}))
-    print(json.dumps({"runs": len(HEALTHY_RUNS) * repeats, "false_alarms": alarms}))
+    counts = {"false_alarms": alarms, "only_divergent": divergent, "with_notes": notes}
+    print(json.dumps({"runs": len(HEALTHY_RUNS) * repeats, **counts}))
+
+
+def misses(repeats):
+    """A run is located if the first variable that its findings name is one that was made faulty."""
+    missed = located = planted = 0
+    for model, options, culprits in BROKEN_RUNS:
+        for seed in range(repeats):
+            verdict = verdict_of(model, {}, seed, options)
+            first = next((name for finding in verdict.findings for name in finding.variables), None)
+            missed += verdict.ok
+            planted += bool(culprits)
+            located += first in culprits
+            kinds = [finding.kind for finding in verdict.findings]
+            print(
+                json.dumps({"model": model.__name__, "seed": seed, "kinds": kinds, "first": first})
+            )
+    counts = {"misses": missed, "with_a_culprit": planted, "located": located}
+    print(json.dumps({"runs": len(BROKEN_RUNS) * repeats, **counts}))
 
 
 def cost(repeats):
@@ -94,10 +117,7 @@ def cost(repeats):
             started = time.perf_counter()
             sample(outer, f"{folder}/run.zarr", {}, warmup=200, precision="float64")
             sampled = time.perf_counter()
-            trace = tracekit.open(f"{folder}/run.zarr")
-            LocalExecutor().run(
-                functools.partial(judge_run, view_of(trace), Budget.parse("256MiB"))
-            )
+            tracekit.diagnose(f"{folder}/run.zarr", progress=False)
             whole.append(sampled - started)
             verdict.append(time.perf_counter() - sampled)
     seconds = {"sample": statistics.median(whole), "verdict": statistics.median(verdict)}
@@ -105,7 +125,7 @@ def cost(repeats):
 
 
 def main():
-    questions = {"false-alarms": false_alarms, "cost": cost}
+    questions = {"false-alarms": false_alarms, "misses": misses, "cost": cost}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", choices=questions)
     parser.add_argument("--repeats", type=int, default=5)

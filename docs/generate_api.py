@@ -33,6 +33,7 @@ SECTIONS = [
         "sample LogDensity pymc_sampler pymc_backend",
     ),
     ("Reading a trace", "See [Traces](traces.md).", "tracekit", "open concat Trace"),
+    ("The verdict", "See [The verdict](convergence.md).", "tracekit", "diagnose Verdict Finding"),
     (
         "Analysing a trace",
         "See [Analysis](analysis.md).",

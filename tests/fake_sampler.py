@@ -20,7 +20,6 @@ from tracekit.format.fit import Fit, SiteRecord
 from tracekit.samplers.interface import Compiled, MemoryNeeds, SamplerFactory
 
 MAX_BLOCK = 50
-MAX_TREE_DEPTH = 4
 STATS = {"lp": "float64", "diverging": "bool"}
 OPTIONS = {"draws": 60, "warmup": 55, "chains": 2, "save_warmup": True, "progress": False}
 
@@ -88,7 +87,7 @@ class FakeSampler:
     def compile(self, *, may_shrink):
         state_bytes = 8 * self.fake.size * self.settings.batch_size
         needs = MemoryNeeds(2 * self.fake.max_block * state_bytes, state_bytes, 1, on_cpu=True)
-        return Compiled(needs, max_tree_depth=MAX_TREE_DEPTH)
+        return Compiled(needs)
 
     def use_devices(self, count):
         assert count == 1

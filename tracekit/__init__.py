@@ -16,6 +16,7 @@ from tracekit.analysis.derived import (
     posterior_predictive,
     prior_predictive,
 )
+from tracekit.analysis.diagnose import diagnose
 from tracekit.analysis.export import export
 from tracekit.analysis.loo import loo
 from tracekit.analysis.report import report
@@ -36,6 +37,7 @@ from tracekit.errors import (
 from tracekit.format.arrays import ArraySpec, Block, Layout, Piece, Region, split_region
 from tracekit.format.manifest import Manifest
 from tracekit.format.schema import Schema, Variable
+from tracekit.format.verdict import Finding, Verdict
 from tracekit.integrations.pymc_backend import pymc_backend
 from tracekit.integrations.pymc_sampler import pymc_sampler
 from tracekit.models.frontends import LogDensity
@@ -65,6 +67,7 @@ __all__ = [
     "ClusterError",
     "ConcurrentSink",
     "EditableSink",
+    "Finding",
     "FormatError",
     "InputError",
     "Layout",
@@ -86,8 +89,10 @@ __all__ = [
     "TracekitError",
     "TracekitWarning",
     "Variable",
+    "Verdict",
     "concat",
     "convert",
+    "diagnose",
     "export",
     "hookimpl",
     "log_likelihood",

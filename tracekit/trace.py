@@ -10,8 +10,10 @@ from tracekit.errors import InputError
 from tracekit.format.manifest import Manifest, Status
 from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.format.stat_names import with_both_names
+from tracekit.format.verdict import Verdict, outcome, stored_verdict
 from tracekit.models.frontends import ModelCall
 from tracekit.protocol import SinkInfo
+from tracekit.read.notebook import as_html
 from tracekit.read.opening import open_targets, resolve_targets, with_replacement
 from tracekit.read.source import Source
 from tracekit.read.view import TraceView, skip_unreadable_additions
@@ -20,7 +22,7 @@ from tracekit.read.views.arrays import groups_of
 from tracekit.read.views.computing import with_formula
 from tracekit.read.views.concatenating import checked_concat
 from tracekit.target import Location
-from tracekit.validation import mapping, names_of, whole_number
+from tracekit.validation import mapping, names_of, printable, whole_number
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -51,6 +53,18 @@ class Trace:
         That may be "error", "max_time", "callback", "Ctrl-C" or a signal's name.
         """
         return self._view.manifest.progress.get("reason") if self.status != "running" else None
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        """Whether the draws can be trusted, as stored when the run ended.
+
+        Only a complete run of `sample` has one stored. For any other trace or view, this computes
+        it as `diagnose` does, which reads the draws.
+        """
+        from tracekit.diagnostics.verdict import judge, judged_variables
+
+        stored = stored_verdict(self._view.manifest)
+        return judge(self._view, judged_variables(self._view)) if stored is None else stored
 
     @property
     def chains(self) -> int:
@@ -219,10 +233,16 @@ class Trace:
 
     def __repr__(self) -> str:
         targets = dict.fromkeys(str(store.target) for store in self._view.source.stores)
-        return (
+        verdict = stored_verdict(self._view.manifest)
+        judged = "" if verdict is None else f"; verdict {outcome(verdict)}"
+        return printable(
             f"<tracekit.Trace {' + '.join(targets)}: {self.status}, chains={self.chains}, "
-            f"draws={self.draws}; {', '.join(self.groups)}>"
+            f"draws={self.draws}; {', '.join(self.groups)}{judged}>"
         )
+
+    def _repr_html_(self) -> str:
+        verdict = stored_verdict(self._view.manifest)
+        return as_html(self._view) + ("" if verdict is None else verdict._repr_html_())
 
 
 TraceLike: TypeAlias = Trace | Location | Sequence[Location]

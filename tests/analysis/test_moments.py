@@ -78,12 +78,12 @@ def test_constants_nan_and_few_draws_give_no_false_numbers(target):
 def test_chains_that_disagree_get_a_warning_and_a_large_mcse(target, capsys):
     rng = np.random.default_rng(0)
     posterior = {"good": rng.normal(size=(2, 400)), "bad": rng.normal([[0], [3]], size=(2, 400))}
-    with pytest.warns(tracekit.TracekitWarning, match="not converged in 'bad': split R-hat"):
+    with pytest.warns(tracekit.TracekitWarning, match="disagree on 'bad', with split R-hat"):
         table = moments(store_arrays(target, posterior))
     assert table["mcse_mean"]["bad"] > 5 * table["mcse_mean"]["good"]
     assert main(["summary", str(target), "--kind", "moments"]) == 0
     shown = capsys.readouterr().out
-    assert shown.index("bad") < shown.index("good") < shown.index("not converged in 'bad'")
+    assert shown.index("bad") < shown.index("good") < shown.index("Verdict: not ok")
 
 
 def test_it_works_in_a_budget_that_is_too_small_to_rank(target):

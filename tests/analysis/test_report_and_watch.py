@@ -62,8 +62,8 @@ def test_the_report_names_each_problem_and_escapes_the_users_text(target, capsys
     assert not {"script", "b"} & page.tags
     for words in (
         "Do not rely",
-        "NaN or infinite for 1 of 5",
-        "R-hat is above",
+        "'lost' are NaN or infinite",
+        "have not converged",
         "4 of 800",
         "BFMI is",
     ):
@@ -104,7 +104,9 @@ def test_watch_follows_a_run_in_a_terminal_until_it_ends(tmp_path):
     os.close(ours)
     assert process.returncode == 0
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", screen.decode())
-    assert re.search(r"(?s)1 +waiting.*running, last commit.*1 +done.*log density: R-hat", text)
+    assert re.search(
+        r"(?s)1 +waiting.*running, last commit.*1 +done.*Verdict on the log density", text
+    )
     assert r"[red]\x1b[2J.zarr: complete" in text
 
 

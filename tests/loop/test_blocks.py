@@ -164,4 +164,18 @@ def test_the_stored_keys_of_a_run_do_not_change(target):
         "rounding": [0, 0],
         "reason": "converged",
         "time": manifest.progress["time"],
+        "verdict": {
+            "ok": False,
+            "checked": "Checked divergences.",
+            "findings": [
+                {
+                    "kind": "too_short",
+                    "message": manifest.progress["verdict"]["findings"][0]["message"],
+                    "variables": [],
+                    "indices": [],
+                    "chains": [],
+                    "is_fault": True,
+                }
+            ],
+        },
     }

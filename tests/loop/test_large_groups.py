@@ -49,11 +49,11 @@ def test_the_summary_of_short_superchains_goes_by_nested_r_hat(tmp_path, capsys)
     assert tracekit.summary(trace)["r_hat"].min() > 1.1
     assert "r_hat_nested" not in tracekit.summary(trace.select_chains(range(32)))
     assert main(["summary", str(tmp_path / "agree.zarr")]) == 0
-    assert "do not agree" not in capsys.readouterr().out
+    assert "Verdict: ok." in capsys.readouterr().out
     with pytest.warns(tracekit.TracekitWarning, match="superchains disagree"):
         run(tmp_path / "apart.zarr", Fake(means=(10,) * 32 + (-10,) * 32), **options)
     assert main(["summary", str(tmp_path / "apart.zarr")]) == 0
-    assert "Nested R-hat is above" in capsys.readouterr().out
+    assert "Verdict: not ok (not_converged)." in capsys.readouterr().out
 
 
 def test_a_budget_that_leaves_devices_idle_is_warned_of_with_one_that_does_not(tmp_path):

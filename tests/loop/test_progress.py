@@ -38,7 +38,7 @@ def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, mon
     assert re.search(r"of 19.3 KiB written, .* s left, .* s waiting on the sink", err)
     assert "Warning: 86 of 600 transitions after warmup diverged" in lines[-2]
     assert "Warning: 86 of 600" in lines[-1]
-    assert "maximum tree depth of 4" in lines[-1]
+    assert "reached the maximum tree depth" in lines[-1]
 
 
 def test_without_progress_nothing_is_printed_but_problems_are_warnings(target, capsys):
@@ -66,7 +66,7 @@ def test_a_terminal_gets_a_live_table_in_which_text_stays_text(tmp_path):
     assert re.search(r"chain +phase +draws +divergences +step size", text)
     assert re.search(r"19 +done +━+ +50/50 +0 +\d", text)
     assert re.search(r"\+13 others +done", text)
-    assert "No divergences" in text
+    assert "Verdict: ok." in text
 
 
 def test_a_notebook_gets_one_output_that_is_updated(target):

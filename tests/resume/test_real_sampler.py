@@ -78,7 +78,7 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
         *("reproducible", "matmul_precision", "superchains", "precision_reason"),
     }
     counters = {"warmup", "draws", "divergences", "saturated", "step_size", "rounding"}
-    assert set(manifest.progress) == {*counters, "time", "reason"}
+    assert set(manifest.progress) == {*counters, "time", "reason", "verdict"}
     assert set(manifest.fingerprint) == {
         *("library", "sites", "latents", "renamed", "data", "labels"),
         *("masks", "program", "landmarks", "kernel"),

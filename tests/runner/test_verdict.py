@@ -1,7 +1,7 @@
 """The verdict at the end of a run warns of chains that have not converged, and of no others.
 
 The quick tests sample only one model, so that it is compiled once. Each kind of warning also has
-a quick case in tests/analysis/test_odd_chains.py, on draws that need no sampler.
+a quick case in tests/analysis/test_diagnose.py, on draws that need no sampler.
 """
 
 import re
@@ -53,7 +53,20 @@ def test_chains_in_separate_modes(split_run):
     assert "have not converged" in messages
     assert re.search(r"disagree on 'level', with split R-hat up to 1\.\d", messages)
     assert re.search(r"In chain 2, 'level' is -(10|9\.9).* against (10|9\.9)", messages)
-    assert "Try a longer warmup" in messages
+    assert "separate modes with the same log density" in messages
+
+
+def test_the_stored_verdict_is_the_computed_one_and_stays_with_whole_copies(split_run, tmp_path):
+    trace = tracekit.open(split_run[0])
+    (finding,) = trace.verdict.findings
+    assert (finding.kind, finding.variables, finding.chains) == ("separate_modes", ["level"], [2])
+    assert trace.verdict == tracekit.diagnose(trace)
+    assert tracekit.diagnose(trace, deterministics=True).findings[0].variables == ["level", "twice"]
+    assert "verdict not ok (separate_modes)" in repr(tracekit.convert(trace, tmp_path / "all.nc"))
+    assert trace.select_chains([0, 1, 3]).verdict.ok
+    part = tracekit.convert(trace.select("other"), tmp_path / "part.zarr")
+    assert "; verdict" not in repr(part)
+    assert part.verdict.ok
 
 
 @pytest.mark.slow
@@ -61,7 +74,7 @@ def test_summary_and_report_name_the_odd_chain(split_run, capsys, tmp_path):
     with pytest.warns(tracekit.TracekitWarning, match="In chain 2, 'level'"):
         tracekit.summary(split_run[0], progress=False)
     assert main(["summary", str(split_run[0])]) == 0
-    assert "In chain 2, 'level'" in capsys.readouterr().out
+    assert "In chain 2, 'level'" in " ".join(capsys.readouterr().out.split())
     page = tracekit.report(split_run[0], tmp_path / "report.html", progress=False).read_text()
     assert "In chain 2, &#39;level&#39;" in page
 
@@ -154,9 +167,9 @@ def test_low_bfmi_in_a_centred_hierarchy(target):
         scale = numpyro.sample("scale", dist.LogNormal(0, 1.5))
         numpyro.sample("x", dist.Normal(0, scale).expand([100]))
 
-    assert "E-BFMI is below 0.3 in chains 0, 1, 2 and 3" in warnings_of(
-        funnel, target, reparameterize=False
-    )
+    messages = warnings_of(funnel, target, reparameterize=False)
+    assert "E-BFMI is below 0.3 in chains 0, 1, 2 and 3" in messages
+    assert "the default settings would learn its centring" in messages
 
 
 @pytest.mark.slow
@@ -173,7 +186,7 @@ def test_a_healthy_run_says_what_was_checked(target, capsys):
     tracekit.sample(two_modes, target, draws=300, warmup=200, initial_values=IN_ONE_MODE)
     messages = capsys.readouterr().err
     assert "Checked split R-hat of the log density and 4 parameters (largest 1.0" in messages
-    assert "each chain against the others, step sizes and E-BFMI." in messages
+    assert "each chain against the others, step sizes, E-BFMI and divergences." in messages
     assert "Warning" not in messages
 
 
@@ -182,7 +195,7 @@ def test_a_healthy_run_of_100_000_parameters_is_quiet(target, capsys):
     options = {"draws": 100, "warmup": 150, "chains": 2, "precision": "float32"}
     tracekit.sample(normals, target, (100_000,), **options)
     messages = capsys.readouterr().err
-    assert "1,000 of 100,000 parameters" in messages
+    assert "Verdict: ok. Checked split R-hat of the log density and 100,000 parameters" in messages
     assert "Warning" not in messages
 
 
@@ -190,6 +203,7 @@ def test_a_short_run_says_so_and_does_not_warn(target, capsys):
     tracekit.sample(two_modes, target, draws=50, warmup=200, initial_values=IN_TWO_MODES)
     messages = capsys.readouterr().err
     assert "too short to judge" in messages
+    assert not tracekit.open(target).verdict.ok
     assert "Warning" not in messages
 
 

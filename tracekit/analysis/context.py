@@ -93,7 +93,7 @@ def map_parameters(
 
 
 def map_moments(
-    variables: Mapping[str, Draws], context: AnalysisContext
+    variables: Mapping[str, Draws], context: AnalysisContext, limit: float
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Like `map_parameters`, with the results of `moments`. No series is held whole."""
     from tracekit.diagnostics.moments import moments, plan_moments
@@ -106,7 +106,7 @@ def map_moments(
         for name, within in regions:
             draws, plan = own[name], plans[name]
             for region in split_along_chunks(within, draws.shape, plan.tile, plan.parameters):
-                found = moments(draws, region, plan, caller.advance)
+                found = moments(draws, region, plan, caller.advance, limit)
                 yield name, flat_positions(region, draws.shape), found
 
     return _map_regions(variables, of_regions, context, "Summarising")

@@ -9,9 +9,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from scipy import stats
-
-from tracekit.analysis.findings import MAX_R_HAT, MIN_ESS
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a6d3b", "#7a5195", "#555555")
 """One for each chain. Any further chains are not drawn."""
@@ -20,11 +17,8 @@ _RED = "#c62828"
 _MAX_POINTS = 1500
 _RANK_BINS = 20
 _MAX_LINEAR_COUNT = 1000  # A histogram of more parameters has a log scale.
-_HISTOGRAMS = (
-    ("r_hat", "R-hat", MAX_R_HAT),
-    ("ess_bulk", "bulk ESS", MIN_ESS),
-    ("ess_tail", "tail ESS", MIN_ESS),
-)
+_HISTOGRAMS = {"r_hat": "R-hat", "ess_bulk": "bulk ESS", "ess_tail": "tail ESS"}
+_SKEW_FOR_LOG_SCALE = 50  # a positive parameter's median over its least draw
 
 
 def trace_and_ranks(values: np.ndarray, diverging: np.ndarray | None) -> str:
@@ -32,7 +26,7 @@ def trace_and_ranks(values: np.ndarray, diverging: np.ndarray | None) -> str:
     figure, (left, right) = _panels(height=1.9, widths=[3, 2])
     draws = values.shape[1]
     shown = np.arange(0, draws, math.ceil(draws / _MAX_POINTS))
-    ranks = stats.rankdata(np.nan_to_num(values)).reshape(values.shape)
+    ranks = untied_ranks(values)
     for chain, chain_ranks, colour in zip(values, ranks, COLOURS, strict=False):
         left.plot(shown, chain[shown], color=colour, lw=0.6, alpha=0.75)
         counts, edges = np.histogram(chain_ranks, _RANK_BINS, (0.5, values.size + 0.5))
@@ -46,15 +40,51 @@ def trace_and_ranks(values: np.ndarray, diverging: np.ndarray | None) -> str:
     return _as_url(figure)
 
 
+def untied_ranks(values: np.ndarray) -> np.ndarray:
+    """Rank draws from 1, with ties in random order, so that a discrete variable's plot is flat."""
+    luck = np.random.default_rng(0).random(values.size)
+    order = np.lexsort((luck, values.ravel()))
+    return np.argsort(order).reshape(values.shape) + 1
+
+
+def divergent_region(culprits: list[np.ndarray], diverging: np.ndarray) -> str:
+    """Plot the first parameter's divergent draws beside the rest, and against a second if given."""
+    figure, (left, right) = _panels(height=3, widths=[1, 1])
+    first, flags = culprits[0].ravel(), diverging.ravel()
+    is_log = _needs_log_scale(first)
+    low, high = np.nanquantile(first, [0, 1])
+    edges = (np.geomspace if is_log else np.linspace)(low, high, 41)
+    others = culprits[1].ravel() if len(culprits) > 1 else np.indices(diverging.shape)[1].ravel()
+    for chosen, colour, label in ((~flags, COLOURS[0], "other"), (flags, _RED, "divergent")):
+        shares = np.histogram(first[chosen], edges)[0] / chosen.sum()
+        left.stairs(shares, edges, fill=True, color=colour, alpha=0.55, label=label)
+        shown = np.flatnonzero(chosen)[:: math.ceil(chosen.sum() / (2 * _MAX_POINTS))]
+        right.plot(first[shown], others[shown], ".", color=colour, ms=3, alpha=0.6)
+    for axes in (left, right):
+        axes.set(xlabel="the likeliest culprit", xscale="log" if is_log else "linear")
+    left.set(ylabel="share of its kind")
+    left.legend(frameon=False, fontsize="small")
+    right.set(ylabel="the next" if len(culprits) > 1 else "draw")
+    right.set(yscale="log" if _needs_log_scale(others) else "linear")
+    return _as_url(figure)
+
+
+def _needs_log_scale(values: np.ndarray) -> bool:
+    return bool(values.min() > 0 and np.median(values) > _SKEW_FOR_LOG_SCALE * values.min())
+
+
 def r_hat_and_ess(table: pd.DataFrame) -> str:
-    """Plot histograms of R-hat and ESS over all parameters, with their limits."""
+    """Plot histograms of R-hat and ESS over all parameters."""
     figure, panels = _panels(height=2.2, widths=[1, 1, 1])
-    for axes, (column, label, limit) in zip(panels, _HISTOGRAMS, strict=True):
+    for axes, (column, label) in zip(panels, _HISTOGRAMS.items(), strict=True):
         values = table[column].to_numpy()
         values = values[np.isfinite(values)]
-        span = values.min(initial=limit), values.max(initial=limit)
+        span = (
+            (values.min(initial=1), values.max(initial=1))
+            if column == "r_hat"
+            else (0, values.max(initial=1))
+        )
         axes.hist(values, 40, range=span, color=COLOURS[0], log=len(values) > _MAX_LINEAR_COUNT)
-        axes.axvline(limit, color=_RED, lw=1, ls="--")
         axes.set(xlabel=label, ylabel="parameters")
         axes.xaxis.set_major_locator(MaxNLocator(5))
         if len(values) <= _MAX_LINEAR_COUNT:

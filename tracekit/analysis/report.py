@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracekit.analysis import findings
 from tracekit.analysis.output import output_file, require_page_or_nothing
+from tracekit.analysis.rows import formatted, worst_first
 from tracekit.analysis.summary import summarise
 from tracekit.format.labels import with_labels_of
+from tracekit.format.verdict import Verdict, as_line, headline
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
 from tracekit.target import Location
@@ -47,11 +48,10 @@ def report(
     view = as_view(trace)
     with output_file(output, view) as (path, file):
         require_page_or_nothing(output)
-        table, odd_chains = summarise(
-            view, var_names, memory_budget, progress=progress, client=client
-        )
+        table, verdict = summarise(view, var_names, memory_budget, progress=progress, client=client)
+        assert verdict is not None
         template = files(__package__).joinpath("report.html").read_text("utf-8")
-        contents = _page_contents(view, table, odd_chains, var_names)
+        contents = _page_contents(view, table, verdict, var_names)
         file.write(jinja2.Template(template, autoescape=True).render(contents))
     return path
 
@@ -59,16 +59,16 @@ def report(
 def _page_contents(
     view: TraceView,
     table: "pd.DataFrame",
-    odd_chains: list[str],
+    verdict: Verdict,
     var_names: str | Sequence[str] | None,
 ) -> dict[str, object]:
     """Return the variables of the template."""
     from tracekit.analysis import figures
 
     energy, diverging = _read_statistic(view, "energy"), _read_statistic(view, "diverging")
-    by_chain, sampler_problems = _check_sampler(view, energy, diverging)
-    order = findings.worst_first(table)[:_MAX_LISTED_PARAMETERS]
-    rows = findings.formatted(table.iloc[order])
+    by_chain = _chain_columns(view, energy, diverging)
+    order = worst_first(table)[:_MAX_LISTED_PARAMETERS]
+    rows = formatted(table.iloc[order])
     variables = view.real_variables("posterior", var_names)
     worst = []
     for (label, *cells), position in zip(rows, order[:_MAX_PLOTTED_PARAMETERS], strict=False):
@@ -83,12 +83,10 @@ def _page_contents(
         "name": str(view.source.target).rstrip("/").rpartition("/")[2],
         "size": f"{plural(view.chains, 'chain')} of {plural(view.draws, 'draw')}; "
         f"{plural(len(table), 'parameter')}; {status}.",
-        "problems": odd_chains + findings.convergence_problems(table, view) + sampler_problems,
-        "passed": [
-            f"Every parameter has R-hat of at most {findings.MAX_R_HAT} and ESS of at least "
-            f"{findings.MIN_ESS}.",
-            *(["No stored transition diverged."] if diverging is not None else []),
-        ],
+        "verdict": verdict,
+        "headline": headline(verdict),
+        "findings": map(as_line, verdict.findings),
+        "divergent": _plot_divergences(view, verdict, diverging),
         "histograms": figures.r_hat_and_ess(table),
         "colours": figures.COLOURS[: view.chains],
         "worst": worst,
@@ -101,37 +99,38 @@ def _page_contents(
     }
 
 
-def _check_sampler(
+def _chain_columns(
     view: TraceView, energy: np.ndarray | None, diverging: np.ndarray | None
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Return the columns of the table of chains, and a sentence for each problem in them."""
-    from tracekit.diagnostics.sampler_stats import MIN_BFMI, estimate_bfmi
-    from tracekit.diagnostics.wording import name_chains
+) -> dict[str, np.ndarray]:
+    """Return the columns of the table of chains."""
+    from tracekit.diagnostics.sampler_stats import estimate_bfmi
 
-    columns, problems = {}, []
-    transitions = f"of {view.chains * view.draws:,} stored transitions"
+    columns = {}
     if diverging is not None:
         columns["divergences"] = np.count_nonzero(diverging, axis=1)
-        if count := np.count_nonzero(diverging):
-            problems.append(
-                f"{count:,} {transitions} diverged, so the draws may be biased. "
-                "Raise target_accept, or reparameterise the model."
-            )
     if (too_deep := _read_statistic(view, "reached_max_tree_depth")) is not None:
         columns["at maximum depth"] = np.count_nonzero(too_deep, axis=1)
-        if count := np.count_nonzero(too_deep):
-            problems.append(
-                f"{count:,} {transitions} reached the maximum tree depth, so chains may mix slowly."
-            )
     if energy is not None:
         bfmi = np.array([estimate_bfmi(chain) if len(chain) > 1 else np.nan for chain in energy])
         columns["BFMI"] = bfmi.round(2)
-        if len(low := np.flatnonzero(bfmi < MIN_BFMI)):
-            problems.append(
-                f"The energy's BFMI is below {MIN_BFMI} in {name_chains(view, low)}, "
-                "which may miss the posterior's tails."
-            )
-    return columns, problems
+    return columns
+
+
+def _plot_divergences(
+    view: TraceView, verdict: Verdict, diverging: np.ndarray | None
+) -> tuple[list[str], str] | None:
+    """Return the names of up to two parameters that set the divergent draws apart, and a plot."""
+    from tracekit.analysis import figures
+
+    found = next((each for each in verdict.findings if each.kind == "divergences"), None)
+    if found is None or not found.variables or diverging is None:
+        return None
+    labels, values = [], []
+    for name, index in zip(found.variables[:2], found.indices, strict=False):
+        draws = view.variables("posterior")[name]
+        labels.append(name + (str(index) if index else ""))
+        values.append(draws.read_parameter(int(np.ravel_multi_index(index, draws.shape))))
+    return labels, figures.divergent_region(values, diverging > 0)
 
 
 def _read_statistic(view: TraceView, name: str) -> np.ndarray | None:

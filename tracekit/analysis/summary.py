@@ -1,6 +1,7 @@
 """The summary table of a trace: means, intervals, effective sample sizes and R-hat."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,11 +11,12 @@ from tracekit.analysis.context import AnalysisContext, analysis_context, map_mom
 from tracekit.budget import Budget
 from tracekit.errors import BudgetError, InputError, warn
 from tracekit.format.schema import is_prior
+from tracekit.format.verdict import Verdict, stored_verdict
 from tracekit.machine import release_free_memory
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
 from tracekit.trace import TraceLike, as_view
-from tracekit.validation import listing, real_between, whole_number
+from tracekit.validation import real_between, whole_number
 from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
@@ -22,8 +24,13 @@ if TYPE_CHECKING:
     import xarray as xr
     from distributed import Client
 
+    from tracekit.diagnostics.batches import VariableRegion
+    from tracekit.diagnostics.evidence import Evidence
+
 _DIAGNOSTICS = ("ess_bulk", "ess_tail", "r_hat", "mcse_mean", "mcse_sd")
 """These columns are computed by the methods of `Batch` that have the same names."""
+_MAX_RANKED_ROWS = 8
+"""In a table of moments, the verdict ranks the worst row of each of so many variables."""
 
 
 def summary(
@@ -41,21 +48,23 @@ def summary(
 ) -> "pd.DataFrame":
     """Return ArviZ's summary table, unrounded, for the draws that every chain has.
 
-    Chains that have not converged are named in a `TracekitWarning`.
+    Each fault in the verdict on the trace is a `TracekitWarning`.
 
     Args:
         trace: A trace or its location. It may be unfinished.
         var_names: The variables to summarise. "~name" leaves one out. Complex ones are always
             left out.
-        kind: "moments" gives only the mean, the sd, a batch-means `mcse_mean` and plain split
-            R-hat. It ranks nothing, so it is far faster, and its memory is the same for any length.
+        kind: "moments" gives only the mean, the sd, a batch-means `mcse_mean` and split R-hat
+            without ranks. It is far faster, and its memory is the same for any length.
         ci_prob, ci_kind: The credible interval: "eti" has equal tails, and "hdi" is the shortest.
         superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
             chains, or each chain's group. A group must share a start. By default they are the
-            run's, and with under 100 draws the command and the report then go by this column.
+            run's.
         client: A Dask client. Its workers then do the work, each within the budget.
     """
-    table, problems = summarise(
+    from tracekit.diagnostics.verdict import calls_for_warning
+
+    table, verdict = summarise(
         as_view(trace),
         var_names,
         memory_budget,
@@ -67,8 +76,8 @@ def summary(
         progress=progress,
         client=client,
     )
-    for problem in problems:
-        warn(problem)
+    for finding in filter(calls_for_warning, [] if verdict is None else verdict.findings):
+        warn(finding.message)
     return table
 
 
@@ -85,9 +94,15 @@ def summarise(
     superchains: int | Sequence[int] | None = None,
     progress: bool,
     client: "Client | None",
-) -> tuple["pd.DataFrame", list[str]]:
-    """Return the table, and sentences that name the chains which disagree with the others."""
+) -> tuple["pd.DataFrame", Verdict | None]:
+    """Return the table and, for the posterior, the verdict.
+
+    That is the stored one if there is one. Otherwise the pass that fills the table also judges it.
+    """
     import pandas as pd
+
+    from tracekit.diagnostics.evidence import LOG_DENSITY, Evidence
+    from tracekit.diagnostics.verdict import conclude, judged_variables
 
     budget = Budget.parse(memory_budget)
     ci_prob = real_between("ci_prob", ci_prob, 0, 1)
@@ -102,17 +117,24 @@ def summarise(
         if name not in variables:
             warn(f"{name!r} is complex, so it is left out.")
     view.common_draws(group)  # This raises if a chain has no draws yet.
+    verdict, evidence = stored_verdict(view.manifest) if group == "posterior" else None, None
+    if group == "posterior" and verdict is None:
+        evidence = Evidence(view, judged_variables(view) if var_names is None else variables)
     with analysis_context(view, budget, progress, client) as context:
         if kind == "moments":
-            table, problems = _moments(view, variables, context, group)
+            table = _moments(view, variables, context)
         else:
             interval = _Interval(ci_kind, ci_prob)
-            table, problems = _ranked(view, variables, context, group, interval, superchains)
+            table = _ranked(view, variables, context, group, interval, superchains, evidence)
+        if evidence is not None:
+            unscored = _worst_rows(table, evidence) if kind == "moments" else []
+            unscored += [(LOG_DENSITY, ())] if LOG_DENSITY in evidence.variables else []
+            verdict = context.executor.run(lambda _: conclude(evidence, unscored, budget))
     if view.dataset(group).sizes["chain"] == 1:  # as in ArviZ
         table.values[table.columns.index("r_hat")] = np.nan
     release_free_memory()  # or what reading has freed would lie beside the labels
     labels = [label for name in variables for label in _row_labels(view.dataset(group)[name])]
-    return pd.DataFrame(table.values.T, labels, table.columns, copy=False), problems
+    return pd.DataFrame(table.values.T, labels, table.columns, copy=False), verdict
 
 
 class _Interval(NamedTuple):
@@ -126,13 +148,18 @@ class _Table:
     """Statistics as (column, parameter), filled in as they come. The rest stay NaN."""
 
     def __init__(self, variables: Mapping[str, Draws], columns: Sequence[str]) -> None:
-        sizes = [draws.size for draws in variables.values()]
+        self.sizes = {name: draws.size for name, draws in variables.items()}
+        sizes = self.sizes.values()
         self._first = dict(zip(variables, itertools.accumulate(sizes, initial=0), strict=False))
         self.columns, self.values = list(columns), np.full((len(columns), sum(sizes)), np.nan)
 
     def fill(self, name: str, positions: np.ndarray, statistics: np.ndarray) -> None:
         """Set the leading columns for the parameters at these flat positions of a variable."""
         self.values[: len(statistics), self._first[name] + positions] = statistics
+
+    def column(self, name: str, column: str) -> np.ndarray:
+        """Return one statistic of a variable's parameters."""
+        return self.values[self.columns.index(column), self._first[name] :][: self.sizes[name]]
 
 
 def _ranked(
@@ -142,28 +169,28 @@ def _ranked(
     group: str,
     interval: _Interval,
     superchains: int | Sequence[int] | None,
-) -> tuple[_Table, list[str]]:
-    """Return ArviZ's columns, and the problems that comparing the chains shows."""
-    from tracekit.diagnostics.agreement import Disagreement, measure_disagreement
-    from tracekit.diagnostics.comparison import ChainComparison, is_long_enough
+    evidence: "Evidence | None",
+) -> _Table:
+    """Return ArviZ's columns, and add the scores of the same draws to the evidence."""
+    from tracekit.diagnostics.evidence import Scores, count_superchains
     from tracekit.diagnostics.series import MIN_DRAWS, Batch
-    from tracekit.diagnostics.superchains import count_superchains
+    from tracekit.diagnostics.verdict import can_be_scored
 
     if superchains is None and not is_prior(group):
         superchains = count_superchains(view) or None
     chain_groups = _parse_superchains(superchains, view.dataset(group).sizes["chain"])
-    compare = group == "posterior" and is_long_enough(view)
-    comparison = ChainComparison(view, variables, context.budget) if compare else None
+    scorer = evidence.scorer if evidence and can_be_scored(evidence) else None
+    step = evidence.step if evidence else 1
     ends_of = Batch.equal_tailed_interval if interval.kind == "eti" else Batch.shortest_interval
 
-    def summarise_batch(batch: Batch) -> tuple[np.ndarray, Disagreement | None]:
+    def summarise_batch(batch: Batch) -> tuple[np.ndarray, Scores | None]:
         statistics = [batch.mean, batch.sd, *ends_of(batch, interval.probability)]
         if batch.draws >= MIN_DRAWS:
             statistics += [getattr(batch, name)() for name in _DIAGNOSTICS]
             if chain_groups:
                 statistics.append(batch.r_hat_nested(chain_groups))
-        disagreement = measure_disagreement(batch) if compare else None
-        return np.where(batch.has_nan, np.nan, statistics), disagreement
+        scores = scorer(batch.thinned(step)) if scorer else None
+        return np.where(batch.has_nan, np.nan, statistics), scores
 
     ends = [f"{interval.kind}{int(100 * interval.probability)}_{end}" for end in ("lb", "ub")]
     nested = ["r_hat_nested"] if chain_groups else []
@@ -174,34 +201,36 @@ def _ranked(
         raise BudgetError(
             f"{error} With kind='moments' nothing is ranked.", error.smallest
         ) from None
-    for name, positions, (statistics, disagreement) in batches:
+    for name, positions, (statistics, scores) in batches:
         table.fill(name, positions, statistics)
-        if comparison and disagreement:
-            comparison.add(name, positions, disagreement)
-    return table, comparison.problems() if comparison else []
+        if evidence and scores and name in evidence.variables:
+            evidence.add(name, positions, scores)
+    return table
 
 
-def _moments(
-    view: TraceView, variables: Mapping[str, Draws], context: AnalysisContext, group: str
-) -> tuple[_Table, list[str]]:
-    """Return the columns that one pass gives, and a warning if R-hat is beyond all chance."""
+def _moments(view: TraceView, variables: Mapping[str, Draws], context: AnalysisContext) -> _Table:
+    """Return the columns that one pass gives."""
     from tracekit.diagnostics.agreement import Limits
-    from tracekit.diagnostics.comparison import count_iterations, is_long_enough
+    from tracekit.diagnostics.evidence import count_iterations, is_long_enough
     from tracekit.diagnostics.moments import COLUMNS
 
-    table, largest = _Table(variables, COLUMNS), dict.fromkeys(variables, 1.0)
-    for name, positions, statistics in map_moments(variables, context):
+    table, limit = _Table(variables, COLUMNS), math.inf
+    if is_long_enough(view):
+        limit = Limits(view.chains, count_iterations(view), view.draws, table.values.shape[1]).r_hat
+    for name, positions, statistics in map_moments(variables, context, limit):
         table.fill(name, positions, statistics)
-        largest[name] = np.fmax.reduce(statistics[COLUMNS.index("r_hat")], initial=largest[name])
-    if group != "posterior" or not is_long_enough(view) or not table.values.size:
-        return table, []
-    limit = Limits(view.chains, count_iterations(view), view.draws, table.values.shape[1]).r_hat
-    if not (failed := [name for name in largest if largest[name] > limit]):
-        return table, []
-    return table, [
-        f"The chains have not converged in {listing(failed)}: split R-hat is up to "
-        f"{max(largest.values()):.3g}. Summarise those with kind='all' to see which are at fault."
-    ]
+    return table
+
+
+def _worst_rows(table: _Table, evidence: "Evidence") -> list["VariableRegion"]:
+    """Return the parameters in a table of moments that the verdict should rank."""
+    suspects = []
+    for name in evidence.variables.keys() & table.sizes.keys():
+        mean, r_hat = (table.column(name, column) for column in ("mean", "r_hat"))
+        r_hat = np.where(np.isfinite(mean), np.nan_to_num(r_hat), math.inf)
+        index = np.unravel_index(r_hat.argmax(), evidence.variables[name].shape)
+        suspects.append((-r_hat.max(), name, tuple(slice(int(i), int(i) + 1) for i in index)))
+    return [(name, region) for _, name, region in sorted(suspects)[:_MAX_RANKED_ROWS]]
 
 
 def _row_labels(variable: "xr.DataArray") -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from tracekit.cli.analysis import export, report, summary
+from tracekit.cli.analysis import diagnose, export, report, summary
 from tracekit.cli.predictions import compare, loo, predict
 from tracekit.cli.sample import sample
 from tracekit.cli.sinks import conformance, sinks
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
-    *(sample, info, sinks, summary, report, loo, compare, predict),
+    *(sample, info, sinks, diagnose, summary, report, loo, compare, predict),
     *(export, watch, convert, verify, remove, conformance),
 ):
     app.command()(_command)

@@ -1,4 +1,4 @@
-"""`tracekit summary`, `tracekit report` and `tracekit export`."""
+"""`tracekit diagnose`, `tracekit summary`, `tracekit report` and `tracekit export`."""
 
 import contextlib
 import csv
@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import tracekit
-from tracekit.analysis import findings
 from tracekit.analysis.output import is_stream, output_file, spreadsheet_text
+from tracekit.analysis.rows import formatted, scalars_first
 from tracekit.analysis.summary import summarise
 from tracekit.cli import options
 from tracekit.cli.options import print_table
@@ -25,12 +25,47 @@ from tracekit.validation import plural, printable
 if TYPE_CHECKING:
     import pandas as pd
 
+NOT_OK = 3
+"""The exit code of `diagnose` for a verdict that is not ok."""
+
+
+def diagnose(
+    target: options.TraceArguments,
+    as_json: options.AsJson = False,
+    var_names: options.VarNames = None,
+    deterministics: Annotated[
+        bool, Option("--deterministics", help="Examine every variable, not only the latents.")
+    ] = False,
+    chains: options.Chains = None,
+    sink: options.SinkName = None,
+    storage_options: options.StorageOptions = None,
+    memory_budget: options.MemoryBudget = "256MiB",
+    progress: options.Progress = True,
+    scheduler: options.Scheduler = None,
+) -> None:
+    """Say whether the draws can be trusted, and where to look if not. The exit code is then 3."""
+    with (
+        tracekit.open(target, sink, storage_options) as trace,
+        options.dask_client(scheduler) as client,
+    ):
+        verdict = tracekit.diagnose(
+            options.chosen_chains(trace, chains),
+            var_names,
+            deterministics=deterministics,
+            memory_budget=memory_budget,
+            progress=progress,
+            client=client,
+        )
+    print(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
+    if not verdict.ok:
+        raise Exit(NOT_OK)
+
 
 def summary(
     target: options.TraceArguments,
     output: options.SummaryOutput = None,
     as_json: options.AsJson = False,
-    rows: Annotated[int, Option(min=0, metavar="N", help="How many of the worst to show.")] = 20,
+    rows: Annotated[int, Option(min=0, metavar="N", help="How many rows to show.")] = 20,
     var_names: options.VarNames = None,
     chains: options.Chains = None,
     group: Annotated[str, Option(metavar="NAME", help="The group of draws.")] = "posterior",
@@ -48,12 +83,14 @@ def summary(
     progress: options.Progress = True,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Show means, intervals, ESS and R-hat, the worst rows first."""
+    """Show means, intervals, ESS and R-hat: the scalars, and then the worst rows."""
+    from tracekit.diagnostics.verdict import calls_for_warning
+
     with contextlib.ExitStack() as stack:
         trace = stack.enter_context(tracekit.open(target, sink, storage_options))
         view = view_of(trace := options.chosen_chains(trace, chains))
         write_summary = stack.enter_context(summary_file(output, trace))
-        table, odd_chains = summarise(
+        table, verdict = summarise(
             view,
             var_names,
             memory_budget,
@@ -68,16 +105,20 @@ def summary(
         write_summary(table)
     if as_json:
         _write_json(table, sys.stdout)
-        for line in odd_chains:
-            warn(line)
+        for finding in filter(calls_for_warning, [] if verdict is None else verdict.findings):
+            warn(finding.message)
         return
-    worst = table.iloc[findings.worst_first(table)[:rows]]
-    print_table(["", *table.columns], findings.formatted(worst), numbers=True)
-    part = f"The worst {len(worst):,} of " if len(worst) < len(table) else "Worst first: "
+    sizes = [draws.size for draws in view.real_variables(group, var_names).values()]
+    shown = table.iloc[scalars_first(table, sizes, rows)]
+    print_table(["", *table.columns], formatted(shown), numbers=True)
+    part = f"{len(shown):,} of " if len(shown) < len(table) else ""
     size = (plural(trace[group].sizes[dim], dim) for dim in ("chain", "draw"))
-    print(f"\n{part}{len(table):,} rows, from {' of '.join(size)} ({trace.status}).")
-    for line in findings.convergence_problems(table, view) + odd_chains:
-        print(line)
+    print(
+        f"\n{part}{plural(len(table), 'row')}, scalars first and then the worst, from "
+        f"{' of '.join(size)} ({trace.status})."
+    )
+    if verdict is not None:
+        print(verdict)
     if output:
         print(f"Wrote all rows to {printable(output)}.")
 

@@ -10,8 +10,8 @@ import numpy as np
 from typer import Argument, Option
 
 import tracekit
-from tracekit.analysis import findings
 from tracekit.analysis.compare import rank, require_same_observations
+from tracekit.analysis.rows import formatted
 from tracekit.cli import options
 from tracekit.cli.analysis import summary_file
 from tracekit.cli.models import load_model, pickle_model_by_value, precision_on_import
@@ -176,7 +176,7 @@ def predict(
             table = tracekit.summary(trace, group=group, **settings).iloc[:, :4]
             write_summary(table)
     if rows:
-        print_table(["", *table.columns], findings.formatted(table[:rows]), numbers=True)
+        print_table(["", *table.columns], formatted(table[:rows]), numbers=True)
         print(
             f"\nThe first {rows:,} of {len(table):,} rows. " if rows < len(table) else "\n", end=""
         )

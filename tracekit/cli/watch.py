@@ -11,6 +11,7 @@ from typer import Option
 import tracekit
 from tracekit.cli.options import SinkName, StorageOptions, TraceArgument
 from tracekit.format.run_record import ChainProgress, decode_progress, run_of
+from tracekit.format.verdict import as_line, headline, outcome, stored_verdict
 from tracekit.progress import Status, format_duration, time_left
 from tracekit.run.status import ChainTable
 from tracekit.trace import open_newest, view_of
@@ -55,7 +56,7 @@ class _Commit:
         self.table = _chain_table(trace)
         reason = f" ({trace.reason})" if trace.reason not in (None, "draws") else ""
         self._title = printable(f"{view_of(trace).source.target}: {trace.status}{reason}")
-        self._mixing = _describe_mixing(trace)
+        self._verdict = _describe_verdict(trace)
 
     def status(self, since: "_Commit") -> Status:
         """Return the table of chains, with the time left at the pace since an earlier commit."""
@@ -64,7 +65,7 @@ class _Commit:
             title += f", last commit {format_duration(max(time.time() - self.time, 0))} ago"
             if now > start:
                 title += f", {time_left(self.time - since.time, start, now)}"
-        return self.table.status(*self._mixing, title)
+        return self.table.status(*self._verdict, title)
 
 
 def _chain_table(trace: tracekit.Trace) -> ChainTable:
@@ -83,18 +84,17 @@ def _chain_table(trace: tracekit.Trace) -> ChainTable:
     return ChainTable(planned.get("warmup_posterior", 0), planned["posterior"], chains)
 
 
-def _describe_mixing(trace: tracekit.Trace) -> list[str]:
-    """Return a line on how the log density mixes, which is one cheap sign of how the run does."""
-    from tracekit.diagnostics.series import MIN_DRAWS
+def _describe_verdict(trace: tracekit.Trace) -> list[str]:
+    """Return the stored verdict or, to stay cheap, one on the sampler's statistics alone."""
+    from tracekit.diagnostics.verdict import judge
 
-    if trace.draws < MIN_DRAWS or not _has_statistic(trace, "lp"):
+    view = view_of(trace)
+    if (verdict := stored_verdict(view.manifest)) is not None:
+        return [printable(line) for line in (headline(verdict), *map(as_line, verdict.findings))]
+    if not _has_statistic(trace, "lp"):
         return []
-    try:
-        table = tracekit.summary(trace, "lp", group="sample_stats", progress=False)
-    except tracekit.BudgetError:
-        return []
-    r_hat = f"R-hat {table['r_hat'].max():.3f}, " if trace.chains > 1 else ""
-    return [f"log density: {r_hat}bulk ESS {table['ess_bulk'].min():,.0f}"]
+    verdict = judge(view, {})
+    return [f"Verdict on the log density and the sampler alone: {outcome(verdict)}."]
 
 
 def _has_statistic(trace: tracekit.Trace, name: str) -> bool:

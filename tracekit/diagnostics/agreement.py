@@ -19,20 +19,9 @@ FALSE_ALARM_RATE = 0.002
 """How often each kind of test may flag a healthy run, over all its parameters and chains."""
 _ITERATIONS_PER_EFFECTIVE_DRAW = 5
 _MAX_EFFECTIVE_DRAWS = 50
+_ENOUGH_EFFECTIVE_DRAWS = 100  # over all chains, which gives a mean to a tenth of its sd
 # Once a parameter has failed, weaker evidence is enough to say which chains are the cause.
 _FALSE_NAMING_RATE = 0.01
-
-
-class Disagreement(NamedTuple):
-    """How much the chains disagree in a batch of parameters. Workers send it, so it is small."""
-
-    r_hat: np.ndarray
-    """Each parameter's R-hat. This and `offset` are NaN for one that is constant, or has a NaN."""
-    offset: np.ndarray
-    """How far the furthest chain's mean is from the mean of all, in standard deviations."""
-    has_nan: bool
-    has_moved: np.ndarray
-    """For each chain, whether any parameter of the batch changes in it."""
 
 
 class OddChains(NamedTuple):
@@ -45,11 +34,9 @@ class OddChains(NamedTuple):
     furthest: int
 
 
-def measure_disagreement(batch: Batch) -> Disagreement:
-    """Measure how much the chains disagree on the location or the spread of each parameter."""
-    offset = np.fmax(*map(_largest_offset, batch.half_chains))
-    r_hat, offset = np.where(batch.is_constant | batch.has_nan, np.nan, [batch.r_hat(), offset])
-    return Disagreement(r_hat, offset, bool(batch.has_nan.any()), batch.has_moved.any(axis=0))
+def largest_offset(batch: Batch) -> np.ndarray:
+    """Return how far each parameter's furthest chain is from the rest, in location or spread."""
+    return np.asarray(np.fmax(*map(_largest_offset, batch.half_chains)))
 
 
 @dataclass(frozen=True)
@@ -76,6 +63,13 @@ class Limits:
         """The limit for one chain's offset. Among hundreds, a far chain hardly moves R-hat."""
         rate = self._rate_per_parameter / self.chains
         return normal_limit(rate) * math.sqrt(self._error_variance / 2)
+
+    @property
+    def ess(self) -> float:
+        """The limit for the bulk ESS. It catches slow mixing that R-hat, being noisy, may miss."""
+        tolerable = 2 * self.chains / self._error_variance
+        # The smallest of many estimates is lower. The divisor comes from simulated chains.
+        return min(tolerable / (2 + math.log10(self.parameters)), _ENOUGH_EFFECTIVE_DRAWS)
 
     def find_odd_chains(self, batch: Batch) -> OddChains:
         """Find the chains at fault in the batch's only parameter."""
@@ -104,6 +98,17 @@ class Limits:
         """The variance of a half-chain's mean, as a share of the parameter's own variance."""
         effective = min(self.iterations / 2 / _ITERATIONS_PER_EFFECTIVE_DRAW, _MAX_EFFECTIVE_DRAWS)
         return 1 / effective + 1 / (self.draws // 2)
+
+
+def nested_r_hat_limit(limits: Limits, superchains: int) -> float:
+    """Return the largest nested R-hat that chance explains, even if no chain moves after warmup.
+
+    The chains of a *superchain* start at one point. Once warmup has made them forget it,
+    superchains differ no more than any other groups of chains would (Margossian et al. 2024).
+    """
+    rate = FALSE_ALARM_RATE / (2 * limits.parameters)  # for location, and for spread
+    ratio = special.fdtri(superchains - 1, limits.chains - superchains, 1 - rate)
+    return math.sqrt(1 + ratio / (limits.chains // superchains - 1))
 
 
 def normal_limit(rate: float) -> float:

@@ -36,8 +36,8 @@ _MIN_SLAB_BYTES = 512 * KIB
 _MAX_SLAB_BYTES = 8 * MIB  # Larger slabs are no faster.
 _SLAB_COPIES = 6  # the slab that is being worked on, the next one, and the sink's copies of that
 _OVERHEAD_BYTES = 2 * MIB  # an allowance for Python's own objects, and the batches' results
-_MAX_THINNED_BUDGET = 32 * MIB
-
+THINNED_BUDGET = Budget(11 * MIB)
+"""Enough for two threads to rank thinned series. More would raise a small run's peak."""
 
 _MAX_SCRATCH_BYTES = 4096 * MIB
 _SCRATCH_SHARE = 4  # The temporary file takes at most this fraction of the free disk space.
@@ -79,7 +79,7 @@ def plan_batches(variables: Mapping[str, Draws], budget: int) -> BatchPlan:
 def plan_thinned_batches(variables: Mapping[str, Draws], budget: Budget) -> BatchPlan:
     """Plan for series that were thinned to a bounded length. No budget is refused."""
     try:
-        return plan_batches(variables, min(budget.free, _MAX_THINNED_BUDGET))
+        return plan_batches(variables, min(budget.free, THINNED_BUDGET.total))
     except BudgetError:
         return BatchPlan(1, _MIN_BATCH_BYTES // 4, _MIN_SLAB_BYTES // 4)
 

@@ -2,6 +2,9 @@
 
 Each half of a chain is cut into *batches* of consecutive draws. The spread of the batches' means
 about the mean of all gives the Monte Carlo standard error, so chains that disagree enlarge it.
+
+Split R-hat compares only means. So where the halves' standard deviations clearly differ, R-hat is
+at least what folding would give for normal chains with those deviations.
 """
 
 import math
@@ -20,8 +23,9 @@ COLUMNS = ("mean", "sd", "mcse_mean", "r_hat")
 _MIN_STRIP_BYTES = 256 * KIB
 _MAX_STRIP_BYTES = 2 * MIB
 _STRIP_COPIES = 6  # the strip, its deviations, the sink's three copies, and one for the allocator
-_SUMS_PER_SERIES = 24  # the running sums below, and the temporaries that update them
+_SUMS_PER_SERIES = 26  # the running sums below, and the temporaries that update them
 _OVERHEAD_BYTES = 1 * MIB
+_FOLDING = 2 / (math.pi - 2)  # a half-normal's squared mean over its variance
 
 
 class MomentsPlan(NamedTuple):
@@ -89,16 +93,19 @@ def plan_moments(draws: Draws, budget: Budget) -> MomentsPlan:
 
 
 def moments(
-    draws: Draws, region: Region, plan: MomentsPlan, advance: Callable[[int], None]
+    draws: Draws, region: Region, plan: MomentsPlan, advance: Callable[[int], None], limit: float
 ) -> np.ndarray:
-    """Return `COLUMNS` for a region's parameters, as (column, parameter)."""
+    """Return `COLUMNS` for a region's parameters, as (column, parameter).
+
+    Spreads differ clearly if their R-hat is above `limit`.
+    """
     half, edges = draws.count // 2, _batch_edges(draws.chains, draws.count)
     together = min(draws.chunks[0], draws.chains)
     # Sums are of deviations from one draw. So they lose no digits, and a constant's are exactly 0.
     origin = draws.read(range(1), range(1), region)[0, 0].astype(float)
     origin[~np.isfinite(origin)] = 0
     size = len(origin)
-    total, batch_means, half_means, within = *(_Spread(size) for _ in range(3)), np.zeros(size)
+    total, batch_means, half_means, half_spreads = (_Spread(size) for _ in range(4))
     with np.errstate(all="ignore"):  # Constants and NaN give NaN, which is the right answer.
         for first in range(0, draws.chains, together):
             chains = range(first, min(first + together, draws.chains))
@@ -108,7 +115,7 @@ def moments(
                 part.add(batch.count, batch.mean, batch.squares)
                 if stop in (half, draws.count):
                     half_means.add_chains(1, part.mean)
-                    within += part.squares.sum(axis=0)
+                    half_spreads.add_chains(1, np.sqrt(part.squares))
                 if stop in (half, draws.count - half, draws.count):
                     total.add_chains(part.count, part.mean, part.squares)
                     part.clear()
@@ -117,9 +124,14 @@ def moments(
         if draws.count >= MIN_DRAWS:
             batches = draws.chains * (len(edges) - 1)
             found[2] = np.sqrt(batch_means.squares / (batches - 1) / total.count)
-            within /= half_means.count * (half - 1)
+            squares = half_spreads.mean**2 + half_spreads.squares / half_spreads.count
+            within = squares / (half - 1)
             between = half_means.squares / (half_means.count - 1)
             found[3] = np.sqrt((half - 1) / half + between / within)
+            folded = np.sqrt(
+                1 + _FOLDING * half_spreads.squares / (half_spreads.count - 1) / squares
+            )
+            found[3] = np.where(folded > limit, np.maximum(found[3], folded), found[3])
     return np.where(np.isnan(found[0]), np.nan, found)
 
 

@@ -56,9 +56,18 @@ class Batch:
         return np.asarray(np.isnan(self._flat).any(axis=1))
 
     @property
+    def is_finite(self) -> np.ndarray:
+        """Whether all draws are finite."""
+        return np.asarray(np.isfinite(self._range).all(axis=0))
+
+    @property
     def is_constant(self) -> np.ndarray:
         """Whether all draws are equal."""
         return np.asarray(self._range[0] == self._range[1])
+
+    def thinned(self, step: int) -> "Batch":
+        """Return the batch with every `step`-th draw."""
+        return self if step == 1 else Batch(np.ascontiguousarray(self._values[:, :, ::step]))
 
     def quantile(self, probability: float) -> np.ndarray:
         """Return a quantile, with linear interpolation."""
@@ -110,6 +119,15 @@ class Batch:
     def half_chains(self) -> tuple[Moments, Moments]:
         """The moments of the rank-normalised draws, and then of their distances from the median."""
         return _moments(self._scores), _moments(self._folded_scores)
+
+    def mean_scores(self, chosen: np.ndarray) -> np.ndarray:
+        """Return how far some draws lie from the rest in rank, as (location or spread, parameter).
+
+        `chosen` marks them, as (chain, draw).
+        """
+        marked = _split_chains(chosen[None])[0]
+        both = self._scores, self._folded_scores
+        return np.array([s[:, marked].sum(axis=1) / max(marked.sum(), 1) for s in both])
 
     @property
     def has_moved(self) -> np.ndarray:

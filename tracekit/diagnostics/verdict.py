@@ -1,98 +1,178 @@
-"""A cheap verdict on whether a run has converged."""
+"""The one judge of whether a trace's draws can be trusted."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from tracekit.budget import Budget
-from tracekit.diagnostics.agreement import measure_disagreement
-from tracekit.diagnostics.batches import each_batch, plan_thinned_batches
-from tracekit.diagnostics.comparison import (
+from tracekit.diagnostics import chains, geometry, sampler_stats
+from tracekit.diagnostics.agreement import nested_r_hat_limit
+from tracekit.diagnostics.batches import (
+    THINNED_BUDGET,
+    VariableRegion,
+    each_batch,
+    plan_thinned_batches,
+)
+from tracekit.diagnostics.divergences import divergences
+from tracekit.diagnostics.evidence import (
     LOG_DENSITY,
     MIN_ITERATIONS,
     MIN_STORED_DRAWS,
-    ChainComparison,
+    Evidence,
+    Score,
     is_long_enough,
+    quoted,
+    scalar_stats,
 )
-from tracekit.diagnostics.sampler_stats import bfmi_problems, scalar_stats
 from tracekit.diagnostics.series import MIN_DRAWS
-from tracekit.diagnostics.subsample import choose_parameters, thin_draws
-from tracekit.diagnostics.superchains import SuperchainComparison, count_superchains
 from tracekit.diagnostics.wording import join_words
+from tracekit.format.arrays import whole
+from tracekit.format.verdict import UNMET_TARGET, Finding, Verdict
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
 from tracekit.validation import plural
 
-
-class Verdict(NamedTuple):
-    """What a check of convergence looked at, and the warnings that it found cause for."""
-
-    checked: str
-    """A sentence on what was checked, or on why nothing was."""
-    problems: list[str]
+_KINDS_WITHOUT_WARNING = ("too_short", "unchecked")
+"""These keep a verdict from being ok, but the user asked for so few draws or variables."""
 
 
-CUT_SHORT = Verdict("The check of convergence was cut short.", [])
-_TOO_SHORT_TO_COMPARE = "The chains are too short to be compared one by one."
+def judged_variables(view: TraceView) -> dict[str, Draws]:
+    """Return the stored latents or, if there are none or they are not known, all variables."""
+    stored = view.real_variables("posterior")
+    latents = set(view.fit.latents if view.fit else ())
+    return {name: draws for name, draws in stored.items() if name in latents} or stored
 
 
 def judge(
-    view: TraceView, names: Sequence[str], budget: int, should_stop: Callable[[], bool]
+    view: TraceView,
+    variables: Mapping[str, Draws],
+    budget: Budget = THINNED_BUDGET,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Verdict:
-    """Check the sampler's statistics, and a bounded sample of the named variables."""
-    superchains = count_superchains(view)
-    if not is_long_enough(view) and not superchains:
-        return Verdict(
+    """Return the verdict on these variables, in this process. No budget is refused."""
+    evidence = Evidence(view, variables)
+    regions = [(name, whole(draws.shape)) for name, draws in evidence.variables.items()]
+    return conclude(evidence, regions, budget, should_stop)
+
+
+def can_be_scored(evidence: Evidence) -> bool:
+    """Return whether the chains are long enough for any score to be used."""
+    return is_long_enough(evidence.view) or bool(evidence.superchains)
+
+
+def conclude(
+    evidence: Evidence,
+    unscored: Sequence[VariableRegion],
+    budget: Budget,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Verdict:
+    """Score some last regions, and return the verdict. It reads a few parameters again.
+
+    If told to stop, it raises `InterruptedError`.
+    """
+    if unscored and can_be_scored(evidence):
+        plan = plan_thinned_batches(evidence.variables, budget)
+        for batch in each_batch(evidence.variables, evidence.scorer, plan, unscored):
+            evidence.add(*batch)
+            if should_stop():
+                raise InterruptedError
+    return Verdict(_findings(evidence), _describe_checks(evidence))
+
+
+@np.errstate(all="ignore")
+def _findings(evidence: Evidence) -> list[Finding]:
+    """Return the faults, causes before their symptoms, and then the notes."""
+    is_long = is_long_enough(evidence.view)
+    findings = [*sampler_stats.rounding(evidence), *_not_finite(evidence)]
+    notes: list[Finding] = []
+    if is_long:
+        findings += chains.frozen_chains(evidence)
+        disagreements = list(chains.disagreeing_chains(evidence))
+        failed = {name for finding in disagreements for name in finding.variables}
+        if all(finding.kind != "label_switching" for finding in disagreements):
+            for found in geometry.unidentified_sums(evidence):
+                if failed & set(found.variables):  # It is then the cause of the disagreement.
+                    findings.append(dataclasses.replace(found, is_fault=True))
+                else:
+                    notes.append(found)
+        findings += disagreements
+        notes += geometry.piled_draws(evidence, left_out=failed)
+    if evidence.superchains:
+        findings += chains.disagreeing_superchains(evidence)
+    findings += divergences(evidence)
+    if is_long:
+        findings += [*sampler_stats.odd_step_sizes(evidence), *sampler_stats.low_bfmi(evidence)]
+    findings += [
+        *sampler_stats.deep_trees(evidence),
+        *_unmet_target(evidence),
+        *_unjudged(evidence),
+    ]
+    return sorted(findings + notes, key=lambda finding: not finding.is_fault)
+
+
+def calls_for_warning(finding: Finding) -> bool:
+    """Return whether a finding is a sign that the draws are wrong."""
+    return finding.is_fault and finding.kind not in _KINDS_WITHOUT_WARNING
+
+
+def _not_finite(evidence: Evidence) -> Iterator[Finding]:
+    if found := evidence.worst(Score.NOT_FINITE):
+        message = (
+            f"Some draws of {join_words([quoted(each.name) for each in found])} are NaN or "
+            "infinite, and go unchecked. Look for an overflow, or a logarithm or a root of a "
+            "negative number."
+        )
+        yield evidence.finding("not_finite", message, found)
+
+
+def _unmet_target(evidence: Evidence) -> Iterator[Finding]:
+    if unmet := evidence.view.manifest.progress.get(UNMET_TARGET):
+        message = (
+            f"The run reached its cap of draws unconverged: {unmet}. Resume it with more draws."
+        )
+        yield Finding("unmet_target", message)
+
+
+def _unjudged(evidence: Evidence) -> Iterator[Finding]:
+    if not can_be_scored(evidence):
+        yield Finding(
+            "too_short",
             f"The run is too short to judge its convergence, which takes {MIN_ITERATIONS} "
             f"iterations after warmup in each chain, with {MIN_STORED_DRAWS} of them stored, or "
             f"{MIN_DRAWS} draws of many chains in superchains.",
-            [],
         )
-    stored = view.real_variables("posterior")
-    variables = {name: thin_draws(stored[name]) for name in names if name in stored}
-    checks: list[str] = []
-    problems: list[str] = []
-    if superchains:
-        labelled = {repr(name): draws for name, draws in variables.items()}
-        if (log_density := scalar_stats(view).get("lp")) is not None:
-            labelled[LOG_DENSITY] = thin_draws(log_density)
-        nested = SuperchainComparison(view.chains, superchains)
-        nested.measure(labelled, Budget(budget), should_stop)
-        if should_stop():
-            return CUT_SHORT
-        checks, problems = [nested.describe()], nested.problems()
-    if not is_long_enough(view):
-        return Verdict(f"Checked {join_words(checks)}. {_TOO_SHORT_TO_COMPARE}", problems)
-    comparison = ChainComparison(view, variables, Budget(budget))
-    if regions := choose_parameters(variables):
-        plan = plan_thinned_batches(variables, Budget(budget))
-        for batch in each_batch(variables, measure_disagreement, plan, regions):
-            comparison.add(*batch)
-            if should_stop():
-                return CUT_SHORT
-    problems += comparison.problems() + bfmi_problems(view)
-    if with_nan := comparison.variables_with_nan:
-        problems.append(f"Some draws of {join_words(with_nan)} are NaN, and go unchecked.")
-    if not (checks := checks + _list_checks(view, variables, comparison)):
-        return Verdict("Nothing is stored by which to judge convergence.", problems)
-    return Verdict(f"Checked {join_words(checks)}.", problems)
+    elif not evidence.has_moved.any():
+        message = "Nothing that was examined varies, so convergence is unchecked. Store a latent."
+        yield Finding("unchecked", message)
 
 
-def _list_checks(
-    view: TraceView, variables: Mapping[str, Draws], comparison: ChainComparison
-) -> list[str]:
-    """Return a phrase for each comparison of single chains that this trace allowed."""
-    stats, compared = scalar_stats(view), comparison.parameter_count
-    subjects = [LOG_DENSITY] if "lp" in stats else []
-    if total := sum(draws.size for draws in variables.values()):
-        share = f"{compared:,} of " if compared < total else ""
-        subjects.append(share + plural(total, "parameter"))
-    if not subjects:
-        return []
-    checks = [f"split R-hat of {join_words(subjects)} (largest {comparison.largest_r_hat:.3f})"]
-    if view.chains > 1:
-        checks.append("each chain against the others")
-        if "step_size" in stats:
+def _describe_checks(evidence: Evidence) -> str:
+    """Return a sentence that lists each check which this trace allowed."""
+    view, stats, checks = evidence.view, scalar_stats(evidence.view), []
+    subjects = [LOG_DENSITY] if LOG_DENSITY in evidence.variables else []
+    if evidence.parameter_count:
+        subjects.append(plural(evidence.parameter_count, "parameter"))
+    if evidence.superchains:
+        largest = max([1, *evidence.worst(Score.NESTED_R_HAT).values()])
+        limit = nested_r_hat_limit(evidence.limits, evidence.superchains)
+        checks.append(
+            f"nested R-hat across {evidence.superchains} superchains "
+            f"(largest {largest:.3f}, limit {limit:.3f})"
+        )
+    if is_long_enough(view) and subjects:
+        largest = max([1, *evidence.worst(Score.R_HAT).values()])
+        checks.append(
+            f"split R-hat of {join_words(subjects)} "
+            f"(largest {largest:.3f}, limit {evidence.limits.r_hat:.3f})"
+        )
+        checks.append("ESS")
+        if view.chains > 1:
+            checks.append("each chain against the others")
+        if view.chains > 1 and "step_size" in stats:
             checks.append("step sizes")
-    if "energy" in stats:
-        checks.append("E-BFMI")
-    return checks
+        if "energy" in stats:
+            checks.append("E-BFMI")
+    if "diverging" in stats:
+        checks.append("divergences")
+    return f"Checked {join_words(checks)}." if checks else "Nothing could be checked."

@@ -1,4 +1,4 @@
-"""The phrases with which warnings name chains, variables and values."""
+"""The phrases with which findings name chains, variables and values."""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,10 +25,14 @@ def join_words(items: Sequence[str]) -> str:
 
 def mean_and_sd(values: np.ndarray) -> str:
     """Return a phrase such as "4.99 (sd 0.1)", with as many digits as the sd makes meaningful."""
-    mean, sd = values.mean(), values.std()
-    ratio = abs(mean) / sd if sd > 0 else 1000
-    digits = 2 + int(np.clip(np.nan_to_num(np.log10(ratio)), 0, 6))
-    return f"{_rounded(mean, digits)} (sd {_rounded(sd, 2)})"
+    sd = values.std()
+    return f"{rounded(values.mean(), sd)} (sd {_rounded(sd, 2)})"
+
+
+def rounded(value: float, scale: float) -> str:
+    """Return a value with the digits that matter among others which vary by `scale`."""
+    ratio = abs(value) / scale if scale > 0 else 1000
+    return _rounded(value, 2 + int(np.clip(np.nan_to_num(np.log10(max(ratio, 1))), 0, 6)))
 
 
 def _rounded(value: float, digits: int) -> str:

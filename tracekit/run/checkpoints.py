@@ -1,14 +1,13 @@
 """Checkpoints: the state of each batch of chains, committed with the draws that led to it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tracekit.format.fit import Probe
 from tracekit.format.manifest import Saved, Status
 from tracekit.format.run_record import (
     FIRST_BATCH_ENTRY,
     PROBES_ENTRY,
-    UNSTORED_DIGESTS,
     ChainProgress,
     decode_progress,
     encode_progress,
@@ -35,6 +34,8 @@ class CheckpointManager:
         """Each chain's progress at the state that was saved last."""
         self.new_probes: list[Probe] | None = None
         """The probes to store with the next commit, if they have changed."""
+        self.results: dict[str, object] = {}
+        """What is known of the finished draws, such as the verdict, for `Manifest.progress`."""
         self._committed = list(self.saved)
 
     @property
@@ -65,19 +66,10 @@ class CheckpointManager:
         self._queue.commit(self._draw_counts(), progress=self._progress())
         self._committed = list(self.saved)
 
-    def close(
-        self,
-        status: Status,
-        reason: str,
-        *,
-        finalize: bool = True,
-        digests: Mapping[str, object] | None = None,
-    ) -> None:
+    def close(self, status: Status, reason: str, *, finalize: bool = True) -> None:
         """Make the last commit, which records why the run ended."""
         self._save_probes()
         progress = {**self._progress(), "reason": reason}
-        if digests:
-            progress[UNSTORED_DIGESTS] = digests
         self._queue.close(status, self._draw_counts(), progress=progress, finalize=finalize)
 
     def _save_probes(self) -> None:
@@ -86,7 +78,7 @@ class CheckpointManager:
             self._queue.save_state(PROBES_ENTRY, probes)
 
     def _progress(self) -> dict[str, object]:
-        return {**encode_progress(self.saved), "time": round(time.time(), 3)}
+        return {**encode_progress(self.saved), **self.results, "time": round(time.time(), 3)}
 
     def _draw_counts(self) -> DrawCounts:
         return {

@@ -77,7 +77,6 @@ class RunPlan:
     entry_bytes: int
     """The room that one entry of a new trace's checkpoint needs."""
     block_seconds: float
-    max_tree_depth: int | None
 
 
 class PreparedRun(NamedTuple):
@@ -151,7 +150,6 @@ def _prepare(
                 memory=memory,
                 entry_bytes=entry_bytes,
                 block_seconds=compiled.block_seconds,
-                max_tree_depth=compiled.max_tree_depth,
             )
             return PreparedRun(sampler, plan)
     del sampler

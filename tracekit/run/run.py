@@ -7,11 +7,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tracekit.budget import MIB, Budget, format_size
-from tracekit.diagnostics.verdict import CUT_SHORT, Verdict, judge
+from tracekit.diagnostics.verdict import calls_for_warning, judge, judged_variables
 from tracekit.errors import FormatError, ModelError, StalledError, TargetError, TracekitError
 from tracekit.executors.dask import DaskExecutor
 from tracekit.executors.interface import Executor, TaskContext
-from tracekit.format.run_record import FIRST_BATCH_ENTRY
+from tracekit.format.run_record import FIRST_BATCH_ENTRY, UNSTORED_DIGESTS
+from tracekit.format.verdict import (
+    UNMET_TARGET,
+    VERDICT,
+    Verdict,
+    as_line,
+    headline,
+    stored_verdict,
+)
 from tracekit.machine import release_free_memory
 from tracekit.progress import Display
 from tracekit.read.source import StoredSource
@@ -25,7 +33,7 @@ from tracekit.run.stopping import StopSignal
 from tracekit.run.until import CHECK_CUT_SHORT, Until, check_points
 from tracekit.samplers.interface import SamplerFactory
 from tracekit.trace import Trace
-from tracekit.validation import listing, plural
+from tracekit.validation import listing, plural, printable
 from tracekit.write.create import create_trace
 from tracekit.write.destination import Destination
 from tracekit.write.queue import WriteQueue
@@ -78,7 +86,8 @@ class Runner:
                 info, target = self.destination.info, existing.destination.target
                 self.display.say(f"{target} already has these draws.")
                 source = StoredSource(info, target, existing.manifest)
-                self._check_convergence(TraceView(source))
+                verdict = stored_verdict(existing.manifest)
+                self._show(self._judge(TraceView(source)) if verdict is None else verdict)
                 return Trace(source)
             self.stop.defer()
             queue = self._open_queue(driver.plan, existing)
@@ -87,7 +96,7 @@ class Runner:
             self._announce_replacement(queue.session)
             progress = RunProgress(driver.plan.settings, queue)
             self._sample(driver, queue, progress)
-            self._give_verdict(driver.plan, queue, progress)
+            self._say_how_it_ended(driver.plan, queue, progress)
             self._call_back(queue)
         release_free_memory()  # or what the run has freed would add to the caller's next peak
         return Trace(committed_source(queue))
@@ -164,7 +173,8 @@ class Runner:
                 )
                 self.stop.start_sampling()
                 if reason := self._advance(driver, run):
-                    checkpoints.close("complete", reason, digests=self._digests(driver.plan, run))
+                    self._examine(driver.plan, run)
+                    checkpoints.close("complete", reason)
                 else:
                     is_quick = _finalizes_quickly(self.destination, progress.bytes_written)
                     checkpoints.close("stopped", str(self.stop.reason), finalize=is_quick)
@@ -204,15 +214,21 @@ class Runner:
                 return None
         return "unconverged"
 
-    def _digests(self, plan: RunPlan, run: RunContext) -> Mapping[str, object]:
-        """Return checksums of the deterministics that were not stored, for `with_model`."""
-        if not plan.schema.unstored:
-            return {}
+    def _examine(self, plan: RunPlan, run: RunContext) -> None:
+        """Commit all the draws, and then read them back for what the last commit stores."""
+        results = run.checkpoints.results
+        if self.unmet_target:
+            results[UNMET_TARGET] = self.unmet_target
         run.checkpoints.commit()
-        digest, view = (
-            self.factory.digester(self.spec.request),
-            TraceView(committed_source(run.queue)),
-        )
+        view = TraceView(committed_source(run.queue))
+        if plan.schema.unstored and (digests := self._digests(view)):
+            results[UNSTORED_DIGESTS] = digests
+        if (verdict := self._judge(view)) is not None:
+            results[VERDICT] = verdict.to_dict()
+
+    def _digests(self, view: TraceView) -> Mapping[str, object]:
+        """Return checksums of the deterministics that were not stored, for `with_model`."""
+        digest = self.factory.digester(self.spec.request)
         # Without them the probes still serve, so this need not hold up a stop or fail the run.
         with contextlib.closing(view.source), contextlib.suppress(ModelError, InterruptedError):
             return self.executor.run(lambda _: digest(view), lambda: not self.stop.was_signalled())
@@ -237,8 +253,7 @@ class Runner:
         if answer is True or (is_flag and answer):
             self.stop.request("callback")
 
-    def _give_verdict(self, plan: RunPlan, queue: WriteQueue, progress: RunProgress) -> None:
-        """Say how the run ended, and warn of every sign that its draws cannot be trusted."""
+    def _say_how_it_ended(self, plan: RunPlan, queue: WriteQueue, progress: RunProgress) -> None:
         self.stop.advice = outcome = progress.outcome()
         if queue.session.committed.status == "stopped":
             self.display.warn(outcome)
@@ -249,45 +264,40 @@ class Runner:
                 f"Warmup learnt the centring of {listing(sites)}. "
                 "The draws are those of the model as you wrote it."
             )
-        problems = progress.problems(plan.max_tree_depth)
-        if not problems and plan.max_tree_depth:
-            self.display.say("No divergences, and no tree reached the maximum depth.")
-        self._check_convergence(TraceView(committed_source(queue)))
-        if self.unmet_target:
-            problems.append(
-                f"The run reached its cap of draws unconverged: {self.unmet_target}. Resume it "
-                "with more draws, or look at tracekit.summary for chains that disagree."
-            )
-        elif self.spec.until:
+        if self.spec.until and not self.unmet_target:
             self.display.say("Every parameter meets the targets for ESS and R-hat.")
-        for problem in problems:
-            self.display.warn(problem)
+        self._show(stored_verdict(queue.session.committed))
 
-    def _check_convergence(self, view: TraceView) -> None:
-        """Say what was checked, and warn of each problem. A failed check does not fail the run."""
-        task = functools.partial(judge_run, view, self.spec.budget)
+    def _judge(self, view: TraceView) -> Verdict | None:
+        """Return the verdict, unless it is cut short. A failed check does not fail the run."""
+        task = functools.partial(_judge_run, view, self.spec.budget)
         try:
-            verdict = self.executor.run(task, lambda: not self.stop.was_signalled())
+            return self.executor.run(task, lambda: not self.stop.was_signalled())
         except InterruptedError:
-            verdict = CUT_SHORT
+            why = "it was cut short."
         except (TracekitError, OSError) as error:
-            self.display.warn(
-                f"The draws are stored, but their convergence could not be checked: {error}"
-            )
+            why = str(error)
+        self.display.warn(
+            f"The draws are stored, but their convergence could not be checked: {why} "
+            "tracekit.diagnose gives the verdict."
+        )
+        return None
+
+    def _show(self, verdict: Verdict | None) -> None:
+        if verdict is None:
             return
-        self.display.say(verdict.checked)
-        for problem in verdict.problems:
-            self.display.warn(problem)
+        self.display.say(printable(f"{headline(verdict)} {verdict.checked}"))
+        for finding in verdict.findings:
+            show = self.display.warn if calls_for_warning(finding) else self.display.say
+            show(printable(as_line(finding)))
 
 
-def judge_run(view: TraceView, budget: Budget, context: TaskContext) -> Verdict:
-    """Read some of a complete run's latents back from the sink, and judge their convergence."""
+def _judge_run(view: TraceView, budget: Budget, context: TaskContext) -> Verdict:
+    """Read a run's latents back from the sink, and judge them."""
     release_free_memory()  # what sampling has freed would otherwise add to the peak
-    stored, latents = list(view.variables("posterior")), list(view.fit.latents if view.fit else ())
-    # Where some latents are not stored, the deterministics are the best sign of them.
-    names = latents if latents and set(latents) <= set(stored) else stored
+    share = Budget(budget.total // 2)  # The writer still holds the shards in which the chains end.
     with contextlib.closing(view.source):
-        return judge(view, names, budget.total, context.should_stop)
+        return judge(view, judged_variables(view), share, context.should_stop)
 
 
 def _advice_on_deterministics(plan: RunPlan) -> str | None:

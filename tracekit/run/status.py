@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tracekit.budget import format_size
 from tracekit.format.incoming import describe_wait
-from tracekit.format.run_record import MAX_ROUNDING, ChainProgress, decode_progress
+from tracekit.format.run_record import ChainProgress, decode_progress
 from tracekit.progress import Alert, Column, Row, Status, format_duration, time_left
 from tracekit.samplers.settings import Settings
 from tracekit.validation import plural
@@ -147,28 +147,6 @@ class RunProgress(ChainTable):
             "of them in every chain, and the sampler's state. To continue, run it again with "
             f"resume=True (--resume).{f' {describe_wait(target)}' if target.replaces else ''}"
         )
-
-    def problems(self, max_tree_depth: int | None) -> list[str]:
-        """Return a warning each for coarse rounding, divergences, and trees that were cut short."""
-        total = sum(chain.draws for chain in self.chains)
-        found = []
-        if (rounding := max(chain.rounding or 0 for chain in self.chains)) > MAX_ROUNDING:
-            found.append(
-                f"The precision is too low: rounding to float32 moves the log density by about "
-                f"{rounding:.2g}, so the draws may be wrong. Sample with precision='float64'."
-            )
-        if count := sum(chain.divergences for chain in self.chains):
-            found.append(
-                f"{count:,} of {total:,} transitions after warmup diverged, so the draws may be "
-                "biased. Raise target_accept, or reparameterise the model."
-            )
-        if count := sum(chain.saturated for chain in self.chains):
-            found.append(
-                f"{count:,} of {total:,} transitions after warmup reached the maximum tree depth "
-                f"of {max_tree_depth}, so chains may mix slowly. Raise max_tree_depth, or "
-                "reparameterise the model."
-            )
-        return found
 
     def _time_waited(self) -> str:
         return format_duration(self._queue.seconds_waited + self.seconds_waited_by_workers)

@@ -99,8 +99,6 @@ class Compiled(NamedTuple):
     needs: MemoryNeeds
     block_seconds: float = BLOCK_SECONDS
     """How long a block should take."""
-    max_tree_depth: int | None = None
-    """The depth limit after warmup, for a sampler that builds trees."""
 
 
 class BatchTooLarge(TracekitError):

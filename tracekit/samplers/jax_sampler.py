@@ -171,8 +171,7 @@ class JaxSampler:
             floor_bytes=learnt + (programs.bytes_for_speed(self._traced) if runs_on_cpu() else 0),
         )
         seconds = DESYNCHRONISED_BLOCK_SECONDS if programs.is_desynchronised else BLOCK_SECONDS
-        depth_limits = self._kernel.info.depth_limits
-        return Compiled(needs, seconds, max_tree_depth=depth_limits[1] if depth_limits else None)
+        return Compiled(needs, seconds)
 
     def use_devices(self, count: int) -> None:
         self._compiled[1:] = self._compile_for(self._devices[1:count])
