@@ -13,6 +13,7 @@ import numpy as np
 
 from tracekit.budget import MIB
 from tracekit.errors import ModelError, warn
+from tracekit.format.chunks import draw_bytes
 from tracekit.format.fit import Fit, pack_mask
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import upgrade_state
@@ -67,6 +68,7 @@ from tracekit.samplers.states import leaves_of, tree_of
 
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB
+_LARGE_DRAW = 4 * MIB
 _LEARNING_COPIES = 3.5
 _GRADIENTS_TO_START = 4 * MAX_GRADIENTS
 """That is for four chains, however many there are, as a chain must not depend on their number."""
@@ -148,6 +150,8 @@ class JaxSampler:
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
         self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
         self.examiner.prepare_probes(schema)
+        if draw_bytes(schema) > _LARGE_DRAW:
+            stop_keeping_large_blocks()  # or the heaps would grow with the draws that pass through
         return schema
 
     def compile(self, *, may_shrink: bool) -> Compiled:
