@@ -30,6 +30,7 @@ import hard_posteriors
 import hierarchies
 import posteriors
 import tracekit
+import untuned
 from tracekit.diagnostics.series import Batch
 
 SAMPLERS = "auto,stan,fisher,low_rank,nutpie-diag,nutpie-low_rank"
@@ -38,6 +39,7 @@ SUITES = {
     "hard": hard_posteriors.MODELS,
     "funnels": hierarchies.FUNNELS,
     "hierarchies": hierarchies.MODELS,
+    "untuned": untuned.MODELS,
 }
 
 

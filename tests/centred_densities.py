@@ -7,11 +7,13 @@ from jax.flatten_util import ravel_pytree
 
 from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
-from tracekit.samplers.nuts.centring import CentredModel, Centring, rescore
+from tracekit.samplers.choices import learnable_sites
+from tracekit.samplers.nuts.centred_model import CentredModel
+from tracekit.samplers.nuts.centring import Centring, rescore
 
 
 def changed_sites(model):
-    return load_model(model, Call((), {}), sampled=True).hierarchy.sites
+    return learnable_sites(load_model(model, Call((), {}), sampled=True))
 
 
 def assert_same_distribution(model, expected_sites):
@@ -22,7 +24,7 @@ def assert_same_distribution(model, expected_sites):
     with jax.enable_x64(True):
         call = Call((), {})
         model = load_model(model, call, sampled=True)
-        assert model.hierarchy.sites == expected_sites
+        assert learnable_sites(model) == expected_sites
         centred = CentredModel(model.hierarchy, [*map(model.position_name, expected_sites)], call)
         shapes = model.sites.zero_position()
         rng = np.random.default_rng(0)
@@ -46,7 +48,9 @@ def both_ways(model, centred, position, centrings):
 
     def as_written(flat, centrings=centrings):
         sites = centred.place(unravel(flat), centrings)
-        return ravel_pytree(unravel(flat) | {name: site.value for name, site in sites.items()})[0]
+        return ravel_pytree(
+            unravel(flat) | {name: site.unconstrained for name, site in sites.items()}
+        )[0]
 
     written, sites = unravel(as_written(flat)), centred.place(position, centrings)
     log_jacobian = jnp.linalg.slogdet(jax.jacfwd(as_written)(flat))[1]
@@ -57,7 +61,7 @@ def both_ways(model, centred, position, centrings):
             centred.log_density(position, centrings),
             model.density.log_density(written, centred.call) + log_jacobian,
         ),
-        "Jacobian": (sum(jnp.log(site.width).sum() for site in sites.values()), log_jacobian),
+        "Jacobian": (sum(jnp.log(site.stretch).sum() for site in sites.values()), log_jacobian),
         "first scores": (as_written(ravel_pytree(position | scores)[0], first), as_written(flat)),
         "new scores": (ravel_pytree(rescored)[0], ravel_pytree(scores)[0]),
     }

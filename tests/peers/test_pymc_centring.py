@@ -26,6 +26,15 @@ PARAMETERS = {
     "InverseGamma": lambda m, s: {"alpha": 3 * s, "beta": pm.math.exp(m)},
     "ZeroSumNormal": lambda m, s: {"sigma": s, "n_zerosum_axes": 2},
     "MvNormal": lambda m, s: {"mu": m * np.arange(3), "chol": s * FACTOR},
+    "Beta": lambda m, s: {"alpha": s, "beta": pm.math.exp(m)},
+    "Dirichlet": lambda m, s: {"a": s * np.array([1, 2, 0.5])},
+    "TruncatedNormal": lambda m, s: {"mu": m, "sigma": s, "lower": -1, "upper": np.arange(3)},
+    "AR": lambda m, s: {
+        "rho": pm.math.stack([s, m, 0.3]),
+        "sigma": s,
+        "constant": True,
+        "init_dist": pm.Normal.dist(m, 3),
+    },
     "GaussianRandomWalk": lambda m, s: {
         "mu": m * np.array([1, -1]),
         "sigma": s,
@@ -50,6 +59,47 @@ def test_every_family_keeps_its_density(names):
     assert_same_distribution(model, list(names))
 
 
+@pytest.mark.slow
+@pytest.mark.both
+@pytest.mark.filterwarnings("ignore:Scan return signature")
+def test_scans_one_sided_truncations_and_noncentred_variables_keep_the_density():
+    import pytensor
+    from pymc.pytensorf import collect_default_updates
+
+    def series(step, first, **options):
+        def with_updates(*inputs):
+            return (state := step(*inputs)), collect_default_updates([state])
+
+        return pytensor.scan(with_updates, outputs_info=[first], strict=True, **options)[0]
+
+    def shifted(m, s, size):
+        def step(drift, x, m, s):
+            return m * x + drift + pm.Normal.dist(0, s)
+
+        return series(step, m, sequences=[np.arange(4.0)], non_sequences=[m, s])
+
+    def two_lags(s, size):
+        def step(older, newer, s):
+            return pm.Laplace.dist(newer - older / 2, s * pm.math.exp(newer / 4))
+
+        first = {"initial": pytensor.tensor.arange(2.0, dtype="float64"), "taps": [-2, -1]}
+        return series(step, first, non_sequences=[s], n_steps=3)
+
+    with pm.Model() as model:
+        m, s = parents()
+        variables = [
+            pm.TruncatedNormal("above", m, s, lower=0, shape=2),
+            pm.Truncated("below", pm.Logistic.dist(m, s), upper=1, shape=2),
+            pm.CustomDist("two lags", s, dist=two_lags),
+            pm.CustomDist("shifted", m, s, dist=shifted, shape=4),
+            m + s * pm.Normal("noise", shape=3)[[0, 2, 2]],
+        ]
+        pm.Normal("seen", pm.math.concatenate(variables), 2, observed=np.ones(14))
+    names = changed_sites(model)
+    assert set(names) == {"above", "below", "two lags", "shifted", "noise"}
+    assert_same_distribution(model, names)
+
+
 def test_a_parent_that_was_added_after_its_child_is_placed_first():
     with pm.Model() as model:
         m, s = parents()
@@ -64,7 +114,7 @@ def test_other_variables_are_left_alone():
         m, s = parents()
         pm.Normal("fixed", pm.Data("means", np.arange(3.0)), 2)
         pm.StudentT("only its tails vary", nu=s, mu=0, sigma=1)
-        pm.Beta("another family", s, s)
+        pm.Kumaraswamy("another family", s, s)
         ordered = pm.distributions.transforms.ordered
         pm.Normal("ordered", m, s, shape=2, transform=ordered, initval=[0, 1])
         pm.HalfNormal("untransformed", s, default_transform=None)

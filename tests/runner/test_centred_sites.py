@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
-from numpyro.contrib.control_flow import scan
+from numpyro.contrib.control_flow import cond, scan
 from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 
 from centred_densities import assert_same_distribution, changed_sites
@@ -31,6 +31,12 @@ FAMILIES = {
     "GaussianRandomWalk": lambda m, s: dist.GaussianRandomWalk(s * np.array([1, 2]), 4),
     "MultivariateNormal": lambda m, s: dist.MultivariateNormal(m, scale_tril=s * FACTOR),
     "long MultivariateNormal": lambda m, s: dist.MultivariateNormal(m, np.eye(6) + s),
+    "Beta": lambda m, s: dist.Beta(s, jnp.exp(m)),
+    "BetaProportion": lambda m, s: dist.BetaProportion(0.3, s),
+    "Dirichlet": lambda m, s: dist.Dirichlet(s * np.array([1, 2, 0.5, 4])),
+    "truncated below": lambda m, s: dist.TruncatedNormal(m, s, low=0.5),
+    "truncated above": lambda m, s: dist.TruncatedCauchy(m, s, high=m / 2),
+    "truncated twice": lambda m, s: dist.TruncatedNormal(m, s, low=-1, high=np.array([1, 2])),
 }
 
 
@@ -72,6 +78,41 @@ def test_plates_events_masks_and_nesting_keep_the_density():
     assert_same_distribution(model, changed)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_sites_in_a_scan_keep_the_density(reverse):
+    def model():
+        m, s = parents()
+
+        def step(previous, seen):
+            spread = numpyro.sample("spread", dist.LogNormal(jnp.log(previous[0]), s))
+            with numpyro.plate("series", 2):
+                level = numpyro.sample("level", dist.StudentT(4, m * previous[1], spread))
+                numpyro.sample("seen", dist.Normal(level, 1), obs=seen)
+            return (spread, level), None
+
+        scan(step, (s, jnp.ones(2)), np.arange(8.0).reshape(4, 2), reverse=reverse)
+
+    assert_same_distribution(model, ["spread", "level"])
+
+
+def test_sites_that_the_user_has_noncentred_keep_the_density():
+    def noise(name, *shape, family=dist.Normal()):  # noqa: B008
+        return numpyro.sample(name, family.expand(shape))
+
+    def model():
+        m, s = parents()
+        local = numpyro.sample("local", dist.HalfCauchy(s).expand([3]))
+        observe("horseshoe", FACTOR @ (noise("scaled twice", 3) * local * s))
+        observe("rows", m + s * noise("indexed", 3)[np.array([0, 2, 2, 1])])
+        observe("factor", m * noise("signed", 3, family=dist.StudentT(3, 1, 2))[:, None])
+        observe("grid", noise("divided", 3, 2) / jnp.exp(noise("log scales", 2)) - m)
+        with handlers.reparam(config={"handled": LocScaleReparam(0)}):
+            observe("handled", numpyro.sample("handled", dist.Normal(m, s).expand([2])))
+
+    noncentred = ["scaled twice", "indexed", "signed", "divided", "handled_decentered"]
+    assert_same_distribution(model, ["local", *noncentred])
+
+
 def test_a_handler_inside_the_model_sees_the_site_as_written():
     def model():
         m, s = parents()
@@ -108,17 +149,22 @@ def test_other_sites_are_left_alone():
         m, s = parents()
         numpyro.sample("fixed", dist.Normal(np.arange(3.0), 2))
         numpyro.sample("only its tails vary", dist.StudentT(s, 0, 1))
-        numpyro.sample("another family", dist.Beta(s, s))
-        numpyro.sample("truncated", dist.TruncatedNormal(m, s, low=0))
+        numpyro.sample("another family", dist.Kumaraswamy(s, s))
         numpyro.sample("subclass", Tilted(m, s))
         numpyro.sample("imputed", dist.Normal(m, s).mask(False))
         numpyro.sample("masked logarithm", dist.HalfNormal(s).expand([3]).mask(MASK))
         with handlers.scale(scale=2.0):
             numpyro.sample("weighted", dist.Normal(m, s))
-        with handlers.reparam(config={"by hand": LocScaleReparam(0), "log": TransformReparam()}):
-            numpyro.sample("by hand", dist.Normal(m, s))
+        with handlers.reparam(config={"log": TransformReparam()}):
             numpyro.sample("log", dist.LogNormal(m, s))
-        scan(lambda x, _: (numpyro.sample("steps", dist.Normal(x, s)), None), m, None, length=3)
+        scan(lambda x, _: (x + s * numpyro.sample("steps", dist.Normal()), None), m, None, length=3)
+        with handlers.scale(scale=2.0):
+            scan(lambda x, _: (numpyro.sample("outer", dist.Normal(x, s)), None), m, None, length=3)
+        branch = lambda _: numpyro.sample("in a branch", dist.Normal(m, s))  # noqa: E731
+        cond(m > 0, branch, branch, None)
+        observe("by a constant", 3 * numpyro.sample("constant", dist.Normal().expand([3])))
+        twice = numpyro.sample("used twice", dist.Normal().expand([3]))
+        observe("sum", s * twice + twice)
         numpyro.sample("changed", dist.Normal(m, 1))
 
     assert changed_sites(model) == ["changed"]

@@ -32,6 +32,7 @@ def upgrade_run(run: Mapping[str, Any]) -> dict[str, Any]:
         "max_rank": 0,
         "reparameterize": False,
         "reparameterized": [],
+        "joint_centring": False,
         "superchains": run["chains"],
     }
     return {**lacking, **run}
@@ -86,12 +87,16 @@ def upgrade_probe(probe: dict[str, Any]) -> dict[str, Any]:
 def upgrade_state(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
     """Return a state of tracekit's NUTS in today's form, and any other state as it is.
 
-    The first release kept directions as columns, and either moments or draws, not both.
+    The first release kept directions as columns, and either moments or draws, not both. No
+    release counted the leaves of a tree, which were its steps.
     """
     found, prefix = dict(arrays), ".adapt_state."
-    columns = found.pop(prefix + "metric.directions", None)
-    if columns is None or prefix + "troubled" not in found:
+    if prefix + "troubled" not in found:
         return arrays
+    found.setdefault(".num_leaves", found[".num_steps"])
+    columns = found.pop(prefix + "metric.directions", None)
+    if columns is None:
+        return found
     found[prefix + "metric.rows"] = columns.swapaxes(-1, -2)
     if prefix + "memory.samples" in found:
         for name in ("samples", "moved"):

@@ -57,6 +57,7 @@ class RunRecord:
     max_rank: int
     reparameterize: str | bool
     reparameterized: tuple[str, ...]
+    joint_centring: bool
     chain_method: str
     group_size: int
     superchains: int
@@ -89,6 +90,7 @@ class RunRecord:
                 max_rank=run["max_rank"],
                 reparameterize=run["reparameterize"],
                 reparameterized=tuple(run["reparameterized"]),
+                joint_centring=run["joint_centring"],
                 chain_method=run["chain_method"],
                 group_size=run["group_size"],
                 superchains=run["superchains"],

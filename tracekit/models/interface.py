@@ -100,6 +100,10 @@ class Density(abc.ABC):
         values = self.values(self.position_of(latents, call), call, key)
         return {name: values[name] for name in names}
 
+    def unused_elements(self, call: Call) -> Values:
+        """Return, for some sites of a position, which of their elements are mere placeholders."""
+        return {}
+
     def start_hint(self, initial_values: HostValues, seed: int, chain: int) -> PyTree:
         """Return the NumPy arrays that guide a chain's start. It is empty if there are none."""
         return initial_values
@@ -254,13 +258,17 @@ class Hierarchy(Protocol):
     def sites(self) -> list[str]:
         """The latent sites with a `Prior` whose location or scale depends on other latents."""
 
+    @property
+    def plain_sites(self) -> list[str]:
+        """The other latent arrays of independent real numbers, which the user may have scaled."""
+
     def log_density_without_priors(
         self, position: Values, call: Call, names: Collection[str], place: Place
-    ) -> jax.Array:
-        """Return the log density without the priors and Jacobians of some of those sites.
+    ) -> tuple[jax.Array, dict[str, PyTree]]:
+        """Return the log density without the priors and Jacobians of some of all those sites.
 
-        `names` are those in a position. `place` is called for each, in the model's order, and gives
-        its unconstrained value.
+        `names` are those in a position. `place` is called for each, in the model's order. Its notes
+        are returned too, with those of a scan's steps stacked.
         """
 
 

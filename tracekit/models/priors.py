@@ -17,6 +17,9 @@ from jax import Array, lax
 from jax.scipy import special, stats
 from jax.typing import ArrayLike
 
+from tracekit.models import edges
+from tracekit.models.arguments import PyTree
+
 LogDensityFunction: TypeAlias = Callable[[Array], Array]
 
 _MAX_UNROLLED_COLUMNS = 4
@@ -73,6 +76,33 @@ class RandomWalk(Prior):
 
 
 @dataclass(frozen=True)
+class Autoregression(Prior):
+    """Normal elements along the last axis, each located at `loc` plus a sum of earlier ones."""
+
+    coefficients: ArrayLike = 0.0
+    """Its last axis has the weights of the latest element first. The first elements ignore it."""
+
+    def locations(self, intercept: Array, slope: Array) -> Array:
+        weights = jnp.asarray(self.coefficients, intercept.dtype)
+        order = weights.shape[-1]
+
+        def take_step(recent: Array, step: list[Array]) -> tuple[Array, Array]:
+            index, constant, share, shift = step
+            location = constant + jnp.where(index < order, 0, (weights * recent).sum(-1))
+            latest = (share * location + shift)[..., None].astype(recent.dtype)
+            return jnp.concatenate([latest, recent[..., :-1]], -1), location
+
+        parts = self.loc, 1 - self.scale * slope, self.scale * intercept
+        steps = [_last_axis_first(part, intercept.shape) for part in parts]
+        start = jnp.zeros((*intercept.shape[:-1], order), intercept.dtype)
+        _, locations = lax.scan(take_step, start, [jnp.arange(intercept.shape[-1]), *steps])
+        return jnp.moveaxis(locations, 0, -1)
+
+    def parameters(self) -> list[ArrayLike]:
+        return [*super().parameters(), self.coefficients]
+
+
+@dataclass(frozen=True)
 class Correlated(Prior):
     """A multivariate normal along the last axis. `scale` is its Cholesky factor's diagonal."""
 
@@ -96,9 +126,17 @@ class Correlated(Prior):
     def parameters(self) -> list[ArrayLike]:
         return [*super().parameters(), self.below_diagonal]
 
+    def cholesky(self, shape: tuple[int, ...]) -> Array:
+        """Return the whole Cholesky factor of each vector of a site with this shape."""
+        diagonal = jnp.broadcast_to(self.scale, shape)[..., None] * jnp.eye(shape[-1], dtype=int)
+        return diagonal + self.below_diagonal
 
-Place: TypeAlias = Callable[[str, Prior], Array]
-"""Takes a site's name and its prior, and returns the site's unconstrained value."""
+
+Place: TypeAlias = Callable[[str, Prior, Array | None], tuple[Array, PyTree]]
+"""Takes a site's name, its prior and, inside a scan, the number of the step.
+
+It returns the site's unconstrained value at that step, and any arrays as notes for the caller.
+"""
 
 
 def normal(loc: ArrayLike, scale: ArrayLike) -> Prior:
@@ -179,6 +217,58 @@ def multivariate_normal(loc: ArrayLike, cholesky: ArrayLike) -> Prior:
     """Return the prior of a normal vector, given its covariance's lower Cholesky factor."""
     diagonal = jnp.diagonal(cholesky, axis1=-2, axis2=-1)
     return Correlated(loc, diagonal, below_diagonal=jnp.tril(cholesky, -1))
+
+
+def beta(a: ArrayLike, b: ArrayLike) -> Prior:
+    """Return the prior of a Beta variable's logit."""
+    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
+    return _around(jnp.log(a / b), jnp.sqrt(1 / a + 1 / b), lambda u: edges.beta(u, a, b))
+
+
+def broken_sticks(concentration: ArrayLike) -> Prior:
+    """Return the prior of a Dirichlet's logits of each share of what the earlier ones leave.
+
+    Those are independent Beta variables. The logits are shifted so that equal shares have 0.
+    """
+    a = jnp.asarray(concentration, float)
+    sticks = beta(a[..., :-1], lax.cumsum(a, a.ndim - 1, reverse=True)[..., 1:])
+    shift = jnp.log(jnp.arange(a.shape[-1] - 1, 0, -1, dtype=a.dtype))
+    return dataclasses.replace(sticks, loc=sticks.loc + shift)
+
+
+def log_ratios(concentration: ArrayLike, density: LogDensityFunction) -> Prior:
+    """Return the prior of a Dirichlet's log shares less their mean, without the last of them.
+
+    These are not independent, so each is given an equal part of the vector's `density`.
+    """
+    a = jnp.asarray(concentration, float)
+    loc = (jnp.log(a) - jnp.log(a).mean(-1, keepdims=True))[..., :-1]
+    return _around(loc, lax.rsqrt(a[..., :-1]), lambda u: density(u)[..., None] / u.shape[-1])
+
+
+def truncated(whole: Prior, low: ArrayLike, high: ArrayLike, density: LogDensityFunction) -> Prior:
+    """Return the prior of a truncated variable, given the `density` of its unconstrained value.
+
+    That value is the logarithm of the distance from the one finite bound, or a logit between two.
+    The location and the scale are those of its mode if the `whole` distribution is normal.
+    """
+
+    def distance_from(bound: ArrayLike, sign: int) -> tuple[Array, Array]:
+        is_bound = jnp.isfinite(bound)
+        inside = sign * (jnp.asarray(whole.loc) - jnp.where(is_bound, bound, 0)) / whole.scale
+        log_mode = jnp.arcsinh(inside / 2)  # in units of the scale
+        width = lax.rsqrt(1 + jnp.exp(2 * log_mode))
+        return jnp.where(is_bound, log_mode + jnp.log(whole.scale), 0), is_bound * width
+
+    (above, low_width), (below, high_width) = distance_from(low, 1), distance_from(high, -1)
+    width = low_width + high_width
+    loc = jnp.where(jnp.isfinite(low), above - below, below)
+    return _around(loc, jnp.where(width > 0, width, 1), density)
+
+
+def _around(loc: Array, scale: Array, density: LogDensityFunction) -> Prior:
+    """Return the prior with this density, which has about this location and scale."""
+    return Prior(loc, scale, lambda noise: density(loc + scale * noise) + jnp.log(scale))
 
 
 def _folded(density: LogDensityFunction, scale: ArrayLike) -> Prior:

@@ -56,6 +56,7 @@ def sample(
     attrs: Mapping[str, object] | None = None,
     target_accept: float = 0.8,
     max_tree_depth: int | tuple[int, int] = 10,
+    max_step_halvings: int = 8,
     step_size: float = 1.0,
     adapt_step_size: bool = True,
     adapt_mass_matrix: bool = True,
@@ -105,6 +106,8 @@ def sample(
         target_accept, max_tree_depth, step_size, adapt_step_size, adapt_mass_matrix, dense_mass,
             inverse_mass_matrix, init_strategy: As for NumPyro's `NUTS`. The depth may be a pair,
             for warmup and after.
+        max_step_halvings: How often a step after warmup may be halved where the energy error is
+            large. NumPyro's NUTS, which the adaptation "stan" runs, halves none.
         initial_values: Where some or all latent sites start, on their own (constrained) scale:
             one dict for all chains, or a list with one for each.
         warm_start: A trace or its location. The chains start from its last draws, with its step
@@ -155,6 +158,7 @@ def sample(
     nuts = Nuts(
         target_accept=target_accept,
         max_tree_depth=max_tree_depth,
+        max_step_halvings=max_step_halvings,
         step_size=step_size,
         adapt_step_size=adapt_step_size,
         adapt_mass_matrix=adapt_mass_matrix,

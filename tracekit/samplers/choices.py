@@ -9,6 +9,7 @@ from tracekit.errors import InputError, ModelError
 from tracekit.models.compiling import local_devices
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
+from tracekit.models.noncentred import noncentred_sites
 from tracekit.samplers.kernel import Kernel
 from tracekit.samplers.kernels import ReadyKernel, StanNUTS
 from tracekit.samplers.nuts.kernel import FisherNUTS
@@ -112,10 +113,16 @@ def _choose_superchains(request: Request) -> int:
 
 def _choose_sites(model: Model, settings: Settings) -> tuple[str, ...]:
     """Return the sites whose centring is to be learnt. A resumed run takes no further ones."""
-    if settings.reparameterized == () or _is_too_short(settings) or not model.hierarchy:
+    if (stored := settings.reparameterized) == () or _is_too_short(settings):
         return ()
-    stored = settings.reparameterized
-    return tuple(name for name in model.hierarchy.sites if stored is None or name in stored)
+    return tuple(name for name in learnable_sites(model) if stored is None or name in stored)
+
+
+def learnable_sites(model: Model) -> list[str]:
+    """Return the sites whose centring can be learnt: those written centred, and then the others."""
+    if not (hierarchy := model.hierarchy):
+        return []
+    return hierarchy.sites + noncentred_sites(hierarchy, model.sites.zero_position(), model.call)
 
 
 def _choose_adaptation(

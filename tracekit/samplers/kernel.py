@@ -91,6 +91,7 @@ def transition_stats(before: PyTree, after: PyTree, depth_limit: ArrayLike | Non
     # In warmup the new state already holds the step size of the next transition.
     stats["step_size"] = getattr(getattr(old, "adapt_state", None), "step_size", None)
     if depth_limit is not None:
-        depth = 8 * new.num_steps.dtype.itemsize - jax.lax.clz(new.num_steps)
+        leaves = getattr(new, "num_leaves", new.num_steps)
+        depth = 8 * leaves.dtype.itemsize - jax.lax.clz(leaves)
         stats |= {"tree_depth": depth, "reached_max_tree_depth": depth >= depth_limit}
     return {name: jnp.asarray(value) for name, value in stats.items() if value is not None}

@@ -22,6 +22,7 @@ from tracekit.validation import (
 
 MAX_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
 MAX_TREE_DEPTH = 30
+DEFAULT_STEP_HALVINGS, MAX_STEP_HALVINGS = 8, 16
 FULL_RANK = 64  # the most directions of a low-rank metric
 ADAPTATIONS = ("auto", "stan", "fisher", "low_rank")
 CHAIN_METHODS = ("auto", "parallel", "sequential", "vectorized")
@@ -50,6 +51,8 @@ class Settings:
     reparameterize: str | bool = "auto"
     reparameterized: tuple[str, ...] | None = None
     """The sites whose centring is learnt. It is None until the sampler has chosen them."""
+    joint_centring: bool = True
+    """Whether a long normal vector is centred as a whole. A resumed run keeps its own way."""
     reproducible: bool = True
     superchains: int | None = None
     """How many starting points the chains share. It is None until the sampler has chosen."""
@@ -114,6 +117,7 @@ class Settings:
             "max_rank": self.max_rank,
             "reparameterize": self.reparameterize,
             "reparameterized": list(self.reparameterized or ()),
+            "joint_centring": self.joint_centring,
             "reproducible": self.reproducible,
             "superchains": self.superchains or self.chains,
             **(warm if self.warm_start else {}),
@@ -131,6 +135,7 @@ class Settings:
             group_size=self.group_size or stored_size,
             superchains=self.superchains or stored_superchains,
             max_rank=run.max_rank or FULL_RANK,
+            joint_centring=run.joint_centring,
             warm_start=run.warm_start,
             keeps_metric=run.keeps_metric,
         )
@@ -175,7 +180,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Nuts:
-    """The settings of NUTS, which mean what they do in NumPyro."""
+    """The settings of NUTS. All but the last mean what they do in NumPyro."""
 
     target_accept: float = 0.8
     max_tree_depth: int | tuple[int, int] = 10
@@ -185,6 +190,7 @@ class Nuts:
     dense_mass: bool | list[tuple[str, ...]] = False
     inverse_mass_matrix: Any = None
     init_strategy: Any = None
+    max_step_halvings: int = DEFAULT_STEP_HALVINGS
 
     def __post_init__(self) -> None:
         depth = self.max_tree_depth
@@ -195,6 +201,9 @@ class Nuts:
             target_accept=real_between("target_accept", self.target_accept, 0, 1),
             max_tree_depth=depths if pair else depths[0],
             step_size=real_between("step_size", self.step_size, 0),
+            max_step_halvings=whole_number(
+                "max_step_halvings", self.max_step_halvings, 0, MAX_STEP_HALVINGS
+            ),
             adapt_step_size=bool(self.adapt_step_size),
             adapt_mass_matrix=bool(self.adapt_mass_matrix),
         )

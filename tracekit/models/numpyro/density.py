@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable, Collection, Sequence
 
 import jax
+import jax.numpy as jnp
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_uniform
@@ -18,12 +19,14 @@ from tracekit.models.interface import (
     Values,
     fixed_key,
 )
+from tracekit.models.jax_private import names_that_depend
 from tracekit.models.numpyro import numpyro_private
 from tracekit.models.numpyro.edges import AtPosition, at_values
 from tracekit.models.numpyro.numpyro_private import ModelFunction
 from tracekit.models.numpyro.sites import (
     DefaultKey,
     find_sites,
+    masked_terms,
     prototype_trace,
     trace_at,
 )
@@ -78,6 +81,37 @@ class NumPyroDensity(Density):
         key = key if self.sites.names("enumerated") else fixed_key()
         trace = trace_at(DefaultKey(self.function), latents, call, key)
         return {name: trace[name]["value"] for name in names}
+
+    def unused_elements(self, call: Call) -> Values:
+        """`obs_mask` gives every element a latent value, and uses those of the missing ones."""
+        return self._placeholders(self._partly_observed, call, fixed_key())
+
+    @functools.cached_property
+    def _partly_observed(self) -> list[str]:
+        """The latent sites that `obs_mask` has made, if no latent bears on the mask."""
+        names = [
+            name
+            for name in self.sites.names("continuous")
+            if name.endswith("_unobserved")
+            and name.removesuffix("_unobserved") + "_observed" in self.sites.names("observed")
+        ]
+        varying = names_that_depend(
+            functools.partial(self._placeholders, names, self.call), fixed_key()
+        )
+        return [name for name in names if name not in varying]
+
+    def _placeholders(self, names: Sequence[str], call: Call, key: jax.Array) -> Values:
+        trace = prototype_trace(self.function, key, init_to_uniform, call) if names else {}
+        found, zeros = {}, self.sites.zero_position() if names else {}
+        for name in names:
+            # A further mask hides an element from both sites, and its latent value may be used.
+            is_hidden = masked_terms(trace[name.removesuffix("_unobserved") + "_observed"])
+            if is_hidden is not None:
+                event_axes = tuple(range(is_hidden.ndim, zeros[name].ndim))
+                found[name] = jnp.broadcast_to(
+                    jnp.expand_dims(~is_hidden, event_axes), zeros[name].shape
+                )
+        return found
 
     def find_start(self, key: jax.Array, hint: PyTree, call: Call, *, as_library: bool) -> Start:
         """The default draws as `init_to_uniform` does, but compiles much sooner."""

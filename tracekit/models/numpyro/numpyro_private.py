@@ -47,6 +47,12 @@ def is_in_scan(message: Message) -> bool:
     return "_scan_current_index" in message["infer"]
 
 
+def step_of(site: Message) -> jax.Array | None:
+    """Return the number of the step in which a `scan` is running a site, if one is."""
+    step: jax.Array | None = site["infer"].get("_scan_current_index")
+    return step
+
+
 def at_this_step(u: jax.Array, site: Message) -> jax.Array:
     """Return a site's unconstrained value or, inside a `scan`, the present step's part of it."""
     transform = biject_to(site["fn"].support)

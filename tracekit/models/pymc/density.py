@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.replace import graph_replace
 
 from tracekit.errors import ModelError
 from tracekit.models.arguments import Call, PyTree
@@ -24,6 +26,7 @@ from tracekit.models.pymc.edges import ExactPrior, exact_prior
 from tracekit.models.pymc.graphs import JaxFunction, as_function
 from tracekit.models.pymc.labels import Labels
 from tracekit.models.pymc.pymc_private import (
+    CustomSymbolicDistRV,
     LogTransform,
     make_initial_point_fn,
     replace_rvs_by_values,
@@ -114,7 +117,17 @@ class PyMCDensity(Density):
             prior_term(variable.name) if variable.name in self.free else variable.name: term
             for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
         }
-        return as_function(self._value_vars, terms, check_bounds=model.check_bounds)
+        # The density of a scan has shapes that JAX must know, and PyMC leaves its length open.
+        shaped = {
+            value: pt.tensor(value.name, dtype=value.dtype, shape=self._shapes[value.name])
+            for variable, value in model.rvs_to_values.items()
+            if variable.name in self.free and isinstance(variable.owner.op, CustomSymbolicDistRV)
+        }
+        if shaped:
+            replaced = graph_replace(list(terms.values()), shaped, strict=False)
+            terms = dict(zip(terms, replaced, strict=True))
+        inputs = {name: shaped.get(value, value) for name, value in self._value_vars.items()}
+        return as_function(inputs, terms, check_bounds=model.check_bounds)
 
     def log_density_without(self, position: Values, left_out: Collection[str]) -> jax.Array:
         """Sum the terms, with each prior that has an exact density replaced by that."""

@@ -42,6 +42,9 @@ def _on_simplex(density: Density) -> Density:
     return lambda u, first, *_: density(_log_shares(u), first) + math.log(u.shape[-1] + 1)
 
 
+simplex_density = _on_simplex(edges.dirichlet)
+
+
 def _inside_simplex(u: Array) -> Array:
     logs = edges.representable(_log_shares(u))
     return (logs - logs.mean(-1, keepdims=True))[..., :-1]
@@ -60,7 +63,7 @@ _FAMILIES: dict[tuple[type, type], Density] = {
     (pm.LogNormal.rv_type, LogTransform): edges.log_normal,
     (pm.HalfStudentT.rv_type, LogTransform): edges.half_student_t,
     (pm.Pareto.rv_type, IntervalTransform): edges.pareto,
-    (pm.Dirichlet.rv_type, SimplexTransform): _on_simplex(edges.dirichlet),
+    (pm.Dirichlet.rv_type, SimplexTransform): simplex_density,
     (pm.StickBreakingWeights.rv_type, SimplexTransform): _on_simplex(edges.stick_breaking),
 }
 """By the class of a variable's operation and of its transform. Each takes PyTensor's parameters."""

@@ -15,19 +15,25 @@ import pymc.sampling.mcmc
 from pymc.backends.arviz import find_constants, find_observations
 from pymc.backends.base import IBaseTrace
 from pymc.data import MinibatchOp
-from pymc.distributions.timeseries import RandomWalkRV
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
 from pymc.distributions.transforms import Interval as IntervalTransform
 from pymc.distributions.transforms import ZeroSumTransform, _default_transform
+from pymc.distributions.truncated import TruncatedRV
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import LogOddsTransform, LogTransform, SimplexTransform
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
 from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.replace import clone_replace
 from pytensor.scalar.math import Erfcx
 
 __all__ = [
     "MODULES_WITH_SAMPLE",
+    "AutoRegressiveRV",
+    "CustomSymbolicDistRV",
     "IBaseTrace",
     "IntervalTransform",
     "LogOddsTransform",
@@ -35,11 +41,13 @@ __all__ = [
     "MinibatchOp",
     "RandomWalkRV",
     "SimplexTransform",
+    "TruncatedRV",
     "ZarrTraceBase",
     "ZeroSumTransform",
     "distribution_parameters",
     "find_constants",
     "find_observations",
+    "inner_results",
     "is_transformed_name",
     "local_check_parameter_to_ninf_switch",
     "make_initial_point_fn",
@@ -61,6 +69,14 @@ _put_aside: dict[str, ModuleType] = {}
 def distribution_parameters(variable: Variable) -> list[Variable]:
     """Return the graphs of a random variable's parameters, in PyTensor's form and order."""
     return list(variable.owner.op.dist_params(variable.owner))
+
+
+def inner_results(operation: HasInnerGraph, inputs: Sequence[Variable]) -> list[Variable]:
+    """Return the results of the graph inside an operation, given its inputs."""
+    if hasattr(operation.fgraph, "bind"):  # PyTensor 3 freezes inner graphs.
+        return list(operation.fgraph.bind(list(inputs)))
+    given = dict(zip(operation.inner_inputs, inputs, strict=True))
+    return list(clone_replace(operation.inner_outputs, given))
 
 
 def has_default_bounds(variable: Variable, transform: IntervalTransform) -> bool:

@@ -13,24 +13,21 @@ non-centred in the neck of a funnel and centred in its mouth. The map is a bijec
 been learnt, so a poor estimate costs time but never biases the draws.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from tracekit.models.arguments import Call
-from tracekit.models.interface import Hierarchy, Values
-from tracekit.models.priors import Prior
+from tracekit.models.noncentred import Affine
+from tracekit.models.priors import Correlated, Prior
+from tracekit.samplers.nuts.joint_centring import JointPosterior
 from tracekit.samplers.nuts.metric import MIN_DRAWS
 from tracekit.samplers.states import stored_as
-from tracekit.samplers.warm_start import known_or
-
-KnownCentrings: TypeAlias = Mapping[str, Sequence[np.ndarray]]
-"""The fields of some sites' centrings, from a warm start. They are NaN where it has none."""
 
 _MIN_PRIOR_WEIGHT = 1e-6
 _ROUNDING = 64
@@ -65,19 +62,35 @@ class Evidence(NamedTuple):
     """Two rows: of the prior's noise, and of its density's gradient. None for a normal prior."""
 
 
+class Site(NamedTuple):
+    """A site at one position, before it has a value."""
+
+    prior: Prior
+    use: Affine | None
+    """If the user has non-centred the site, how x follows from it. Otherwise x is the site."""
+    is_joint: bool
+
+
 class Placed(NamedTuple):
     """One site at one position."""
 
+    unconstrained: Array
+    """What the position of the model as it was written holds."""
+    stretch: Array
+    """The derivative of that with respect to the score."""
     value: Array
-    """x, which is unconstrained."""
+    """x."""
     location: Array
     scale: Array
     noise: Array
     """(x - location) / scale, computed without that subtraction."""
     noise_gradient: Array
     """The gradient of the prior's log density with respect to the noise."""
-    width: Array
-    """The derivative of x with respect to the score."""
+    shrinkage: Array
+    """The derivative of the noise with respect to the score."""
+    log_density: Array
+    """The prior's term of the scores' log density, with the Jacobian."""
+    joint: JointPosterior | None
 
 
 class _Blend(NamedTuple):
@@ -97,62 +110,61 @@ class _Blend(NamedTuple):
         return cls(shrinkage, width, width * centring.pull, shrinkage * width * centring.precision)
 
 
-@dataclass(frozen=True)
-class CentredModel:
-    """A model in whose positions some `sites` hold scores in place of their values."""
+def place(site: Site, centring: Centring, score: Array) -> Placed:
+    """Return a site at a score.
 
-    model: Hierarchy
-    sites: Sequence[str]
-    call: Call
+    Its term of the log density is computed from the score. Computing it from x would lose all
+    precision in the neck of a funnel, where x is its location plus very little.
+    """
+    prior, joint = _prior_of_x(site), None
+    scale = _like(prior.scale, score)
+    if site.is_joint:
+        location = _like(prior.loc, score)
+        joint = _joint_posterior(site, centring)
+        noise, shrinkage = joint.noise_at(score), joint.shrinkage
+        value = location + joint.deviation(noise)
+    else:
+        blend = _Blend.of(centring, scale)
+        intercept, shrinkage = blend.shrinkage * (blend.offset + score), blend.shrinkage
+        location = prior.locations(intercept, blend.slope).astype(score.dtype)
+        noise = intercept - blend.slope * location
+        prior_share = centring.prior_weight * shrinkage**2
+        value = prior_share * location + blend.width * (blend.offset + score)
+    own_scale = _like(site.prior.scale, score)
+    term = _noise_density(prior, noise) + _log_jacobian(shrinkage)
+    return Placed(
+        unconstrained=_like(site.prior.loc, score) + own_scale * noise if site.use else value,
+        stretch=own_scale * shrinkage,
+        value=value,
+        location=location,
+        scale=scale,
+        noise=noise,
+        noise_gradient=_noise_gradient(prior, noise),
+        shrinkage=shrinkage,
+        log_density=jnp.where(own_scale > 0, term, jnp.nan).sum(),  # as in the model's own density
+        joint=joint,
+    )
 
-    def log_density(self, position: Values, centrings: dict[str, Centring]) -> Array:
-        """Return the log density of a position with scores."""
-        return self._evaluate(position, centrings)[0]
 
-    def place(self, position: Values, centrings: dict[str, Centring]) -> dict[str, Placed]:
-        """Return the sites at a position with scores. Only their priors are computed."""
-        return self._evaluate(position, centrings)[1]
+def guess_centring(site: Site, unconstrained: Array, gradient: Array) -> Centring:
+    """Guess a centring from the log density's gradient at a position as it was written."""
+    weight = jnp.ones(() if site.prior.is_normal else gradient.shape, gradient.dtype)
+    if site.use or site.is_joint:  # These begin non-centred.
+        return Centring(jnp.zeros_like(gradient), jnp.zeros_like(gradient), weight)
+    _, scale, noise = _standardize(site.prior, unconstrained)
+    # As for the first metric, the size of the gradient stands in for the curvature.
+    precision = jnp.abs(gradient - _noise_gradient(site.prior, noise) / scale)
+    return Centring(precision, precision * unconstrained, weight)
 
-    def first_centrings(
-        self, position: Values, gradient: Values, known: KnownCentrings
-    ) -> tuple[dict[str, Centring], Values]:
-        """Guess the centrings from the log density's gradient at a position as it was written.
 
-        Those that are `known` are taken instead. Also return the sites' scores at that position.
-        """
-        centrings, scores = {}, {}
-
-        def place(name: str, prior: Prior) -> Array:
-            value = position[name]
-            scale = jnp.broadcast_to(prior.scale, value.shape).astype(value.dtype)
-            location = prior.locations(value / scale, 1 / scale)
-            noise = (value - location) / scale
-            # As for the first metric, the size of the gradient stands in for the curvature.
-            precision = jnp.abs(gradient[name] - _noise_gradient(prior, noise) / scale)
-            weight = jnp.ones(() if prior.is_normal else value.shape, value.dtype)
-            centrings[name] = Centring(precision, precision * value, weight)
-            if name in known:
-                taken = Centring(*map(known_or, known[name], centrings[name]))
-                centrings[name] = taken._replace(prior_weight=weight) if prior.is_normal else taken
-            scores[name] = _score(centrings[name], location, scale, noise)
-            return value
-
-        self.model.log_density_without_priors(position, self.call, self.sites, place)
-        return centrings, scores
-
-    def _evaluate(
-        self, position: Values, centrings: dict[str, Centring]
-    ) -> tuple[Array, dict[str, Placed]]:
-        placed: dict[str, Placed] = {}
-        terms: list[Array] = []
-
-        def place(name: str, prior: Prior) -> Array:
-            placed[name], term = _place(prior, centrings[name], position[name])
-            terms.append(term)
-            return placed[name].value
-
-        rest = self.model.log_density_without_priors(position, self.call, self.sites, place)
-        return sum(terms, rest), placed
+def score_of(site: Site, centring: Centring, unconstrained: Array) -> Array:
+    """Undo `place`."""
+    location, scale, noise = _standardize(site.prior, unconstrained)
+    if site.is_joint:
+        return _joint_posterior(site, centring).score_of(noise)
+    if site.use:
+        location, scale = site.use.location + site.use.scale * location, site.use.scale * scale
+    return _score(centring, location, scale, noise)
 
 
 def no_evidence(centring: Centring) -> Evidence:
@@ -164,10 +176,7 @@ def no_evidence(centring: Centring) -> Evidence:
 
 def add_draw(evidence: Evidence, site: Placed, gradient: Array) -> Evidence:
     """Add a draw to the sums. `gradient` is the log density's, with respect to the score."""
-    rest = gradient - site.noise_gradient * (site.width / site.scale)
-    # Deep in a funnel's neck only rounding is left, and the width would magnify it without bound.
-    is_rounding = jnp.abs(rest) < _ROUNDING * np.finfo(rest.dtype).eps * jnp.abs(gradient)
-    sample = jnp.stack([site.value, jnp.where(is_rounding, 0, rest / site.width)])
+    sample = jnp.stack([site.value, _gradient_without_prior(site, gradient)])
     draws, deviation = evidence.draws + 1, sample - evidence.mean
     mean = evidence.mean + deviation / draws
     noise_squares = evidence.noise_squares
@@ -200,27 +209,51 @@ def estimate_centring(
 
 def rescore(site: Placed, centring: Centring) -> tuple[Array, Array]:
     """Return a site's score under another centring, and its derivative by the present score."""
+    if site.joint:
+        joint = JointPosterior.of(site.location, site.joint.factor, *centring[:2])
+        return joint.score_of(site.noise), site.shrinkage / joint.shrinkage
     score = _score(centring, site.location, site.scale, site.noise)
-    return score, site.width / _Blend.of(centring, site.scale).width
+    return score, site.shrinkage / _Blend.of(centring, site.scale).shrinkage
 
 
-def _place(prior: Prior, centring: Centring, score: Array) -> tuple[Placed, Array]:
-    """Return a site at a score, and its prior's term of the log density with the Jacobian.
+def _gradient_without_prior(site: Placed, by_score: Array) -> Array:
+    """Return the gradient by x of all but its own prior, given the whole gradient by the score."""
+    if site.joint:
+        return site.joint.gradient_without_prior(site.noise, by_score)
+    rest = by_score - site.noise_gradient * site.shrinkage
+    # Deep in a funnel's neck only rounding is left, and the width would magnify it without bound.
+    is_rounding = jnp.abs(rest) <= _ROUNDING * np.finfo(rest.dtype).eps * jnp.abs(by_score)
+    return jnp.where(is_rounding, 0, rest / (site.scale * site.shrinkage))
 
-    The term is computed from the score. Computing it from x would lose all precision in the neck
-    of a funnel, where x is its location plus very little.
-    """
-    scale = jnp.broadcast_to(prior.scale, score.shape).astype(score.dtype)
-    blend = _Blend.of(centring, scale)
-    intercept = blend.shrinkage * (blend.offset + score)
-    location = prior.locations(intercept, blend.slope).astype(score.dtype)
-    noise = intercept - blend.slope * location
-    prior_share = centring.prior_weight * blend.shrinkage**2
-    value = prior_share * location + blend.width * (blend.offset + score)
-    term = _noise_density(prior, noise) + jnp.log(blend.shrinkage)
-    term = jnp.where(scale > 0, term, jnp.nan)  # as in the model's own density
-    gradient = _noise_gradient(prior, noise)
-    return Placed(value, location, scale, noise, gradient, blend.width), term.sum()
+
+def _prior_of_x(site: Site) -> Prior:
+    if site.use is None:
+        return site.prior
+    location, scale = site.use
+    loc = location + scale * site.prior.loc
+    return dataclasses.replace(site.prior, loc=loc, scale=scale * site.prior.scale)
+
+
+def _joint_posterior(site: Site, centring: Centring) -> JointPosterior:
+    assert isinstance(site.prior, Correlated)
+    precision, pull, _ = centring
+    factor = site.prior.cholesky(precision.shape).astype(precision.dtype)
+    return JointPosterior.of(_like(site.prior.loc, pull), factor, precision, pull)
+
+
+def _standardize(prior: Prior, value: Array) -> tuple[Array, Array, Array]:
+    """Return the location, the scale and the noise of each element of a value."""
+    scale = _like(prior.scale, value)
+    location = prior.locations(value / scale, 1 / scale).astype(value.dtype)
+    return location, scale, (value - location) / scale
+
+
+def _like(array: ArrayLike, other: Array) -> Array:
+    return jnp.broadcast_to(array, other.shape).astype(other.dtype)
+
+
+def _log_jacobian(shrinkage: Array) -> Array:
+    return jnp.log(shrinkage)
 
 
 def _score(centring: Centring, location: Array, scale: Array, noise: Array) -> Array:

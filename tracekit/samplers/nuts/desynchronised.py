@@ -52,7 +52,7 @@ def advance_desynchronised(
 
     def enter(state: State, positions: PyTree, summary: BlockSummary) -> _Chain:
         # Every transition begins inside the loop. Here the same code might round differently.
-        blank = jax.tree.map(jnp.zeros_like, kernel.begin(state))
+        blank = jax.tree.map(jnp.zeros_like, kernel.begin(state, call))
         return _Chain(state, blank, jnp.array(False), positions, summary)
 
     def is_unfinished(chains: _Chain) -> jax.Array:
@@ -112,7 +112,7 @@ def _run_round(
     """Begin a transition if the chain needs one, take some steps, and store it if it has ended."""
     state, trajectory, is_running, positions, done = chain
     begins = ~is_running & (done.iterations < end)
-    trajectory = tree.replace_if(begins, kernel.begin(state), trajectory)
+    trajectory = tree.replace_if(begins, kernel.begin(state, call), trajectory)
     trajectory = lax.fori_loop(
         0, STEPS_PER_ROUND // 2, lambda _, so_far: kernel.advance(state, so_far, call), trajectory
     )

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from tracekit.models.arguments import Call, PyTree
-from tracekit.models.interface import Model, Start, Values
+from tracekit.models.interface import Model, Start, Values, start_at
 from tracekit.samplers.description import nuts_settings
 from tracekit.samplers.kernel import HostAdaptation, Kernel, KernelInfo
 from tracekit.samplers.nuts import tree
-from tracekit.samplers.nuts.centring import CentredModel
+from tracekit.samplers.nuts.centred_model import CentredModel
 from tracekit.samplers.nuts.descent import Point, descend
+from tracekit.samplers.nuts.integrator import Evaluate
 from tracekit.samplers.nuts.low_rank import direction_updates, update_directions
 from tracekit.samplers.nuts.metric import Metric
 from tracekit.samplers.nuts.reparameterization import (
@@ -35,6 +36,7 @@ from tracekit.samplers.warm_start import WarmHint, first_step_size, known_or
     potential_energy="potential_energy",
     energy="energy",
     num_steps="num_steps",
+    num_leaves="num_leaves",
     accept_prob="accept_prob",
     diverging="diverging",
     adapt_state="adapt_state",
@@ -42,7 +44,7 @@ from tracekit.samplers.warm_start import WarmHint, first_step_size, known_or
     reparameterization="reparameterization",
 )
 class State(NamedTuple):
-    """One chain's state. All but the last field mean what they do in NumPyro's `HMCState`.
+    """One chain's state. Fields that NumPyro's `HMCState` has too mean the same here.
 
     `z` and `potential_energy` refer to the model as it was written. The gradient, the energy and
     the metric are in the coordinates that the chain moves in.
@@ -54,6 +56,8 @@ class State(NamedTuple):
     potential_energy: jax.Array
     energy: jax.Array
     num_steps: jax.Array
+    num_leaves: jax.Array
+    """The size of the tree. It is less than `num_steps` if a step was halved."""
     accept_prob: jax.Array
     diverging: jax.Array
     adapt_state: AdaptationState
@@ -68,8 +72,12 @@ class FisherNUTS(Kernel):
         super().__init__(model, request)
         self._nuts, settings, depth = request.nuts, request.settings, request.nuts.max_tree_depth
         self._depth_limits = depth if isinstance(depth, tuple) else (depth, depth)
+        halvings = self._nuts.max_step_halvings
         self.info = KernelInfo(
-            "NUTS", nuts_settings(self._nuts), self._nuts.to_record(), self._depth_limits
+            name="NUTS",
+            fixed=nuts_settings(self._nuts) | {"max_step_halvings": str(halvings)},
+            shown=self._nuts.to_record() | {"max_step_halvings": halvings},
+            depth_limits=self._depth_limits,
         )
         self._warmup = Warmup(
             length=settings.warmup,
@@ -87,6 +95,9 @@ class FisherNUTS(Kernel):
         first, warm, settings = start.find(self.model, call), start.warm, self.settings
         if settings.warmup and not settings.keeps_metric:
             first = self._descend(first, call)
+        if unused := self.model.density.unused_elements(call):
+            zeroed = {name: jnp.where(unused[name], 0, first.position[name]) for name in unused}
+            first = start_at(self.model.density, first.position | zeroed, call)
         potential, gradient, own = first.potential.astype(float), first.gradient, None
         if settings.reparameterized:
             own, gradient = self._reparameterizer(call).start(first, warm.centrings if warm else {})
@@ -100,6 +111,7 @@ class FisherNUTS(Kernel):
             potential_energy=potential,
             energy=potential,
             num_steps=jnp.zeros((), int),
+            num_leaves=jnp.zeros((), int),
             accept_prob=jnp.zeros(()),
             diverging=jnp.array(False),
             adapt_state=_with_warm_metric(adaptation, warm) if warm else adaptation,
@@ -108,20 +120,19 @@ class FisherNUTS(Kernel):
         )
 
     def step(self, state: State, call: Call) -> State:
-        key, start, step_size, depth_limit, max_depth = self._tree_start(state)
-        evaluate = self._evaluator(state, call)
-        draw = tree.transition(key, evaluate, start, step_size, depth_limit, max_depth)
+        key, start, rules, max_depth = self._tree_start(state, call)
+        draw = tree.transition(key, self._evaluator(state, call), start, rules, max_depth)
         state, placed = self._accept(state, draw, call, has_ended=True)
         return self._recentre_if_due(state, placed, state.i, call) if placed else state
 
     # Vectorized chains do not call `step`. They run its parts, each chain at its own pace.
 
-    def begin(self, state: State) -> tree.Trajectory:
+    def begin(self, state: State, call: Call) -> tree.Trajectory:
         """Begin the next transition."""
-        return tree.begin(*self._tree_start(state))
+        return tree.begin(*self._tree_start(state, call))
 
     def advance(self, state: State, trajectory: tree.Trajectory, call: Call) -> tree.Trajectory:
-        """Take the next two leapfrog steps of the transition that began at `state`."""
+        """Spend two more gradients on the transition that began at `state`."""
         return tree.advance(self._evaluator(state, call), trajectory)
 
     def finish(self, state: State, draw: tree.Draw, call: Call, has_ended: jax.Array) -> State:
@@ -148,28 +159,42 @@ class FisherNUTS(Kernel):
         adaptation = update_directions(state.adapt_state, done, pooled=pooled, is_warm=is_warm)
         return state._replace(adapt_state=adaptation)
 
-    def _tree_start(self, state: State) -> tuple[jax.Array, Point, jax.Array, jax.Array, int]:
+    def _tree_start(self, state: State, call: Call) -> tuple[jax.Array, Point, tree.Rules, int]:
         """Return the arguments of `tree.begin` for the next transition."""
         (early, late), done, own = self._depth_limits, state.i + 1, state.reparameterization
         gradient = state.adapt_state.metric.whiten_gradient(ravel_pytree(state.z_grad)[0])
         potential = own.potential if own else state.potential_energy
-        return (
-            jax.random.fold_in(state.rng_key, done),
-            Point(0 * _flat_position(state)[0], potential, gradient),
-            state.adapt_state.step_size,
-            jnp.where(done <= self._warmup.length, early, late),
-            max(early, late),
+        in_warmup, is_moved = done <= self._warmup.length, self._is_moved(state, call)
+        rules = tree.Rules(
+            step_size=state.adapt_state.step_size,
+            depth_limit=jnp.where(in_warmup, early, late),
+            # Halving would hide from warmup that its step is too long.
+            max_halvings=jnp.where(in_warmup, 0, self._nuts.max_step_halvings),
+            is_moved=is_moved,
         )
+        start = Point(0 * _flat_position(state)[0], potential, _only(is_moved, gradient))
+        return jax.random.fold_in(state.rng_key, done), start, rules, max(early, late)
 
-    def _evaluator(self, state: State, call: Call) -> tree.Evaluate:
+    def _is_moved(self, state: State, call: Call) -> jax.Array | None:
+        """Return which coordinates are moved. On an unused one, no trajectory would ever turn."""
+        if not (unused := self.model.density.unused_elements(call)):
+            return None
+        none_unused = {name: jnp.zeros(value.shape, bool) for name, value in state.z.items()}
+        flat: jax.Array = ravel_pytree(none_unused | unused)[0]
+        return ~flat
+
+    def _evaluator(self, state: State, call: Call) -> Evaluate:
         """Return the potential as a function of a whitened displacement from the state."""
         potential = self._potential_with(state.reparameterization, call)
         (start, unravel), metric = _flat_position(state), state.adapt_state.metric
+        is_moved = self._is_moved(state, call)
 
         def evaluate(whitened: jax.Array) -> Point:
-            position = start + metric.displacement(whitened)
+            position = start + _only(is_moved, metric.displacement(whitened))
             value, gradient = jax.value_and_grad(lambda flat: potential(unravel(flat)))(position)
-            return Point(whitened, value, metric.whiten_gradient(gradient))
+            return Point(
+                whitened, value, _only(is_moved, metric.whiten_gradient(_only(is_moved, gradient)))
+            )
 
         return evaluate
 
@@ -180,9 +205,10 @@ class FisherNUTS(Kernel):
         (start, unravel), metric = _flat_position(state), state.adapt_state.metric
         done, own, placed = state.i + 1, state.reparameterization, None
         moved, gradient = (draw.point.position != 0).any(), ravel_pytree(state.z_grad)[0]
-        position = jnp.where(moved, start + metric.displacement(draw.point.position), start)
+        displacement = _only(self._is_moved(state, call), metric.displacement(draw.point.position))
+        position = jnp.where(moved, start + displacement, start)
         gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
-        accepted, sample = draw.acceptance_sum / draw.steps, jnp.stack([position, gradient])
+        accepted, sample = draw.acceptance_sum / draw.leaves, jnp.stack([position, gradient])
         outcome = Outcome(sample, moved, accepted, draw.diverged, has_ended)
         point = Start(unravel(position), draw.point.potential, unravel(gradient))
         if own:
@@ -195,7 +221,8 @@ class FisherNUTS(Kernel):
             z_grad=point.gradient,
             potential_energy=point.potential,
             energy=draw.energy,
-            num_steps=draw.steps,
+            num_steps=draw.gradients,
+            num_leaves=draw.leaves,
             accept_prob=accepted,
             diverging=draw.diverged,
             adapt_state=self._warmup.update(state.adapt_state, done, outcome),
@@ -222,7 +249,8 @@ class FisherNUTS(Kernel):
     def _reparameterizer(self, call: Call) -> Reparameterizer:
         assert self.model.hierarchy
         sites = list(map(self.model.position_name, self.settings.reparameterized or ()))
-        return Reparameterizer(CentredModel(self.model.hierarchy, sites, call), self._warmup)
+        model = CentredModel(self.model.hierarchy, sites, call, self.settings.joint_centring)
+        return Reparameterizer(model, self._warmup)
 
     def _potential_with(
         self, own: Reparameterization | None, call: Call
@@ -232,6 +260,10 @@ class FisherNUTS(Kernel):
             return lambda position: -self.model.density.log_density(position, call)
         model = self._reparameterizer(call).model
         return lambda position: -model.log_density(position, own.centrings)
+
+
+def _only(is_moved: jax.Array | None, vector: jax.Array) -> jax.Array:
+    return vector if is_moved is None else jnp.where(is_moved, vector, 0)
 
 
 def _learnt(state: State) -> PyTree:

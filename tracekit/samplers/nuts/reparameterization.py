@@ -11,11 +11,10 @@ from jax.flatten_util import ravel_pytree
 
 from tracekit.models.interface import Start, Values
 from tracekit.samplers.kernel import CHAINS
+from tracekit.samplers.nuts.centred_model import CentredModel, KnownCentrings
 from tracekit.samplers.nuts.centring import (
-    CentredModel,
     Centring,
     Evidence,
-    KnownCentrings,
     Placed,
     add_draw,
     estimate_centring,
@@ -77,8 +76,8 @@ class Reparameterizer:
             potential=draw.potential,
             evidence=self.warmup.up_to(last_update, done, learn, own.evidence),
         )
-        position = draw.position | {name: site.value for name, site in sites.items()}
-        potential = draw.potential + sum(jnp.log(site.width).sum() for site in sites.values())
+        position = draw.position | {name: site.unconstrained for name, site in sites.items()}
+        potential = draw.potential + sum(jnp.log(site.stretch).sum() for site in sites.values())
         return AfterDraw(position, potential, own, sites)
 
     def recentre_if_due(

@@ -5,35 +5,40 @@ then close on itself between two tests, and a healthy chain runs to the maximum 
 tests across the seam of every two subtrees that it joins, and so does this tree.
 
 A transition has four pure parts: `_plant`, `_open_subtree`, `_add_leaf` and `_close_subtree`.
-`transition` runs them in nested loops. `begin` and `advance` run them two leapfrog steps at a time,
+`transition` runs them in nested loops. `begin` and `advance` run them two gradients at a time,
 with no branch, for vectorized chains that should not wait for each other's trees.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tracekit.models.compiling import full_precision, runs_on_cpu
+from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.nuts.descent import Point
+from tracekit.samplers.nuts.integrator import (
+    MAX_ENERGY_ERROR,
+    Evaluate,
+    Leaf,
+    Step,
+    begin_step,
+    continue_step,
+    dot,
+    leaf_at,
+)
 from tracekit.samplers.states import choose
 
-MAX_ENERGY_ERROR = 1000.0
-"""A step whose energy rises by more than this has diverged."""
 
+class Rules(NamedTuple):
+    """What one transition is given, besides its start and its random key."""
 
-Evaluate: TypeAlias = Callable[[jax.Array], Point]
-"""Takes a position, and returns it with the potential and its gradient there."""
-
-
-class Leaf(NamedTuple):
-    """A point of the trajectory, with its momentum."""
-
-    point: Point
-    momentum: jax.Array
+    step_size: jax.Array
+    depth_limit: jax.Array
+    max_halvings: jax.Array
+    is_moved: jax.Array | None = None
+    """False for each coordinate that gets no momentum. None if all are moved."""
 
 
 class Span(NamedTuple):
@@ -51,7 +56,8 @@ class Draw(NamedTuple):
     energy: jax.Array
     log_weight: jax.Array
     acceptance_sum: jax.Array
-    steps: jax.Array
+    leaves: jax.Array
+    gradients: jax.Array
     diverged: jax.Array
     turned: jax.Array
 
@@ -67,6 +73,7 @@ class _Tree(NamedTuple):
     first_energy: jax.Array
     step_size: jax.Array
     depth_limit: jax.Array
+    max_halvings: jax.Array
     chances: jax.Array
     """For each depth, the uniform numbers that choose a subtree's side and its draw."""
     key: jax.Array
@@ -88,8 +95,8 @@ class _Subtree(NamedTuple):
     momentum_sum: jax.Array
     span_starts: _SpanStart
     """A row for each span that is still open, the longest first."""
-    step: jax.Array
-    """The step size, which is negative if the subtree grows to the left."""
+    step_size: jax.Array
+    """It is negative if the subtree grows to the left."""
 
 
 class Trajectory(NamedTuple):
@@ -97,6 +104,7 @@ class Trajectory(NamedTuple):
 
     tree: _Tree
     subtree: _Subtree
+    step: Step
 
     @property
     def is_finished(self) -> jax.Array:
@@ -105,52 +113,67 @@ class Trajectory(NamedTuple):
 
 
 def transition(
-    key: jax.Array,
-    evaluate: Evaluate,
-    start: Point,
-    step_size: jax.Array,
-    depth_limit: jax.Array,
-    max_depth: int,
+    key: jax.Array, evaluate: Evaluate, start: Point, rules: Rules, max_depth: int
 ) -> Draw:
-    """Draw a momentum, and double the trajectory until it turns, diverges or is at `depth_limit`.
+    """Draw a momentum, and double the trajectory until it turns, diverges or is too deep.
 
-    `max_depth` is the largest value that `depth_limit` can take.
+    `max_depth` is the largest value that the rules' `depth_limit` can take.
     """
 
+    def grow(tree: _Tree, subtree: _Subtree) -> _Subtree:
+        work = partial(_work_on_step, evaluate, tree, subtree)
+        step = lax.while_loop(lambda step: ~step.attempt.is_finished, work, begin_step(subtree.tip))
+        return _add_leaf(tree, subtree, step)
+
     def double(tree: _Tree) -> _Tree:
-        grows, add_leaf = partial(_subtree_grows, tree), partial(_add_leaf, evaluate, tree)
-        return _close_subtree(tree, lax.while_loop(grows, add_leaf, _open_subtree(tree)))
+        grows = partial(_subtree_grows, tree)
+        return _close_subtree(tree, lax.while_loop(grows, partial(grow, tree), _open_subtree(tree)))
 
-    tree = _plant(key, start, step_size, depth_limit, max_depth)
-    return lax.while_loop(_tree_grows, double, tree).draw
+    return lax.while_loop(_tree_grows, double, _plant(key, start, rules, max_depth)).draw
 
 
-def begin(
-    key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array, max_depth: int
-) -> Trajectory:
+def begin(key: jax.Array, start: Point, rules: Rules, max_depth: int) -> Trajectory:
     """Begin the transition that `transition` would make, without taking a step."""
-    tree = _plant(key, start, step_size, depth_limit, max_depth)
-    return Trajectory(tree, _open_subtree(tree))
+    tree = _plant(key, start, rules, max_depth)
+    return Trajectory(tree, _open_subtree(tree), begin_step(tree.left))
 
 
 def replace_if(condition: jax.Array, begun: Trajectory, old: Trajectory) -> Trajectory:
     """Return a result of `begin` if the condition holds, and otherwise the old trajectory."""
-    tree = choose(condition, begun.tree, old.tree)
-    return Trajectory(tree, _subtree_if(condition, begun.subtree, old.subtree))
+    return Trajectory(
+        choose(condition, begun.tree, old.tree),
+        _subtree_if(condition, begun.subtree, old.subtree),
+        _restart_if(condition, old.step),
+    )
 
 
 def advance(evaluate: Evaluate, trajectory: Trajectory) -> Trajectory:
-    """Take two leapfrog steps, or one if that ends a subtree. A finished tree stays as it is.
+    """Spend two gradients, or one if that ends a subtree. A finished tree stays as it is.
 
-    So the first leaf is even in every chain, and only begins spans. The second only ends them.
+    After the first, a chain may add an even leaf, which only begins spans. After the second it may
+    add an odd one, which only ends them. A halved step that is finished out of turn waits.
     """
-    tree, subtree = trajectory
-    subtree = _add_leaf(evaluate, tree, subtree, is_odd=False)
-    longer = _add_leaf(evaluate, tree, subtree, is_odd=True)
-    subtree = _subtree_if(_subtree_grows(tree, subtree), longer, subtree)
+    tree, subtree, step = trajectory
+    for is_odd in (False, True):
+        step = _work_on_step(evaluate, tree, subtree, step)
+        is_its_turn = subtree.draw.leaves % 2 == is_odd
+        grows = _subtree_grows(tree, subtree)
+        is_added = step.attempt.is_finished & is_its_turn & grows
+        longer = _add_leaf(tree, subtree, step, is_odd=is_odd)
+        subtree = _subtree_if(is_added, longer, subtree._replace(span_starts=longer.span_starts))
+        step = _restart_if(is_added | ~grows, step)
     has_ended = ~_subtree_grows(tree, subtree)
     tree = choose(has_ended & _tree_grows(tree), _close_subtree(tree, subtree), tree)
-    return Trajectory(tree, _subtree_if(has_ended, _open_subtree(tree), subtree))
+    return Trajectory(tree, _subtree_if(has_ended, _open_subtree(tree), subtree), step)
+
+
+def _work_on_step(evaluate: Evaluate, tree: _Tree, subtree: _Subtree, step: Step) -> Step:
+    return continue_step(evaluate, subtree.tip, subtree.step_size, tree.max_halvings, step)
+
+
+def _restart_if(condition: jax.Array, step: Step) -> Step:
+    """Begin the next step. The old leaves serve, as they are written before they are read."""
+    return step._replace(attempt=choose(condition, begin_step(step.end).attempt, step.attempt))
 
 
 def _subtree_if(condition: jax.Array, new: _Subtree, old: _Subtree) -> _Subtree:
@@ -158,25 +181,29 @@ def _subtree_if(condition: jax.Array, new: _Subtree, old: _Subtree) -> _Subtree:
     return choose(condition, new, old)._replace(span_starts=old.span_starts)
 
 
-def _plant(
-    key: jax.Array, start: Point, step_size: jax.Array, depth_limit: jax.Array, max_depth: int
-) -> _Tree:
+def _plant(key: jax.Array, start: Point, rules: Rules, max_depth: int) -> _Tree:
     """Draw a momentum, and return the tree whose only leaf is the start."""
     momentum_key, subtrees_key, leaves_key = jax.random.split(key, 3)
-    origin = Leaf(start, jax.random.normal(momentum_key, start.position.shape, step_size.dtype))
-    energy, zero, no = _energy(origin), jnp.zeros_like(step_size), jnp.array(False)
+    momentum = jax.random.normal(momentum_key, start.position.shape, rules.step_size.dtype)
+    origin = leaf_at(start, momentum if rules.is_moved is None else momentum * rules.is_moved)
     return _Tree(
-        draw=Draw(start, energy, zero, zero, jnp.zeros((), int), no, no),
+        draw=_no_leaves(origin, log_weight=0),
         left=origin,
         right=origin,
         momentum_sum=origin.momentum,
         depth=jnp.zeros((), int),
-        first_energy=energy,
-        step_size=step_size,
-        depth_limit=depth_limit,
-        chances=jax.random.uniform(subtrees_key, (max_depth, 2), step_size.dtype),
+        first_energy=origin.energy,
+        step_size=rules.step_size,
+        depth_limit=rules.depth_limit,
+        max_halvings=rules.max_halvings,
+        chances=jax.random.uniform(subtrees_key, (max_depth, 2), momentum.dtype),
         key=leaves_key,
     )
+
+
+def _no_leaves(at: Leaf, log_weight: float) -> Draw:
+    zero, count, no = jnp.zeros((), at.momentum.dtype), jnp.zeros((), int), jnp.array(False)
+    return Draw(at.point, at.energy, zero + log_weight, zero, count, count, no, no)
 
 
 def _tree_grows(tree: _Tree) -> jax.Array:
@@ -184,46 +211,54 @@ def _tree_grows(tree: _Tree) -> jax.Array:
 
 
 def _subtree_grows(tree: _Tree, subtree: _Subtree) -> jax.Array:
-    return (subtree.draw.steps < 2**tree.depth) & ~subtree.draw.turned & ~subtree.draw.diverged
+    return (subtree.draw.leaves < 2**tree.depth) & ~subtree.draw.turned & ~subtree.draw.diverged
 
 
 def _open_subtree(tree: _Tree) -> _Subtree:
     """Choose an end of the tree, and return a subtree there that has no leaves yet."""
     rightwards = tree.chances[tree.depth, 0] < 0.5
     near = choose(rightwards, tree.right, tree.left)
-    zero, no = jnp.zeros_like(tree.step_size), jnp.array(False)
-    rows = jnp.zeros((max(len(tree.chances) - 1, 1), near.momentum.size), zero.dtype)
+    rows = jnp.zeros((max(len(tree.chances) - 1, 1), near.momentum.size), near.momentum.dtype)
     return _Subtree(
-        draw=Draw(near.point, tree.first_energy, zero - jnp.inf, zero, jnp.zeros((), int), no, no),
+        draw=_no_leaves(near, log_weight=-jnp.inf),
         tip=near,
         momentum_sum=jnp.zeros_like(near.momentum),
         span_starts=_SpanStart(rows, rows, rows),
-        step=jnp.where(rightwards, tree.step_size, -tree.step_size),
+        step_size=jnp.where(rightwards, tree.step_size, -tree.step_size),
     )
 
 
 def _add_leaf(
-    evaluate: Evaluate, tree: _Tree, subtree: _Subtree, *, is_odd: bool | None = None
+    tree: _Tree, subtree: _Subtree, step: Step, *, is_odd: bool | None = None
 ) -> _Subtree:
-    """Take one leapfrog step, and choose the new leaf in proportion to its weight.
+    """Add the leaf at which a finished step ends, and choose it in proportion to its weight.
 
     Leaves are numbered from 0 in each subtree. `is_odd` is None if that is not known in tracing.
     """
-    so_far, leaf = subtree.draw, _leapfrog(evaluate, subtree.tip, subtree.step)
+    so_far, leaf = subtree.draw, step.end
     span_start = _SpanStart(leaf.momentum, subtree.tip.momentum, subtree.momentum_sum)
-    span_starts, remember = subtree.span_starts, partial(_remember, span_start, so_far.steps)
+    span_starts, remember = subtree.span_starts, partial(_remember, span_start, so_far.leaves)
     if is_odd is None:
-        span_starts = lax.cond(so_far.steps % 2 == 0, remember, lambda same: same, span_starts)
+        span_starts = lax.cond(so_far.leaves % 2 == 0, remember, lambda same: same, span_starts)
     elif not is_odd:
         span_starts = remember(span_starts)
-    momentum_sum, turned = subtree.momentum_sum + leaf.momentum, jnp.array(False)
+    # A refused step ends the trajectory as a U-turn does, and nothing is drawn from its subtree.
+    momentum_sum, turned = subtree.momentum_sum + leaf.momentum, step.attempt.is_refused
     if is_odd is not False:
-        turned = _completed_span_turns(span_starts, so_far.steps, leaf.momentum, momentum_sum)
-    energy = _energy(leaf)
-    error = jnp.where(jnp.isnan(energy - tree.first_energy), jnp.inf, energy - tree.first_energy)
-    acceptance, one = jnp.minimum(jnp.exp(-error), 1), jnp.ones((), int)
-    new = Draw(leaf.point, energy, -error, acceptance, one, error > MAX_ENERGY_ERROR, turned)
-    own_key = jax.random.fold_in(tree.key, tree.draw.steps + so_far.steps)
+        turned |= _completed_span_turns(span_starts, so_far.leaves, leaf.momentum, momentum_sum)
+    error = leaf.energy - tree.first_energy
+    error = jnp.where(jnp.isnan(error), jnp.inf, error)
+    new = Draw(
+        point=leaf.point,
+        energy=leaf.energy,
+        log_weight=-error,
+        acceptance_sum=jnp.minimum(jnp.exp(-error), 1),
+        leaves=jnp.ones((), int),
+        gradients=step.attempt.gradients,
+        diverged=error > MAX_ENERGY_ERROR,
+        turned=turned,
+    )
+    own_key = jax.random.fold_in(tree.key, tree.draw.leaves + so_far.leaves)
     chance = jax.random.uniform(own_key, dtype=error.dtype)
     draw = _merge(so_far, new, chance < _share_of(new, so_far))
     return subtree._replace(draw=draw, tip=leaf, momentum_sum=momentum_sum, span_starts=span_starts)
@@ -236,7 +271,7 @@ def _share_of(new: Draw, old: Draw) -> jax.Array:
 
 def _close_subtree(tree: _Tree, new: _Subtree) -> _Tree:
     """Join a finished subtree to the tree, and test the whole for a U-turn."""
-    rightwards = new.step > 0
+    rightwards = new.step_size > 0
     far, near = choose(rightwards, (tree.left, tree.right), (tree.right, tree.left))
     old_span = Span(far.momentum, near.momentum, tree.momentum_sum)
     new_span = Span(new.span_starts.momentum[0], new.tip.momentum, new.momentum_sum)
@@ -257,9 +292,14 @@ def _close_subtree(tree: _Tree, new: _Subtree) -> _Tree:
 
 
 def _remember(span_start: _SpanStart, number: jax.Array, span_starts: _SpanStart) -> _SpanStart:
-    """Keep the even leaf with this number, which begins a span."""
-    row = lax.population_count(number >> 1)
-    return _SpanStart(*(a.at[row].set(b) for a, b in zip(span_starts, span_start, strict=True)))
+    """Keep the leaf with this number if it is even, and so begins a span."""
+    row = jnp.where(number % 2 == 0, lax.population_count(number >> 1), len(span_starts.momentum))
+    return _SpanStart(
+        *(
+            rows.at[row].set(new, mode="drop")
+            for rows, new in zip(span_starts, span_start, strict=True)
+        )
+    )
 
 
 def _completed_span_turns(
@@ -305,15 +345,7 @@ def _turns_at_seam(earlier: Span, later: Span) -> jax.Array:
 def _turns(span: Span) -> jax.Array:
     """Return whether a span makes a U-turn, by Betancourt's generalised criterion."""
     displacement = span.total - (span.first + span.last) / 2
-    return (_dot(displacement, span.first) <= 0) | (_dot(displacement, span.last) <= 0)
-
-
-def _leapfrog(evaluate: Evaluate, leaf: Leaf, step: jax.Array) -> Leaf:
-    """Take one leapfrog step."""
-    momentum = leaf.momentum - step / 2 * leaf.point.gradient
-    position = leaf.point.position + step * momentum
-    point = evaluate(position)
-    return Leaf(point, momentum - step / 2 * point.gradient)
+    return (dot(displacement, span.first) <= 0) | (dot(displacement, span.last) <= 0)
 
 
 def _merge(old: Draw, new: Draw, is_chosen: jax.Array) -> Draw:
@@ -323,17 +355,8 @@ def _merge(old: Draw, new: Draw, is_chosen: jax.Array) -> Draw:
         energy=jnp.where(is_chosen, new.energy, old.energy),
         log_weight=jnp.logaddexp(old.log_weight, new.log_weight),
         acceptance_sum=old.acceptance_sum + new.acceptance_sum,
-        steps=old.steps + new.steps,
+        leaves=old.leaves + new.leaves,
+        gradients=old.gradients + new.gradients,
         diverged=new.diverged,
         turned=new.turned,
     )
-
-
-def _energy(leaf: Leaf) -> jax.Array:
-    """Return the potential plus the kinetic energy."""
-    return leaf.point.potential + _dot(leaf.momentum, leaf.momentum) / 2
-
-
-def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Multiply at full precision. A GPU would round to ten bits when chains are vectorized."""
-    return jnp.dot(left, right, precision=full_precision())

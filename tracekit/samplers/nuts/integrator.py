@@ -1,0 +1,131 @@
+"""One step of a trajectory: a leapfrog step, which is halved where the energy error demands it.
+
+This is WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu, arXiv 2506.18746). A step is tried as 1, 2, 4
+and more leapfrog steps that together have its length, until the energy stays within a tolerance.
+The draws are exact only if the way back would be divided in the same way. So each coarser division
+is then tried from the far end, and if one of them stays within the tolerance, the step is refused.
+
+All this is a state machine that takes one gradient at a time, so that a vectorized chain in a hard
+region does not hold up the others.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from tracekit.models.compiling import full_precision
+from tracekit.samplers.nuts.descent import Point
+from tracekit.samplers.states import choose
+
+MAX_ENERGY_ERROR = 1000.0
+"""A trajectory whose energy rises by more than this has diverged."""
+TOLERANCE = 2.0
+"""A step is halved if the energy varies by more than this within it."""
+
+Evaluate: TypeAlias = Callable[[jax.Array], Point]
+"""Takes a position, and returns it with the potential and its gradient there."""
+
+
+class Leaf(NamedTuple):
+    """A point of the trajectory, with its momentum and its energy."""
+
+    point: Point
+    momentum: jax.Array
+    energy: jax.Array
+
+
+class Attempt(NamedTuple):
+    """How far the work on one step has come. A *pass* crosses the step in `2**halvings` parts."""
+
+    halvings: jax.Array
+    parts_done: jax.Array
+    lowest_energy: jax.Array
+    highest_energy: jax.Array
+    is_going_back: jax.Array
+    gradients: jax.Array
+    is_finished: jax.Array
+    is_refused: jax.Array
+
+
+class Step(NamedTuple):
+    """A step that is being taken."""
+
+    attempt: Attempt
+    walker: Leaf
+    """Where the present pass has come to."""
+    end: Leaf
+    """Where the latest forward pass has come to. In a finished step, this is the result."""
+
+
+def leaf_at(point: Point, momentum: jax.Array) -> Leaf:
+    """Return a leaf, whose energy is the potential plus the kinetic energy."""
+    return Leaf(point, momentum, point.potential + dot(momentum, momentum) / 2)
+
+
+def begin_step(origin: Leaf) -> Step:
+    """Return a step on which no work has been done."""
+    zero, no, energy = jnp.zeros((), int), jnp.array(False), jnp.zeros_like(origin.energy)
+    return Step(Attempt(zero, zero, energy, energy, no, zero, no, no), origin, origin)
+
+
+def continue_step(
+    evaluate: Evaluate, origin: Leaf, size: jax.Array, max_halvings: jax.Array, step: Step
+) -> Step:
+    """Spend one more gradient on the step from `origin`. A finished step stays as it is."""
+    attempt = step.attempt
+    is_new_pass, is_going_back = attempt.parts_done == 0, attempt.is_going_back
+    before = choose(is_new_pass, choose(is_going_back, step.end, origin), step.walker)
+    parts = 1 << attempt.halvings
+    walker = _leapfrog(evaluate, before, jnp.where(is_going_back, -size, size) / parts)
+    lowest = jnp.where(is_new_pass, before.energy, attempt.lowest_energy)
+    highest = jnp.where(is_new_pass, before.energy, attempt.highest_energy)
+    moved_on = attempt._replace(
+        parts_done=attempt.parts_done + 1,
+        lowest_energy=jnp.minimum(lowest, walker.energy),
+        highest_energy=jnp.maximum(highest, walker.energy),
+        gradients=attempt.gradients + 1,
+    )
+    return Step(
+        attempt=choose(attempt.is_finished, attempt, _decide(moved_on, max_halvings)),
+        walker=walker,
+        end=choose(is_going_back | attempt.is_finished, step.end, walker),
+    )
+
+
+def _decide(attempt: Attempt, max_halvings: jax.Array) -> Attempt:
+    """Go on with the pass, begin another, or finish the step."""
+    halvings, spread = attempt.halvings, attempt.highest_energy - attempt.lowest_energy
+    is_across, is_accurate = attempt.parts_done == 1 << halvings, spread <= TOLERANCE
+    # The finest pass is taken whatever its error, so a chain can still cross a jump in the density.
+    is_finest = halvings >= max_halvings
+    is_forward = ~attempt.is_going_back
+    must_halve = is_forward & ~is_accurate & ~is_finest
+    has_failed = is_forward & is_finest & (halvings > 0) & ~(spread <= MAX_ENERGY_ERROR)
+    has_arrived = is_forward & is_across & ~must_halve & ~has_failed
+    must_check = has_arrived | (attempt.is_going_back & ~is_accurate)
+    is_refused = _is_irreversible(attempt, is_across & is_accurate) | has_failed
+    return attempt._replace(
+        halvings=jnp.maximum(halvings + must_halve - must_check, 0),
+        parts_done=jnp.where(must_halve | must_check, 0, attempt.parts_done),
+        is_going_back=attempt.is_going_back | has_arrived,
+        is_finished=is_refused | (must_check & (halvings == 0)),
+        is_refused=is_refused,
+    )
+
+
+def _is_irreversible(attempt: Attempt, has_succeeded: jax.Array) -> jax.Array:
+    """Return whether the way back has been made in fewer parts than the way there."""
+    return attempt.is_going_back & has_succeeded
+
+
+def _leapfrog(evaluate: Evaluate, leaf: Leaf, size: jax.Array) -> Leaf:
+    momentum = leaf.momentum - size / 2 * leaf.point.gradient
+    point = evaluate(leaf.point.position + size * momentum)
+    return leaf_at(point, momentum - size / 2 * point.gradient)
+
+
+def dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Multiply at full precision. A GPU would round to ten bits when chains are vectorized."""
+    return jnp.dot(left, right, precision=full_precision())
