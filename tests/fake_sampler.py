@@ -141,6 +141,9 @@ class FakeExaminer:
     def landmarks(self):
         return []
 
+    def prior_only(self):
+        return []
+
     def differences(self, store):
         return self.probe_differences(load_probes(store.manifest, store.read_region))
 

@@ -169,6 +169,13 @@ def test_jax_private_finds_the_results_that_depend_on_an_argument():
     assert names_that_depend(lambda x: {"a": [1.0, x + 1], "b": [jnp.ones(2)]}, 1.0) == {"a"}
 
 
+def test_jax_private_finds_the_inputs_of_each_result():
+    from tracekit.models.jax_private import inputs_of_results
+
+    traced = jax.jit(lambda a, b, c: {"ac": a * c, "b": b, "none": 1.0}).trace(1.0, 2.0, 3.0)
+    assert inputs_of_results(traced) == {"ac": {0, 2}, "b": {1}, "none": set()}
+
+
 def test_jax_private_names_the_functions_that_traced_an_operation():
     from tracekit.models.jax_private import calling_functions
 

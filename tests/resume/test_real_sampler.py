@@ -81,7 +81,7 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
     assert set(manifest.progress) == {*counters, "time", "reason", "verdict"}
     assert set(manifest.fingerprint) == {
         *("library", "sites", "latents", "renamed", "data", "labels"),
-        *("masks", "program", "landmarks", "kernel"),
+        *("masks", "program", "landmarks", "prior_only", "kernel"),
     }
     assert manifest.fingerprint["sites"]["level"] == {"kind": "continuous", "shape": [3]}
     for probe in state_of(unbroken, entry=0):

@@ -58,7 +58,8 @@ def test_chains_in_separate_modes(split_run):
 
 def test_the_stored_verdict_is_the_computed_one_and_stays_with_whole_copies(split_run, tmp_path):
     trace = tracekit.open(split_run[0])
-    (finding,) = trace.verdict.findings
+    finding, note = trace.verdict.findings
+    assert (note.kind, note.variables) == ("prior_only", ["other"])
     assert (finding.kind, finding.variables, finding.chains) == ("separate_modes", ["level"], [2])
     assert trace.verdict == tracekit.diagnose(trace)
     assert tracekit.diagnose(trace, deterministics=True).findings[0].variables == ["level", "twice"]

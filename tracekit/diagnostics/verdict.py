@@ -108,6 +108,7 @@ def _findings(evidence: Evidence) -> list[Finding]:
         *_unmet_target(evidence),
         *_unjudged(evidence),
     ]
+    notes += _prior_only(evidence.view)
     return sorted(findings + notes, key=lambda finding: not finding.is_fault)
 
 
@@ -124,6 +125,17 @@ def _not_finite(evidence: Evidence) -> Iterator[Finding]:
             "negative number."
         )
         yield evidence.finding("not_finite", message, found)
+
+
+def _prior_only(view: TraceView) -> Iterator[Finding]:
+    if (fit := view.fit) and (names := list(fit.prior_only)):
+        message = (
+            f"No data depend on {join_words([quoted(name) for name in names])}, directly or "
+            "through other parameters, so those draws follow the prior. If that is not intended, "
+            "look for a term that the likelihood leaves out. Otherwise remove what is unused."
+        )
+        first_elements = [[0] * len(fit.sites[name].shape or ()) for name in names]
+        yield Finding("prior_only", message, names, first_elements, is_fault=False)
 
 
 def _unmet_target(evidence: Evidence) -> Iterator[Finding]:

@@ -92,6 +92,8 @@ class Fit:
     """A hash of the traced model with its constants. Models with one hash are the same."""
     landmarks: Sequence[Checksums] = ()
     """The model at some positions that every run shares, so that two records can be compared."""
+    prior_only: Sequence[str] = ()
+    """The latents on which no data depend, in a model that has data."""
     kernel: Mapping[str, str | None] = field(default_factory=dict)
     """The kernel's settings, which a resumed run must repeat."""
 
@@ -126,6 +128,7 @@ class Fit:
             "masks": self.masks,
             "program": self.program,
             "landmarks": list(self.landmarks),
+            "prior_only": list(self.prior_only),
             "kernel": self.kernel,
         }
 
@@ -149,6 +152,7 @@ def fit_of(manifest: Manifest) -> Fit | None:
             masks=stored["masks"],
             program=stored["program"],
             landmarks=stored["landmarks"],
+            prior_only=tuple(map(str, stored.get("prior_only", ()))),
             kernel=dict(stored["kernel"]),
         )
     except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:

@@ -158,6 +158,10 @@ class Inspector:
         """Return the terms of the log density by name. Probes keep a checksum of each."""
         return {self._term: self._density.log_density(values, call)}
 
+    def prior_terms(self) -> dict[str, str]:
+        """Return, for each latent whose prior is one of the `terms`, the name of that term."""
+        return {}
+
     def elementwise_terms(self, values: Values, call: Call) -> Values:
         """Like `terms`, with no term summed."""
         return self.terms(values, call)

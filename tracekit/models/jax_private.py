@@ -210,6 +210,20 @@ def names_that_depend(function: Callable[[PyTree], Mapping[str, PyTree]], on: Py
     return {name for name in by_name if any(jax.tree.leaves(by_name[name]))}
 
 
+def inputs_of_results(traced: jax.stages.Traced) -> PyTree:
+    """Return, for each result, the places of the flattened inputs on which it may depend.
+
+    Every result of a call or a loop is taken to depend on all that goes into it.
+    """
+    jaxpr, none = traced.jaxpr.jaxpr, frozenset[int]()
+    inputs = {id(var): frozenset([place]) for place, var in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        used = none.union(*(inputs.get(id(var), none) for var in equation.invars))
+        inputs.update(dict.fromkeys(map(id, equation.outvars), used))
+    found = [inputs.get(id(var), none) for var in jaxpr.outvars]
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), found)
+
+
 def _depending_on(jaxpr: Jaxpr, inputs: Sequence[Var]) -> set[int]:
     """Return the ids of the inputs and of all that follows from them. A literal has no hash."""
     found = set(map(id, inputs))

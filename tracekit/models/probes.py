@@ -20,7 +20,7 @@ from tracekit.models.arguments import Arguments, Data, PyTree
 from tracekit.models.cache import processor
 from tracekit.models.compiling import compile_for_few_runs, local_devices
 from tracekit.models.interface import Model, Values, fixed_key
-from tracekit.models.jax_private import operation_names
+from tracekit.models.jax_private import inputs_of_results, operation_names
 from tracekit.models.variables import storable
 
 _MAX_PROBED_VALUES = 2**16
@@ -62,6 +62,7 @@ class Prober:
 
         traced = jax.jit(_checksums).trace(position, data)
         self._program, self._data, self._shapes = compile_for_few_runs(traced), data, position
+        self._model, self._inputs_of_terms = model, inputs_of_results(traced)["terms"]
         self._passes_all = arguments.passes_all
         self._environment = describe_machine(model)
         self._precision = jnp.result_type(float).name
@@ -115,9 +116,34 @@ class Prober:
 
         return list(map(at, range(_LANDMARKS))) if self._is_safe_anywhere else []
 
+    def prior_only(self) -> list[str]:
+        """Return the latents on which no data depend, directly or through other latents' priors.
+
+        A factor counts as data. This follows the traced program, and so evaluates nothing.
+        """
+        model, priors = self._model, self._model.inspector.prior_terms()
+        not_data = {*priors.values(), *model.names("continuous", "discrete", "enumerated")}
+        waiting = [term for term in self._inputs_of_terms if term not in not_data]
+        places = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(self._shapes))}
+        paths = {name: (jax.tree_util.DictKey(model.position_name(name)),) for name in priors}
+        if not waiting or any(path not in places for path in paths.values()):
+            return []  # There are no data, or the user's kernel has positions of its own form.
+        unreached = {name: places[path] for name, path in paths.items()}
+        while waiting:
+            inputs = self._inputs_of_terms[waiting.pop()]
+            waiting += [priors[name] for name, place in unreached.items() if place in inputs]
+            unreached = {name: place for name, place in unreached.items() if place not in inputs}
+        return [name for name in unreached if not _is_imputed(name, model)]
+
     def _at(self, position: PyTree) -> Checksums:
         found: Checksums = jax.device_get(self._program(position, self._data))
         return found
+
+
+def _is_imputed(name: str, model: Model) -> bool:
+    """Return whether a latent holds the missing values of some data, as both libraries name it."""
+    stem = name.removesuffix("_unobserved")
+    return stem != name and f"{stem}_observed" in model.names("observed")
 
 
 def describe_machine(model: Model) -> dict[str, str]:

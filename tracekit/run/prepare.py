@@ -32,6 +32,7 @@ from tracekit.run.memory import MemoryPlan, plan_memory
 from tracekit.run.until import Until
 from tracekit.samplers.interface import (
     BatchTooLarge,
+    Examiner,
     MemoryNeeds,
     Sampler,
     SamplerFactory,
@@ -143,9 +144,7 @@ def _prepare(
                 schema=schema,
                 record=record,
                 # A resumed run keeps its stored record.
-                fit=fit
-                if existing
-                else dataclasses.replace(fit, landmarks=sampler.examiner.landmarks()),
+                fit=fit if existing else _completed(fit, sampler.examiner),
                 probes=probes,
                 memory=memory,
                 entry_bytes=entry_bytes,
@@ -184,6 +183,13 @@ def _record(sampler: Sampler, spec: RunSpec) -> Record:
     until = {"until": spec.until.to_record()} if spec.until else {}
     stored = {} if spec.request.contents.deterministics else {"deterministics": False}
     return {**sampler.settings.to_record(), **stored, **until, **sampler.describe()}
+
+
+def _completed(fit: Fit, examiner: Examiner) -> Fit:
+    """Return the record of the fit with the parts that only the examiner knows."""
+    return dataclasses.replace(
+        fit, landmarks=examiner.landmarks(), prior_only=examiner.prior_only()
+    )
 
 
 def _plan_memory(

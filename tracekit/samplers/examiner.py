@@ -103,6 +103,9 @@ class JaxExaminer:
             return self._prober.landmarks()
         return []
 
+    def prior_only(self) -> Sequence[str]:
+        return self._prober.prior_only()
+
     def differences(self, store: StoredSource) -> list[str]:
         found = [d.message for d in differences_from_fit(store, self._model, prober=self._prober)]
         probes = load_probes(store.manifest, store.read_region) if found else []

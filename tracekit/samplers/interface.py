@@ -131,6 +131,9 @@ class Examiner(Protocol):
     def landmarks(self) -> Sequence[Checksums]:
         """Return `Fit.landmarks`."""
 
+    def prior_only(self) -> Sequence[str]:
+        """Return `Fit.prior_only`."""
+
     def differences(self, store: StoredSource) -> list[str]:
         """Describe how the model differs from that of a run with the same data and sites."""
 

@@ -69,6 +69,9 @@ class NumPyroInspector(Inspector):
         given = {name: values[name] for name in latents if name in values}
         return dict(numpyro_private.log_prob_terms(function, call, given))
 
+    def prior_terms(self) -> dict[str, str]:
+        return {name: name for name in self._model.sites.names("continuous", "discrete")}
+
     def start_values(self, key: jax.Array, hint: PyTree, call: Call) -> Values:
         trace = prototype_trace(self._model.function, key, self._model.strategy(hint), call)
         return {

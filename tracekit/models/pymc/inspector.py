@@ -20,7 +20,7 @@ from tracekit.models.observations import (
     invalid_value_error,
     is_constraint,
 )
-from tracekit.models.pymc.density import PyMCDensity
+from tracekit.models.pymc.density import PyMCDensity, prior_term
 from tracekit.models.pymc.labels import Labels
 from tracekit.models.pymc.pymc_private import MinibatchOp, distribution_parameters
 
@@ -42,6 +42,9 @@ class PyMCInspector(Inspector):
 
     def terms(self, values: Values, call: Call) -> Values:
         return {name: jnp.sum(term) for name, term in self._model.own_terms(values).items()}
+
+    def prior_terms(self) -> dict[str, str]:
+        return {name: prior_term(name) for name in self._model.free}
 
     def elementwise_terms(self, values: Values, call: Call) -> Values:
         return self._model.own_terms(values)
