@@ -234,6 +234,33 @@ def test_a_sum_that_alone_is_identified_is_a_note_and_a_simplex_is_not(target):
     assert tracekit.diagnose(target, ["shares", "other"]).findings == []
 
 
+def test_a_sum_is_found_where_flat_priors_let_its_terms_run_away(target):
+    values = mixing_well(0, 4, 400, 2)
+    far = 1e10 * values[..., 0].cumsum(axis=1)
+    first = diagnosed(target, {"a": far, "b": values[..., 1] / 10 - far}).findings[0]
+    assert (first.kind, first.variables, first.is_fault) == ("unidentified", ["a", "b"], True)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [np.asarray, lambda x: x.astype("float32").astype(float), lambda x: x.round(6)],
+    ids=["float64", "float32", "text"],
+)
+def test_a_simplex_is_not_unidentified_however_it_was_rounded(target, stored):
+    weights = np.exp(mixing_well(0, 4, 400, 2))
+    shares = weights / weights.sum(-1, keepdims=True)
+    assert diagnosed(target, {"shares": stored(shares)}).findings == []
+
+
+@pytest.mark.parametrize("mean", [1, 5, 2000])
+def test_an_intercept_and_the_slope_of_an_uncentred_predictor_are_identified(target, mean):
+    design = np.stack([np.ones(100), np.random.default_rng(0).normal(mean, 0.2, 100)], -1)
+    root = np.linalg.cholesky(np.linalg.inv(design.T @ design))
+    coefficients = mixing_well(0, 4, 400, 2) @ root.T
+    assert np.corrcoef(coefficients.reshape(-1, 2).T)[0, 1] < -0.97
+    assert diagnosed(target, {"b": coefficients}).findings == []
+
+
 def test_draws_piled_on_a_bound_are_a_note_unless_the_bound_is_zero(target):
     tail = np.random.default_rng(0).exponential(size=(3, 4, 400))
     posterior = {"rate": tail[0], "capped": 5 - tail[1] / 20, "far": 1e6 + np.log(tail[2])}

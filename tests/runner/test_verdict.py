@@ -159,7 +159,7 @@ def test_a_sum_that_is_not_identified(target, precision):
 
     messages = warnings_of(only_the_sum, target, np.ones(20), precision=precision)
     assert re.search("disagree on .*'a'.*not identified", messages)
-    assert "'b'" in messages
+    assert "The data identify only the sum of 'a' and 'b'" in messages
 
 
 @pytest.mark.slow

@@ -15,8 +15,10 @@ _MAX_PAIRED_PARAMETERS = 128
 _MAX_PAIRED_VALUES = 2**16
 _NARROW_SUM = 0.1
 """Only a sum is identified if its sd is less than this share of each term's."""
-_CONSTANT_SUM = 1e-5
-"""A sum that varies by less than this share of its terms' size is fixed, as a simplex's is."""
+# Rounding alone moves a sum that is fixed, as a simplex's is, by less than these shares of its
+# terms' size: in float64, and in values that have been through float32 or text.
+_FINE_ROUNDING, _COARSE_ROUNDING = 1e-14, 1e-5
+_VALUES_CHECKED_FOR_ROUNDING = 8
 _MIN_PILING = 10
 """Many sound posteriors are densest at 0, so an edge counts only if it is well away from there."""
 _MAX_NAMED = 3
@@ -27,13 +29,12 @@ def unidentified_sums(evidence: Evidence) -> Iterator[Finding]:
     parameters, values = _some_parameters(evidence)
     if len(parameters) < 2:
         return
-    covariance, means = np.cov(values), values.mean(axis=1)
-    variances = covariance.diagonal()
-    of_sums = variances + variances[:, None] + 2 * covariance
-    sizes = np.abs(means) + np.sqrt(variances)
-    ratios = of_sums / np.minimum(variances, variances[:, None])
-    is_free = of_sums > (_CONSTANT_SUM * (sizes + sizes[:, None])) ** 2
-    ratios = np.where(is_free & (ratios < _NARROW_SUM**2), ratios, np.inf)
+    spreads = values.std(axis=1)
+    # Flat priors let the terms reach 1e12, and then a covariance is too rough to give these.
+    of_sums = np.array([(values + row).std(axis=1) for row in values])
+    ratios = of_sums / np.minimum(spreads, spreads[:, None])
+    is_free = _is_free(evidence, parameters, values, of_sums)
+    ratios = np.where(is_free & (ratios < _NARROW_SUM), ratios, np.inf)
     if np.isinf(ratios.min()):
         return
     i, j = sorted(divmod(int(ratios.argmin()), len(parameters)))
@@ -71,6 +72,26 @@ def piled_draws(evidence: Evidence, left_out: Collection[str]) -> Iterator[Findi
             "beyond it. Widen the prior, unless the bound is a real one."
         )
         yield evidence.finding("boundary", message, piled, is_fault=False)
+
+
+def _is_free(
+    evidence: Evidence, parameters: list[Parameter], values: np.ndarray, of_sums: np.ndarray
+) -> np.ndarray:
+    """Return for each pair whether its sum, whose sd is given, is not fixed by a constraint."""
+    sizes = np.abs(values.mean(axis=1)) + values.std(axis=1)
+    errors = sizes * [_COARSE_ROUNDING if _is_rounded(row) else _FINE_ROUNDING for row in values]
+    # No constraint ties two latent variables together, however little their sum varies.
+    names = np.array([each.name for each in parameters])
+    is_latent = np.isin(names, list(evidence.view.fit.latents if evidence.view.fit else ()))
+    are_separate = is_latent & is_latent[:, None] & (names != names[:, None])
+    return np.asarray(are_separate | (of_sums > errors + errors[:, None]))
+
+
+def _is_rounded(values: np.ndarray) -> bool:
+    """Return whether some draws have fewer digits than float64 gives."""
+    some = values[:_VALUES_CHECKED_FOR_ROUNDING]
+    is_text = all(float(f"{value:.14g}") == value for value in some)
+    return is_text or np.array_equal(some.astype("float32"), some)
 
 
 def _some_parameters(evidence: Evidence) -> tuple[list[Parameter], np.ndarray]:
