@@ -3,6 +3,7 @@
 python benchmarks/verdict.py false-alarms
 python benchmarks/verdict.py misses
 python benchmarks/verdict.py cost
+python benchmarks/verdict.py limits
 """
 
 import argparse
@@ -15,10 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from scipy import signal
 
 import tracekit
 from correctness import sample
 from planted_faults import BROKEN_RUNS
+from tracekit.diagnostics.agreement import Limits
+from tracekit.diagnostics.series import Batch
 from workloads import logistic, logistic_data, outer, plain
 
 
@@ -68,6 +72,7 @@ HEALTHY_RUNS = [
     (logistic, REGRESSION, {"chains": 4, "draws": 1000, "adaptation": "stan"}),
     (logistic, REGRESSION, {"chains": 64, "draws": 100, **MANY}),
 ]
+SHORT_RUNS = [(1, 100), (1, 200), (1, 1000), (2, 100), (2, 300), (4, 100), (4, 500), (16, 100)]
 
 
 def verdict_of(model, data, seed, options):
@@ -92,12 +97,13 @@ def false_alarms(repeats):
 
 
 def misses(repeats):
-    """A run is located if the first variable that its findings name is one that was made faulty."""
+    """A run is located if the first variable that its faults name is one that was made faulty."""
     missed = located = planted = 0
     for model, options, culprits in BROKEN_RUNS:
         for seed in range(repeats):
             verdict = verdict_of(model, {}, seed, options)
-            first = next((name for finding in verdict.findings for name in finding.variables), None)
+            faults = [finding for finding in verdict.findings if finding.is_fault]
+            first = next((name for fault in faults for name in fault.variables), None)
             missed += verdict.ok
             planted += bool(culprits)
             located += first in culprits
@@ -124,8 +130,23 @@ def cost(repeats):
     print(json.dumps({**seconds, "share": seconds["verdict"] / seconds["sample"]}))
 
 
+def limits(repeats):
+    """How often a run of AR(1) chains, with one effective draw in five, fails the limit for ESS."""
+    random = np.random.default_rng(0)
+    for chains, draws in SHORT_RUNS:
+        sizes = []
+        for _ in range(50 * repeats):
+            noise = random.normal(size=(1000, chains, 30 + draws))
+            sizes.append(Batch(signal.lfilter([1], [1, -2 / 3], noise)[..., 30:]).ess_bulk())
+        sizes, rates = np.concatenate(sizes), {}
+        for count in (2, 11, 1001):  # One of them is the log density.
+            share = np.mean(sizes < Limits(chains, draws, draws, count).ess)
+            rates[count] = round(1 - (1 - share) ** count, 4)
+        print(json.dumps({"chains": chains, "draws": draws, "false_alarms_by_parameters": rates}))
+
+
 def main():
-    questions = {"false-alarms": false_alarms, "misses": misses, "cost": cost}
+    questions = {"false-alarms": false_alarms, "misses": misses, "cost": cost, "limits": limits}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", choices=questions)
     parser.add_argument("--repeats", type=int, default=5)

@@ -16,6 +16,8 @@ import tracekit
 from support import store_arrays
 from tracekit.analysis.figures import untied_ranks
 from tracekit.cli import main
+from tracekit.diagnostics.agreement import FALSE_ALARM_RATE, Limits
+from tracekit.diagnostics.series import Batch
 
 SIZES = st.sampled_from([(3, 400), (4, 1000), (16, 100), (64, 100), (256, 100)])
 MARGINS = st.sampled_from([np.positive, np.exp, np.sinh, lambda x: 1e-20 * x, lambda x: 1e9 + x])
@@ -259,6 +261,20 @@ def test_an_intercept_and_the_slope_of_an_uncentred_predictor_are_identified(tar
     coefficients = mixing_well(0, 4, 400, 2) @ root.T
     assert np.corrcoef(coefficients.reshape(-1, 2).T)[0, 1] < -0.97
     assert diagnosed(target, {"b": coefficients}).findings == []
+
+
+@pytest.mark.parametrize(("chains", "draws"), [(1, 200), (2, 100), (4, 100)])
+def test_few_short_chains_that_mix_tolerably_seldom_fail_the_limit_for_ess(chains, draws):
+    noise = np.random.default_rng(0).normal(size=(10_000, chains, 30 + draws))
+    sizes = Batch(signal.lfilter([1], [1, -2 / 3], noise)[..., 30:]).ess_bulk()
+    limit = Limits(chains, draws, draws, parameters=2).ess
+    assert 2 * np.mean(sizes < limit) < 2 * FALSE_ALARM_RATE
+    assert 2 * np.mean(sizes < 1.5 * limit) > FALSE_ALARM_RATE  # It is no laxer than it must be.
+
+
+def test_two_short_chains_that_never_overlap_fail_among_any_number_of_parameters():
+    values = mixing_well(0, 2, 100, 50).transpose(2, 0, 1) + np.array([[0], [20]])
+    assert (Batch(values).ess_bulk() < Limits(2, 100, 100, parameters=10**6).ess).all()
 
 
 def test_draws_piled_on_a_bound_are_a_note_unless_the_bound_is_zero(target):

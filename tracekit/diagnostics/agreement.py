@@ -67,9 +67,15 @@ class Limits:
     @property
     def ess(self) -> float:
         """The limit for the bulk ESS. It catches slow mixing that R-hat, being noisy, may miss."""
-        tolerable = 2 * self.chains / self._error_variance
-        # The smallest of many estimates is lower. The divisor comes from simulated chains.
-        return min(tolerable / (2 + math.log10(self.parameters)), _ENOUGH_EFFECTIVE_DRAWS)
+        per_chain = 1 / (_ITERATIONS_PER_EFFECTIVE_DRAW / self.iterations + 1 / self.draws)
+        # The smallest of many estimates is lower, and more so if they come from few chains. This
+        # is fitted to `FALSE_ALARM_RATE` on AR(1) chains, by `benchmarks/verdict.py limits`.
+        margin = (2 + math.log10(self.parameters)) * (1 + 3.5 / self.chains**1.5)
+        # Two chains of 100 that never overlap score up to 3.4, and healthy ones at least 4.2. One
+        # healthy chain scores at least 1.6.
+        least = 2 * self.chains - 0.4
+        limit = max(float(self.chains * per_chain / margin), least)
+        return min(limit, _ENOUGH_EFFECTIVE_DRAWS)
 
     def find_odd_chains(self, batch: Batch) -> OddChains:
         """Find the chains at fault in the batch's only parameter."""
