@@ -85,17 +85,22 @@ def latents_of(model, data):
     return [n for n, site in sites.items() if site["type"] == "sample" and not site["is_observed"]]
 
 
-def counts_of(trace, latents):
+def counts_of(trace, latents, parts=()):
     """Return the draws as (chain, draw, parameter), the gradients and the divergences."""
     values = np.dstack([trace.posterior[name].values.reshape(4, 1000, -1) for name in latents])
-    steps = trace.sample_stats["n_steps"].sum() + trace.warmup_sample_stats["n_steps"].sum()
-    return values, int(steps), int(trace.sample_stats["diverging"].sum())
+    steps = sum(
+        int(each.sample_stats["n_steps"].sum() + each.warmup_sample_stats["n_steps"].sum())
+        for each in parts or [trace]
+    )
+    return values, steps, int(trace.sample_stats["diverging"].sum())
 
 
 def with_tracekit(model, data, latents, seed, **options):
     with tempfile.TemporaryDirectory() as folder:
         options |= {"save_warmup": True, "seed": seed, "progress": False}
-        return counts_of(tracekit.sample(model, f"{folder}/run.zarr", (), data, **options), latents)
+        trace = tracekit.sample(model, f"{folder}/run.zarr", (), data, **options)
+        # The chains' warmups may differ in length, and a trace shows what all of its chains have.
+        return counts_of(trace, latents, [trace.select_chains([chain]) for chain in range(4)])
 
 
 def with_nutpie(model, data, latents, seed, adaptation):
@@ -127,7 +132,7 @@ def with_nutpie(model, data, latents, seed, adaptation):
     return counts_of(nutpie.sample(compiled, seed=seed, adaptation=adaptation, **options), latents)
 
 
-def measure(model, sampler, seeds, precision):
+def measure(model, sampler, seeds, **options):
     """Return a sampler's figures on a model, or None if the model lacks the form asked for."""
     data, (method, _, form) = data_of(model), sampler.partition("+")
     latents = latents_of(model, data)
@@ -137,7 +142,7 @@ def measure(model, sampler, seeds, precision):
         run = functools.partial(with_nutpie, adaptation=method.removeprefix("nutpie-"))
     else:
         off = {"reparameterize": False} if form else {}
-        run = functools.partial(with_tracekit, adaptation=method, precision=precision, **off)
+        run = functools.partial(with_tracekit, adaptation=method, **options, **off)
     rows = []
     for seed in range(seeds):
         started = time.perf_counter()
@@ -166,13 +171,15 @@ def main():
     parser.add_argument("--samplers", default=SAMPLERS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--precision", default="float64")
+    parser.add_argument("--warmup", type=int, help="By default, tracekit chooses.")
     options = parser.parse_args()
+    settings = {"precision": options.precision, "warmup": options.warmup}
     numpyro.enable_x64()
     warnings.simplefilter("ignore")
     for sampler in options.samplers.split(","):
         costs = []
         for model in models_named(options.models):
-            if figures := measure(model, sampler, options.seeds, options.precision):
+            if figures := measure(model, sampler, options.seeds, **settings):
                 costs.append(figures["gradients_per_ess"])
                 line = {"sampler": sampler, "model": model.__name__, **figures}
                 print(json.dumps(line), flush=True)

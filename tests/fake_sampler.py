@@ -17,7 +17,7 @@ import numpy as np
 import tracekit
 from tracekit.format.checkpoint import load_probes
 from tracekit.format.fit import Fit, SiteRecord
-from tracekit.samplers.interface import Compiled, MemoryNeeds, SamplerFactory
+from tracekit.samplers.interface import Compiled, MemoryNeeds, SamplerFactory, WarmupReport
 
 MAX_BLOCK = 50
 STATS = {"lp": "float64", "diverging": "bool"}
@@ -149,6 +149,8 @@ class FakeExaminer:
 
 
 class FakeBlock:
+    warmup = WarmupReport()
+
     def __init__(self, iterations, work, rows, divergences):
         self.iterations, self.work, self.kept, self._rows = iterations, work, len(rows), rows
         self.divergences = self.saturated = divergences

@@ -30,7 +30,9 @@ def sample(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="Where to store, e.g. run.zarr.")],
     data: options.DataFiles = None,
     draws: Annotated[int, _option("Iterations after warmup, for each chain.", "N")] = 1000,
-    warmup: Annotated[int, _option("Warmup iterations, for each chain.", "N")] = 1000,
+    warmup: Annotated[
+        int | None, _option("Warmup iterations, for each chain. By default, 300 to 1,000.", "N")
+    ] = None,
     chains: Annotated[int, _option("The number of chains.", "N")] = 4,
     seed: Annotated[int, _option("The random seed.", "N")] = 0,
     sink: options.SinkName = None,
@@ -49,6 +51,7 @@ def sample(
     attrs: Annotated[JsonObject, json_flag("Metadata to store.")] = None,
     target_accept: Annotated[float, _option("The acceptance rate to aim at.", "P")] = 0.8,
     max_tree_depth: Annotated[int, _option("The deepest NUTS tree.", "N")] = 10,
+    max_step_halvings: Annotated[int, _option("How often a step may be halved.", "N")] = 8,
     step_size: Annotated[float, _option("The first step size.", "X")] = 1.0,
     adapt_step_size: Annotated[bool, _option("Tune the step size in warmup.")] = True,
     adapt_mass_matrix: Annotated[bool, _option("Tune the mass matrix in warmup.")] = True,

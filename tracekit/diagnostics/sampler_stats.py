@@ -55,6 +55,18 @@ def rounding(evidence: Evidence) -> Iterator[Finding]:
         yield evidence.finding("precision", message, chains=coarse)
 
 
+def abandoned_modes(evidence: Evidence) -> Iterator[Finding]:
+    """Note the chains that warmup moved out of a poor local mode."""
+    gains = np.array([chain.mode_gain for chain in _progress_of_chains(evidence.view)])
+    if len(moved := np.flatnonzero(gains)):
+        message = (
+            f"Warmup moved {name_chains(evidence.view, moved)} out of a region whose log density "
+            f"is at least {gains[moved].min():,.0f} below the best that was found, and whose mass "
+            "seemed negligible. If it may be a real mode, start chains there with initial_values."
+        )
+        yield evidence.finding("local_mode", message, chains=moved, is_fault=False)
+
+
 def deep_trees(evidence: Evidence) -> Iterator[Finding]:
     """Find transitions that were cut short at the maximum tree depth."""
     counts, total = count_events(evidence.view, "reached_max_tree_depth")

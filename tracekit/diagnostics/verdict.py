@@ -108,7 +108,7 @@ def _findings(evidence: Evidence) -> list[Finding]:
         *_unmet_target(evidence),
         *_unjudged(evidence),
     ]
-    notes += _prior_only(evidence.view)
+    notes += [*sampler_stats.abandoned_modes(evidence), *_prior_only(evidence.view)]
     return sorted(findings + notes, key=lambda finding: not finding.is_fault)
 
 

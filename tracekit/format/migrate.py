@@ -33,14 +33,18 @@ def upgrade_run(run: Mapping[str, Any]) -> dict[str, Any]:
         "reparameterize": False,
         "reparameterized": [],
         "joint_centring": False,
+        "shortens_warmup": False,
+        "seeks_peak": False,
         "superchains": run["chains"],
     }
     return {**lacking, **run}
 
 
 def upgrade_progress(manifest: Manifest) -> dict[str, Any]:
-    """Return the chains' progress in today's form. Format 1 did not measure the rounding."""
-    return {"rounding": [None] * len(manifest.counts["posterior"]), **manifest.progress}
+    """Return the chains' progress in today's form, with what format 1 did not record."""
+    lacking = {"rounding": None, "warmup_length": None, "mode_gain": 0.0}
+    chains = len(manifest.counts["posterior"])
+    return {**{name: [value] * chains for name, value in lacking.items()}, **manifest.progress}
 
 
 def upgrade_fit(manifest: Manifest) -> Mapping[str, Any]:

@@ -45,6 +45,8 @@ class RunRecord:
 
     chains: int
     warmup: int
+    shortens_warmup: bool
+    seeks_peak: bool
     draws: int
     thin: int
     seed: int
@@ -78,6 +80,8 @@ class RunRecord:
             return cls(
                 chains=run["chains"],
                 warmup=run["warmup"],
+                shortens_warmup=run["shortens_warmup"],
+                seeks_peak=run["seeks_peak"],
                 draws=run["draws"],
                 thin=run["thin"],
                 seed=run["seed"],
@@ -132,6 +136,14 @@ class ChainProgress(NamedTuple):
     step_size: float | None = None
     rounding: float | None = None
     """How far rounding moved the log density where warmup ended. None until that is measured."""
+    warmup_length: int | None = None
+    """The iteration at which its warmup ends, as far as is known. None stands for the run's."""
+    mode_gain: float = 0.0
+    """The log density that it gained when warmup moved it out of a poor local mode."""
+
+    def warmup_left(self, of_run: int) -> int:
+        """Return how many iterations of warmup are still planned, given the run's `warmup`."""
+        return (self.warmup_length or of_run) - self.warmup
 
     @property
     def has_started(self) -> bool:
@@ -148,6 +160,8 @@ def encode_progress(chains: Sequence[ChainProgress]) -> dict[str, object]:
         "saturated": [chain.saturated for chain in chains],
         "step_size": [chain.step_size for chain in chains],
         "rounding": [chain.rounding for chain in chains],
+        "warmup_length": [chain.warmup_length for chain in chains],
+        "mode_gain": [chain.mode_gain for chain in chains],
     }
 
 
@@ -164,6 +178,8 @@ def decode_progress(manifest: Manifest) -> list[ChainProgress]:
             saturated=stored["saturated"][chain],
             step_size=stored["step_size"][chain],
             rounding=stored["rounding"][chain],
+            warmup_length=stored["warmup_length"][chain],
+            mode_gain=stored["mode_gain"][chain],
         )
         for chain in chains
     ]

@@ -17,7 +17,7 @@ from tracekit.run.stopping import StopSignal
 from tracekit.run.until import Until
 from tracekit.run.warm_start import with_warm_start
 from tracekit.samplers.interface import SamplerFactory
-from tracekit.samplers.settings import Contents, Nuts, Request, Settings
+from tracekit.samplers.settings import OPEN_WARMUPS, Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
 from tracekit.trace import Trace, view_of
 from tracekit.validation import mapping, seconds
@@ -39,7 +39,7 @@ def sample(
     model_kwargs: Mapping[str, object] | None = None,
     *,
     draws: int = 1000,
-    warmup: int = 1000,
+    warmup: int | None = None,
     chains: int = 4,
     seed: int = 0,
     sink: str | SinkInfo | None = None,
@@ -89,7 +89,8 @@ def sample(
             `MCMCKernel`.
         target: Where to store the trace. Its ending, such as ".zarr", selects the sink.
         model_args, model_kwargs: What the model is called with.
-        draws, warmup: Iterations for each chain, after and during warmup.
+        draws, warmup: Iterations for each chain, after and during warmup. If `warmup` is not given,
+            a chain ends it after 300, 550 or 1,000 iterations, as soon as it has settled.
         seed: With the device, the chain method and the library versions, it fixes the draws.
         sink, storage_options, sink_options: A sink by name, and what to pass on to it.
         memory_budget: The most memory to use beyond that of a run with a handful of draws.
@@ -140,7 +141,8 @@ def sample(
     stop = StopSignal(None if max_time is None else seconds("max_time", max_time))
     settings = Settings(
         draws=draws,
-        warmup=warmup,
+        warmup=OPEN_WARMUPS[-1] if warmup is None else warmup,
+        shortens_warmup=warmup is None,
         chains=chains,
         seed=seed,
         thin=thin,

@@ -287,7 +287,7 @@ class ChainThread:
     def _limits(self, chain: ChainProgress, draws: int) -> BlockLimits:
         """Return the next block's limits. This is where a run passes from warmup to sampling."""
         settings = self._settings
-        if chain.warmup < settings.warmup:
+        if chain.warmup_left(settings.warmup):
             return BlockLimits(
                 warmup=True,
                 first=chain.warmup,
@@ -313,7 +313,12 @@ def _progress_after(
         step_size = float(block.step_size[index])
         chain = chain._replace(step_size=step_size if math.isfinite(step_size) else None)
         if warmup:
-            chain = chain._replace(warmup=block.iterations)
+            length, gains = block.warmup
+            chain = chain._replace(
+                warmup=block.iterations,
+                warmup_length=length,
+                mode_gain=0.0 if gains is None else float(gains[index]),
+            )
         else:
             chain = chain._replace(
                 draws=block.iterations,

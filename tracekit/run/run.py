@@ -134,8 +134,9 @@ class Runner:
     def _announce(self, driver: Driver, *, resuming: bool) -> None:
         settings, record = driver.plan.settings, driver.plan.record
         chains = plural(settings.chains, "vectorized chain" if settings.vectorized else "chain")
+        warmup = f"{'up to ' if settings.shortens_warmup else ''}{settings.warmup:,}"
         self.display.say(
-            f"{'Resuming' if resuming else 'Sampling'} {chains} of {settings.warmup:,} warmup + "
+            f"{'Resuming' if resuming else 'Sampling'} {chains} of {warmup} warmup + "
             f"{settings.draws:,} draws with {record['kernel']}, in {record['precision']} on "
             f"{driver.describe_place()}."
         )
@@ -259,6 +260,10 @@ class Runner:
             self.display.warn(outcome)
             return
         self.display.say(outcome)
+        if plan.settings.shortens_warmup:
+            lengths = sorted({chain.warmup for chain in progress.chains})
+            span = " to ".join(dict.fromkeys(f"{each:,}" for each in (lengths[0], lengths[-1])))
+            self.display.say(f"Warmup took {span} iterations.")
         if sites := plan.settings.reparameterized:
             self.display.say(
                 f"Warmup learnt the centring of {listing(sites)}. "

@@ -61,7 +61,8 @@ class ChainTable:
         # Chains that are level with each other, as those of a group are, show what each has done.
         done = [chain.warmup if phase == "warmup" else chain.draws for chain in chains]
         counted = done[:1] if len(set(done)) == 1 else done
-        planned = self.warmup if phase == "warmup" else self.draws
+        lengths = (chain.warmup_length or self.warmup for chain in chains)
+        planned = max(lengths) if phase == "warmup" else self.draws
         count = f"{sum(counted):,}/{len(counted) * planned:,}"
         divergences = f"{sum(chain.divergences for chain in chains):,}"
         line = f"chain {name}: {phase}, {count} draws, {divergences} divergent"
@@ -78,13 +79,15 @@ class ChainTable:
     def _phase(self, chain: ChainProgress) -> str:
         if not chain.has_started:
             return "waiting"
-        if chain.warmup < self.warmup:
+        if chain.warmup_left(self.warmup):
             return "warmup"
         return "done" if chain.draws == self.draws else "sampling"
 
     def _fraction(self, chains: Sequence[ChainProgress]) -> float:
         done = sum(chain.warmup + chain.draws for chain in chains)
-        return done / (len(chains) * (self.warmup + self.draws))
+        # A chain that has not begun will most likely warm up for as long as the others.
+        usual = min((c.warmup_length for c in self.chains if c.warmup_length), default=self.warmup)
+        return done / sum((chain.warmup_length or usual) + self.draws for chain in chains)
 
 
 def _range_of_step_sizes(chains: Sequence[ChainProgress]) -> str:

@@ -78,8 +78,8 @@ def _read(trace: Trace, max_chains: int) -> WarmStart:
         if run and (state := batch_state(store, chain // run.group_size)):
             is_vectorized = run.chain_method == "vectorized"
             learnt = _learnt_by(state, chain % run.group_size if is_vectorized else None)
-            if progress(store)[chain].warmup == run.warmup:
-                warmup = math.inf if run.keeps_metric else run.warmup
+            if not (own := progress(store)[chain]).warmup_left(run.warmup):
+                warmup = math.inf if run.keeps_metric else own.warmup
         if values or learnt:
             found.append(WarmChain(values, learnt, warmup))
         if len(found) == max_chains:

@@ -25,6 +25,8 @@ _MAX_DIMENSION_FOR_FULL_RANK = 1024
 _MAX_DIMENSION_FOR_LOW_RANK = 8192
 _MAX_BATCH_DIMENSION_FOR_LOW_RANK = 4000
 _REDUCED_RANK = 16
+_MIN_WARMUP_TO_SEEK_PEAK = 200
+_MAX_DIMENSION_TO_SEEK_PEAK = 32
 _MIN_CHAINS_FOR_SUPERCHAINS = 64
 _USUAL_SUPERCHAINS = 16
 
@@ -80,13 +82,28 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
         reparameterize=reparameterize,
         reparameterized=_choose_sites(model, settings) if reparameterize else (),
     )
-    if warm is None or settings.keeps_metric is not None:
-        return chosen
-    warm.report()
-    has_own_metric = request.nuts.dense_mass or request.nuts.inverse_mass_matrix is not None
-    can_take_metric = not has_own_metric and not isinstance(request.model, MCMCKernel)
-    return dataclasses.replace(
-        chosen, keeps_metric=can_take_metric and warm.can_keep_metric(chosen)
+    if settings.seeks_peak is None:
+        chosen = dataclasses.replace(chosen, seeks_peak=_can_seek_peak(model, request, chosen))
+    if warm and settings.keeps_metric is None:
+        warm.report()
+        has_own_metric = request.nuts.dense_mass or request.nuts.inverse_mass_matrix is not None
+        can_take_metric = not has_own_metric and not isinstance(request.model, MCMCKernel)
+        keeps_metric = can_take_metric and warm.can_keep_metric(chosen)
+        chosen = dataclasses.replace(chosen, keeps_metric=keeps_metric)
+    if KERNELS[adaptation] is not FisherNUTS or chosen.keeps_metric:
+        return dataclasses.replace(chosen, shortens_warmup=False)
+    return chosen
+
+
+def _can_seek_peak(model: Model, request: Request, chosen: Settings) -> bool:
+    """Return whether the chains look for a better mode. A hierarchy's peak is in its funnel."""
+    is_told_where = request.initial_values or request.warm_start or request.nuts.init_strategy
+    return (
+        KERNELS[chosen.adaptation] is FisherNUTS
+        and not (is_told_where or chosen.reparameterized or chosen.pool_adaptation)
+        and chosen.warmup >= _MIN_WARMUP_TO_SEEK_PEAK
+        and model.dimension <= _MAX_DIMENSION_TO_SEEK_PEAK
+        and not model.density.unused_elements(model.call)
     )
 
 

@@ -45,6 +45,15 @@ class BlockLimits(NamedTuple):
     """The block ends once it has done this much work, which bounds the time that it takes."""
 
 
+class WarmupReport(NamedTuple):
+    """What the warmup of a batch has decided so far."""
+
+    length: int | None = None
+    """The iteration at which it ends, unless it is made longer. None stands for the run's."""
+    gains: NDArray[np.floating[Any]] | None = None
+    """The log density that each chain has gained by being moved out of a poor mode."""
+
+
 class BlockResult(Protocol):
     """What a batch of chains did in one block. Each array has an entry for every chain."""
 
@@ -71,6 +80,10 @@ class BlockResult(Protocol):
     @property
     def step_size(self) -> NDArray[np.floating[Any]]:
         """The last step size, or NaN for a sampler that has none."""
+
+    @property
+    def warmup(self) -> WarmupReport:
+        """What warmup has decided, if the block is part of it."""
 
     def draws(self, skip: int) -> Iterator[dict[str, Arrays]]:
         """Yield the kept draws after the first `skip`, in parts that fit `MemoryNeeds`.

@@ -58,9 +58,11 @@ from tracekit.samplers.interface import (
     Sampler,
     SamplerFactory,
     State,
+    WarmupReport,
 )
 from tracekit.samplers.nuts.descent import MAX_GRADIENTS
 from tracekit.samplers.nuts.desynchronised import DESYNCHRONISED_BLOCK_SECONDS
+from tracekit.samplers.nuts.modes import MAX_CLIMB, STARTS
 from tracekit.samplers.programs import BlockSize, trace_programs
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import Starts
@@ -70,8 +72,8 @@ _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the re
 _LARGE_STATE = 16 * MIB
 _LARGE_DRAW = 4 * MIB
 _LEARNING_COPIES = 3.5
-_GRADIENTS_TO_START = 4 * MAX_GRADIENTS
-"""That is for four chains, however many there are, as a chain must not depend on their number."""
+_CHAINS_TO_START = 4
+"""The start is compiled as if for so many chains, as a chain must not depend on their number."""
 _MAX_KEPT_STARTS = 4 * MIB
 """Each batch is started once to check it. Up to this size, those states are kept for the run."""
 
@@ -218,7 +220,8 @@ class JaxSampler:
             state, positions, summary = compiled.advance(state, loop_limits, buffer)
             if (done := int(summary.iterations)) in pauses:
                 state = on_host.adapt(state, done)
-        return state, JaxBlock(self, compiled, positions, summary)
+            report = on_host.report(state) if limits.warmup else WarmupReport()
+        return state, JaxBlock(self, compiled, positions, summary, report)
 
     def state_to_arrays(self, state: State) -> Arrays:
         with self._arithmetic.active():
@@ -244,7 +247,8 @@ class JaxSampler:
 
     def _compile_start(self, start: jax.stages.Traced) -> CompiledProgram:
         with self._arithmetic.active(), jax.default_device(self._devices[0]):
-            return compile_for_few_runs(start, _GRADIENTS_TO_START)
+            searching = STARTS * MAX_CLIMB if self.settings.seeks_peak else 0
+            return compile_for_few_runs(start, _CHAINS_TO_START * (MAX_GRADIENTS + searching))
 
     def _compile_if_it_fits(self, size: BlockSize, with_start: bool) -> int:
         """Compile for the first device. Return how many chains it has room to compute at once."""
@@ -303,8 +307,14 @@ class JaxBlock:
     """Implements `BlockResult`. The kept positions stay on the device until they are read."""
 
     def __init__(
-        self, sampler: JaxSampler, compiled: CompiledPrograms, positions: PyTree, done: BlockSummary
+        self,
+        sampler: JaxSampler,
+        compiled: CompiledPrograms,
+        positions: PyTree,
+        done: BlockSummary,
+        warmup: WarmupReport,
     ) -> None:
+        self.warmup = warmup
         self._sampler, self.compiled, self.positions = sampler, compiled, positions
         self.iterations, self.kept, self.work = int(done.iterations), int(done.kept), int(done.work)
         self.divergences, self.saturated = done.divergences, done.saturated

@@ -1,7 +1,7 @@
 """The `Kernel` that moves one chain, and the sample statistics that are read from its state."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Model, Values
+from tracekit.samplers.interface import WarmupReport
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import ChainStart
 
@@ -38,14 +39,23 @@ class KernelInfo(NamedTuple):
     moves_discrete: bool = False
 
 
-class HostAdaptation(NamedTuple):
+class HostAdaptation:
     """The part of a kernel's warmup that is not compiled, and works on a whole batch of chains."""
 
     pauses: Sequence[int] = ()
     """The iterations of warmup after which `adapt` is called, in order."""
-    adapt: Callable[[PyTree, int], PyTree] = lambda state, done: state
-    learnt: Callable[[PyTree], PyTree] = lambda state: ()
-    """Returns the part of a state that adapting copies, for the memory plan."""
+
+    def adapt(self, state: PyTree, done: int) -> PyTree:
+        """Return the state with which warmup goes on."""
+        return state
+
+    def learnt(self, state: PyTree) -> PyTree:
+        """Return the part of a state that adapting copies, for the memory plan."""
+        return ()
+
+    def report(self, state: PyTree) -> WarmupReport:
+        """Return what warmup has decided so far."""
+        return WarmupReport()
 
 
 class Kernel(abc.ABC):

@@ -24,6 +24,8 @@ MAX_ITERATIONS = 10**9  # for each phase; the sampler may count in 32 bits
 MAX_TREE_DEPTH = 30
 DEFAULT_STEP_HALVINGS, MAX_STEP_HALVINGS = 8, 16
 FULL_RANK = 64  # the most directions of a low-rank metric
+OPEN_WARMUPS = (300, 550, 1000)
+"""The lengths that a warmup may have if the user gives none."""
 ADAPTATIONS = ("auto", "stan", "fisher", "low_rank")
 CHAIN_METHODS = ("auto", "parallel", "sequential", "vectorized")
 
@@ -34,6 +36,7 @@ class Settings:
 
     draws: int
     warmup: int
+    """The length of warmup or, if it `shortens_warmup`, the greatest."""
     chains: int
     seed: int
     thin: int
@@ -42,6 +45,10 @@ class Settings:
     chain_method: str
     precision: str | None
     """It is None until it has been chosen."""
+    shortens_warmup: bool = False
+    """Whether each chain's warmup ends once it has settled."""
+    seeks_peak: bool | None = None
+    """Whether a chain is moved out of a poor local mode. None until the sampler has chosen."""
     log_likelihood: bool = False
     pool_adaptation: bool = False
     group_size: int | None = None
@@ -103,6 +110,8 @@ class Settings:
         return {
             "draws": self.draws,
             "warmup": self.warmup,
+            "shortens_warmup": self.shortens_warmup,
+            "seeks_peak": bool(self.seeks_peak),
             "chains": self.chains,
             "seed": self.seed,
             "thin": self.thin,
@@ -134,6 +143,9 @@ class Settings:
             chain_method=method,
             group_size=self.group_size or stored_size,
             superchains=self.superchains or stored_superchains,
+            warmup=run.warmup if self.shortens_warmup else self.warmup,
+            shortens_warmup=run.shortens_warmup,
+            seeks_peak=run.seeks_peak,
             max_rank=run.max_rank or FULL_RANK,
             joint_centring=run.joint_centring,
             warm_start=run.warm_start,
@@ -150,6 +162,11 @@ class Settings:
         if self.precision is not None:
             return self
         return dataclasses.replace(self, precision=precision, precision_reason=reason)
+
+    @property
+    def warmup_lengths(self) -> Sequence[int]:
+        """The lengths that a chain's warmup may have, the shortest first."""
+        return OPEN_WARMUPS if self.shortens_warmup else [self.warmup]
 
     @property
     def random_seed(self) -> int:

@@ -18,7 +18,8 @@ from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.blocks import Block, BlockSummary, LoopLimits, empty_block
 from tracekit.samplers.kernel import CHAINS, transition_stats
 from tracekit.samplers.nuts import tree
-from tracekit.samplers.nuts.kernel import FisherNUTS, State
+from tracekit.samplers.nuts.kernel import FisherNUTS
+from tracekit.samplers.nuts.state import State
 
 STEPS_PER_ROUND = 4
 """A full tree has one step less than a power of 2, so it leaves just one of its steps idle."""
@@ -47,7 +48,7 @@ def advance_desynchronised(
     done_before = state.i[0].astype("int32")  # Unlike `limits.first`, it counts warmup too.
     stop = _last_iteration(kernel, done_before, limits, jax.tree.leaves(spare)[0].shape[1])
     limits = limits._replace(stop=stop)
-    in_lockstep = kernel.settings.pool_adaptation & (done_before < kernel.settings.warmup)
+    in_lockstep = kernel.settings.pool_adaptation & (done_before < kernel.warmup_length(state))
     each_chain = partial(jax.vmap, axis_name=CHAINS)
 
     def enter(state: State, positions: PyTree, summary: BlockSummary) -> _Chain:

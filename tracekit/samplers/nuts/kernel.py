@@ -1,68 +1,33 @@
 """tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from tracekit.models.arguments import Call, PyTree
+from tracekit.models.arguments import Call
 from tracekit.models.interface import Model, Start, Values, start_at
 from tracekit.samplers.description import nuts_settings
-from tracekit.samplers.kernel import HostAdaptation, Kernel, KernelInfo
+from tracekit.samplers.kernel import Kernel, KernelInfo
 from tracekit.samplers.nuts import tree
 from tracekit.samplers.nuts.centred_model import CentredModel
 from tracekit.samplers.nuts.descent import Point, descend
 from tracekit.samplers.nuts.integrator import Evaluate
-from tracekit.samplers.nuts.low_rank import direction_updates, update_directions
 from tracekit.samplers.nuts.metric import Metric
+from tracekit.samplers.nuts.modes import Peak, find_peak
+from tracekit.samplers.nuts.on_host import WarmupOnHost
 from tracekit.samplers.nuts.reparameterization import (
     AfterDraw,
     Reparameterization,
     Reparameterizer,
 )
+from tracekit.samplers.nuts.state import State
 from tracekit.samplers.nuts.warmup import AdaptationState, Outcome, Warmup
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import ChainStart
-from tracekit.samplers.states import choose, stored_as
+from tracekit.samplers.states import choose
 from tracekit.samplers.warm_start import WarmHint, first_step_size, known_or
-
-
-@stored_as(
-    i="i",
-    z="z",
-    z_grad="z_grad",
-    potential_energy="potential_energy",
-    energy="energy",
-    num_steps="num_steps",
-    num_leaves="num_leaves",
-    accept_prob="accept_prob",
-    diverging="diverging",
-    adapt_state="adapt_state",
-    rng_key="rng_key",
-    reparameterization="reparameterization",
-)
-class State(NamedTuple):
-    """One chain's state. Fields that NumPyro's `HMCState` has too mean the same here.
-
-    `z` and `potential_energy` refer to the model as it was written. The gradient, the energy and
-    the metric are in the coordinates that the chain moves in.
-    """
-
-    i: jax.Array
-    z: PyTree
-    z_grad: PyTree
-    potential_energy: jax.Array
-    energy: jax.Array
-    num_steps: jax.Array
-    num_leaves: jax.Array
-    """The size of the tree. It is less than `num_steps` if a step was halved."""
-    accept_prob: jax.Array
-    diverging: jax.Array
-    adapt_state: AdaptationState
-    rng_key: jax.Array
-    reparameterization: Reparameterization | None
 
 
 class FisherNUTS(Kernel):
@@ -80,19 +45,21 @@ class FisherNUTS(Kernel):
             depth_limits=self._depth_limits,
         )
         self._warmup = Warmup(
-            length=settings.warmup,
+            lengths=settings.warmup_lengths,
             target_accept=self._nuts.target_accept,
             max_rank=settings.max_rank,
             pooled=settings.pool_adaptation,
             vectorized=settings.vectorized,
             keeps_metric=bool(settings.keeps_metric),
         )
-        learns_directions = settings.max_rank and not settings.keeps_metric
-        pauses = direction_updates(settings.warmup) if learns_directions else []
-        self.host_adaptation = HostAdaptation(pauses, self._update_directions, _learnt)
+        self.host_adaptation = WarmupOnHost(settings, self._warmup)
 
     def init(self, start: ChainStart, call: Call) -> State:
-        first, warm, settings = start.find(self.model, call), start.warm, self.settings
+        warm, settings, peak, searching = start.warm, self.settings, None, jnp.zeros((), int)
+        if settings.seeks_peak:
+            first, peak, searching = self._find_start_and_peak(start, call)
+        else:
+            first = start.find(self.model, call)
         if settings.warmup and not settings.keeps_metric:
             first = self._descend(first, call)
         if unused := self.model.density.unused_elements(call):
@@ -110,13 +77,14 @@ class FisherNUTS(Kernel):
             z_grad=gradient,
             potential_energy=potential,
             energy=potential,
-            num_steps=jnp.zeros((), int),
+            num_steps=searching,
             num_leaves=jnp.zeros((), int),
             accept_prob=jnp.zeros(()),
             diverging=jnp.array(False),
             adapt_state=_with_warm_metric(adaptation, warm) if warm else adaptation,
             rng_key=start.key,
             reparameterization=own,
+            peak=peak,
         )
 
     def step(self, state: State, call: Call) -> State:
@@ -142,6 +110,10 @@ class FisherNUTS(Kernel):
         adaptation = chosen.adapt_state._replace(recent=after.adapt_state.recent)
         return chosen._replace(adapt_state=adaptation)
 
+    def warmup_length(self, states: State) -> jax.Array:
+        """Return the length of a batch's warmup, as far as it is known."""
+        return jnp.max(jnp.asarray(self._warmup.length(states.adapt_state)))
+
     def meetings(self) -> list[int]:
         """Return, in order, the iterations of warmup after which `meet` must be called."""
         return self._warmup.centring_updates if self.settings.reparameterized else []
@@ -154,17 +126,13 @@ class FisherNUTS(Kernel):
         placed = AfterDraw(state.z, state.potential_energy, own, sites)
         return self._recentre_if_due(state, placed, done, call)
 
-    def _update_directions(self, state: State, done: int) -> State:
-        pooled, is_warm = self.settings.pool_adaptation, bool(self.settings.warm_start)
-        adaptation = update_directions(state.adapt_state, done, pooled=pooled, is_warm=is_warm)
-        return state._replace(adapt_state=adaptation)
-
     def _tree_start(self, state: State, call: Call) -> tuple[jax.Array, Point, tree.Rules, int]:
         """Return the arguments of `tree.begin` for the next transition."""
         (early, late), done, own = self._depth_limits, state.i + 1, state.reparameterization
         gradient = state.adapt_state.metric.whiten_gradient(ravel_pytree(state.z_grad)[0])
         potential = own.potential if own else state.potential_energy
-        in_warmup, is_moved = done <= self._warmup.length, self._is_moved(state, call)
+        in_warmup = done <= self._warmup.length(state.adapt_state)
+        is_moved = self._is_moved(state, call)
         rules = tree.Rules(
             step_size=state.adapt_state.step_size,
             depth_limit=jnp.where(in_warmup, early, late),
@@ -209,25 +177,28 @@ class FisherNUTS(Kernel):
         position = jnp.where(moved, start + displacement, start)
         gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
         accepted, sample = draw.acceptance_sum / draw.leaves, jnp.stack([position, gradient])
-        outcome = Outcome(sample, moved, accepted, draw.diverged, has_ended)
         point = Start(unravel(position), draw.point.potential, unravel(gradient))
         if own:
             placed = self._reparameterizer(call).after_draw(point, own, done, moved)
             point = Start(placed.position, placed.potential, point.gradient)
             own = placed.reparameterization
+        outcome = Outcome(
+            sample, moved, accepted, draw.diverged, point.potential, draw.leaves, has_ended
+        )
         after = State(
             i=done,
             z=point.position,
             z_grad=point.gradient,
             potential_energy=point.potential,
             energy=draw.energy,
-            num_steps=draw.gradients,
+            num_steps=draw.gradients + jnp.where(done == 1, state.num_steps, 0),
             num_leaves=draw.leaves,
             accept_prob=accepted,
             diverging=draw.diverged,
             adapt_state=self._warmup.update(state.adapt_state, done, outcome),
             rng_key=state.rng_key,
             reparameterization=own,
+            peak=state.peak,
         )
         return after, placed
 
@@ -238,6 +209,20 @@ class FisherNUTS(Kernel):
             placed, state.z_grad, state.adapt_state, done
         )
         return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
+
+    def _find_start_and_peak(self, start: ChainStart, call: Call) -> tuple[Start, Peak, jax.Array]:
+        """Return the chain's start, the best peak from that and further starts, and the cost."""
+        zeros, unravel = ravel_pytree(self.model.sites.zero_position())
+        potential = self._potential_with(None, call)
+
+        def numbered_start(number: jax.Array) -> Point:
+            key = jax.random.fold_in(start.search_key, number)
+            found = start._replace(search_key=key).find(self.model, call)
+            position, gradient = ravel_pytree(found.position)[0], ravel_pytree(found.gradient)[0]
+            return Point(position, found.potential.astype(zeros.dtype), gradient)
+
+        first, peak, cost = find_peak(lambda flat: potential(unravel(flat)), numbered_start, zeros)
+        return Start(unravel(first.position), first.potential, unravel(first.gradient)), peak, cost
 
     def _descend(self, start: Start, call: Call) -> Start:
         """Bring a start down from a steep slope."""
@@ -264,11 +249,6 @@ class FisherNUTS(Kernel):
 
 def _only(is_moved: jax.Array | None, vector: jax.Array) -> jax.Array:
     return vector if is_moved is None else jnp.where(is_moved, vector, 0)
-
-
-def _learnt(state: State) -> PyTree:
-    """Return the centring, and a metric's directions with the draws that they come from."""
-    return state.reparameterization, state.adapt_state.recent, state.adapt_state.metric.directions
 
 
 def _with_warm_metric(state: AdaptationState, warm: WarmHint) -> AdaptationState:

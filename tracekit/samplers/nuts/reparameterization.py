@@ -84,9 +84,9 @@ class Reparameterizer:
         self, after: AfterDraw, gradient: Values, adaptation: AdaptationState, done: jax.Array
     ) -> tuple[Reparameterization, Values, AdaptationState]:
         """Change the centrings if that is due, and carry the gradient and the metric over."""
-        if not (updates := self.warmup.centring_updates):
+        if not self.warmup.centring_updates:
             return after.reparameterization, gradient, adaptation
-        is_due = jnp.isin(done, jnp.array(updates, done.dtype))
+        is_due = self.warmup.is_centring_due(adaptation, done)
         unused = ravel_pytree(after.position)[0]
         own, gradient, factor, shift = lax.cond(
             is_due,

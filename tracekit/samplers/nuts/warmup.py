@@ -2,11 +2,13 @@
 
 The metric comes from two overlapping windows of draws. The older gives the estimate, and at a
 *swap* the newer takes its place. The last 15% of warmup tunes the step size alone, and ends with a
-short trial of the final one.
+short trial of the final one. If the length was left open, warmup begins with the shortest of a few
+lengths, and goes on to the next when the metric would become final in a chain that has not settled.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -25,10 +27,12 @@ from tracekit.samplers.nuts.metric import (
     estimate_scale,
     initial_metric,
 )
+from tracekit.samplers.nuts.settling import Plan, add_iteration, new_plan
 from tracekit.samplers.settings import FULL_RANK
 from tracekit.samplers.states import choose, stored_as
 
 T = TypeVar("T")
+Count = TypeVar("Count", int, Array)
 
 # The schedule, in iterations or as shares of warmup.
 _EARLY_SHARE = 0.3
@@ -36,7 +40,7 @@ _EARLY_WINDOW = 10
 _FIRST_LATE_WINDOW = 80
 _WINDOW_GROWTH = 1.5
 _CENTRING_SHARE = 0.5
-_STEP_SIZE_SHARE = 0.15
+_STEP_SIZE_PERCENT = 15
 _TUNING_AFTER_RESTART = 50
 _MAX_TRIAL = 10
 _INHERITED_ITERATIONS = 1000
@@ -81,6 +85,7 @@ class RecentDraws(NamedTuple):
     moments="memory",
     recent="recent",
     diagonal="diagonal",
+    plan="plan",
 )
 class AdaptationState(NamedTuple):
     """What one chain has learnt in warmup so far."""
@@ -95,6 +100,8 @@ class AdaptationState(NamedTuple):
     """Only the low-rank warmup keeps draws."""
     diagonal: Array | None
     """In the low-rank warmup, the scale that a metric with no directions would have."""
+    plan: Plan | None = None
+    """Only a warmup whose length was left open has one."""
 
 
 class Outcome(NamedTuple):
@@ -105,6 +112,8 @@ class Outcome(NamedTuple):
     moved: Array
     acceptance: Array
     diverged: Array
+    potential: Array
+    leaves: Array
     has_ended: Array | bool = True
     """False for a vectorized chain that is still in its tree. Its new state will be discarded."""
 
@@ -146,16 +155,21 @@ def change_coordinates(state: AdaptationState, factor: Array, shift: Array) -> A
     )
 
 
-def last_metric_update(warmup: int) -> int:
+def last_metric_update(warmup: Count) -> Count:
     """Return the iteration after which the metric is final."""
-    return warmup - int(_STEP_SIZE_SHARE * warmup)
+    return warmup - _share(warmup, _STEP_SIZE_PERCENT)
+
+
+def _share(count: Count, percent: int) -> Count:
+    return count * percent // 100
 
 
 @dataclass(frozen=True)
 class Warmup:
     """Pure functions that adapt a chain. In all of them, `done` counts iterations from 1."""
 
-    length: int
+    lengths: Sequence[int]
+    """The lengths that it may have, the shortest first."""
     target_accept: float
     max_rank: int
     """The most directions that the metric may have. With 0 it is diagonal."""
@@ -167,7 +181,19 @@ class Warmup:
     @property
     def centring_updates(self) -> list[int]:
         """The iterations after which the centring is estimated."""
-        return centring_updates(self.length) if self.length > 1 and not self.keeps_metric else []
+        first, *longer = self.lengths
+        if first <= 1 or self.keeps_metric:
+            return []
+        return centring_updates(first) + [centring_updates(length)[-1] for length in longer]
+
+    def length(self, state: AdaptationState) -> Array | int:
+        """Return the length that a chain's warmup has, as far as is known."""
+        return state.plan.length if state.plan else self.lengths[0]
+
+    def is_centring_due(self, state: AdaptationState, done: Array) -> Array:
+        """Return whether the centring is estimated after this iteration."""
+        is_update = jnp.isin(done, jnp.array(self.centring_updates, done.dtype))
+        return is_update & (done <= self.length(state))
 
     def start(self, gradient: Array, step_size: ArrayLike) -> AdaptationState:
         """Return the state before the first iteration."""
@@ -177,7 +203,7 @@ class Warmup:
             rows = self._recent_draws(size)
             recent = RecentDraws(jnp.zeros((rows, 2, size), dtype), jnp.zeros(rows, bool))
         metric = initial_metric(gradient, min(size, self.max_rank))
-        if not self.length:
+        if not self.lengths[0]:
             metric = metric._replace(scale=jnp.ones_like(gradient))
         step = jnp.asarray(step_size, dtype)
         averaging = _start_averaging(jnp.log(10 * step))
@@ -185,16 +211,18 @@ class Warmup:
             log_step, (_, _, error, count, _) = jnp.log(step), averaging
             averaging = log_step, log_step, error, count + _INHERITED_ITERATIONS, log_step
         diagonal = metric.scale if recent else None
-        return AdaptationState(step, metric, averaging, jnp.array(False), moments, recent, diagonal)
+        plan = new_plan(self.lengths[0], dtype) if len(self.lengths) > 1 else None
+        no = jnp.array(False)
+        return AdaptationState(step, metric, averaging, no, moments, recent, diagonal, plan)
 
     def update(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
         """Return the state after an iteration. After warmup, the step size and metric stay."""
-        if not self.length:
+        if not self.lengths[0]:
             return state
         # The draws and the directions stay outside the `cond`, which would copy them every time.
         rest = state._replace(recent=None, metric=state.metric._replace(directions=jnp.zeros(0)))
         adapt = partial(self._adapt, done=done, outcome=outcome)
-        updated = self.up_to(self.length, done, adapt, rest)
+        updated = self.up_to(self.length(state), done, adapt, rest)
         if recent := state.recent:
             # JAX drops a write past the end, which is far cheaper than discarding it later.
             row = jnp.where(outcome.has_ended, (done - 1) % len(recent.moved), len(recent.moved))
@@ -203,13 +231,13 @@ class Warmup:
         metric = updated.metric._replace(directions=state.metric.directions)
         return updated._replace(metric=metric, recent=recent)
 
-    def up_to(self, last: int, done: Array, change: Callable[[T], T], state: T) -> T:
+    def up_to(self, last: Array | int, done: Array, change: Callable[[T], T], state: T) -> T:
         """Apply a change up to iteration `last`, at which vectorized chains wait for each other."""
         if not runs_on_cpu():  # A branch would make the device wait for the host.
             return choose(done <= last, change(state), state)
         # With one condition for all chains, `cond` does not run both branches.
-        slowest = lax.pmin(done, CHAINS) if self.vectorized else done
-        changed: T = lax.cond(slowest <= last, change, lambda same: same, state)
+        beyond = lax.pmin(done - last, CHAINS) if self.vectorized else done - last
+        changed: T = lax.cond(beyond <= 0, change, lambda same: same, state)
         return changed
 
     def _adapt(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
@@ -218,10 +246,14 @@ class Warmup:
         if self.keeps_metric:
             return state
         moments = self._add_to_windows(state.moments, done, outcome)
+        metric_end = self._metric_end(state)
+        if state.plan:
+            plan = add_iteration(state.plan, metric_end - done, outcome.potential, outcome.leaves)
+            state = state._replace(plan=plan)
         count, squares = moments.draws[0], moments.squares[0]
         if self.pooled:
             count, squares = lax.psum((count, squares), CHAINS)
-        metric, is_known = state.metric, (count >= MIN_DRAWS) & (done <= self._metric_end)
+        metric, is_known = state.metric, (count >= MIN_DRAWS) & (done <= metric_end)
         diagonal = jnp.where(is_known, estimate_scale(squares, metric.scale), metric.scale)
         # Directions suit only the diagonal that they were found for.
         metric = metric._replace(scale=jnp.where(metric.rank == 0, diagonal, metric.scale))
@@ -240,7 +272,7 @@ class Warmup:
         """
         tried, usual = state.averaging[:2]
         counts = bool(self.max_rank) | (tried <= usual)
-        diverged = outcome.diverged & counts & (done > int(_EARLY_SHARE * self.length))
+        diverged = outcome.diverged & counts & (done > int(_EARLY_SHARE * self.lengths[0]))
         error = self.target_accept - outcome.acceptance + diverged
         has_diverged = state.has_diverged | diverged
         if self.pooled:
@@ -250,26 +282,29 @@ class Warmup:
             inherited = averaging[-1]
             averaging = *(jnp.minimum(each, inherited) for each in averaging[:2]), *averaging[2:]
         latest, mean = averaging[:2]
-        restart_at = max(self._trial_start - _TUNING_AFTER_RESTART, self._metric_end)
+        length = jnp.asarray(self.length(state))
+        trial_start = length - jnp.minimum(length // 30, _MAX_TRIAL)  # Dual averaging ends here.
+        restart_at = jnp.maximum(trial_start - _TUNING_AFTER_RESTART, self._metric_end(state) + 1)
         restart = has_diverged & (done == restart_at)
         averaging = choose(restart, (mean, mean, *_start_averaging(mean)[2:]), averaging)
         in_trial = self._shrink_if_stuck(state.averaging, outcome)
-        averaging = choose(done > self._trial_start, in_trial, averaging)
+        averaging = choose(done > trial_start, in_trial, averaging)
         limits = np.finfo(mean.dtype)
-        log_step = jnp.where(done >= self._trial_start, averaging[1], latest)
+        log_step = jnp.where(done >= trial_start, averaging[1], latest)
         if self.pooled:
             log_step += self._log_share_of_pooled_step(state, done, outcome)
         step = jnp.clip(jnp.exp(log_step), limits.tiny, limits.max)
         return state._replace(step_size=step, averaging=averaging, has_diverged=has_diverged)
 
-    @property
-    def _metric_end(self) -> int:
-        return last_metric_update(self.length)
+    def _metric_end(self, state: AdaptationState) -> Array:
+        return last_metric_update(jnp.asarray(self.length(state)))
 
     @property
-    def _trial_start(self) -> int:
-        """The iteration at which dual averaging ends, and the trial of its result begins."""
-        return self.length - min(self.length // 30, _MAX_TRIAL)
+    def _swaps(self) -> list[int]:
+        """A longer warmup swaps where the shorter one was judged, and halfway to its own end."""
+        ends = [last_metric_update(length) for length in self.lengths]
+        later = [(start + 1, (start + end) // 2) for start, end in itertools.pairwise(ends)]
+        return [*swaps(self.lengths[0]), *itertools.chain(*later)]
 
     def _shrink_if_stuck(self, averaging: Averaging, outcome: Outcome) -> Averaging:
         """Shorten the final step if a chain is stuck with it.
@@ -296,7 +331,7 @@ class Warmup:
         """
         before = jnp.log(state.step_size) - state.averaging[0]
         change = jnp.where(outcome.acceptance < _STUCK_ACCEPTANCE, -math.log(2), math.log(2))
-        may_differ = (done > 1) & (done < self._metric_end)
+        may_differ = (done > 1) & (done < self._metric_end(state))
         return jnp.where(may_differ, jnp.minimum(before + change, 0), 0)
 
     def _add_to_windows(self, moments: Moments, done: Array, outcome: Outcome) -> Moments:
@@ -305,7 +340,7 @@ class Warmup:
         count, deviation = count + moved, jnp.where(moved, sample - mean, 0)
         mean = mean + deviation / jnp.maximum(count, 1)[:, None, None]
         moments = Moments(count, mean, squares + deviation * jnp.where(moved, sample - mean, 0))
-        swap = jnp.isin(done, jnp.array(swaps(self.length), done.dtype))
+        swap = jnp.isin(done, jnp.array(self._swaps, done.dtype))
         return Moments(*(jnp.where(swap, jnp.stack([m[1], 0 * m[1]]), m) for m in moments))
 
     def _recent_draws(self, size: int) -> int:
@@ -317,4 +352,4 @@ class Warmup:
             draws = 128
         else:
             draws = 256
-        return max(min(draws, self.length), 1)
+        return max(min(draws, self.lengths[0]), 1)
