@@ -36,7 +36,9 @@ FAMILIES = {
     "Dirichlet": lambda m, s: dist.Dirichlet(s * np.array([1, 2, 0.5, 4])),
     "truncated below": lambda m, s: dist.TruncatedNormal(m, s, low=0.5),
     "truncated above": lambda m, s: dist.TruncatedCauchy(m, s, high=m / 2),
-    "truncated twice": lambda m, s: dist.TruncatedNormal(m, s, low=-1, high=np.array([1, 2])),
+    "truncated twice": lambda m, s: dist.TruncatedNormal(
+        m, s, low=-np.ones(2), high=np.arange(2.0)
+    ),
 }
 
 

@@ -111,7 +111,7 @@ def test_a_funnel_is_cheap_and_has_the_right_marginal(sample, model, options):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
 def test_it_beats_the_form_that_was_non_centred_by_hand():
-    model, samplers = hierarchies.mixed, ("auto", "stan+noncentred")
+    model = hierarchies.mixed
     ours, theirs = (
         measure(model, name, 1, precision="float32") for name in ("auto", "stan+noncentred")
     )

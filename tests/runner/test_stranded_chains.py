@@ -109,9 +109,8 @@ def test_a_chain_that_ends_warmup_in_a_funnels_neck_can_move(centred_schools):
 
 @needs_data
 @pytest.mark.slow
-def test_hardly_any_chain_stays_in_a_funnels_neck(centred_schools):
-    """One in 2,300 first meets the neck after warmup, and stays. Three of 256 would be a fault."""
-    assert len(stranded_chains(centred_schools)) <= 2
+def test_no_chain_stays_in_a_funnels_neck(centred_schools):
+    assert stranded_chains(centred_schools) == []
 
 
 @needs_data

@@ -11,7 +11,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, nn
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, log_ndtr
 from jax.typing import ArrayLike
 
 _SMALL = 1e-8
@@ -116,6 +116,17 @@ def stick_breaking(log_shares: Array, concentration: ArrayLike) -> Array:
     remaining = lax.cumlogsumexp(log_shares, log_shares.ndim - 1, reverse=True)
     last = concentration * log_shares[..., -1]
     return (log_shares - remaining).sum(-1) + breaks * jnp.log(concentration) + last
+
+
+# Truncated values
+
+
+def log_normal_mass(low: Array, high: Array) -> Array:
+    """Return the log probability of a standard normal between two finite bounds, in any tail."""
+    is_above = low + high > 0
+    inner = log_ndtr(jnp.where(is_above, -low, high))
+    outer = log_ndtr(jnp.where(is_above, -high, low))
+    return inner + jnp.log(-jnp.expm1(outer - inner))
 
 
 # Correlation matrices

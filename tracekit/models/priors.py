@@ -132,6 +132,37 @@ class Correlated(Prior):
         return diagonal + self.below_diagonal
 
 
+@dataclass(frozen=True, kw_only=True)
+class Truncated(Prior):
+    """A distribution between two bounds, of which one may be infinite.
+
+    Unlike all others, its location, scale and noise are on the variable's own scale. The
+    unconstrained value is the logarithm of the distance from one bound, or a logit between two.
+    """
+
+    low: ArrayLike
+    high: ArrayLike
+    density: LogDensityFunction
+    """The log density of the unconstrained value."""
+
+    def parameters(self) -> list[ArrayLike]:
+        return [*super().parameters(), self.low, self.high]
+
+    def unconstrain(self, to_low: Array, to_high: Array) -> tuple[Array, Array]:
+        """Return the unconstrained value at these distances from the bounds, and its derivative."""
+        has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
+        from_low = jnp.log(to_low) - jnp.where(has_high, jnp.log(to_high), 0)
+        slope = jnp.where(has_low, 1 / to_low, 0) + jnp.where(has_high, 1 / to_high, 0)
+        return jnp.where(has_low, from_low, jnp.log(to_high)), slope
+
+    def constrain(self, u: Array) -> Array:
+        """Undo `unconstrain`."""
+        has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
+        between = self.low + jnp.subtract(self.high, self.low) * jax.nn.sigmoid(u)
+        one_sided = jnp.where(has_low, self.low + jnp.exp(u), self.high - jnp.exp(u))
+        return jnp.where(has_low & has_high, between, one_sided)
+
+
 Place: TypeAlias = Callable[[str, Prior, Array | None], tuple[Array, PyTree]]
 """Takes a site's name, its prior and, inside a scan, the number of the step.
 
@@ -247,23 +278,10 @@ def log_ratios(concentration: ArrayLike, density: LogDensityFunction) -> Prior:
 
 
 def truncated(whole: Prior, low: ArrayLike, high: ArrayLike, density: LogDensityFunction) -> Prior:
-    """Return the prior of a truncated variable, given the `density` of its unconstrained value.
-
-    That value is the logarithm of the distance from the one finite bound, or a logit between two.
-    The location and the scale are those of its mode if the `whole` distribution is normal.
-    """
-
-    def distance_from(bound: ArrayLike, sign: int) -> tuple[Array, Array]:
-        is_bound = jnp.isfinite(bound)
-        inside = sign * (jnp.asarray(whole.loc) - jnp.where(is_bound, bound, 0)) / whole.scale
-        log_mode = jnp.arcsinh(inside / 2)  # in units of the scale
-        width = lax.rsqrt(1 + jnp.exp(2 * log_mode))
-        return jnp.where(is_bound, log_mode + jnp.log(whole.scale), 0), is_bound * width
-
-    (above, low_width), (below, high_width) = distance_from(low, 1), distance_from(high, -1)
-    width = low_width + high_width
-    loc = jnp.where(jnp.isfinite(low), above - below, below)
-    return _around(loc, jnp.where(width > 0, width, 1), density)
+    """Return the prior of a truncated variable, given the `density` of its unconstrained value."""
+    return Truncated(
+        whole.loc, whole.scale, whole.noise_density, low=low, high=high, density=density
+    )
 
 
 def _around(loc: Array, scale: Array, density: LogDensityFunction) -> Prior:

@@ -1,5 +1,6 @@
 """Giving a NumPyro model's sites their values, with the densities of `tracekit.models.edges`."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, nn
 from jax.core import Tracer
+from jax.scipy.special import log_ndtr
+from jax.scipy.stats import norm
 from numpyro import distributions as dist
 from numpyro import factor, handlers
 from numpyro.distributions import transforms
@@ -38,6 +41,32 @@ def _truncated_gamma(u: Array, d: dist.Distribution) -> Array:
     return whole + nn.log_sigmoid(-u) - jnp.log(d.base_dist.cdf(d.high))
 
 
+def truncated_density(distribution: dist.Distribution, u: Array) -> Array:
+    """Return the log density of a truncated distribution's unconstrained value.
+
+    A normal's is exact. In NumPyro it is infinite once the mean is 38 scales outside the bounds.
+    """
+    transform, whole = transforms.biject_to(distribution.support), distribution.base_dist
+    value = transform(u)
+    jacobian: Array = transform.log_abs_det_jacobian(u, value)
+    if type(whole) is not dist.Normal:
+        return jacobian + jnp.asarray(distribution.log_prob(value))
+    if type(distribution) is dist.LeftTruncatedDistribution:
+        log_mass = log_ndtr((whole.loc - distribution.low) / whole.scale)
+    elif type(distribution) is dist.RightTruncatedDistribution:
+        log_mass = log_ndtr((distribution.high - whole.loc) / whole.scale)
+    else:
+        bounds = distribution.low, distribution.high
+        log_mass = edges.log_normal_mass(*((each - whole.loc) / whole.scale for each in bounds))
+    return jacobian + norm.logpdf(value, whole.loc, whole.scale) - log_mass
+
+
+TRUNCATED = (
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+)
+
 _FAMILIES: dict[type, Callable[[Array, dist.Distribution], Array]] = {
     dist.Beta: lambda u, d: edges.beta(u, d.concentration1, d.concentration0),
     dist.BetaProportion: lambda u, d: edges.beta(u, d.concentration1, d.concentration0),
@@ -63,6 +92,8 @@ def exact_density(distribution: dist.Distribution) -> Density | None:
     kind = type(distribution)
     if kind in _FAMILIES:
         return lambda u: _FAMILIES[kind](u, distribution)
+    if kind in TRUNCATED and type(distribution.base_dist) is dist.Normal:
+        return functools.partial(truncated_density, distribution)
     if kind is dist.ExpandedDistribution:
         return exact_density(distribution.base_dist)
     if kind in (dist.TransformedDistribution, dist.RelaxedBernoulliLogits):

@@ -25,7 +25,7 @@ from tracekit.models.arguments import Call, PyTree, numbers_in
 from tracekit.models.interface import Values, fixed_key
 from tracekit.models.jax_private import names_that_depend
 from tracekit.models.numpyro.density import NumPyroDensity
-from tracekit.models.numpyro.edges import constrain
+from tracekit.models.numpyro.edges import TRUNCATED, constrain, truncated_density
 from tracekit.models.numpyro.numpyro_private import ModelFunction, is_after_scan, step_of
 from tracekit.models.numpyro.sites import prototype_trace, unwrap
 from tracekit.models.priors import Place, Prior
@@ -34,11 +34,6 @@ _REPARAMETERISED_ENDINGS = ("_decentered", "_base")
 """How NumPyro's `LocScaleReparam` and `TransformReparam` name the sites that they add."""
 _NOTES = "_tracekit_notes_"
 """What leaves a scan must be a site. This is the start of such a site's name."""
-_TRUNCATED = (
-    dist.LeftTruncatedDistribution,
-    dist.RightTruncatedDistribution,
-    dist.TwoSidedTruncatedDistribution,
-)
 
 _FAMILIES: dict[tuple[type, type], Callable[[dist.Distribution], Prior]] = {
     (dist.Normal, IdentityTransform): lambda d: priors.normal(d.loc, d.scale),
@@ -151,7 +146,7 @@ def prior_of(site: Message) -> Prior | None:
     distribution, mask = unwrap(site["fn"])
     if site["scale"] is not None or mask is False:
         return None
-    if type(distribution) in _TRUNCATED:
+    if type(distribution) in TRUNCATED:
         return _truncated(distribution) if mask is True else None
     if not any(type(distribution) is family for family, _ in _FAMILIES):
         return None
@@ -176,13 +171,7 @@ def _transform_of(distribution: dist.Distribution) -> type:
 def _truncated(distribution: dist.Distribution) -> Prior | None:
     if (family := _FAMILIES.get((type(distribution.base_dist), IdentityTransform))) is None:
         return None
-    transform = biject_to(distribution.support)
-
-    def density(u: jax.Array) -> jax.Array:
-        value = transform(u)
-        term: jax.Array = distribution.log_prob(value) + transform.log_abs_det_jacobian(u, value)
-        return term
-
+    density = functools.partial(truncated_density, distribution)
     low, high = getattr(distribution, "low", -jnp.inf), getattr(distribution, "high", jnp.inf)
     return priors.truncated(family(distribution.base_dist), low, high, density)
 

@@ -24,9 +24,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tracekit.models.noncentred import Affine
-from tracekit.models.priors import Correlated, Prior
+from tracekit.models.priors import Correlated, Prior, Truncated
 from tracekit.samplers.nuts.joint_centring import JointPosterior
 from tracekit.samplers.nuts.metric import MIN_DRAWS
+from tracekit.samplers.nuts.truncation import Interval
 from tracekit.samplers.states import stored_as
 
 _MIN_PRIOR_WEIGHT = 1e-6
@@ -71,6 +72,17 @@ class Site(NamedTuple):
     is_joint: bool
 
 
+class Bounded(NamedTuple):
+    """What a truncated site has besides. It has a *free score*, which x is linear in."""
+
+    low: Array
+    high: Array
+    slope: Array
+    """The derivative of the free score with respect to the score."""
+    bend: Array
+    """The derivative of that slope's logarithm."""
+
+
 class Placed(NamedTuple):
     """One site at one position."""
 
@@ -87,10 +99,11 @@ class Placed(NamedTuple):
     noise_gradient: Array
     """The gradient of the prior's log density with respect to the noise."""
     shrinkage: Array
-    """The derivative of the noise with respect to the score."""
+    """The derivative of the noise with respect to the score or, if there is one, the free score."""
     log_density: Array
     """The prior's term of the scores' log density, with the Jacobian."""
     joint: JointPosterior | None
+    bounded: Bounded | None = None
 
 
 class _Blend(NamedTuple):
@@ -116,6 +129,8 @@ def place(site: Site, centring: Centring, score: Array) -> Placed:
     Its term of the log density is computed from the score. Computing it from x would lose all
     precision in the neck of a funnel, where x is its location plus very little.
     """
+    if isinstance(site.prior, Truncated):
+        return _place_between_bounds(site.prior, centring, score)
     prior, joint = _prior_of_x(site), None
     scale = _like(prior.scale, score)
     if site.is_joint:
@@ -149,7 +164,7 @@ def place(site: Site, centring: Centring, score: Array) -> Placed:
 def guess_centring(site: Site, unconstrained: Array, gradient: Array) -> Centring:
     """Guess a centring from the log density's gradient at a position as it was written."""
     weight = jnp.ones(() if site.prior.is_normal else gradient.shape, gradient.dtype)
-    if site.use or site.is_joint:  # These begin non-centred.
+    if site.use or site.is_joint or isinstance(site.prior, Truncated):  # These begin non-centred.
         return Centring(jnp.zeros_like(gradient), jnp.zeros_like(gradient), weight)
     _, scale, noise = _standardize(site.prior, unconstrained)
     # As for the first metric, the size of the gradient stands in for the curvature.
@@ -159,7 +174,13 @@ def guess_centring(site: Site, unconstrained: Array, gradient: Array) -> Centrin
 
 def score_of(site: Site, centring: Centring, unconstrained: Array) -> Array:
     """Undo `place`."""
-    location, scale, noise = _standardize(site.prior, unconstrained)
+    if isinstance(prior := site.prior, Truncated):
+        location, scale, noise = _standardize(prior, prior.constrain(unconstrained))
+        interval = _interval(
+            centring, location, scale, _like(prior.low, noise), _like(prior.high, noise)
+        )
+        return interval.score_of(_score(centring, location, scale, noise))
+    location, scale, noise = _standardize(prior, unconstrained)
     if site.is_joint:
         return _joint_posterior(site, centring).score_of(noise)
     if site.use:
@@ -213,13 +234,48 @@ def rescore(site: Placed, centring: Centring) -> tuple[Array, Array]:
         joint = JointPosterior.of(site.location, site.joint.factor, *centring[:2])
         return joint.score_of(site.noise), site.shrinkage / joint.shrinkage
     score = _score(centring, site.location, site.scale, site.noise)
-    return score, site.shrinkage / _Blend.of(centring, site.scale).shrinkage
+    factor = site.shrinkage / _Blend.of(centring, site.scale).shrinkage
+    if bounded := site.bounded:
+        interval = _interval(centring, site.location, site.scale, bounded.low, bounded.high)
+        score = interval.score_of(score)
+        factor *= bounded.slope / jnp.exp(interval.quantile_at(score)[1])
+    return score, factor
+
+
+def _place_between_bounds(prior: Truncated, centring: Centring, score: Array) -> Placed:
+    location, scale, low, high = (_like(each, score) for each in prior.parameters())
+    interval = _interval(centring, location, scale, low, high)
+    free_score, log_slope = interval.quantile_at(score)
+    whole = place(
+        Site(Prior(location, scale, prior.noise_density), None, False), centring, free_score
+    )
+    to_low, to_high = interval.distances(free_score)
+    unconstrained, by_value = prior.unconstrain(whole.stretch * to_low, whole.stretch * to_high)
+    stretch, slope = by_value * whole.stretch, jnp.exp(log_slope)
+    term = prior.density(unconstrained).astype(score.dtype) + _log_jacobian(stretch) + log_slope
+    return whole._replace(
+        unconstrained=unconstrained,
+        stretch=stretch * slope,
+        log_density=term.sum(),
+        bounded=Bounded(low, high, slope, free_score * slope - score),
+    )
+
+
+def _interval(
+    centring: Centring, location: Array, scale: Array, low: Array, high: Array
+) -> Interval:
+    """Return the free scores at which x is at its bounds."""
+    blend = _Blend.of(centring, scale)
+    mean = centring.prior_weight * blend.shrinkage**2 * location + blend.width * blend.offset
+    return Interval.of(low, high, mean, blend.width)
 
 
 def _gradient_without_prior(site: Placed, by_score: Array) -> Array:
     """Return the gradient by x of all but its own prior, given the whole gradient by the score."""
     if site.joint:
         return site.joint.gradient_without_prior(site.noise, by_score)
+    if site.bounded:
+        by_score = (by_score - site.bounded.bend) / site.bounded.slope
     rest = by_score - site.noise_gradient * site.shrinkage
     # Deep in a funnel's neck only rounding is left, and the width would magnify it without bound.
     is_rounding = jnp.abs(rest) <= _ROUNDING * np.finfo(rest.dtype).eps * jnp.abs(by_score)
@@ -252,8 +308,8 @@ def _like(array: ArrayLike, other: Array) -> Array:
     return jnp.broadcast_to(array, other.shape).astype(other.dtype)
 
 
-def _log_jacobian(shrinkage: Array) -> Array:
-    return jnp.log(shrinkage)
+def _log_jacobian(derivative: Array) -> Array:
+    return jnp.log(derivative)
 
 
 def _score(centring: Centring, location: Array, scale: Array, noise: Array) -> Array:

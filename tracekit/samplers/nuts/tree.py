@@ -247,7 +247,7 @@ def _add_leaf(
     if is_odd is not False:
         turned |= _completed_span_turns(span_starts, so_far.leaves, leaf.momentum, momentum_sum)
     error = leaf.energy - tree.first_energy
-    error = jnp.where(jnp.isnan(error), jnp.inf, error)
+    error = jnp.where(jnp.isfinite(error), error, jnp.inf)
     new = Draw(
         point=leaf.point,
         energy=leaf.energy,
