@@ -42,6 +42,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/cmdstan.py table "$${TMPDIR:-/tmp}/tracekit-cmdstan"
 	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/efficiency.py)
 	$(BIN)/python benchmarks/efficiency.py --samplers $(HIERARCHY_SAMPLERS) --models funnels,hierarchies
+	$(BIN)/python benchmarks/efficiency.py --samplers auto,auto+default-noncentred --models untuned --warmup 1000
 	$(BIN)/python benchmarks/exactness.py
 	$(BIN)/python benchmarks/correctness.py orbits
 	$(BIN)/python benchmarks/verdict.py false-alarms

@@ -4,8 +4,9 @@
     python benchmarks/efficiency.py --samplers auto,stan,stan+noncentred --models hard
 
 A sampler is an `adaptation`, or one of nutpie's. "+noncentred" gives it the model's non-centred
-form, and "+written" turns the learnt centring off. `--models` takes names, or those of `SUITES`.
-By itself, eight_schools is the centred one.
+form, "+written" the form as it is written, and both turn the learnt centring off.
+"+default-noncentred" leaves that on. `--models` takes names, or those of `SUITES`. By itself,
+eight_schools is the centred one.
 """
 
 import argparse
@@ -136,12 +137,12 @@ def measure(model, sampler, seeds, **options):
     """Return a sampler's figures on a model, or None if the model lacks the form asked for."""
     data, (method, _, form) = data_of(model), sampler.partition("+")
     latents = latents_of(model, data)
-    if form == "noncentred" and (model := noncentred(model)) is None:
+    if form.endswith("noncentred") and (model := noncentred(model)) is None:
         return None
     if method.startswith("nutpie-"):
         run = functools.partial(with_nutpie, adaptation=method.removeprefix("nutpie-"))
     else:
-        off = {"reparameterize": False} if form else {}
+        off = {"reparameterize": False} if form in ("noncentred", "written") else {}
         run = functools.partial(with_tracekit, adaptation=method, **options, **off)
     rows = []
     for seed in range(seeds):

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.contrib.control_flow import scan
 from scipy import integrate, stats
 
 import tracekit
@@ -26,6 +27,8 @@ from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
 from tracekit.models.interface import seed_words
 from tracekit.samplers.choices import choose_settings, make_kernel
+from tracekit.samplers.nuts import tree
+from tracekit.samplers.nuts.descent import Point
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.samplers.starts import Starts
 
@@ -70,13 +73,120 @@ def normal_scores(draws):
     }
 
 
-def errors_of_known_targets(draws, **options):
+TIMES = np.arange(len(ERRORS))
+DECAY = np.tril(0.8 ** (TIMES[:, None] - TIMES))
+"""The Cholesky factor of an AR(1) series that starts at 0."""
+SMOOTH = np.exp(-((TIMES[:, None] - TIMES) ** 2) / 8) + 1e-6 * np.eye(len(TIMES))
+SUCCESSES, VOTES = np.array([2, 5, 9]), np.array([[5, 3, 2], [1, 1, 8]])
+SCALES = ("of states", "of process", "of noncentred", "of rates", "of shares", "of positive")
+
+
+def _each_transform():
+    """Yield an effect of each further kind whose centring is learnt, and its data's distribution."""
+    scale = {name: numpyro.sample(name, dist.LogNormal(0, 0.7)) for name in SCALES}
+
+    def step(previous, _):
+        state = numpyro.sample("states", dist.Normal(0.8 * previous, scale["of states"]))
+        return state, state
+
+    yield dist.Normal(scan(step, 0.0, None, length=len(TIMES))[1], ERRORS)
+    process = dist.MultivariateNormal(0, scale["of process"] ** 2 * SMOOTH)
+    yield dist.Normal(numpyro.sample("process", process), ERRORS)
+    noise = numpyro.sample("noncentred", dist.Normal().expand([len(ERRORS)]))
+    yield dist.Normal(scale["of noncentred"] * noise, ERRORS)
+    rates = dist.Beta(2 * scale["of rates"], 3 * scale["of rates"]).expand([3])
+    yield dist.Binomial(10, numpyro.sample("rates", rates))
+    shares = dist.Dirichlet(scale["of shares"] * np.array([3, 2, 2])).expand([2])
+    yield dist.Multinomial(10, numpyro.sample("shares", shares))
+    positive = dist.TruncatedNormal(0.5, scale["of positive"], low=0).expand([len(ERRORS)])
+    yield dist.Normal(numpyro.sample("positive", positive), ERRORS)
+
+
+def known_transforms():
+    """Six independent hierarchies, each with one scale whose marginal likelihood is known."""
+    data = OBSERVED, OBSERVED, OBSERVED, SUCCESSES, VOTES, OBSERVED
+    for name, distribution, seen in zip(SCALES, _each_transform(), data, strict=True):
+        numpyro.sample(f"y {name}", distribution, obs=seen)
+
+
+def scores_of_transforms(draws):
+    """Return functions of the draws of `known_transforms` that are exactly standard normal."""
+    grid = np.linspace(-5, 5, 2001)
+
+    def normal(covariance):
+        return lambda s: stats.multivariate_normal.pdf(
+            OBSERVED, cov=s**2 * covariance + np.diag(ERRORS**2)
+        )
+
+    def given_scale(s):
+        variance = 1 / (s**-2 + ERRORS**-2)
+        return variance * (0.5 / s**2 + OBSERVED / ERRORS**2), np.sqrt(variance)
+
+    def positive(s):
+        mean, sd = given_scale(s)
+        kept = stats.norm.cdf(mean / sd) / stats.norm.cdf(0.5 / s)
+        return (stats.norm.pdf(OBSERVED, 0.5, np.hypot(s, ERRORS)) * kept).prod()
+
+    likelihoods = [
+        normal(DECAY @ DECAY.T),
+        normal(SMOOTH),
+        normal(np.eye(len(ERRORS))),
+        lambda s: stats.betabinom.pmf(SUCCESSES, 10, 2 * s, 3 * s).prod(),
+        lambda s: stats.dirichlet_multinomial.pmf(VOTES, s * np.array([3, 2, 2]), 10).prod(),
+        positive,
+    ]
+    chances = {}
+    for name, likelihood in zip(SCALES, likelihoods, strict=True):
+        density = stats.norm.pdf(grid, 0, 0.7) * [likelihood(s) for s in np.exp(grid)]
+        cdf = integrate.cumulative_trapezoid(density, initial=0)
+        chances[name] = np.interp(np.log(draws[name]), grid, cdf / cdf[-1])
+    size, (mean, sd) = draws["of rates"], given_scale(draws["of positive"][..., None])
+    chances["rates"] = stats.beta.cdf(draws["rates"][..., 0], 2 * size + 2, 3 * size + 8)
+    size = draws["of shares"]
+    chances["shares"] = stats.beta.cdf(draws["shares"][..., 0, 1], 2 * size + 3, 5 * size + 7)
+    chances["positive"] = stats.truncnorm.cdf(draws["positive"], -mean / sd, np.inf, mean, sd)[
+        ..., 1
+    ]
+    return {name: stats.norm.ppf(chance) for name, chance in chances.items()}
+
+
+def errors_of_halving(chains):
+    """Start chains at exact draws of a funnel, with a step that is far too long for its neck.
+
+    Return the error of the scale's mean and sd after a few transitions, with its standard error.
+    """
+
+    def potential(x):
+        return x[0] ** 2 / 2 + 1.5 * x[0] + (x[1] * jnp.exp(-1.5 * x[0])) ** 2 / 2
+
+    def evaluate(x):
+        return Point(x, *jax.value_and_grad(potential)(x))
+
+    def run(key):
+        rules = tree.Rules(step_size=jnp.array(1.0), depth_limit=4, max_halvings=8)
+        first, *keys = jax.random.split(key, 11)
+        log_scale, noise = jax.random.normal(first, (2,))
+        start = evaluate(jnp.stack([log_scale, jnp.exp(1.5 * log_scale) * noise]))
+
+        def step(point, key):
+            return tree.transition(key, evaluate, point, rules, 4).point, None
+
+        return jax.lax.scan(step, start, jnp.stack(keys))[0].position[0]
+
+    with jax.enable_x64(True):
+        score = np.asarray(jax.lax.map(run, jax.random.split(jax.random.key(0), chains)))
+    moments = {"mean": score, "sd": (score**2 - 1) / 2}
+    return {name: (each.mean(), each.std() / np.sqrt(chains)) for name, each in moments.items()}
+
+
+def errors_of_known_targets(draws, model=known_targets, **options):
     """Return the error of each score's mean and sd, with its Monte Carlo standard error."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", tracekit.TracekitWarning)
         options = {"draws": draws, "precision": "float64", "progress": False, **options}
-        with tracekit.sample(known_targets, f"{folder}/run.zarr", **options) as trace:
-            scores = normal_scores({name: array.values for name, array in trace.posterior.items()})
+        with tracekit.sample(model, f"{folder}/run.zarr", **options) as trace:
+            values = {name: array.values for name, array in trace.posterior.items()}
+    scores = (normal_scores if model is known_targets else scores_of_transforms)(values)
     errors = {}
     for name, score in scores.items():
         for moment, series in {"mean": score, "sd": (score**2 - 1) / 2}.items():
@@ -99,6 +209,12 @@ def nested(y=None):
     numpyro.sample("y", dist.Binomial(np.array([[3], [40]]), logits=classes), obs=y)
 
 
+def transforms(y=None):
+    """The hierarchies of `known_transforms`, whose data are passed together."""
+    for index, distribution in enumerate(_each_transform()):
+        numpyro.sample(f"y{index}", distribution, obs=None if y is None else y[index])
+
+
 def calibration(model, fits):
     """Return, for each scalar, the p-value of its true values' ranks being uniform.
 
@@ -106,15 +222,20 @@ def calibration(model, fits):
     kernel, since thousands of calls of `sample` would spend their time tracing the model.
     """
     truth = numpyro.infer.Predictive(model, num_samples=fits)(jax.random.key(1))
-    data = truth.pop("y")
+    observed = [truth.pop(name) for name in sorted(truth) if name.startswith("y")]
+
+    def data_of(fit):
+        own = [each[fit] for each in observed]
+        return own if len(own) > 1 else own[0]
+
     settings = Settings(RANKS, WARMUP, 1, 0, 1, False, "fisher", "sequential", None)
-    request = Request(model, (data[0],), {}, None, settings, Nuts(), Contents(None, {}, {}, {}))
+    request = Request(model, (data_of(0),), {}, None, settings, Nuts(), Contents(None, {}, {}, {}))
     loaded = load_model(model, Call(request.args, {}), sampled=True)
     request = replace(request, settings=choose_settings(loaded, request))
     kernel, starts = make_kernel(loaded, request), Starts(loaded, request)
 
     def fit(chain):
-        call = Call((data[chain],), {})
+        call = Call((data_of(chain),), {})
         first = kernel.init(starts.of_chain(seed_words(0), chain, {}, None), call)
         length = WARMUP + (RANKS - 1) * THINNING
         _, path = jax.lax.scan(lambda s, _: (kernel.step(s, call), s.z), first, length=length)
@@ -135,15 +256,21 @@ def main():
     parser.add_argument("--draws", type=int, default=100_000)
     parser.add_argument("--fits", type=int, default=4000)
     options = parser.parse_args()
-    errors, standard_errors = np.transpose(list(errors_of_known_targets(options.draws).values()))
-    line = {
-        "check": "known targets",
-        "largest_error": abs(errors).max(),
-        "largest_standard_error": standard_errors.max(),
-        "largest_ratio": abs(errors / standard_errors).max(),
+    checks = {
+        "known targets": lambda: errors_of_known_targets(options.draws),
+        "known transforms": lambda: errors_of_known_targets(options.draws, known_transforms),
+        "step halving": lambda: errors_of_halving(10 * options.draws),
     }
-    print(json.dumps(line), flush=True)
-    for model in (centred, nested):
+    for check, measure in checks.items():
+        errors, standard_errors = np.transpose(list(measure().values()))
+        line = {
+            "check": check,
+            "largest_error": abs(errors).max(),
+            "largest_standard_error": standard_errors.max(),
+            "largest_ratio": abs(errors / standard_errors).max(),
+        }
+        print(json.dumps(line), flush=True)
+    for model in (centred, nested, transforms):
         p_values = calibration(model, options.fits).values()
         print(json.dumps({"check": model.__name__, "tests": len(p_values), "min_p": min(p_values)}))
 

@@ -56,7 +56,8 @@ def test_every_family_keeps_its_density(names):
         for name in map(str, names):
             variable = getattr(pm, name)(name, **PARAMETERS[name](m, s), shape=(2, 3))
             pm.Normal(f"{name} seen", variable, 2, observed=np.ones((2, 3)))
-    assert sorted(found := changed_sites(model)) == sorted(names)
+    found = changed_sites(model)
+    assert sorted(found) == sorted(names)
     assert_same_distribution(model, found)
 
 

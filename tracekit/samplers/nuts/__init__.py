@@ -1,1 +1,1 @@
-"""tracekit's own NUTS: its tree, its warmup, and the centring that warmup learns."""
+"""tracekit's own NUTS: its tree, its steps, its warmup, and the centring that warmup learns."""

@@ -105,7 +105,7 @@ def _decide(attempt: Attempt, max_halvings: jax.Array) -> Attempt:
     has_failed = is_forward & is_finest & (halvings > 0) & ~(spread <= MAX_ENERGY_ERROR)
     has_arrived = is_forward & is_across & ~must_halve & ~has_failed
     must_check = has_arrived | (attempt.is_going_back & ~is_accurate)
-    is_refused = _is_irreversible(attempt, is_across & is_accurate) | has_failed
+    is_refused = has_failed | (attempt.is_going_back & is_across & is_accurate)
     return attempt._replace(
         halvings=jnp.maximum(halvings + must_halve - must_check, 0),
         parts_done=jnp.where(must_halve | must_check, 0, attempt.parts_done),
@@ -113,11 +113,6 @@ def _decide(attempt: Attempt, max_halvings: jax.Array) -> Attempt:
         is_finished=is_refused | (must_check & (halvings == 0)),
         is_refused=is_refused,
     )
-
-
-def _is_irreversible(attempt: Attempt, has_succeeded: jax.Array) -> jax.Array:
-    """Return whether the way back has been made in fewer parts than the way there."""
-    return attempt.is_going_back & has_succeeded
 
 
 def _leapfrog(evaluate: Evaluate, leaf: Leaf, size: jax.Array) -> Leaf:
