@@ -82,7 +82,7 @@ SCALES = ("of states", "of process", "of noncentred", "of rates", "of shares", "
 
 
 def _each_transform():
-    """Yield an effect of each further kind whose centring is learnt, and its data's distribution."""
+    """Sample an effect of each further kind, and yield the distribution of its data."""
     scale = {name: numpyro.sample(name, dist.LogNormal(0, 0.7)) for name in SCALES}
 
     def step(previous, _):

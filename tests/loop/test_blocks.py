@@ -145,6 +145,9 @@ def test_the_stored_keys_of_a_run_do_not_change(target):
         "max_rank": 64,
         "reparameterize": "auto",
         "reparameterized": [],
+        "joint_centring": True,
+        "shortens_warmup": False,
+        "seeks_peak": False,
         "pool_adaptation": False,
         "group_size": 1,
         "reproducible": True,
@@ -157,6 +160,8 @@ def test_the_stored_keys_of_a_run_do_not_change(target):
     }
     assert manifest.progress == {
         "warmup": [55, 55],
+        "warmup_length": [None, None],
+        "mode_gain": [0.0, 0.0],
         "draws": [60, 60],
         "divergences": [0, 0],
         "saturated": [0, 0],

@@ -45,6 +45,7 @@ def test_a_run_that_stopped_in_warmup_resumes_under_another_budget(target, monke
 def test_the_keys_of_a_checkpoint_do_not_change(unbroken):
     """They are part of the format. tests/fixtures also resumes a low-rank run of format 1."""
     chain = ["i", "potential_energy", "energy", "num_steps", "accept_prob", "diverging", "rng_key"]
+    chain += ["num_leaves"]
     chain += [f"{name}['{site}']" for name in ("z", "z_grad") for site in ("mu", "level")]
     adaptation = ["step_size", "troubled", *(f"averaging[{index}]" for index in range(5))]
     adaptation += ["metric.scale", "metric.rows", "metric.stretches"]
@@ -74,10 +75,12 @@ def test_the_keys_of_a_runs_records_do_not_change(unbroken):
         *("chain_method", "precision", "log_likelihood", "pool_adaptation", "group_size"),
         *("target_accept", "max_tree_depth", "step_size", "adapt_step_size", "adapt_mass_matrix"),
         *("dense_mass", "device", "processor", "versions", "runner_version"),
-        *("max_rank", "reparameterize", "reparameterized"),
+        *("max_rank", "reparameterize", "reparameterized", "joint_centring"),
+        *("shortens_warmup", "seeks_peak", "max_step_halvings"),
         *("reproducible", "matmul_precision", "superchains", "precision_reason"),
     }
     counters = {"warmup", "draws", "divergences", "saturated", "step_size", "rounding"}
+    counters |= {"warmup_length", "mode_gain"}
     assert set(manifest.progress) == {*counters, "time", "reason", "verdict"}
     assert set(manifest.fingerprint) == {
         *("library", "sites", "latents", "renamed", "data", "labels"),

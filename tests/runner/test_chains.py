@@ -152,7 +152,8 @@ def test_the_warnings_count_what_the_stored_statistics_show(target):
     options = {"draws": 300, "warmup": 100, "chains": 2, "max_tree_depth": 4, "target_accept": 0.4}
     with pytest.warns(tracekit.TracekitWarning) as caught:
         trace = tracekit.sample(funnel, target, adaptation="stan", progress=False, **options)
-    diverged, saturated = (str(warning.message) for warning in caught.list[-2:])
+    messages = [str(warning.message) for warning in caught]
+    diverged, saturated = (each for each in messages if "transitions after warmup" in each)
     assert diverged.startswith(f"{trace.sample_stats['diverging'].sum().item()} of 600")
     assert saturated.startswith(f"{trace.sample_stats['reached_max_tree_depth'].sum().item()} of")
     assert "maximum tree depth of 4" in saturated

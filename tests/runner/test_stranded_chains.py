@@ -141,7 +141,7 @@ def test_no_orbit_closes_on_itself_and_the_draws_have_the_right_distribution(sam
         numpyro.sample("x", dist.Normal().expand([10]))
 
     trace = sample(normals, chains=24, warmup=1000, draws=1000, adaptation="fisher")
-    assert trace.sample_stats["n_steps"].max() <= 15
+    assert trace.sample_stats["tree_depth"].max() <= 4
     squared_lengths = (trace.posterior["x"].values[:, ::8] ** 2).sum(axis=-1)
     assert stats.kstest(squared_lengths.ravel(), stats.chi2(10).cdf).pvalue > 0.001
 
