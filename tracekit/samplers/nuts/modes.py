@@ -51,6 +51,8 @@ class Peak(NamedTuple):
 
 
 class _Climb(NamedTuple):
+    """How far one climb has come."""
+
     point: Point
     covariance: Array
     """BFGS's estimate of the inverse Hessian."""
@@ -60,6 +62,8 @@ class _Climb(NamedTuple):
 
 
 class _Search(NamedTuple):
+    """What the climbs so far have found."""
+
     first: Point
     best: _Climb
     lowest_peak: Array
