@@ -162,6 +162,9 @@ def test_data_that_a_python_loop_goes_through_stay_out_of_it(folder, target):
     ("function", "is_cached"),
     [
         (lambda x: special.betaln(x, x) + special.log_ndtr(x) + special.ndtri(x), True),
+        (lambda x: special.ndtri(x * jnp.ones(3)).sum(), True),
+        (lambda x: sum(special.ndtri(y * x * jnp.ones(3)).sum() for y in SECRET), False),
+        (lambda x: x * sum(special.ndtri(y) for y in SECRET), False),
         (lambda x: sum(stats.norm.logpdf(y, x) for y in SECRET), False),
         (lambda x: sum(special.xlogy(y, x) for y in SECRET), False),
     ],

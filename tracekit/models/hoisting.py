@@ -71,12 +71,13 @@ def _has_unrolled_data(program: Program) -> bool:
 
     That is how a Python loop over an array looks, and it makes each value a part of the code.
     """
-    numbers: defaultdict[object, set[float]] = defaultdict(set)
+    uses: defaultdict[object, dict[float, JaxprEqn]] = defaultdict(dict)
     for equation in _equations_in(program):
         for place, var in enumerate(equation.invars):
-            if isinstance(var, Literal) and _is_fraction(var.val) and not is_series_term(equation):
-                numbers[place, equation.primitive, call_stack(equation)].add(float(var.val))
-    return any(len(found) >= _MIN_VALUES_OF_A_LOOP for found in numbers.values())
+            if isinstance(var, Literal) and _is_fraction(var.val):
+                uses[place, equation.primitive, call_stack(equation)][float(var.val)] = equation
+    repeated = (found for found in uses.values() if len(found) >= _MIN_VALUES_OF_A_LOOP)
+    return any(not is_series_term(found.popitem()[1]) for found in repeated)
 
 
 def _is_fraction(value: PyTree) -> bool:

@@ -138,10 +138,11 @@ def calling_functions(equation: JaxprEqn) -> list[CodeType]:
 
 def is_series_term(equation: JaxprEqn) -> bool:
     """Return whether an operation is arithmetic inside one of JAX's special functions."""
+    files = {Path(code.co_filename) for code in calling_functions(equation)}
+    if equation.primitive.name == "broadcast_in_dim":  # A table of coefficients is being read.
+        return any(file.match("jax/_src/lax/erf.py") for file in files)
     return equation.primitive.name in ("add", "mul", "polynomial", "select_n") and any(
-        Path(code.co_filename).match(file)
-        for code in calling_functions(equation)
-        for file in ("jax/_src/scipy/*.py", "jax/_src/lax/erf.py")
+        file.match("jax/_src/scipy/*.py") or file.match("jax/_src/lax/erf.py") for file in files
     )
 
 
