@@ -21,7 +21,7 @@ from tracekit.samplers.states import choose
 
 MAX_ENERGY_ERROR = 1000.0
 """A trajectory whose energy rises by more than this has diverged."""
-TOLERANCE = 2.0
+TOLERANCE = 3.0
 """A step is halved if the energy varies by more than this within it."""
 
 Evaluate: TypeAlias = Callable[[jax.Array], Point]
