@@ -23,11 +23,6 @@ def model(y=EFFECTS, sigma=ERRORS):
 
 
 if __name__ == "__main__":
-    trace = tracekit.sample(
-        model,
-        "eight_schools.zarr",
-        coords={"school": list("ABCDEFGH")},
-        target_accept=0.95,
-        overwrite=True,
-    )
+    coords = {"school": list("ABCDEFGH")}
+    trace = tracekit.sample(model, "eight_schools.zarr", coords=coords, overwrite=True)
     print(trace.posterior["theta"].mean(["chain", "draw"]).to_series().round(1))

@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
+import planted_faults
 import tracekit
 import untuned
 from efficiency import measure
@@ -99,6 +100,14 @@ def test_halving_samples_a_region_that_otherwise_diverges(tmp_path, chain_method
     assert plain["diverging"].sum() > 10
     assert halved["diverging"].sum() == 0
     assert (halved["n_steps"] >= 2 ** halved["tree_depth"]).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("halvings", [0, 8])
+def test_shorter_steps_are_suggested_only_if_they_were_not_tried(target, halvings):
+    verdict = run(planted_faults.wall, target, max_step_halvings=halvings, draws=300).verdict
+    (finding,) = (each for each in verdict.findings if each.kind == "divergences")
+    assert ("target_accept" in finding.message) == (halvings == 0)
 
 
 def two_modes(log_weight):

@@ -17,6 +17,7 @@ _FALSE_NAMING_RATE = 0.2
 _MAX_CULPRITS = 5
 _MIN_PLACES = 3  # Fewer divergences outline no region.
 _HIGH_TARGET_ACCEPT = 0.99
+_MANY_HALVINGS = 4  # These shorten a step by more than a higher target_accept would.
 
 
 class _Cut(NamedTuple):
@@ -97,12 +98,16 @@ def _best_cut(key: np.ndarray, diverging: np.ndarray) -> _Cut:
 
 
 def _advice(evidence: Evidence, culprits: list[Parameter]) -> str:
-    accept = evidence.view.manifest.run.get("target_accept")
-    is_high = isinstance(accept, float) and accept >= _HIGH_TARGET_ACCEPT
     remedy = "look for a jump or a hard bound in the log density"
     if culprits:
         remedy = (
             f"look at how {quoted(culprits[0].name)} enters the model: a prior that keeps it out "
             "of that region may help"
         )
-    return f"{remedy[0].upper()}{remedy[1:]}." if is_high else f"Raise target_accept, or {remedy}."
+    settings = evidence.view.manifest.run
+    accept, halvings = settings.get("target_accept"), settings.get("max_step_halvings")
+    if isinstance(halvings, int) and halvings >= _MANY_HALVINGS:
+        return f"Steps {2**halvings:,} times shorter have failed there too, so {remedy}."
+    if isinstance(accept, float) and accept >= _HIGH_TARGET_ACCEPT:
+        return f"The steps are short already, so {remedy}."
+    return f"Raise target_accept, or {remedy}."
