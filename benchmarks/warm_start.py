@@ -36,8 +36,8 @@ def compare(model, data, by_row, seed, folder):
         target, common = f"{folder}/{name}.zarr", {"precision": "float64", "progress": False}
         return tracekit.sample(model, target, (), data, seed=seed, **common, **options)
 
-    full = run("full", data)
-    half = run("half", data | {name: data[name][::2] for name in by_row}, draws=10)
+    full = run("full", data, warmup=1000)
+    half = run("half", data | {name: data[name][::2] for name in by_row}, warmup=1000, draws=10)
     starts = {"more chains": full, "refit": half, "cold": None}
     return {
         name: efficiency(run(name, data, warmup=100, warm_start=start)) / efficiency(full)
