@@ -115,7 +115,7 @@ BROKEN_RUNS = [
     (weak_hierarchy, {"adaptation": "stan"}, ["tau"]),
     (wall, {}, ["x"]),
     (root_of_a_negative, {}, ["variance"]),
-    (stiff_tail, {}, ["x"]),
+    (stiff_tail, {"max_step_halvings": 0}, ["x"]),
     (mixture, starts("means", [-4, 4], [4, -4], [-4, 4], [-4, 4]), ["means"]),
     (sign_flip, starts("root", 5, -5, 5, -5), ["root"]),
     (sign_flip, {**starts("root", *[5] * 255, -5), **MANY}, ["root"]),

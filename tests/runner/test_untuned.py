@@ -110,6 +110,14 @@ def test_shorter_steps_are_suggested_only_if_they_were_not_tried(target, halving
     assert ("target_accept" in finding.message) == (halvings == 0)
 
 
+@pytest.mark.slow
+def test_a_wall_does_not_shrink_the_step_without_end(target):
+    trace = run(planted_faults.wall, target)
+    assert not trace.sample_stats["reached_max_tree_depth"].any()
+    first = trace.verdict.findings[0]
+    assert (first.kind, first.variables[0]) == ("divergences", "x")
+
+
 def two_modes(log_weight):
     def model():
         x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (2,)))

@@ -46,6 +46,8 @@ _MAX_TRIAL = 10
 _INHERITED_ITERATIONS = 1000
 """Dual averaging takes an inherited step size to be the mean of so many."""
 
+_LONG_TREE = 32
+"""A tree that diverges only after so many steps has met a wall, which no step size avoids."""
 _STUCK_ACCEPTANCE = 0.01
 """A chain that accepts less than this counts as stuck."""
 _SHRINKAGE = 0.6
@@ -268,10 +270,11 @@ class Warmup:
         In a funnel that step leaves chains stuck. So a divergence counts double, and after one the
         averaging restarts near the end, as Stan's does, which gives a shorter step. A diagonal
         metric leaves stiff directions, in which any step above the average diverges. So with that
-        metric, divergences at such steps do not count.
+        metric, divergences at such steps do not count. Nor do those at a wall, or the step would
+        shrink without end.
         """
         tried, usual = state.averaging[:2]
-        counts = bool(self.max_rank) | (tried <= usual)
+        counts = (bool(self.max_rank) | (tried <= usual)) & (outcome.leaves < _LONG_TREE)
         diverged = outcome.diverged & counts & (done > int(_EARLY_SHARE * self.lengths[0]))
         error = self.target_accept - outcome.acceptance + diverged
         has_diverged = state.has_diverged | diverged
