@@ -27,7 +27,7 @@ from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs
 from pymc.util import is_transformed_name
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.replace import clone_replace
+from pytensor.graph.replace import graph_replace
 from pytensor.scalar.math import Erfcx
 
 __all__ = [
@@ -76,7 +76,7 @@ def inner_results(operation: HasInnerGraph, inputs: Sequence[Variable]) -> list[
     if hasattr(operation.fgraph, "bind"):  # PyTensor 3 freezes inner graphs.
         return list(operation.fgraph.bind(list(inputs)))
     given = dict(zip(operation.inner_inputs, inputs, strict=True))
-    return list(clone_replace(operation.inner_outputs, given))
+    return list(graph_replace(operation.inner_outputs, given, strict=False))  # which keeps `inputs`
 
 
 def has_default_bounds(variable: Variable, transform: IntervalTransform) -> bool:
