@@ -33,6 +33,7 @@ from tracekit import TracekitWarning, TraceWriter
 from tracekit.cli import main
 from tracekit.format.incoming import incoming_target
 from tracekit.target import resolve_target
+from tracekit_hdf5.remote import StagedSink
 
 BEGUN = "This is the old trace, and a replacement has begun"
 REFIT = {"resume": False, "overwrite": True}
@@ -152,6 +153,18 @@ def test_the_users_own_group_outlives_an_overwrite_at_a_url(store, tmp_path, mon
     write(f"local://{store}", 9, overwrite=True)
     xr.testing.assert_identical(tracekit.open(store)["mine"], mine)
     assert (tracekit.open(store).draws, os.listdir(tmp_path)) == (9, [store.name])
+
+
+def test_an_overwrite_at_a_url_leaves_no_copy_if_the_sink_is_slow_to_close(tmp_path, monkeypatch):
+    def close_late(sink, close=StagedSink.close):
+        time.sleep(0.05)
+        close(sink)
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(StagedSink, "close", close_late)
+    write(tmp_path / "run.nc", 4)
+    write(f"local://{tmp_path}/run.nc", 9, overwrite=True)
+    assert [path.name for path in tmp_path.glob("run.nc*")] == ["run.nc"]
 
 
 def test_a_group_that_would_clash_at_the_end_is_refused_first(store, sink):

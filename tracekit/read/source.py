@@ -220,9 +220,12 @@ class StoredSource(Source):
 
     def _open_sink(self) -> TraceSink:
         if self._sink is None:
-            self._sink = open_reader(self.info, self.target)
+            self._sink = self._new_sink()
             self._release = weakref.finalize(self, self._sink.close)
         return self._sink
+
+    def _new_sink(self) -> TraceSink:
+        return open_reader(self.info, self.target)
 
     def _stored_manifest(self) -> Manifest | None:
         with sink_errors(f"open {self.target}", "Check that it is a trace and can be read."):

@@ -30,6 +30,20 @@ from tracekit.write.session import WriteSession
 from tracekit.write.walk import Walk
 
 
+class _WritersSource(StoredSource):
+    """A trace that is read under the writer's lock, which `close` has released when it returns.
+
+    Only a writer can see a trace that is staged for an upload.
+    """
+
+    def __init__(self, destination: Destination, manifest: Manifest) -> None:
+        super().__init__(destination.info, destination.target, manifest)
+        self._destination = destination
+
+    def _new_sink(self) -> TraceSink:
+        return self._destination.open()
+
+
 class Replacement:
     """A destination, and the place for the trace that is to replace its own.
 
@@ -196,10 +210,8 @@ class Replacement:
         walk = Walk(layout.arrays, layout, max(array.shard_bytes for array in layout.arrays))
         first = empty_copy(incoming, layout, incoming.id)
         session = WriteSession(self.destination, self.sink, first, walk.unit_bytes, is_new=True)
-        # Only a writer can see a trace that is staged for an upload.
-        info = dataclasses.replace(self.incoming.info, open=lambda *_: self.incoming.open())
         with (
-            contextlib.closing(StoredSource(info, new, incoming)) as source,
+            contextlib.closing(_WritersSource(self.incoming, incoming)) as source,
             session.creating(permissions_of=new),
         ):
             copy_into(session, Excerpt(source, incoming), walk, incoming.status)
