@@ -71,13 +71,18 @@ def _has_unrolled_data(program: Program) -> bool:
 
     That is how a Python loop over an array looks, and it makes each value a part of the code.
     """
-    uses: defaultdict[object, dict[float, JaxprEqn]] = defaultdict(dict)
+    numbers: defaultdict[object, set[float]] = defaultdict(set)
+    equation_at: dict[object, JaxprEqn] = {}
     for equation in _equations_in(program):
-        for place, var in enumerate(equation.invars):
+        for operand, var in enumerate(equation.invars):
             if isinstance(var, Literal) and _is_fraction(var.val):
-                uses[place, equation.primitive, call_stack(equation)][float(var.val)] = equation
-    repeated = (found for found in uses.values() if len(found) >= _MIN_VALUES_OF_A_LOOP)
-    return any(not is_series_term(found.popitem()[1]) for found in repeated)
+                place = operand, equation.primitive, call_stack(equation)
+                numbers[place].add(float(var.val))
+                equation_at[place] = equation
+    return any(
+        len(found) >= _MIN_VALUES_OF_A_LOOP and not is_series_term(equation_at[place])
+        for place, found in numbers.items()
+    )
 
 
 def _is_fraction(value: PyTree) -> bool:

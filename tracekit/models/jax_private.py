@@ -137,13 +137,14 @@ def calling_functions(equation: JaxprEqn) -> list[CodeType]:
 
 
 def is_series_term(equation: JaxprEqn) -> bool:
-    """Return whether an operation is arithmetic inside one of JAX's special functions."""
+    """Return whether an operation applies a coefficient inside one of JAX's special functions."""
     files = {Path(code.co_filename) for code in calling_functions(equation)}
+    is_in_erf = any(file.match("jax/_src/lax/erf.py") for file in files)
+    is_in_scipy = any(file.match("jax/_src/scipy/*.py") for file in files)
     if equation.primitive.name == "broadcast_in_dim":  # A table of coefficients is being read.
-        return any(file.match("jax/_src/lax/erf.py") for file in files)
-    return equation.primitive.name in ("add", "mul", "polynomial", "select_n") and any(
-        file.match("jax/_src/scipy/*.py") or file.match("jax/_src/lax/erf.py") for file in files
-    )
+        return is_in_erf
+    is_arithmetic = equation.primitive.name in ("add", "mul", "polynomial", "select_n")
+    return is_arithmetic and (is_in_erf or is_in_scipy)
 
 
 def call_stack(equation: JaxprEqn) -> tuple[tuple[int, int], ...]:

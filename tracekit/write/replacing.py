@@ -30,7 +30,7 @@ from tracekit.write.session import WriteSession
 from tracekit.write.walk import Walk
 
 
-class _WritersSource(StoredSource):
+class _LockedSource(StoredSource):
     """A trace that is read under the writer's lock, which `close` has released when it returns.
 
     Only a writer can see a trace that is staged for an upload.
@@ -211,7 +211,7 @@ class Replacement:
         first = empty_copy(incoming, layout, incoming.id)
         session = WriteSession(self.destination, self.sink, first, walk.unit_bytes, is_new=True)
         with (
-            contextlib.closing(_WritersSource(self.incoming, incoming)) as source,
+            contextlib.closing(_LockedSource(self.incoming, incoming)) as source,
             session.creating(permissions_of=new),
         ):
             copy_into(session, Excerpt(source, incoming), walk, incoming.status)

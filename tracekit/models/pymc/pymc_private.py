@@ -76,7 +76,8 @@ def inner_results(operation: HasInnerGraph, inputs: Sequence[Variable]) -> list[
     if hasattr(operation.fgraph, "bind"):  # PyTensor 3 freezes inner graphs.
         return list(operation.fgraph.bind(list(inputs)))
     given = dict(zip(operation.inner_inputs, inputs, strict=True))
-    return list(graph_replace(operation.inner_outputs, given, strict=False))  # which keeps `inputs`
+    # `clone_replace` would copy the inputs too, and the model would not know the copies.
+    return list(graph_replace(operation.inner_outputs, given, strict=False))
 
 
 def has_default_bounds(variable: Variable, transform: IntervalTransform) -> bool:

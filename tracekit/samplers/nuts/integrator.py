@@ -22,7 +22,10 @@ from tracekit.samplers.states import choose
 MAX_ENERGY_ERROR = 1000.0
 """A trajectory whose energy rises by more than this has diverged."""
 TOLERANCE = 3.0
-"""A step is halved if the energy varies by more than this within it."""
+"""A step is halved if the energy varies by more than this within it.
+
+With less, healthy posteriors lose effective draws to refused steps.
+"""
 
 Evaluate: TypeAlias = Callable[[jax.Array], Point]
 """Takes a position, and returns it with the potential and its gradient there."""

@@ -41,10 +41,11 @@ class Interval(NamedTuple):
 
     def quantile_at(self, score: Array) -> tuple[Array, Array]:
         """Return the value at a score's quantile, and the logarithm of its derivative by that."""
-        # One call serves all six probabilities, as each call is slow to compile.
+        # One call gives the probability below and above each point, as calls are slow to compile.
         points = jnp.stack(jnp.broadcast_arrays(score, self.low, self.high))
         (before, after), at_low, at_high = log_ndtr(jnp.stack([points, -points], axis=1))
-        value = _normal_quantile(*jnp.logaddexp(at_low + after, at_high + before))
+        below, above = jnp.logaddexp(at_low + after, at_high + before)
+        value = _normal_quantile(below, above)
         return value, (value - score) * (value + score) / 2 + log_normal_mass(self.low, self.high)
 
     def score_of(self, value: Array) -> Array:

@@ -46,7 +46,7 @@ _MAX_TRIAL = 10
 _INHERITED_ITERATIONS = 1000
 """Dual averaging takes an inherited step size to be the mean of so many."""
 
-_LONG_TREE = 32
+_MIN_STEPS_TO_A_WALL = 32
 """A tree that diverges only after so many steps has met a wall, which no step size avoids."""
 _STUCK_ACCEPTANCE = 0.01
 """A chain that accepts less than this counts as stuck."""
@@ -274,7 +274,8 @@ class Warmup:
         shrink without end.
         """
         tried, usual = state.averaging[:2]
-        counts = (bool(self.max_rank) | (tried <= usual)) & (outcome.leaves < _LONG_TREE)
+        is_at_wall = outcome.leaves >= _MIN_STEPS_TO_A_WALL
+        counts = (bool(self.max_rank) | (tried <= usual)) & ~is_at_wall
         diverged = outcome.diverged & counts & (done > int(_EARLY_SHARE * self.lengths[0]))
         error = self.target_accept - outcome.acceptance + diverged
         has_diverged = state.has_diverged | diverged
