@@ -117,7 +117,7 @@ def test_with_many_observations_the_model_runs_once_and_the_result_is_the_same(t
     monkeypatch.setattr(ReplayProgram, "blocks", lambda *a: runs.append(a[1]) or blocks(*a))
     monkeypatch.setattr(LogLikelihood, "_plan", lambda *_: (1, 2000))
     found = tracekit.loo(trace, normal, (y,), reff=1)
-    assert runs == [0, 1]
+    assert runs == [range(2)]
     np.testing.assert_allclose(found.elpd_i, expected.elpd_i, rtol=1e-12)
     np.testing.assert_allclose(found.pareto_k, expected.pareto_k, rtol=1e-9)
 

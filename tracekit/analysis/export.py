@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from tracekit.analysis.output import is_stream, output_file
 from tracekit.budget import Budget
 from tracekit.errors import InputError, warn
 from tracekit.progress import byte_progress
+from tracekit.read.by_chain import ChainReader, bytes_to_read_by_chain
 from tracekit.read.draws import Draws
 from tracekit.target import Location, resolve_target
 from tracekit.trace import TraceLike, as_view
@@ -64,7 +65,7 @@ def export(
         raise InputError("var_names leaves out every variable. Keep at least one.")
     view.common_draws(group)  # This raises if a chain has no draws yet.
     first = next(iter(variables.values()))
-    empty = _rows_of(variables, range(1), range(0))
+    empty = _columns((np.empty((0, d.size), d.dtype) for d in variables.values()), range(0), 1)
     size = table_files.TableSize(
         rows=first.chains * first.count,
         columns=sum(part.shape[1] for part in empty),
@@ -74,16 +75,19 @@ def export(
     if ending == ".parquet":
         plan, write = table_files.plan_parquet, table_files.write_parquet
     reading = max(draws.reading_bytes for draws in variables.values())
+    reading += bytes_to_read_by_chain(variables.values(), budget.total)
     rows_per_strip = plan(size, budget.reserve(reading, "reading a chunk"))
     names = _column_names(view.dataset(group), variables)
 
     def strips(advance: Callable[[int], None]) -> Iterator[list[np.ndarray]]:
         for start in range(0, size.rows, rows_per_strip):
             rows = range(start, min(start + rows_per_strip, size.rows))
-            yield _strip(variables, rows, first.count)
+            yield _strip(reader, rows, first.count)
             advance(len(rows) * size.row_bytes)
 
+    counts = [first.count] * first.chains
     with (
+        ChainReader(variables, range(first.chains), counts, budget.total) as reader,
         output_file(output, view, binary=True) as (path, file),
         byte_progress("Exporting", size.rows * size.row_bytes, progress) as advance,
     ):
@@ -91,25 +95,22 @@ def export(
     return path
 
 
-def _strip(variables: Mapping[str, Draws], rows: range, count: int) -> list[np.ndarray]:
-    """Read consecutive rows of chains that have `count` draws. Whole chains are read together."""
+def _strip(reader: ChainReader, rows: range, count: int) -> list[np.ndarray]:
+    """Read consecutive rows of chains that have `count` draws."""
     pieces, at = [], rows.start
     while at < rows.stop:
         chain, draw = divmod(at, count)
         span = range(draw, min(draw + rows.stop - at, count))
-        chains = range(chain, chain + ((rows.stop - at) // count if len(span) == count else 1))
-        pieces.append(_rows_of(variables, chains, span))
-        at += len(chains) * len(span)
+        pieces.append(_columns(reader.read(chain, span).values(), range(at, at + len(span)), count))
+        at += len(span)
     return pieces[0] if len(pieces) == 1 else list(map(np.concatenate, zip(*pieces, strict=True)))
 
 
-def _rows_of(variables: Mapping[str, Draws], chains: range, span: range) -> list[np.ndarray]:
+def _columns(variables: Iterable[np.ndarray], rows: range, count: int) -> list[np.ndarray]:
     """Return some rows, as (row, column) arrays: the index columns, and then each variable's."""
-    count = next(iter(variables.values())).count
-    chain, draw = (axis.ravel() for axis in np.meshgrid(chains, span, indexing="ij"))
-    parts = [np.stack([chain, draw, chain * count + draw], axis=1).astype("int64") + 1]
-    for draws in variables.values():
-        values = draws.read(chains, span).reshape(len(chain), draws.size)
+    numbers = np.array(rows, "int64")
+    parts = [np.stack([*divmod(numbers, count), numbers], axis=1) + 1]
+    for values in variables:
         if values.dtype.kind == "c":
             values = np.ascontiguousarray(values).view(values.real.dtype)
         elif values.dtype.name in ("bool", "float16"):  # posterior takes neither.

@@ -21,6 +21,7 @@ from tracekit.format.arrays import Region, region_shape, region_size
 from tracekit.format.chunks import Shape
 from tracekit.machine import cores
 from tracekit.models.frontends import ModelCall
+from tracekit.read.by_chain import ChainReader, bytes_to_read_by_chain
 from tracekit.read.view import TraceView
 from tracekit.validation import listing, suggestion
 
@@ -149,9 +150,10 @@ def _from_trace(view: TraceView, var_name: str | None, budget: Budget) -> LogLik
 
     def strips(region: Region) -> Iterator[np.ndarray]:
         draw_bytes = region_size(region) * draws.dtype.itemsize
-        for chain in range(draws.chains):
-            for span in draws.spans(strip_bytes // draw_bytes):
-                yield draws.read(range(chain, chain + 1), span, region)[0]
+        chains, counts = range(draws.chains), [draws.count] * draws.chains
+        with ChainReader({name: draws}, chains, counts, budget.total, region) as reader:
+            for chain, span in itertools.product(chains, draws.spans(strip_bytes // draw_bytes)):
+                yield reader.read(chain, span)[name]
 
     dims = tuple(map(str, view.dataset(_GROUP)[name].dims[2:]))
     coords = {dim: view.dataset(_GROUP).indexes[dim] for dim in dims}
@@ -159,6 +161,7 @@ def _from_trace(view: TraceView, var_name: str | None, budget: Budget) -> LogLik
     masked = fit.masked(name) if fit else None
     observations = Observations(name, draws.shape, dims, coords, draws.chunks[2:], masked)
     reading = _STRIP_COPIES * strip_bytes + draws.reading_bytes
+    reading += bytes_to_read_by_chain([draws], budget.total)
     return LogLikelihood(
         observations,
         functools.partial(map, strips),
@@ -173,8 +176,8 @@ def _from_model(replay: "Replay", var_name: str | None, budget: Budget) -> LogLi
     (variable,) = program.variables
 
     def blocks() -> Iterator[np.ndarray]:
-        for chain in range(replay.view.chains):
-            yield from (block[name] for block in program.blocks(chain, replay.view.draws))
+        chains, counts = range(replay.view.chains), [replay.view.draws] * replay.view.chains
+        return (block[name] for _, block in program.blocks(chains, counts))
 
     def strips(regions: Sequence[Region]) -> Iterator[Iterator[np.ndarray]]:
         draws = replay.view.chains * replay.view.draws

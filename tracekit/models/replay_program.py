@@ -27,6 +27,7 @@ from tracekit.models.matching import MatchedModel
 from tracekit.models.observations import describe_nan, in_row
 from tracekit.models.rounding import REMEDY, RoundingCheck, may_be_rounded
 from tracekit.models.variables import nbytes
+from tracekit.read.by_chain import ChainReader, bytes_to_read_by_chain
 
 T = TypeVar("T")
 
@@ -61,11 +62,12 @@ class ReplayProgram:
         observed: Sequence[str] = (),
     ) -> None:
         """`observed` names the sites of which this computes the likelihood."""
-        self._replay, self._predictor, self._seed = replay, predictor, seed
+        self._replay, self._predictor, self._seed, self._budget = replay, predictor, seed, budget
         longest_chain, model = int(np.argmax(replay.chain_draws)), replay.model
+        one_draw = replay.read(longest_chain, range(1))
         first = {
             name: np.asarray(draws[0], jnp.result_type(float) if draws.dtype.kind == "f" else None)
-            for name, draws in replay.read(longest_chain, range(1)).items()
+            for name, draws in one_draw.items()
         }
         self._program = program = Evaluator(model, predictor.compute, first, seed)
         self.arguments = program.arguments
@@ -78,8 +80,9 @@ class ReplayProgram:
         self.host_bytes = self._plan_reading(budget)
         """The memory that running the program takes."""
         if predictor.simulate:  # Only making a draw shows its shape.
-            _, parameters = next(self._computed(longest_chain, 1))
-            shapes = self._simulate(parameters, 0, spawn_key=())
+            parameters = program.run(one_draw, 1, longest_chain)
+            self._refuse_meaningless_draws(parameters)
+            shapes = self._simulate(_without_faults(parameters), 0, spawn_key=())
             self._simulated_block = draws_per_block(shapes)
             self.host_bytes += _SIMULATED_COPIES * self._simulated_block * nbytes(shapes)
         self.variables = replay.variables(shapes)
@@ -108,31 +111,46 @@ class ReplayProgram:
         self, chains: range, advance: Callable[[int], None]
     ) -> Iterator[tuple[int, HostValues]]:
         """Yield every block of these chains with its chain, and report its bytes to `advance`."""
-        for chain in chains:
-            for block in self.blocks(chain, self._replay.chain_draws[chain]):
-                yield chain, block
-                advance(nbytes(block))
+        counts = self._replay.chain_draws
+        for chain, block in self.blocks(chains, counts):
+            yield chain, block
+            advance(nbytes(block))
 
-    def blocks(self, chain: int, count: int) -> Iterator[HostValues]:
-        """Yield the values at the first `count` draws of a chain. Arrays lead with the draw."""
-        for draws, computed in self._computed(chain, count):
+    def blocks(self, chains: range, counts: Sequence[int]) -> Iterator[tuple[int, HostValues]]:
+        """Yield each chain in turn with blocks of its values, which lead with the draw.
+
+        `counts` has the number of draws to take of each of the trace's chains.
+        """
+        for chain, draws, computed in self._computed(chains, counts):
             if not self._predictor.simulate:
-                yield computed
+                yield chain, computed
                 continue
             for part in _split(draws, self._simulated_block):
                 drawn = [self._simulate(computed, i - draws.start, (chain, i)) for i in part]
-                yield {name: np.stack([one[name] for one in drawn]) for name in drawn[0]}
+                yield chain, {name: np.stack([one[name] for one in drawn]) for name in drawn[0]}
 
-    def _computed(self, chain: int, count: int) -> Iterator[tuple[range, HostValues]]:
-        """Yield the numbers of each block's draws, and what the compiled program gives there."""
-        for span in _split(range(count), self._strip):
-            strip = self._replay.read(chain, span)
+    def _computed(
+        self, chains: range, counts: Sequence[int]
+    ) -> Iterator[tuple[int, range, HostValues]]:
+        """Yield the chain and the draws of each block, and what the program gives there."""
+        for chain, span, strip in self._strips(chains, counts):
             for draws in _split(span, self._program.block):
                 rows = slice(draws.start - span.start, draws.stop - span.start)
                 latents = {name: values[rows] for name, values in strip.items()}
                 computed = self._program.run(latents, len(draws), chain, draws.start)
                 self._refuse_meaningless_draws(computed)
-                yield draws, _without_faults(computed)
+                yield chain, draws, _without_faults(computed)
+
+    def _strips(
+        self, chains: range, counts: Sequence[int]
+    ) -> Iterator[tuple[int, range, HostValues]]:
+        """Yield the chain and the draws of each strip, and the latent values there."""
+        replay = self._replay
+        with ChainReader(replay.latents, chains, counts, self._budget) as reader:
+            for chain in chains:
+                for span in _split(range(counts[chain]), self._strip):
+                    strip = reader.read(chain, span)
+                    yield chain, span, {name: replay.arrange(name, strip[name]) for name in strip}
 
     def _refuse_meaningless_draws(self, computed: HostValues) -> None:
         for name, rows in computed.items():
@@ -163,6 +181,7 @@ class ReplayProgram:
             program.scratch_bytes
             + _RESULT_COPIES * program.block * nbytes(program.shapes)
             + max((draws.reading_bytes for draws in stored), default=0)
+            + bytes_to_read_by_chain(stored, budget)
             + _STRIP_COPIES * draw_bytes * min(self._strip, max(self._replay.chain_draws))
         )
 

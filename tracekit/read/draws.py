@@ -80,9 +80,10 @@ class Draws:
         parts = split_region((slice(first, first + self.count),), self.array.shards[1:2])
         return tuple(part.in_array[0].stop - part.in_array[0].start for part in parts) or (0,)
 
-    def spans(self, max_draws: int) -> list[range]:
-        """Split a chain's draws into ranges, which end with chunks if they can."""
+    def spans(self, max_draws: int, count: int | None = None) -> list[range]:
+        """Split a chain's draws, or so many, into ranges that end with chunks if they can."""
+        count = self.count if count is None else count
         whole_chunks = max_draws - max_draws % self.chunks[1]
         height = max(whole_chunks or max_draws, 1)
-        starts = range(-(self.source.draws_cut_off(self.array) % height), self.count, height)
-        return [range(max(start, 0), min(start + height, self.count)) for start in starts]
+        starts = range(-(self.source.draws_cut_off(self.array) % height), count, height)
+        return [range(max(start, 0), min(start + height, count)) for start in starts]
