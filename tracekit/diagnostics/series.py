@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, special
 
 MIN_DRAWS = 4
@@ -17,6 +18,10 @@ MIN_DRAWS = 4
 BATCH_COPIES = 18
 """How many times its own size a batch needs while it is being worked on. A test measures it."""
 
+_FIRST_LAGS = 32
+"""A series that mixes well needs no more lags, and these take a fraction of the time of all."""
+_DRAWS_FOR_FIRST_LAGS = range(4 * _FIRST_LAGS, 10_000)
+"""BLAS shares a longer product between threads, so that its rounding would depend on them."""
 _TAIL_PROBABILITIES = (1 - 0.89, 0.89)  # ArviZ 1's, for the tail ESS
 
 
@@ -189,33 +194,64 @@ class Batch:
 
 def _effective_size(chains: np.ndarray) -> np.ndarray:
     """Estimate the effective sample size by Geyer's initial monotone sequence."""
-    rows, count, draws = chains.shape
+    _, count, draws = chains.shape
     means = chains.mean(axis=2)
-    length = fft.next_fast_len(2 * draws, real=True)
-    padded = np.zeros((rows, count, length))
-    np.subtract(chains, means[..., None], out=padded[..., :draws])
-    spectra = fft.rfft(padded).view(float)
-    del padded
-    # Only the chains' mean autocovariance is needed, so one inverse transform serves them all.
-    power = np.einsum("pcf,pcf->pf", spectra, spectra)
-    covariance = fft.irfft(power[:, ::2] + power[:, 1::2], length) / (count * draws)
-    # `rho` is the autocorrelation. Pairs of lags count until the first that is not positive.
-    last = max((draws - 3) // 2, 0)
-    within = covariance[:, :1] * draws / (draws - 1)
-    total = covariance[:, :1] + means.var(axis=1, ddof=1)[:, None]
-    rho = 1 - (within - covariance[:, : 2 * last + 2]) / total
-    rho[:, 0] = 1
-    pairs = rho[:, ::2] + rho[:, 1::2]
-    counted = np.logical_and.accumulate(pairs > 0, axis=1)
-    counted[:, last] = False
-    each, end = np.arange(rows), counted.sum(axis=1)
-    final = np.where(pairs[each, end] >= 0, rho[each, 2 * end], np.maximum(rho[each, 2 * end], 0))
-    time = 2 * np.minimum.accumulate(pairs, axis=1).sum(axis=1, where=counted) + final - 1
+    time, is_known = np.empty(len(chains)), np.zeros(len(chains), bool)
+    if draws in _DRAWS_FOR_FIRST_LAGS:
+        time, is_known = _correlation_time(_first_covariances(chains, means), means, draws)
+    if not is_known.all():
+        rest = ~is_known if is_known.any() else slice(None)
+        covariance = _all_covariances(chains[rest], means[rest])
+        time[rest] = _correlation_time(covariance, means[rest], draws)[0]
     size = count * draws
-    ess = np.where(np.isnan(rho[:, 1]), np.nan, size / np.maximum(time, 1 / math.log10(size)))
+    ess = size / np.maximum(time, 1 / math.log10(size))
     low, high = chains.min(axis=(1, 2)), chains.max(axis=(1, 2))
     is_constant = high - low <= np.finfo(float).resolution * np.maximum(abs(low), abs(high))
     return np.asarray(np.where(is_constant & np.isfinite(high - low), size, ess))
+
+
+def _first_covariances(chains: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Return the chains' mean autocovariance at the first few lags, as (parameter, lag)."""
+    _, count, draws = chains.shape
+    lagged = sliding_window_view(_deviations(chains, means, draws + _FIRST_LAGS - 1), draws, axis=2)
+    return np.asarray(np.vecdot(lagged[:, :, :1], lagged).sum(axis=1) / (count * draws))
+
+
+def _all_covariances(chains: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Return the chains' mean autocovariance at every lag that Geyer's sequence can reach."""
+    _, count, draws = chains.shape
+    length = fft.next_fast_len(2 * draws, real=True)
+    spectra = fft.rfft(_deviations(chains, means, length)).view(float)
+    # Only the chains' mean is needed, so one inverse transform serves them all.
+    power = np.einsum("pcf,pcf->pf", spectra, spectra)
+    covariance = fft.irfft(power[:, ::2] + power[:, 1::2], length) / (count * draws)
+    return np.asarray(covariance[:, : 2 * max((draws - 3) // 2, 0) + 2])
+
+
+def _deviations(chains: np.ndarray, means: np.ndarray, length: int) -> np.ndarray:
+    """Return each chain's deviations from its mean, followed by zeros up to this length."""
+    padded = np.zeros((*means.shape, length))
+    np.subtract(chains, means[..., None], out=padded[..., : chains.shape[2]])
+    return padded
+
+
+def _correlation_time(
+    covariance: np.ndarray, means: np.ndarray, draws: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the integrated autocorrelation time, and whether these lags were enough for it."""
+    within = covariance[:, :1] * draws / (draws - 1)
+    total = covariance[:, :1] + means.var(axis=1, ddof=1)[:, None]
+    # `rho` is the autocorrelation. Pairs of lags count until the first that is not positive.
+    rho = 1 - (within - covariance) / total
+    rho[:, 0] = 1
+    pairs = rho[:, ::2] + rho[:, 1::2]
+    counted = np.logical_and.accumulate(pairs > 0, axis=1)
+    has_ended = ~counted[:, -1]
+    counted[:, -1] = False
+    each, end = np.arange(len(rho)), counted.sum(axis=1)
+    final = np.where(pairs[each, end] >= 0, rho[each, 2 * end], np.maximum(rho[each, 2 * end], 0))
+    time = 2 * np.minimum.accumulate(pairs, axis=1).sum(axis=1, where=counted) + final - 1
+    return np.where(np.isnan(rho[:, 1]), np.nan, time), has_ended
 
 
 def _split_chains(values: np.ndarray) -> np.ndarray:
