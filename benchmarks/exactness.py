@@ -12,6 +12,7 @@ import json
 import tempfile
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ from tracekit.samplers.nuts import tree
 from tracekit.samplers.nuts.descent import Point
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 from tracekit.samplers.starts import Starts
+from tracekit.samplers.states import when
 
 ERRORS = np.array([0.2, 0.5, 1, 2, 4])
 """The standard errors of five groups' observations, which go from strong to weak."""
@@ -238,7 +240,12 @@ def calibration(model, fits):
         call = Call((data_of(chain),), {})
         first = kernel.init(starts.of_chain(seed_words(0), chain, {}, None), call)
         length = WARMUP + (RANKS - 1) * THINNING
-        _, path = jax.lax.scan(lambda s, _: (kernel.step(s, call), s.z), first, length=length)
+
+        def iterate(state, _):
+            adapt = partial(kernel.adapt, state, call=call)
+            return when(kernel.is_in_warmup(state), adapt, kernel.step(state, call)), state.z
+
+        _, path = jax.lax.scan(iterate, first, length=length)
         kept = jax.tree.map(lambda series: series[WARMUP::THINNING], path)
         return jax.vmap(lambda at: loaded.density.values(at, call, jax.random.key(0)))(kept)
 

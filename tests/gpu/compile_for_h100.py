@@ -12,13 +12,16 @@ import pytest
 from h100 import collecting_programs
 
 import tracekit
-from gpu_models import MODELS
+from gpu_models import MODELS, indexed, indexed_data
+from tracekit.models import compiling
 from tracekit.samplers import programs as tracing
-from tracekit.samplers.nuts.desynchronised import ROUNDS_PER_CHECK, STEPS_PER_ROUND
 
 pytestmark = pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
 
-# Warmup is long enough for the default metric and centring. It shares `advance` with sampling.
+STEPS_PER_ROUND = 8
+MAX_KERNELS = {"regression": 30, "indexed": 30, "irt": 65}  # In irt, most are the model's own.
+
+# Warmup is long enough for the default metric and centring. "advance 2" is for the draws after it.
 OPTIONS = {"chains": 64, "chain_method": "vectorized", "warmup": 150, "draws": 2, "progress": False}
 
 
@@ -61,11 +64,27 @@ def test_no_program_has(name, fault):
 
 
 @pytest.mark.parametrize("name", EACH_MODEL)
-def test_the_device_waits_for_the_host_at_most_every_fourth_step(name, record_property):
-    cost = all_programs(name)["advance"].cost_of_leapfrog_loop()
-    steps = ROUNDS_PER_CHECK * STEPS_PER_ROUND
-    record_property("step", (name, cost["kernels"] / steps, cost["waits"] / steps))
-    assert cost["waits"] / steps <= 1 / 4
+def test_a_step_after_warmup_has_few_kernels_and_seldom_waits(name, record_property):
+    cost = all_programs(name)["advance 2"].cost_of_leapfrog_loop()
+    record_property("step", (name, cost["kernels"] / STEPS_PER_ROUND, 1 / STEPS_PER_ROUND))
+    assert cost["waits"] == 1
+    assert cost["kernels"] / STEPS_PER_ROUND <= MAX_KERNELS[name]
+
+
+@for_model("indexed")
+def test_the_gradient_of_an_index_needs_no_sort_and_little_scratch():
+    found = programs_of_run(indexed, indexed_data(100_000), stop_at="advance 2", chains=256)
+    for title in ("_start_chains", "advance", "advance 2"):
+        assert not found[title].sorts()
+        assert found[title].scratch_bytes() < 20 * 2**20
+
+
+@for_model("without remedies")
+def test_with_xlas_own_remedy_it_needs_both(monkeypatch):
+    monkeypatch.setattr(compiling, "scatter_add_in_any_order", jax.lax.scatter_add_p.bind)
+    found = programs_of_run(indexed, indexed_data(100_000), stop_at="advance", chains=256)
+    assert found["advance"].sorts()
+    assert found["advance"].scratch_bytes() > 200 * 2**20
 
 
 @for_model("regression")
@@ -74,7 +93,7 @@ def test_device_memory_does_not_depend_on_the_number_of_draws():
     many = programs_of_run(
         *MODELS["regression"], stop_at="record", draws=10**6, precision="float32"
     )
-    for title in ("advance", "record"):
+    for title in ("advance", "advance 2", "record"):
         assert many[title].device_bytes() == few[title].device_bytes()
 
 

@@ -40,14 +40,15 @@ def collecting_programs(*, stop_at=None):
 
     def noting_trace(traced, **options):
         lowered = lower(traced, **options)
-        traces[lowered] = traced
+        traces[lowered] = traced, options
         return lowered
 
     def noting_options(lowered, options):
-        name = traces[lowered].fun_name
+        name = traces[lowered][0].fun_name
         number = sum(title.startswith(name) for title in programs)
-        programs[f"{name} {number + 1}" if number else name] = Program(traces[lowered], options)
-        if name == stop_at:
+        title = f"{name} {number + 1}" if number else name
+        programs[title] = Program(*traces[lowered], options)
+        if title == stop_at:
             raise Stop
         return compile_for_cpu(lowered, options | {"xla_backend_optimization_level": 0})
 
@@ -63,8 +64,8 @@ def collecting_programs(*, stop_at=None):
 class Program:
     """A traced program with tracekit's options for it. It is compiled when first looked at."""
 
-    def __init__(self, traced, options):
-        self._traced, self._options = traced, options
+    def __init__(self, traced, lowering, options):
+        self._traced, self._lowering, self._options = traced, lowering, options
         self._x64 = jax.enable_x64.value  # Lowering needs the precision in which it was traced.
 
     def _lower(self):
@@ -75,7 +76,7 @@ class Program:
             jaxpr_as_fun(jaxpr), in_shardings=places, out_shardings=places, donate_argnums=donated
         )
         with jax.enable_x64(self._x64):
-            return function.lower(*jaxpr.in_avals)
+            return function.trace(*jaxpr.in_avals).lower(**self._lowering)
 
     @functools.cached_property
     def _compiled(self):
@@ -111,6 +112,12 @@ class Program:
         """Return the memory of the arguments, the results and the scratch."""
         sizes = self._compiled[0].memory_analysis()
         return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+
+    def scratch_bytes(self):
+        return self._compiled[0].memory_analysis().temp_size_in_bytes
+
+    def sorts(self):
+        return re.findall(r" sort\(|__cub\$\w+", self._compiled[0].as_text())
 
     def cost_of_leapfrog_loop(self):
         """Count the kernels and the waits for the host in one turn of the loop that leapfrogs.

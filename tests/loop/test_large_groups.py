@@ -56,26 +56,30 @@ def test_the_summary_of_short_superchains_goes_by_nested_r_hat(tmp_path, capsys)
     assert "Verdict: not ok (not_converged)." in capsys.readouterr().out
 
 
-def test_a_budget_that_leaves_devices_idle_is_warned_of_with_one_that_does_not(tmp_path):
-    used = []
+@pytest.mark.parametrize(("kind", "devices"), [("devices", 8), ("cores", 1)])
+def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
+    tmp_path, monkeypatch, capsys, kind, devices
+):
+    monkeypatch.setattr("tracekit.run.memory.cores", lambda: 8)
 
-    class EightCards(FakeSampler):
+    class Large(FakeSampler):
         def compile(self, *, may_shrink):
             needs = super().compile(may_shrink=may_shrink).needs
-            return Compiled(needs._replace(devices=8, on_cpu=False, thread_bytes=20 * MIB))
+            needs = needs._replace(devices=devices, on_cpu=kind == "cores", thread_bytes=20 * MIB)
+            return Compiled(needs)
 
         def use_devices(self, count):
-            used.append(count)
+            assert count <= devices
 
     class Factory(Fake):
         @contextlib.contextmanager
         def prepare(self, request, machines):
-            yield EightCards(self, request.settings)
+            yield Large(self, request.settings)
 
     options = {"chains": 8, "warmup": 2, "draws": 2}
-    with pytest.warns(tracekit.TracekitWarning, match=r"only \d of 8 devices") as caught:
+    with pytest.warns(tracekit.TracekitWarning, match=rf"only \d of 8 {kind}") as caught:
         run(tmp_path / "few.zarr", Factory(), **options)
     (enough,) = re.findall(r"memory_budget='(\w+)'", str(caught[0].message))
     with warnings.catch_warnings(action="error"):
-        run(tmp_path / "all.zarr", Factory(), memory_budget=enough, **options)
-    assert used[0] < used[1] == 8
+        run(tmp_path / "all.zarr", Factory(), memory_budget=enough, progress=True, **options)
+    assert re.search("on 8 (threads|devices) of", capsys.readouterr().err)

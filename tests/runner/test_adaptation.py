@@ -114,7 +114,9 @@ def test_the_default_samples_a_correlated_normal_in_short_trees(sample, size, op
     assert trace.sample_stats["n_steps"].mean() < 32
     table = tracekit.summary(trace, "white")
     assert (abs(table["mean"]) < 4.5 * table["mcse_mean"]).all()
-    assert (abs(table["sd"] - 1) < 4.5 * table["mcse_sd"]).all()
+    # An sd that is low by chance has a low MCSE too, so it is judged on the log scale.
+    assert (abs(np.log(table["sd"])) < 4.5 * table["mcse_sd"] / table["sd"]).all()
+    assert table["sd"].mean() == pytest.approx(1, abs=0.25 / size**0.5)
     steps = np.unique(trace.sample_stats["step_size"])
     assert len(steps) == (1 if "pool_adaptation" in options else trace.chains)
 

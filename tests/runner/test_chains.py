@@ -54,8 +54,8 @@ def test_uneven_chains_use_every_device_and_a_resume_keeps_their_groups(sample, 
 
         used, advance = set(), CompiledPrograms.advance
 
-        def noting(*arguments):
-            state, *rest = advance(*arguments)
+        def noting(*arguments, **options):
+            state, *rest = advance(*arguments, **options)
             used.add(state.potential_energy.device.id)
             return state, *rest
 
@@ -86,11 +86,11 @@ def test_after_running_out_of_device_memory_the_run_continues_in_smaller_blocks(
 ):
     usual, first = getattr(devices.CompiledPrograms, place), []
 
-    def failing(compiled, *arguments):
+    def failing(compiled, *arguments, **options):
         first.append(compiled)
         if compiled is first[0] and len(first) > 6:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return usual(compiled, *arguments)
+        return usual(compiled, *arguments, **options)
 
     monkeypatch.setattr(devices.CompiledPrograms, place, failing)
     with pytest.warns(tracekit.TracekitWarning, match="smaller blocks"):
@@ -157,3 +157,45 @@ def test_the_warnings_count_what_the_stored_statistics_show(target):
     assert diverged.startswith(f"{trace.sample_stats['diverging'].sum().item()} of 600")
     assert saturated.startswith(f"{trace.sample_stats['reached_max_tree_depth'].sum().item()} of")
     assert "maximum tree depth of 4" in saturated
+
+
+@pytest.mark.slow
+@pytest.mark.both
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_data_that_are_sharded_over_devices_stay_so_and_give_the_posterior(target, precision):
+    script = """
+        import json, sys, jax, numpy as np, numpyro, numpyro.distributions as dist, tracekit
+        from jax.sharding import NamedSharding, PartitionSpec
+        from tracekit.samplers import devices
+
+        def model(x, group, y):
+            effect = numpyro.sample("effect", dist.Normal(0, 100).expand([2]))
+            numpyro.sample("y", dist.Normal(x + effect[group]), obs=y)
+
+        def noting(*arguments, compile_program=devices.compile_program, **options):
+            program = compile_program(*arguments, **options)
+            if options:
+                parts = [a.addressable_shards[0].data.shape for a in program.arrays if a.size > 1]
+                assert parts == [(100,), (100,)], parts
+            return program
+
+        devices.compile_program = noting
+        jax.config.update("jax_enable_x64", True)
+        rows = NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows"))
+        (x, noise), group = np.random.default_rng(0).normal(size=(2, 400)), np.arange(400) % 2
+        y = x + 3 * group + noise
+        data = jax.device_put(x, rows), group, jax.device_put(y, rows)
+        options = dict(chains=2, warmup=60, precision=sys.argv[2], resume=True, progress=False)
+        for draws in (20, 200):
+            trace = tracekit.sample(model, sys.argv[1], data, draws=draws, **options)
+        effect = trace.posterior["effect"].values
+        expected = (y - x).reshape(-1, 2).mean(axis=0)
+        np.testing.assert_allclose(effect.mean(axis=(0, 1)), expected, atol=0.02)
+        np.testing.assert_allclose(effect.std(axis=(0, 1)), 200**-0.5, rtol=0.25)
+        found = tracekit.log_likelihood(trace, model, data, progress=False).log_likelihood["y"]
+        squares = (y - x - effect[..., group]) ** 2
+        np.testing.assert_allclose(found, -(squares + np.log(2 * np.pi)) / 2, rtol=1e-4)
+        print(json.dumps(trace.status))
+    """
+    variables = environment(XLA_FLAGS="--xla_force_host_platform_device_count=4")
+    assert python(script, target, precision, env=variables) == "complete"

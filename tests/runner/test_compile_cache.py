@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ import tracekit
 from tracekit.models.cache import compile_cache
 from tracekit.models.hoisting import hoist
 from tracekit.models.jax_private import cache_writes
+from tracekit.samplers.jax_sampler import JaxSampler
+from tracekit.samplers.nuts.kernel import FisherNUTS
 
 
 @pytest.fixture
@@ -197,3 +200,74 @@ def test_a_loop_whose_rows_end_at_different_times_gives_the_same_without_its_dat
         program.lower().compile()(arrays, limits), count(limits), strict=True
     ):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.fixture
+def traced_steps(folder, monkeypatch):
+    """A list that grows whenever the sampler's step is traced."""
+    traced, step = [], FisherNUTS.step
+    monkeypatch.setattr(FisherNUTS, "step", lambda *given: traced.append(1) or step(*given))
+    return traced
+
+
+def hierarchy_of(first, second, *, scale=1.0, absolute=jnp.abs):
+    def model():
+        spread = numpyro.sample("spread", dist.HalfNormal(scale))
+        mu = numpyro.sample("mu", dist.Normal(0, absolute(spread)).expand([4]))
+        numpyro.sample("first", dist.Normal(mu), obs=first)
+        numpyro.sample("second", dist.Normal(mu, 3), obs=second)
+
+    return model
+
+
+def draws_of(model, folder, **options):
+    target = folder.parent / f"{uuid.uuid4().hex}.zarr"
+    options = {"chains": 1, "warmup": 40, "draws": 20, "progress": False} | options
+    return tracekit.sample(model, target, **options).posterior["mu"].values
+
+
+@pytest.mark.slow
+@pytest.mark.both
+@pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
+def test_a_refit_traces_no_step_and_draws_what_it_would_without_the_cache(
+    folder, traced_steps, monkeypatch
+):
+    draws_of(hierarchy_of(SECRET, 2 * SECRET), folder)
+    other, options = hierarchy_of(SECRET + 1, -SECRET), {"seed": 3, "draws": 30, "chains": 2}
+    recalled = draws_of(other, folder, **options)
+    assert len(traced_steps) == 1
+    for entry in folder.rglob("advance-*"):
+        os.truncate(entry, 100)
+    np.testing.assert_array_equal(draws_of(other, folder, **options), recalled)
+    monkeypatch.setenv("TRACEKIT_COMPILE_CACHE", "off")
+    np.testing.assert_array_equal(draws_of(other, folder, **options), recalled)
+    assert len(traced_steps) == 3
+
+
+def test_whatever_changes_the_step_changes_where_it_is_cached(folder, tmp_path, monkeypatch):
+    class Found(BaseException):
+        pass
+
+    def stop(sampler, **_):
+        raise Found(sampler._programs._advance[0].origin.compiled_here())
+
+    def digest(model, **options):
+        with pytest.raises(Found) as found:
+            draws_of(model, folder, **options)
+        return found.value.args[0]
+
+    @jax.custom_jvp
+    def with_other_gradient(x):
+        return jnp.abs(x)
+
+    monkeypatch.setattr(JaxSampler, "compile", stop)
+    usual, data = hierarchy_of(SECRET, -SECRET), (SECRET, -SECRET)
+    with_other_gradient.defjvps(lambda change, *_: change)
+    digests = [digest(usual), digest(hierarchy_of(*data, absolute=with_other_gradient))]
+    with_other_gradient.defjvps(lambda change, *_: 2 * change)
+    digests.append(digest(hierarchy_of(*data, absolute=with_other_gradient)))
+    digests += [digest(hierarchy_of(*data, scale=2.0)), digest(hierarchy_of(SECRET, +SECRET))]
+    changes = {"target_accept": 0.9, "max_tree_depth": 5, "max_step_halvings": 0, "warmup": 41}
+    digests += [digest(usual, **{name: value}) for name, value in changes.items()]
+    assert len(set(digests)) == len(digests)
+    assert digest(hierarchy_of(SECRET + 1, 2 * SECRET), seed=1, thin=2) == digests[0]

@@ -33,6 +33,7 @@ def miscalibrated(p_values):
 
 @pytest.fixture
 def dropped_jacobian(monkeypatch):
+    monkeypatch.setenv("TRACEKIT_COMPILE_CACHE", "off")
     monkeypatch.setattr(centring, "_log_jacobian", jnp.zeros_like)
 
 
@@ -98,6 +99,7 @@ def test_a_dropped_check_of_reversibility_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_a_choice_within_the_tree_that_ignores_the_weights_is_caught(monkeypatch):
+    monkeypatch.setenv("TRACEKIT_COMPILE_CACHE", "off")  # It goes by the files of the code.
     monkeypatch.setattr(tree, "_share_of", lambda new, old: 1 / (old.leaves + 1))
     assert biased(errors_of_known_targets(40_000))
 
@@ -117,7 +119,7 @@ def test_a_transition_is_the_same_two_gradients_at_a_time(monkeypatch, platform)
         )
         with monkeypatch.context() as patch:
             patch.setattr(compiling, "target_platform", lambda: "cpu")
-            return tree.transition(key, evaluate, *arguments), trajectory.tree.draw
+            return tree.transition(key, evaluate, *arguments), trajectory.draw
 
     keys, step_sizes = jax.random.split(jax.random.key(0), 60), jnp.geomspace(0.003, 10, 60)
     whole, stepwise = jax.jit(jax.vmap(both_ways))(keys, step_sizes)

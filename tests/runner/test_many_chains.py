@@ -80,11 +80,11 @@ def test_after_running_out_of_memory_a_group_is_computed_in_parts(unbroken, targ
     """The error is a ValueError, as it is from some versions of jaxlib."""
     advance, calls = devices.CompiledPrograms.advance, []
 
-    def failing(compiled, state, limits, spare):
+    def failing(compiled, state, limits, spare, **options):
         calls.append(compiled.size.part_size)
         if compiled.size.part_size == 8 and state.i[0] >= 150:
             raise ValueError("RESOURCE_EXHAUSTED: Out of memory")
-        return advance(compiled, state, limits, spare)
+        return advance(compiled, state, limits, spare, **options)
 
     monkeypatch.setattr(devices.CompiledPrograms, "advance", failing)
     with pytest.warns(tracekit.TracekitWarning, match="computing 4 of a group's 8 chains"):

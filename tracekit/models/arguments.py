@@ -7,10 +7,11 @@ its data, or takes a shape from their values, can run no other way.
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, cast
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 PyTree: TypeAlias = Any
 
@@ -57,7 +58,28 @@ class Arguments:
     def _is_passed(self, node: PyTree) -> bool:
         if type(node) not in (np.ndarray, np.memmap) and not isinstance(node, jax.Array):
             return False
+        if is_sharded(node):  # It becomes an input with the arrays that the model closes over.
+            return False
         return isinstance(node.dtype, np.dtype) and node.dtype.kind in self.kinds and node.ndim > 0
+
+
+def is_sharded(value: object) -> TypeGuard[jax.Array]:
+    """Return whether a value is an array that lies on several devices."""
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_concrete and len(cast(jax.Array, value).devices()) > 1
+
+
+def as_traceable(value: PyTree) -> PyTree:
+    """Return one of JAX's arrays in this thread's precision, and sharded along automatic axes.
+
+    With a mesh's explicit axes, the model would have to say how most of its results are sharded.
+    """
+    if isinstance(value, jax.Array) and value.dtype == "float64" and not jax.enable_x64.value:
+        value = value.astype("float32")
+    if not is_sharded(value) or not isinstance(sharding := value.sharding, NamedSharding):
+        return value
+    mesh: PyTree = sharding.mesh
+    return jax.device_put(value, NamedSharding(Mesh(mesh.devices, mesh.axis_names), sharding.spec))
 
 
 def replace_leaves(call: Call, change: Callable[[PyTree], object]) -> Call:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +21,10 @@ _FOLDERS_WITH_DATA = "[0-9a-f]" * 12
 
 
 @contextlib.contextmanager
-def compile_cache() -> Iterator[None]:
+def compile_cache() -> Iterator[Path | None]:
     """Use tracekit's folder as JAX's cache, unless the user has set one up or turned it off.
 
+    The block is given the folder, or None.
     Only what is compiled inside `jax_private.cache_writes` is stored there.
     Warnings are shown when the block ends, except JAX's about the cache. Those mean that a kill
     has cut an entry short. JAX would never replace it, so the cache is emptied.
@@ -30,13 +32,13 @@ def compile_cache() -> Iterator[None]:
     config = jax.config.values
     is_users = config["jax_compilation_cache_dir"] or not config["jax_enable_compilation_cache"]
     if (folder := _cache_folder(is_wanted=not is_users)) is None:
-        yield
+        yield None
         return
     caught: list[warnings.WarningMessage] = []
     try:
         with cache_in(folder), warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", f".*{CACHE_WARNING}")
-            yield
+            yield folder
     finally:
         others = [warning for warning in caught if CACHE_WARNING not in str(warning.message)]
         for warning in others:
@@ -45,6 +47,18 @@ def compile_cache() -> Iterator[None]:
             )
         with contextlib.suppress(OSError):  # Another process may be trimming it too.
             _trim(folder, MAX_CACHE_BYTES if others == caught else 0)
+
+
+def write_entry(path: Path, entry: bytes) -> None:
+    """Store an entry whole or not at all. The cache is no reason to fail on a full disk."""
+    # Its name is that of an entry, so that what a kill leaves behind is trimmed in time.
+    partial = path.with_name(CACHE_ENTRIES.replace("*", f"partial-{uuid.uuid4().hex}"))
+    with contextlib.suppress(OSError):
+        with partial.open("wb") as file:
+            file.write(entry)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
 
 
 def processor(field: str = "model name") -> str:

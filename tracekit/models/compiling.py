@@ -1,30 +1,48 @@
 """Tracing and compiling a model's programs: in which precision, for which device, and cached."""
 
 import contextlib
+import functools
 import gc
+import itertools
 import os
 import threading
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax import lax
 
 from tracekit.machine import release_free_memory
-from tracekit.models.arguments import PyTree
-from tracekit.models.cache import compile_cache
-from tracekit.models.hoisting import hoist
+from tracekit.models.arguments import PyTree, is_sharded
+from tracekit.models.cache import compile_cache, write_entry
+from tracekit.models.checks import may_fail
+from tracekit.models.hoisting import DistinctArrays, hoist
 from tracekit.models.interface import Model
 from tracekit.models.jax_private import (
+    CACHE_ENTRIES,
     LIBRARY_KERNELS_OPTION,
+    SAMPLING_OPTIONS,
+    Primitive,
     cache_writes,
+    compiling_afresh,
     forget_converted_arrays,
     keep_precision_in_callbacks,
+    lower_with,
+    pack,
+    unpack,
     values_computed,
 )
+from tracekit.models.recall import Recipe
+from tracekit.models.sums import scatter_add_in_any_order, sum_on_cpu
 
+T = TypeVar("T")
+
+_ALIGNMENT = 64
 _MAX_UNOPTIMISED_VALUES = 10**10
 """Unoptimised code takes about as long to compute so many numbers as optimising it would."""
 
@@ -35,10 +53,36 @@ REPRODUCIBLE_ON_GPU = {
     "xla_gpu_autotune_level": 0,
 }
 
+_SHARDED_CALLS = threading.Lock()  # Two at once could each hold a device that the other waits for.
 _TRACING = threading.RLock()  # NumPyro has one stack of handlers for all threads.
-_may_cache: list[bool] = []
-"""For each `preparing` block that is open, whether its model's programs may be cached."""
 
+
+@dataclass
+class _Preparation:
+    """What the programs that are compiled in one `preparing` block share."""
+
+    cache: Path | None
+    may_cache: bool
+    """Whether the model's programs may be stored there."""
+    data: DistinctArrays = field(default_factory=DistinctArrays)
+    """The arrays that the programs close over."""
+    copies: dict[tuple[int, jax.Device], jax.Array] = field(default_factory=dict)
+    """The one copy that each device has of each, by its number."""
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def on_device(self, array: PyTree) -> jax.Array:
+        """Return an array's copy on this thread's device."""
+        if is_sharded(array):
+            return array
+        with self.lock:
+            if (key := (self.data.add(array), local_devices()[0])) not in self.copies:
+                self.copies[key] = own_copy(array)
+            return self.copies[key]
+
+
+_collections = itertools.count()
+_preparation: ContextVar[_Preparation | None] = ContextVar("preparation", default=None)
+"""That of the innermost `preparing` block."""
 
 FULL_PRECISION = "highest"
 
@@ -58,10 +102,19 @@ class CompiledProgram:
     arrays: list[jax.Array]
     """What that function closed over."""
 
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        """Whether it runs on several devices, as some of those arrays lie on them."""
+        return any(map(is_sharded, self.arrays))
+
     def __call__(self, *arguments: PyTree) -> PyTree:
-        if not self.arrays:
+        if self.arrays:
+            arguments = self.arrays, *jax.tree.leaves(arguments)
+        if not self.is_sharded:
             return self.compiled(*arguments)
-        return self.compiled(self.arrays, *jax.tree.leaves(arguments))
+        with _SHARDED_CALLS:
+            arguments = jax.device_put(arguments, self.compiled.input_shardings[0])
+            return jax.block_until_ready(self.compiled(*arguments))
 
 
 @contextlib.contextmanager
@@ -70,26 +123,44 @@ def preparing(model: Model | None = None) -> Iterator[None]:
 
     Nothing is cached until the model is known: from this argument, or from `cache_programs_of`.
     """
-    with _TRACING, compile_cache(), warnings.catch_warnings():
+    with (
+        _TRACING,
+        _collecting_garbage_once(),
+        compile_cache() as folder,
+        warnings.catch_warnings(),
+    ):
         # In float32, JAX says this at each use of an array that was made in float64.
         warnings.filterwarnings("ignore", "Explicitly requested dtype")
         forget_converted_arrays()
-        _may_cache.append(model is not None and not _has_lone_numbers(model))
+        may_cache = model is not None and not _has_lone_numbers(model)
+        token = _preparation.set(_Preparation(folder, may_cache))
         try:
             with cache_writes(False):
                 yield
         finally:
-            _may_cache.pop()
+            _preparation.reset(token)
             forget_converted_arrays()
-    gc.collect()  # Tracing leaves cycles, which would pile up from call to call.
     release_free_memory()
+
+
+@contextlib.contextmanager
+def _collecting_garbage_once() -> Iterator[None]:
+    """Collect only at the end. Tracing makes enough objects to set off many full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Tracing leaves cycles, which would pile up from call to call. The first has only its own.
+        gc.collect(2 if next(_collections) else 0)
+        if was_enabled:
+            gc.enable()
 
 
 def cache_programs_of(model: Model) -> None:
     """Let the programs that the present `preparing` block compiles be cached, if that is safe."""
-    with _TRACING:
-        if _may_cache:
-            _may_cache[-1] = not _has_lone_numbers(model)
+    if shared := _preparation.get():
+        shared.may_cache = not _has_lone_numbers(model)
 
 
 def _has_lone_numbers(model: Model) -> bool:
@@ -110,27 +181,67 @@ def _has_lone_numbers(model: Model) -> bool:
 
 
 def compile_program(
-    traced: jax.stages.Traced, *, optimise: bool = True, reproducible: bool = True
+    program: jax.stages.Traced | Recipe,
+    *,
+    optimise: bool = True,
+    reproducible: bool = True,
+    samples: bool = False,
 ) -> CompiledProgram:
     """Compile a program, without the arrays that it closes over.
 
-    Any Python function that it calls will run in this thread's precision.
+    Any Python function that it calls will run in this thread's precision. `samples` marks the loop
+    in which a run spends its time.
     """
-    traced, arrays, is_free_of_data = hoist(traced)
-    with cache_writes(is_free_of_data and _may_cache[-1:] == [True]):
-        compiled = _compile(traced.lower(), optimise, reproducible)
-    release_free_memory()
-    return CompiledProgram(compiled, arrays)
-
-
-def _compile(
-    lowered: jax.stages.Lowered, optimise: bool, reproducible: bool
-) -> jax.stages.Compiled:
-    """Compile with tracekit's options for XLA."""
-    keep_precision_in_callbacks(lowered)
     options: dict[str, str | int] = {} if optimise else {"xla_backend_optimization_level": 0}
+    replacements: dict[Primitive, Callable[..., jax.Array]] = {}
     if reproducible and target_platform() == "gpu":
         options |= REPRODUCIBLE_ON_GPU
+        replacements[lax.scatter_add_p] = scatter_add_in_any_order
+    if samples and runs_on_cpu():
+        options |= SAMPLING_OPTIONS
+        replacements[lax.reduce_sum_p] = sum_on_cpu
+    shared = _preparation.get() or _Preparation(None, may_cache=False)
+    origin, entry, device = None, None, local_devices()[0]
+    if isinstance(program, Recipe) and (origin := program.origin) and shared.cache:
+        digest = origin.compiled_here(device, device.device_kind, target_platform(), options)
+        entry = shared.cache / CACHE_ENTRIES.replace("*", f"{program.name}-{digest}")
+        with may_fail("Recalling a compiled program"):
+            compiled, (numbers,) = unpack(entry.read_bytes(), device)
+            arrays = [origin.data.arrays[number] for number in numbers]
+            return CompiledProgram(compiled, list(map(shared.on_device, arrays)))
+    traced, arrays, is_free_of_data = hoist(_traced(program))
+    lowered, may_cache = lower_with(traced, replacements), is_free_of_data and shared.may_cache
+    numbers = list(map(origin.data.find, arrays)) if origin else []
+    # A call into Python or LAPACK is set up by lowering, so such a program cannot do without that.
+    if entry and may_cache and None not in numbers and "custom_call" not in lowered.as_text():
+        with compiling_afresh():
+            compiled = _compile(lowered, options)
+        write_entry(entry, pack(compiled, numbers))
+    else:
+        with cache_writes(may_cache):
+            compiled = _compile(lowered, options)
+    release_free_memory()
+    return CompiledProgram(compiled, list(map(shared.on_device, arrays)))
+
+
+def _traced(program: jax.stages.Traced | Recipe) -> jax.stages.Traced:
+    return program.traced if isinstance(program, Recipe) else program
+
+
+def own_copy(array: np.ndarray | jax.Array) -> jax.Array:
+    """Put an array on the device. It must not share memory that the user can change."""
+    if not isinstance(array, jax.Array):
+        # A CPU uses aligned memory as it is, and would copy any other a second time.
+        memory = np.empty(array.nbytes + _ALIGNMENT, "u1")
+        aligned = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        aligned[...], array = array, aligned
+    copy: jax.Array = jax.device_put(array, local_devices()[0])
+    return copy
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict[str, str | int]) -> jax.stages.Compiled:
+    """Compile with these options for XLA, and without its library of kernels."""
+    keep_precision_in_callbacks(lowered)
     # YNNPACK's sums and products allocate at each call, unseen by memory_analysis(). That
     # fragments glibc's heap, by over 500 MiB for 20,000 normals on one core.
     is_users_choice = LIBRARY_KERNELS_OPTION in os.environ.get("XLA_FLAGS", "")
@@ -143,10 +254,12 @@ def _compile(
         return lowered.compile(options)  # A later XLA may drop the option.
 
 
-def compile_for_few_runs(traced: jax.stages.Traced, runs: int = 20) -> CompiledProgram:
+def compile_for_few_runs(
+    program: jax.stages.Traced | Recipe, runs: int = 20, *, reproducible: bool = True
+) -> CompiledProgram:
     """Compile a program that runs about so many times, and optimise it only if that pays."""
-    is_heavy = runs * values_computed(traced.jaxpr.jaxpr) > _MAX_UNOPTIMISED_VALUES
-    return compile_program(traced, optimise=is_heavy)
+    is_heavy = runs * values_computed(_traced(program).jaxpr.jaxpr) > _MAX_UNOPTIMISED_VALUES
+    return compile_program(program, optimise=is_heavy, reproducible=reproducible)
 
 
 def memory_of(program: CompiledProgram) -> ProgramMemory:
@@ -172,6 +285,12 @@ def target_platform() -> str:
 def runs_on_cpu() -> bool:
     """Return whether this thread's default device is the CPU."""
     return target_platform() == "cpu"
+
+
+def computed_once(arrays: T) -> T:
+    """Have XLA store some arrays. On the CPU, it would compute them again for each use."""
+    stored: T = lax.optimization_barrier(arrays) if runs_on_cpu() else arrays
+    return stored
 
 
 class Arithmetic(NamedTuple):

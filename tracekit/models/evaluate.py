@@ -10,7 +10,13 @@ import numpy as np
 from tracekit.budget import MIB
 from tracekit.models.arguments import Arguments, Call, Data, PyTree
 from tracekit.models.checks import model_errors
-from tracekit.models.compiling import compile_for_few_runs, compile_program, memory_of, runs_on_cpu
+from tracekit.models.compiling import (
+    compile_for_few_runs,
+    compile_program,
+    memory_of,
+    own_copy,
+    runs_on_cpu,
+)
 from tracekit.models.interface import HostValues, Model, Values, seed_words, seeded_key
 from tracekit.models.jax_private import SplitProgram
 from tracekit.models.passing import with_most_passed
@@ -94,9 +100,8 @@ class Evaluator:
             values = self._compute(latents, arguments.with_arrays(data), key)
             return OrderedDict((name, storable(value)) for name, value in values.items())
 
-        # The device may share a NumPy array's memory, which the user is free to change.
-        arrays = [a if isinstance(a, jax.Array) else np.array(a) for a in arguments.arrays()]
-        self.arguments, self._data = arguments, jax.device_put(arrays)
+        arrays = [a if isinstance(a, jax.Array) else own_copy(a) for a in arguments.arrays()]
+        self.arguments, self._data = arguments, arrays
         self._at = jax.jit(at)
         self._traced = self._at.trace(self._key, self._one_draw, self._data)
         self.shapes: Values = self._traced.out_info

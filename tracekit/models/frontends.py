@@ -64,6 +64,7 @@ def load_model(
 
     Unless it is to be `sampled`, it is only evaluated at stored draws, and may have any sites.
     """
+    from tracekit.models.arguments import as_traceable, replace_leaves
     from tracekit.models.compiling import cache_programs_of
     from tracekit.models.passing import with_arrays_if_needed
 
@@ -76,6 +77,7 @@ def load_model(
         if load is not front_end.dispatch(object):
             raise InputError("init_strategy is for NumPyro models. Give initial_values instead.")
         load = functools.partial(load, init_strategy=init_strategy)
+    call = replace_leaves(call, as_traceable)
     loaded = with_arrays_if_needed(functools.partial(load, model, sampled=sampled), call)
     cache_programs_of(loaded)
     return loaded

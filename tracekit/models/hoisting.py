@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from tracekit.models.arguments import PyTree
+from tracekit.models.arguments import PyTree, is_sharded
 from tracekit.models.interpreter import CALLS, scan_arity
 from tracekit.models.jax_private import (
     ClosedJaxpr,
@@ -35,15 +35,51 @@ class Hoisted(NamedTuple):
     """A program that takes `arrays`, and then the leaves of the original's arguments."""
 
     traced: jax.stages.Traced
-    arrays: list[jax.Array]
+    arrays: list[PyTree]
+    """The very objects that the original closes over."""
     is_free_of_data: bool
     """False if an array cannot be made an input, or the model has gone through one in a loop."""
+
+
+class DistinctArrays:
+    """Numbers arrays by their contents. A model may make the same one afresh at each call."""
+
+    def __init__(self) -> None:
+        self.arrays: list[PyTree] = []
+        self._alike: defaultdict[object, list[int]] = defaultdict(list)
+
+    def find(self, array: PyTree) -> int | None:
+        """Return the number of an array with the same shape, dtype and bytes, if there is one."""
+        for number in self._alike[_outline(array)]:
+            known = self.arrays[number]
+            if known is array or np.array_equal(_words(known), _words(array)):
+                return number
+        return None
+
+    def add(self, array: PyTree) -> int:
+        """Return an array's number, which is a new one unless `find` has one."""
+        if (number := self.find(array)) is None:
+            self._alike[_outline(array)].append(number := len(self.arrays))
+            self.arrays.append(array)
+        return number
+
+
+def _outline(array: PyTree) -> object:
+    """Return what tells most arrays apart at a glance."""
+    values = np.asarray(array)
+    return values.shape, values.dtype, values.flat[:: values.size // 64 + 1].tobytes()
+
+
+def _words(array: PyTree) -> np.ndarray:
+    """Return an array's bits as integers, in which a NaN equals itself."""
+    values = np.ascontiguousarray(array)
+    return values.view(f"u{min(values.itemsize, 8)}")
 
 
 def hoist(traced: jax.stages.Traced) -> Hoisted:
     """Return a program that computes the same, with its constant arrays as inputs."""
     program = plain_program(traced)
-    found = {id(array): array for array in _arrays_in(program) if _may_be_data(array)}
+    found = constant_data(program)
     is_unrolled = _has_unrolled_data(program)
     if not found:
         return Hoisted(traced, [], is_free_of_data=not is_unrolled)
@@ -53,17 +89,29 @@ def hoist(traced: jax.stages.Traced) -> Hoisted:
         return jax.tree.unflatten(traced.out_tree, results)
 
     run.__name__ = traced.fun_name
-    # The device may share a NumPy array's memory, which the user is free to change.
-    arrays = jax.device_put([np.array(array) for array in found.values()])
+    arrays = list(found.values())
     inputs = jax.tree.leaves(traced.args_info)
     donated = [place for place, each in enumerate(inputs, 1) if each.donated]
     shapes = [
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
         for aval in jax.tree.leaves(traced.in_avals)
     ]
-    hoisted = jax.jit(run, donate_argnums=donated).trace(arrays, *shapes)
+    hoisted = jax.jit(run, donate_argnums=donated).trace(list(map(_shape_of, arrays)), *shapes)
     is_left = any(map(_may_be_data, _arrays_in(plain_program(hoisted))))
     return Hoisted(hoisted, arrays, is_free_of_data=not is_left and not is_unrolled)
+
+
+def constant_data(program: Program) -> dict[int, PyTree]:
+    """Return, by their ids, those of a program's constants that may be data."""
+    return {id(array): array for array in _arrays_in(program) if _may_be_data(array)}
+
+
+def _shape_of(array: PyTree) -> jax.ShapeDtypeStruct:
+    """Return an array's shape and dtype as a program sees them, and how it is sharded."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.ShapeDtypeStruct(
+        array.shape, dtype, sharding=array.sharding if is_sharded(array) else None
+    )
 
 
 def _has_unrolled_data(program: Program) -> bool:
@@ -103,6 +151,8 @@ def _may_be_data(array: PyTree) -> bool:
     """Return False for a random key, a single number, and indexes that only count up from 0."""
     if not np.ndim(array) or not np.size(array) or not isinstance(array.dtype, np.dtype):
         return False
+    if is_sharded(array):
+        return True
     flat = np.asarray(array).reshape(-1)
     if flat.dtype.kind in "iu" and flat[-1] == len(flat) - 1:
         return not np.array_equal(flat, np.arange(len(flat)))

@@ -83,19 +83,24 @@ def program_hash(model: Model) -> str | None:
         program = plain_program(traced)
         if not any("callback" in op for op in operation_names(program.eqns)):
             hashed = hashlib.sha256(f"{traced.in_tree} {traced.out_tree}".encode())
-            _hash_into(hashed.update, program)
+            hash_into(hashed.update, program, {})
             return hashed.hexdigest()[:32]
     return None
 
 
-def _hash_into(update: Callable[[bytes], None], part: PyTree) -> None:
-    """Feed a program, or any part of one, to a hash. Printing it would shorten its arrays."""
-    if isinstance(part, Jaxpr | ClosedJaxpr):
-        _hash_program(update, part)
+def hash_into(update: Callable[[bytes], None], part: PyTree, inputs: Mapping[int, int]) -> None:
+    """Feed a program, or any part of one, to a hash. Printing it would shorten its arrays.
+
+    `inputs` numbers, by their ids, those of its constants whose values are not to count.
+    """
+    if id(part) in inputs:
+        update(f"input {inputs[id(part)]};".encode())
+    elif isinstance(part, Jaxpr | ClosedJaxpr):
+        _hash_program(update, part, inputs)
     elif isinstance(part, tuple | list):
         update(f"({len(part)}".encode())
         for item in part:
-            _hash_into(update, item)
+            hash_into(update, item, inputs)
     elif isinstance(getattr(part, "shape", None), tuple) and hasattr(part, "__array__"):
         is_key = jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(part) if is_key else part)
@@ -106,7 +111,9 @@ def _hash_into(update: Callable[[bytes], None], part: PyTree) -> None:
         update(f"{part!r};".encode())
 
 
-def _hash_program(update: Callable[[bytes], None], program: PyTree) -> None:
+def _hash_program(
+    update: Callable[[bytes], None], program: PyTree, inputs: Mapping[int, int]
+) -> None:
     jaxpr: PyTree = getattr(program, "jaxpr", program)
     numbers: dict[object, int] = {}
 
@@ -114,12 +121,14 @@ def _hash_program(update: Callable[[bytes], None], program: PyTree) -> None:
         is_literal = isinstance(var, Literal)
         return str(var.aval), var.val if is_literal else numbers.setdefault(var, len(numbers))
 
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    _hash_into(update, [list(getattr(program, "consts", ())), list(map(named, inputs))])
+    given = [*jaxpr.constvars, *jaxpr.invars]
+    hash_into(update, [list(getattr(program, "consts", ())), list(map(named, given))], inputs)
     for equation in jaxpr.eqns:
         operands = [list(map(named, each)) for each in (equation.invars, equation.outvars)]
-        _hash_into(update, [equation.primitive.name, sorted(equation.params.items()), operands])
-    _hash_into(update, list(map(named, jaxpr.outvars)))
+        hash_into(
+            update, [equation.primitive.name, sorted(equation.params.items()), operands], inputs
+        )
+    hash_into(update, list(map(named, jaxpr.outvars)), inputs)
 
 
 def _arrays_in(value: PyTree) -> Iterator[np.ndarray]:

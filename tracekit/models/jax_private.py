@@ -4,8 +4,11 @@ tests/project/test_private_apis.py checks each of them.
 """
 
 import contextlib
+import dataclasses
+import functools
 import gc
 import math
+import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,14 +16,17 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax._src import config, source_info_util
+from jax._src import compilation_cache, config, source_info_util
+from jax._src.interpreters import mlir
 from jax._src.literals import TypedNdArray
+from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.extend.core import (  # type: ignore[attr-defined]
     ClosedJaxpr,
     Jaxpr,
     JaxprEqn,
     Literal,
+    Primitive,
     Var,
     jaxpr_as_fun,
     jaxprs_in_params,
@@ -28,12 +34,26 @@ from jax.extend.core import (  # type: ignore[attr-defined]
 
 from tracekit.models.arguments import PyTree
 
-__all__ = ["ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "jaxpr_as_fun", "jaxprs_in_params"]
+__all__ = [
+    "ClosedJaxpr",
+    "Jaxpr",
+    "JaxprEqn",
+    "Literal",
+    "Primitive",
+    "jaxpr_as_fun",
+    "jaxprs_in_params",
+]
 
 T = TypeVar("T")
 
 LIBRARY_KERNELS_OPTION = "xla_cpu_experimental_ynn_fusion_type"
 """The option of XLA that chooses which operations YNNPACK runs."""
+
+SAMPLING_OPTIONS: dict[str, str | int] = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # `sums.sum_on_cpu` takes its place.
+    "xla_cpu_prefer_vector_width": 512,  # where the processor has it
+}
+"""XLA's options for the loop that samples on a CPU."""
 
 CACHE_WARNING = "persistent compilation cache"
 """What JAX's warning says when it cannot read or write an entry of its cache."""
@@ -62,6 +82,16 @@ def cache_writes(are_allowed: bool) -> contextlib.AbstractContextManager[None]:
     return context
 
 
+@contextlib.contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """Have this thread neither write to JAX's cache nor find anything there.
+
+    A program that was loaded from there loses its machine code when it is stored again.
+    """
+    with cache_writes(False), config.compilation_cache_include_metadata_in_key(True):
+        yield
+
+
 def with_this_cache(function: Callable[[], T]) -> Callable[[], T]:
     """Return a function that uses this thread's compile cache in whichever thread it runs."""
     folder = config.compilation_cache_dir.value
@@ -71,6 +101,42 @@ def with_this_cache(function: Callable[[], T]) -> Callable[[], T]:
             return function()
 
     return run
+
+
+def lower_with(
+    traced: jax.stages.Traced, replacements: Mapping[Primitive, Callable[..., jax.Array]]
+) -> jax.stages.Lowered:
+    """Lower a program with functions in place of some operations. They may use the originals."""
+    rules: Any = tuple((primitive, _as_rule(new)) for primitive, new in replacements.items())
+    parameters = mlir.LoweringParameters(override_lowering_rules=rules)
+    lowered: jax.stages.Lowered = traced.lower(_private_parameters=parameters)
+    return lowered
+
+
+@functools.cache  # JAX remembers a lowering only if it is given the very same rules.
+def _as_rule(function: Callable[..., jax.Array]) -> Callable[..., object]:
+    def rule(context: mlir.LoweringRuleContext, *operands: object, **options: object) -> object:
+        module = context.module_context
+        plain = dataclasses.replace(module.lowering_parameters, override_lowering_rules=None)
+        inside = context.replace(module_context=module.replace(lowering_parameters=plain))
+        return mlir.lower_fun(function, multiple_results=False)(inside, *operands, **options)
+
+    return rule
+
+
+def pack(compiled: jax.stages.Compiled, *others: object) -> bytes:
+    """Return a compiled program and some other values, compressed as JAX's own entries are."""
+    both = serialize_executable.serialize(compiled), others
+    return compilation_cache.compress_executable(pickle.dumps(both))
+
+
+def unpack(entry: bytes, device: jax.Device) -> tuple[jax.stages.Compiled, tuple[Any, ...]]:
+    """Undo `pack`. Like any compiled code, the entry must come from a trusted place."""
+    (program, inputs, results), others = pickle.loads(
+        compilation_cache.decompress_executable(entry)
+    )
+    load = serialize_executable.deserialize_and_load
+    return load(program, inputs, results, device.client, [device]), others
 
 
 def keep_precision_in_callbacks(lowered: jax.stages.Lowered) -> None:

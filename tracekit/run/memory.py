@@ -18,6 +18,8 @@ from tracekit.machine import cores
 from tracekit.samplers.interface import MemoryNeeds
 from tracekit.samplers.settings import Settings
 
+DEFAULT_BUDGET = 256 * MIB
+
 # The allocator keeps what each thread frees, so a further thread costs twice what it uses.
 ALLOCATOR_FACTOR = 2
 # On a CPU, the device's own threads keep as much again.
@@ -79,13 +81,16 @@ def plan_memory(
     per_thread = ALLOCATOR_FACTOR * computing + batch_draw
     useful, spent = _useful_threads(settings, needs), budget.total - budget.free
     threads, budget = budget.grow(1, per_thread, share=SHARE_FOR_THREADS, most=useful)
-    if threads < useful and not needs.on_cpu:
+    # On a CPU, whoever has lowered the budget has chosen memory over speed.
+    if threads < useful and (not needs.on_cpu or budget.total >= DEFAULT_BUDGET):
         further = (useful - 1) * per_thread
-        wanted = max(further / SHARE_FOR_THREADS, further + useful * computing / SHARE_FOR_OVERLAP)
+        overlapping = 0 if needs.on_cpu else useful * computing / SHARE_FOR_OVERLAP
+        wanted = max(further / SHARE_FOR_THREADS, further + overlapping)
         enough = math.ceil((spent + wanted + in_floor) / MIB)
         warn(
-            f"The memory budget has room for the draws of only {threads} of {useful} devices, so "
-            f"the others stay idle. memory_budget='{enough}MiB' would keep all of them busy."
+            f"The memory budget has room for the draws of only {threads} of {useful} "
+            f"{'cores' if needs.on_cpu else 'devices'}, so the others stay idle. "
+            f"memory_budget='{enough}MiB' would keep all of them busy."
         )
     if needs.on_cpu:
         kept = CPU_DEVICE_FACTOR * computing

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -49,17 +50,23 @@ def advance_in_lockstep(
     kernel: Kernel, call: Call, state: PyTree, limits: LoopLimits, spare: PyTree
 ) -> Block:
     """Advance one chain, or several that each wait for the longest transition among them."""
-    capacity = jax.tree.leaves(spare)[0].shape[1]
+    return continue_block(kernel, call, limits, empty_block(kernel, state, limits, spare))
+
+
+def is_unfinished(limits: LoopLimits, block: Block) -> PyTree:
+    """Return whether a block has room and time for another iteration."""
+    done, capacity = block.summary, jax.tree.leaves(block.positions)[0].shape[1]
+    has_room = (done.kept < capacity) & (done.work < limits.max_work)
+    return has_room & (done.iterations < limits.stop)
+
+
+def continue_block(kernel: Kernel, call: Call, limits: LoopLimits, block: Block) -> Block:
+    """Add transitions to a block until it reaches one of its limits."""
     depth_limit = limits.tree_depth if kernel.info.depth_limits else None
 
     def transition(before: PyTree) -> tuple[PyTree, Values]:
         after = kernel.step(before, call)
         return after, transition_stats(before, after, depth_limit)
-
-    def is_unfinished(block: Block) -> PyTree:
-        done = block.summary
-        has_room = (done.kept < capacity) & (done.work < limits.max_work)
-        return has_room & (done.iterations < limits.stop)
 
     def iterate(block: Block) -> Block:
         (state, stats), done = over_chains(kernel, transition)(block.state), block.summary
@@ -76,7 +83,7 @@ def advance_in_lockstep(
         )
         return Block(state, positions, summary)
 
-    return lax.while_loop(is_unfinished, iterate, empty_block(kernel, state, limits, spare))
+    return lax.while_loop(partial(is_unfinished, limits), iterate, block)
 
 
 def advance_in_parts(

@@ -3,9 +3,11 @@
 import dataclasses
 import math
 
+import jax
 from numpyro.infer.mcmc import MCMCKernel
 
 from tracekit.errors import InputError, ModelError
+from tracekit.models.arguments import is_sharded
 from tracekit.models.compiling import local_devices
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
@@ -54,6 +56,8 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
     Only the method "auto" looks at `machines`, so a named one gives the same draws on any number.
     """
     settings, devices = request.settings, local_devices()
+    if any(map(is_sharded, jax.tree.leaves(list(model.data.values())))):
+        devices = devices[:1]  # Together they act as one.
     method = settings.chain_method
     spread = machines if method == "auto" and not settings.pool_adaptation else 1
     if method == "auto":

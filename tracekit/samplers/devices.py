@@ -37,10 +37,14 @@ class CompiledPrograms:
         self._data = jax.device_put(programs.data, device)
         reproducible = programs.kernel.settings.reproducible
         with self.active():
-            self._advance = compile_program(traced.advance, reproducible=reproducible)
+            self._advance = [
+                compile_program(each, reproducible=reproducible, samples=True)
+                for each in traced.advance
+            ]
             self._recorders = [
                 (recorder.group, compile_program(recorder.program)) for recorder in traced.recorders
             ]
+        self.is_sharded = self._advance[0].is_sharded
         self.block = min(recorder.block for recorder in traced.recorders)
         """The most draws that one call of `record` returns."""
 
@@ -58,16 +62,16 @@ class CompiledPrograms:
 
     def device_bytes(self) -> int:
         """Return what one thread needs of the device's memory."""
-        programs = [self._advance, *(program for _, program in self._recorders)]
+        programs = [*self._advance, *(program for _, program in self._recorders)]
         sizes = [memory_of(program) for program in programs]
         # One program runs at a time, but the results of all are held together. Besides the new
         # state there is the one before it, and one that is being saved.
         scratch = max(size.scratch for size in sizes)
-        results = sum(size.results for size in sizes)
+        results = sum(size.results for size in sizes[len(self._advance) - 1 :])
         return scratch + results + 2 * self._state_bytes
 
     def advance(
-        self, state: PyTree, limits: LoopLimits, spare: PyTree
+        self, state: PyTree, limits: LoopLimits, spare: PyTree, *, in_warmup: bool
     ) -> tuple[PyTree, PyTree, BlockSummary]:
         """Return the new state and the kept positions on the device, and a summary on the host.
 
@@ -77,10 +81,11 @@ class CompiledPrograms:
             # On the CPU, NumPy's zeros save compiling a program that makes them.
             zeros = np.zeros if self.device.platform == "cpu" else jnp.zeros
             spare = jax.tree.map(lambda like: zeros(like.shape, like.dtype), self._positions)
-        if jax.tree.leaves(state)[0].devices() != {self.device}:
+        if not self.is_sharded and jax.tree.leaves(state)[0].devices() != {self.device}:
             state = jax.device_put(state, self.device)
         limits = jax.tree.map(np.int32, limits)
-        state, positions, summary = self._advance(state, limits, self._data, spare)
+        program = self._advance[0 if in_warmup else -1]
+        state, positions, summary = program(state, limits, self._data, spare)
         return state, positions, jax.device_get(summary)
 
     def record(self, positions: PyTree, first: int, count: int) -> dict[str, HostValues]:

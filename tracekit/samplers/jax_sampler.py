@@ -1,6 +1,7 @@
 """The `Sampler` that runs compiled JAX programs, for every kind of model that `sample` takes."""
 
 import contextlib
+import contextvars
 import dataclasses
 import math
 import threading
@@ -27,6 +28,7 @@ from tracekit.models.compiling import (
     CompiledProgram,
     compile_for_few_runs,
     local_devices,
+    memory_of,
     preparing,
     runs_on_cpu,
 )
@@ -34,6 +36,7 @@ from tracekit.models.data_checks import explain_bad_start
 from tracekit.models.frontends import ModelCall, advice_on_failure, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
 from tracekit.models.jax_private import with_this_cache
+from tracekit.models.recall import Recipe
 from tracekit.models.variables import nbytes
 from tracekit.read.view import TraceView
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
@@ -70,6 +73,8 @@ from tracekit.samplers.states import leaves_of, tree_of
 
 _USABLE_SHARE = 0.8  # of a device's free memory; its allocator fragments the rest
 _LARGE_STATE = 16 * MIB
+_LARGE_STATE_BLOCK_SECONDS = 1.0
+"""Each block copies the state into fresh memory, which would slow short blocks down."""
 _LARGE_DRAW = 4 * MIB
 _LEARNING_COPIES = 3.5
 _CHAINS_TO_START = 4
@@ -158,7 +163,7 @@ class JaxSampler:
 
     def compile(self, *, may_shrink: bool) -> Compiled:
         programs, chains = self._programs, self.settings.chains
-        if programs.state_bytes > _LARGE_STATE:
+        if is_large := programs.state_bytes > _LARGE_STATE:
             stop_keeping_large_blocks()  # or each thread would keep the states that it made
         size, with_start = programs.size, may_shrink  # A resumed run may need no start.
         while (fitting := self._compile_if_it_fits(size, with_start)) < size.part_size:
@@ -172,11 +177,13 @@ class JaxSampler:
         needs = MemoryNeeds(
             thread_bytes=self._compiled[0].host_bytes(),
             state_bytes=programs.state_bytes,
-            devices=len(self._devices),
+            devices=1 if self._compiled[0].is_sharded else len(self._devices),
             on_cpu=runs_on_cpu(),
             floor_bytes=learnt + (programs.bytes_for_speed(self._traced) if runs_on_cpu() else 0),
         )
-        seconds = DESYNCHRONISED_BLOCK_SECONDS if programs.is_desynchronised else BLOCK_SECONDS
+        seconds = _LARGE_STATE_BLOCK_SECONDS if is_large else BLOCK_SECONDS
+        if programs.is_desynchronised:
+            seconds = DESYNCHRONISED_BLOCK_SECONDS
         return Compiled(needs, seconds)
 
     def use_devices(self, count: int) -> None:
@@ -217,7 +224,9 @@ class JaxSampler:
         if isinstance(spare, JaxBlock) and spare.compiled is compiled:
             buffer = spare.positions
         with self.running(compiled):
-            state, positions, summary = compiled.advance(state, loop_limits, buffer)
+            state, positions, summary = compiled.advance(
+                state, loop_limits, buffer, in_warmup=limits.warmup
+            )
             if (done := int(summary.iterations)) in pauses:
                 state = on_host.adapt(state, done)
             report = on_host.report(state) if limits.warmup else WarmupReport()
@@ -245,10 +254,11 @@ class JaxSampler:
     def _compile_for(self, devices: Sequence[jax.Device]) -> list[CompiledPrograms]:
         return [CompiledPrograms(self._programs, self._traced, self._names, d) for d in devices]
 
-    def _compile_start(self, start: jax.stages.Traced) -> CompiledProgram:
+    def _compile_start(self, start: Recipe) -> CompiledProgram:
         with self._arithmetic.active(), jax.default_device(self._devices[0]):
             searching = STARTS * MAX_CLIMB if self.settings.seeks_peak else 0
-            return compile_for_few_runs(start, _CHAINS_TO_START * (MAX_GRADIENTS + searching))
+            runs = _CHAINS_TO_START * (MAX_GRADIENTS + searching)
+            return compile_for_few_runs(start, runs, reproducible=self.settings.reproducible)
 
     def _compile_if_it_fits(self, size: BlockSize, with_start: bool) -> int:
         """Compile for the first device. Return how many chains it has room to compute at once."""
@@ -259,7 +269,7 @@ class JaxSampler:
                 starting = None
                 if with_start and programs.start and not self._start:
                     task = partial(self._compile_start, programs.start)
-                    starting = beside.submit(with_this_cache(task))
+                    starting = beside.submit(contextvars.copy_context().run, with_this_cache(task))
                 self._compiled = self._compile_for([device])
                 self._start = starting.result() if starting else self._start
         except Exception as error:
@@ -273,6 +283,9 @@ class JaxSampler:
             ) from error
         # There is a second buffer of positions, as one block is stored while the next is computed.
         needed = self._compiled[0].device_bytes() + nbytes(programs.positions(size.capacity))
+        # The start takes all of a group's chains at once, so only smaller groups make room for it.
+        if self._start and with_start and self._may_regroup:
+            needed = max(needed, sum(memory_of(self._start)))
         if (free := free_memory(device)) is None or needed <= _USABLE_SHARE * free:
             return size.part_size
         return max(int(size.part_size * _USABLE_SHARE * free / needed), 1)

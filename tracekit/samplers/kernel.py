@@ -77,7 +77,11 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def step(self, state: PyTree, call: Call) -> PyTree:
-        """Make one transition, and adapt if it is part of warmup."""
+        """Make one transition. In warmup also adapt, unless the kernel has a loop that does."""
+
+    def after_warmup(self) -> "Kernel":
+        """Return the kernel for the draws after warmup. If it is another, it is compiled too."""
+        return self
 
     def position(self, state: PyTree) -> PyTree:
         """Return the position in a state."""

@@ -3,6 +3,7 @@
 The budget and the choice of what to store do not enter them, so neither can change a draw.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,12 +20,14 @@ from tracekit.models.checks import may_fail
 from tracekit.models.compiling import local_devices, runs_on_cpu
 from tracekit.models.interface import Values, fixed_key, seed_words
 from tracekit.models.passing import passing_changes_nothing
+from tracekit.models.recall import Origin, Recipe
 from tracekit.models.variables import nbytes
 from tracekit.samplers.blocks import (
     Block,
     LoopLimits,
     advance_in_lockstep,
     advance_in_parts,
+    empty_block,
     empty_buffers,
     over_chains,
     store_draw,
@@ -32,11 +35,17 @@ from tracekit.samplers.blocks import (
 from tracekit.samplers.kernel import Kernel
 from tracekit.samplers.nuts.desynchronised import advance_desynchronised
 from tracekit.samplers.nuts.kernel import FisherNUTS
+from tracekit.samplers.nuts.one_chain import advance_one_chain
 from tracekit.samplers.starts import Starts
 from tracekit.samplers.states import check_is_arrays
 from tracekit.samplers.values import DrawValues
 
 _MAX_POSITIONS = 1024
+_MIN_POSITIONS = 8
+"""A block has room for so many iterations of one chain, however large its position."""
+_ANY_LIMITS = LoopLimits(*np.zeros(len(LoopLimits._fields), "int32"))
+_NOT_IN_PROGRAMS = ("draws", "chains", "seed", "thin", "save_warmup", "warm_start", "superchains")
+"""The settings on which `advance` does not depend."""
 _STATS_BYTES = 64  # the statistics of one transition
 _DRAWS_TO_EVEN_OUT = 64
 """Over so many draws, desynchronised chains do nearly equal work."""
@@ -78,7 +87,8 @@ class BlockPrograms(NamedTuple):
     """All that a block runs."""
 
     size: BlockSize
-    advance: Traced
+    advance: list[Recipe]
+    """The first is for warmup, and the last for the draws after it. They may be the same."""
     recorders: list[Recorder]
 
 
@@ -100,27 +110,34 @@ class Programs:
         self._vectorized, self.width = kernel.settings.vectorized, len(kernel.settings.batches[0])
         self.data = jax.device_put(arguments.arrays())
         self._data_shapes = _shapes(self.data)
-        self.start: Traced | None = None
+        self.start: Recipe | None = None
         """None if the kernel must be started eagerly, as NumPyro itself does it."""
         if eager_start:
             self.state = _shapes(self.start_eagerly(0))
         else:
-            self.start = jax.jit(self._start_chains).trace(*self.start_inputs(0), self._data_shapes)
-            self.state = _shapes(self.start.out_info)
+            start = jax.jit(self._start_chains).trace(*self.start_inputs(0), self._data_shapes)
+            self.state = _shapes(start.out_info)
+            # The steps of this kernel use the model in no way that its start does not.
+            origin = Origin.of(start) if isinstance(kernel, FisherNUTS) else None
+            self.start = Recipe("start", lambda: start, origin)
         self.state_bytes = nbytes(self.state)
         self.position = jax.eval_shape(lambda s: self._of_chain(kernel.position(s), 0), self.state)
         self._sizes = _ON_CPU if runs_on_cpu() else _ON_ACCELERATOR
         self._iteration_bytes = self.width * (nbytes(self.position) + _STATS_BYTES)
         self.is_desynchronised = self._vectorized and isinstance(kernel, FisherNUTS)
         self._loop: Callable[..., Block] = advance_in_lockstep
-        room = self._sizes.positions
+        if isinstance(kernel, FisherNUTS):
+            self._loop = advance_desynchronised if self._vectorized else advance_one_chain
+        room = max(
+            self._sizes.positions, 0 if self._vectorized else _MIN_POSITIONS * self._iteration_bytes
+        )
         if self.is_desynchronised:
-            self._loop = advance_desynchronised
             least, most = self._sizes.desynchronised_positions
             room = min(max(_DRAWS_TO_EVEN_OUT * self._iteration_bytes, least), most)
         self.size = BlockSize(self._capacity_of(room), part_size=self.width)
-        self._advance = self._trace_advance(*self.size)
-        self.stats = self._advance.out_info[2].stats
+        self._advance = self._recipes_to_advance(self.size)
+        empty, spare = functools.partial(empty_block, kernel), self.positions(self.size.capacity)
+        self.stats = jax.eval_shape(empty, self.state, _ANY_LIMITS, spare).summary.stats
         self.values = DrawValues(kernel.model, arguments, self.position)
         self.likelihoods: Values = {}
         """The shapes of the log likelihoods that are to be stored."""
@@ -138,7 +155,7 @@ class Programs:
         if shapes := self.likelihoods:
             compute = self.values.log_likelihoods
             recorders.append(self._trace_recorder("log_likelihood", compute, shapes, size))
-        advance = self._advance if size == self.size else self._trace_advance(*size)
+        advance = self._advance if size == self.size else self._recipes_to_advance(size)
         return BlockPrograms(size, advance, recorders)
 
     def bytes_for_speed(self, traced: BlockPrograms) -> int:
@@ -196,15 +213,26 @@ class Programs:
 
         return over_chains(self.kernel, start)(chains, hints, warm_hints)
 
-    def _trace_advance(self, capacity: int, part_size: int) -> Traced:
+    def _recipes_to_advance(self, size: BlockSize) -> list[Recipe]:
+        start, settings = self.start and self.start.origin, dataclasses.asdict(self.kernel.settings)
+        facts = [(name, settings[name]) for name in settings if name not in _NOT_IN_PROGRAMS]
+        recipes = []
+        for phase, kernel in enumerate(dict.fromkeys([self.kernel, self.kernel.after_warmup()])):
+            origin = start.and_also(facts, kernel.info.shown, size, phase) if start else None
+            recipe = Recipe("advance", functools.partial(self._trace_loop, kernel, *size), origin)
+            recipes.append(recipe)
+            if not origin:  # Such a kernel may fail only in its step, which must show now.
+                _ = recipe.traced
+        return recipes
+
+    def _trace_loop(self, kernel: Kernel, capacity: int, part_size: int) -> Traced:
         def advance(state: PyTree, limits: LoopLimits, data: Data, spare: PyTree) -> Block:
-            loop = functools.partial(self._loop, self.kernel, self.arguments.with_arrays(data))
+            loop = functools.partial(self._loop, kernel, self.arguments.with_arrays(data))
             if part_size < self.width:
                 return advance_in_parts(loop, part_size, state, limits, spare)
             return loop(state, limits, spare)
 
-        limits = LoopLimits(*jax.tree.map(np.int32, [0] * len(LoopLimits._fields)))
-        inputs = (self.state, limits, self._data_shapes, self.positions(capacity))
+        inputs = (self.state, _ANY_LIMITS, self._data_shapes, self.positions(capacity))
         # The buffer is donated. The state is not, since it is what is committed if the call fails.
         traced = jax.jit(advance, donate_argnums=3).trace(*inputs)
         if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(inputs)):

@@ -5,7 +5,7 @@ An array's name there is its path in the state, such as ".adapt_state.step_size"
 
 import numbers
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -86,20 +86,38 @@ def _is_random_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
+def choose(condition: jax.Array | bool, if_true: T, if_false: T) -> T:
     """Choose between two trees of arrays."""
     chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
     return chosen
+
+
+class OnlyIf(Protocol):
+    """A way to change a state on a condition: `when` or `select`."""
+
+    def __call__(self, condition: jax.Array, change: Callable[[T], T], state: T) -> T:
+        """Return `change(state)` if the condition holds, and otherwise the state."""
+
+
+def select(condition: jax.Array, change: Callable[[T], T], state: T) -> T:
+    """Like `when`, but with no branch, as vectorized chains need it. The change is always made."""
+    return choose(condition, change(state), state)
 
 
 def when(condition: jax.Array, change: Callable[[T], T], state: T) -> T:
     """Return `change(state)` if the condition holds, and otherwise the state.
 
     This is a loop that runs at most once. `lax.cond` would copy the state even to leave it alone.
-    But XLA compiles a small loop on one core, so keep the change short.
+    XLA also copies each array that the change closes over, if that is later changed in place. So
+    make such an array part of the state. The barrier keeps it there.
     """
     return lax.while_loop(
         lambda carry: carry[0],
-        lambda carry: (jnp.zeros_like(condition), change(carry[1])),
+        lambda carry: (jnp.zeros_like(condition), lax.optimization_barrier(change(carry[1]))),
         (condition, state),
     )[1]
+
+
+def copy_if(only_if: OnlyIf, condition: jax.Array, source: T, target: T) -> tuple[T, T]:
+    """Return the source, to be used from here on, and the target or a copy of the source."""
+    return only_if(condition, lambda both: (both[0], both[0]), (source, target))

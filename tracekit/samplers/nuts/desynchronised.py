@@ -21,12 +21,17 @@ from tracekit.samplers.nuts import tree
 from tracekit.samplers.nuts.kernel import FisherNUTS
 from tracekit.samplers.nuts.state import State
 
-STEPS_PER_ROUND = 4
-"""A full tree has one step less than a power of 2, so it leaves just one of its steps idle."""
-ROUNDS_PER_CHECK = 2
-"""On an accelerator, so many rounds run before it waits for the host to test the loop's end."""
 DESYNCHRONISED_BLOCK_SECONDS = 5.0
 """A block may take this long. In a short one, the chains' work does not even out."""
+
+
+def steps_per_round() -> int:
+    """Return how many gradients each chain spends in a round.
+
+    A full tree has one step less than a power of 2, so it leaves just one of its steps idle.
+    After each round an accelerator waits for the host, so there a round is longer.
+    """
+    return 4 if runs_on_cpu() else 8
 
 
 class _Chain(NamedTuple):
@@ -61,7 +66,7 @@ def advance_desynchronised(
         unfinished: jax.Array = is_behind.any()
         return unfinished
 
-    def run_round(_: int, chains: _Chain) -> _Chain:
+    def run_round(chains: _Chain) -> _Chain:
         run = partial(_run_round, kernel, call, limits, _block_end(chains, limits), in_lockstep)
         after: _Chain = each_chain(run)(chains)
         return after
@@ -69,8 +74,7 @@ def advance_desynchronised(
     summary = empty_block(kernel, state, limits, spare).summary
     shared_or_own = BlockSummary(None, None, None, 0, 0, 0, 0)
     chains = each_chain(enter, in_axes=(0, 0, shared_or_own))(state, spare, summary)
-    rounds = partial(lax.fori_loop, 0, 1 if runs_on_cpu() else ROUNDS_PER_CHECK, run_round)
-    chains = lax.while_loop(is_unfinished, rounds, chains)
+    chains = lax.while_loop(is_unfinished, run_round, chains)
     iterations, kept, work = (count[0] for count in chains.summary[:3])
     meet = partial(kernel.meet, done=done_before + iterations - limits.first, call=call)
     summary = chains.summary._replace(iterations=iterations, kept=kept, work=work)
@@ -84,8 +88,9 @@ def _last_iteration(
     first, stop, keep_every = limits.first, limits.stop, limits.keep_every
     last_kept = jnp.minimum(first // keep_every + capacity, stop // keep_every)
     stop = jnp.where(last_kept < stop // keep_every, last_kept * keep_every, stop)
-    meetings = jnp.array(kernel.meetings(), "int32")
-    return jnp.min(meetings, initial=stop, where=meetings > done_before)
+    for meeting in kernel.meetings():
+        stop = jnp.where(meeting > done_before, jnp.minimum(stop, meeting), stop)
+    return stop
 
 
 def _block_end(chains: _Chain, limits: LoopLimits) -> jax.Array:
@@ -115,13 +120,13 @@ def _run_round(
     begins = ~is_running & (done.iterations < end)
     trajectory = tree.replace_if(begins, kernel.begin(state, call), trajectory)
     trajectory = lax.fori_loop(
-        0, STEPS_PER_ROUND // 2, lambda _, so_far: kernel.advance(state, so_far, call), trajectory
+        0, steps_per_round() // 2, lambda _, so_far: kernel.advance(state, so_far, call), trajectory
     )
     is_running |= begins
     # A pooled warmup adapts to the same iteration of all chains at once.
     must_wait = in_lockstep & (lax.pmin(1 * trajectory.is_finished, CHAINS) == 0)
     has_ended = is_running & trajectory.is_finished & ~must_wait
-    after = kernel.finish(state, trajectory.tree.draw, call, has_ended)
+    after = kernel.finish(state, trajectory.draw, call, has_ended)
     stats = transition_stats(state, after, limits.tree_depth)
     is_kept = has_ended & ((done.iterations + 1) % limits.keep_every == 0)
 
@@ -131,7 +136,7 @@ def _run_round(
     summary = BlockSummary(
         iterations=done.iterations + has_ended,
         kept=done.kept + is_kept,
-        work=done.work + STEPS_PER_ROUND,
+        work=done.work + steps_per_round(),
         divergences=done.divergences + (has_ended & stats["diverging"]),
         saturated=done.saturated + (has_ended & stats["reached_max_tree_depth"]),
         step_size=jnp.where(has_ended, stats["step_size"], done.step_size),

@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from tracekit.models.compiling import full_precision
+from tracekit.models.compiling import computed_once
 from tracekit.samplers.nuts.descent import Point
-from tracekit.samplers.states import choose
+from tracekit.samplers.states import OnlyIf, choose, copy_if
 
 MAX_ENERGY_ERROR = 1000.0
 """A trajectory whose energy rises by more than this has diverged."""
@@ -56,30 +56,32 @@ class Step(NamedTuple):
     """A step that is being taken."""
 
     attempt: Attempt
+    origin: Leaf
     walker: Leaf
-    """Where the present pass has come to."""
+    """Where the present pass has come to. In a finished step, this is the result."""
     end: Leaf
-    """Where the latest forward pass has come to. In a finished step, this is the result."""
+    """Where the accurate pass arrived. It is kept only while the way back is tried."""
 
 
 def leaf_at(point: Point, momentum: jax.Array) -> Leaf:
     """Return a leaf, whose energy is the potential plus the kinetic energy."""
-    return Leaf(point, momentum, point.potential + dot(momentum, momentum) / 2)
+    return Leaf(point, momentum, point.potential + (momentum * momentum).sum() / 2)
 
 
-def begin_step(origin: Leaf) -> Step:
-    """Return a step on which no work has been done."""
-    zero, no, energy = jnp.zeros((), int), jnp.array(False), jnp.zeros_like(origin.energy)
-    return Step(Attempt(zero, zero, energy, energy, no, zero, no, no), origin, origin)
+def no_attempt(like: jax.Array) -> Attempt:
+    """Return the attempt on which no work has been done. Its energies have the dtype of `like`."""
+    zero, no, energy = jnp.zeros((), int), jnp.array(False), jnp.zeros_like(like)
+    return Attempt(zero, zero, energy, energy, no, zero, no, no)
 
 
 def continue_step(
-    evaluate: Evaluate, origin: Leaf, size: jax.Array, max_halvings: jax.Array, step: Step
+    evaluate: Evaluate, size: jax.Array, max_halvings: jax.Array, only_if: OnlyIf, step: Step
 ) -> Step:
-    """Spend one more gradient on the step from `origin`. A finished step stays as it is."""
+    """Spend one more gradient on a step that is not finished."""
     attempt = step.attempt
+    may_come_back = (attempt.gradients == 0) & (max_halvings > 0)
+    before, origin = copy_if(only_if, may_come_back, step.walker, step.origin)
     is_new_pass, is_going_back = attempt.parts_done == 0, attempt.is_going_back
-    before = choose(is_new_pass, choose(is_going_back, step.end, origin), step.walker)
     parts = 1 << attempt.halvings
     walker = _leapfrog(evaluate, before, jnp.where(is_going_back, -size, size) / parts)
     lowest = jnp.where(is_new_pass, before.energy, attempt.lowest_energy)
@@ -90,11 +92,15 @@ def continue_step(
         highest_energy=jnp.maximum(highest, walker.energy),
         gradients=attempt.gradients + 1,
     )
-    return Step(
-        attempt=choose(attempt.is_finished, attempt, _decide(moved_on, max_halvings)),
-        walker=walker,
-        end=choose(is_going_back | attempt.is_finished, step.end, walker),
-    )
+    after = _decide(moved_on, max_halvings)
+
+    def put_back(step: Step) -> Step:
+        end = choose(is_going_back, step.end, step.walker)
+        return step._replace(walker=choose(after.is_going_back, end, step.origin), end=end)
+
+    # A step that is finished on its way forward, as nearly all are, leaves the walker where it is.
+    is_put_back = jnp.where(after.is_finished, is_going_back, after.parts_done == 0)
+    return only_if(is_put_back, put_back, Step(after, origin, walker, step.end))
 
 
 def _decide(attempt: Attempt, max_halvings: jax.Array) -> Attempt:
@@ -119,11 +125,6 @@ def _decide(attempt: Attempt, max_halvings: jax.Array) -> Attempt:
 
 
 def _leapfrog(evaluate: Evaluate, leaf: Leaf, size: jax.Array) -> Leaf:
-    momentum = leaf.momentum - size / 2 * leaf.point.gradient
-    point = evaluate(leaf.point.position + size * momentum)
-    return leaf_at(point, momentum - size / 2 * point.gradient)
-
-
-def dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Multiply at full precision. A GPU would round to ten bits when chains are vectorized."""
-    return jnp.dot(left, right, precision=full_precision())
+    momentum = computed_once(leaf.momentum - size / 2 * leaf.point.gradient)
+    point = computed_once(evaluate(computed_once(leaf.point.position + size * momentum)))
+    return leaf_at(point, computed_once(momentum - size / 2 * point.gradient))

@@ -1,12 +1,16 @@
 """tracekit's own NUTS as a `Kernel`, with its trees built in the space that the metric whitens."""
 
+import copy
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from tracekit.models.arguments import Call
+from tracekit.models.compiling import computed_once
 from tracekit.models.interface import Model, Start, Values, start_at
 from tracekit.samplers.description import nuts_settings
 from tracekit.samplers.kernel import Kernel, KernelInfo
@@ -18,7 +22,6 @@ from tracekit.samplers.nuts.metric import Metric
 from tracekit.samplers.nuts.modes import Peak, find_peak
 from tracekit.samplers.nuts.on_host import WarmupOnHost
 from tracekit.samplers.nuts.reparameterization import (
-    AfterDraw,
     Reparameterization,
     Reparameterizer,
 )
@@ -90,8 +93,22 @@ class FisherNUTS(Kernel):
     def step(self, state: State, call: Call) -> State:
         key, start, rules, max_depth = self._tree_start(state, call)
         draw = tree.transition(key, self._evaluator(state, call), start, rules, max_depth)
-        state, placed = self._accept(state, draw, call, has_ended=True)
-        return self._recentre_if_due(state, placed, state.i, call) if placed else state
+        return self._accept(state, draw, call)
+
+    def is_in_warmup(self, state: State) -> jax.Array:
+        """Return whether the next transition is part of warmup, so that `adapt` must follow it."""
+        return state.i < self._warmup.length(state.adapt_state)
+
+    def adapt(self, before: State, after: State, call: Call) -> State:
+        """Learn from a transition of warmup."""
+        return self.meet(self._learn(before, after, call, has_ended=True), after.i, call)
+
+    def after_warmup(self) -> Kernel:
+        if not self._warmup.is_compiled_apart:
+            return self
+        sampling = copy.copy(self)
+        sampling._warmup = dataclasses.replace(self._warmup, is_over=True)
+        return sampling
 
     # Vectorized chains do not call `step`. They run its parts, each chain at its own pace.
 
@@ -105,7 +122,9 @@ class FisherNUTS(Kernel):
 
     def finish(self, state: State, draw: tree.Draw, call: Call, has_ended: jax.Array) -> State:
         """Return the state after a transition if that has ended, and otherwise the same state."""
-        after, _ = self._accept(state, draw, call, has_ended)
+        after = self._accept(state, draw, call)
+        learn = partial(self._learn, state, call=call, has_ended=has_ended)
+        after = self._warmup.while_it_lasts(state.adapt_state, after.i, learn, after)
         chosen = choose(has_ended, after, state)
         adaptation = chosen.adapt_state._replace(recent=after.adapt_state.recent)
         return chosen._replace(adapt_state=adaptation)
@@ -122,16 +141,17 @@ class FisherNUTS(Kernel):
         """Do the costly part of warmup, if it is due, when all chains have `done` iterations."""
         if (own := state.reparameterization) is None:
             return state
-        sites = self._reparameterizer(call).model.place(state.z | own.scores, own.centrings)
-        placed = AfterDraw(state.z, state.potential_energy, own, sites)
-        return self._recentre_if_due(state, placed, done, call)
+        own, gradient, adaptation = self._reparameterizer(call).recentre_if_due(
+            state.z, state.z_grad, own, state.adapt_state, done
+        )
+        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
 
     def _tree_start(self, state: State, call: Call) -> tuple[jax.Array, Point, tree.Rules, int]:
         """Return the arguments of `tree.begin` for the next transition."""
         (early, late), done, own = self._depth_limits, state.i + 1, state.reparameterization
         gradient = state.adapt_state.metric.whiten_gradient(ravel_pytree(state.z_grad)[0])
         potential = own.potential if own else state.potential_energy
-        in_warmup = done <= self._warmup.length(state.adapt_state)
+        in_warmup = self.is_in_warmup(state)
         is_moved = self._is_moved(state, call)
         rules = tree.Rules(
             step_size=state.adapt_state.step_size,
@@ -158,7 +178,7 @@ class FisherNUTS(Kernel):
         is_moved = self._is_moved(state, call)
 
         def evaluate(whitened: jax.Array) -> Point:
-            position = start + _only(is_moved, metric.displacement(whitened))
+            position = computed_once(start + _only(is_moved, metric.displacement(whitened)))
             value, gradient = jax.value_and_grad(lambda flat: potential(unravel(flat)))(position)
             return Point(
                 whitened, value, _only(is_moved, metric.whiten_gradient(_only(is_moved, gradient)))
@@ -166,26 +186,18 @@ class FisherNUTS(Kernel):
 
         return evaluate
 
-    def _accept(
-        self, state: State, draw: tree.Draw, call: Call, has_ended: jax.Array | bool
-    ) -> tuple[State, AfterDraw | None]:
-        """Move to a tree's draw, and adapt. Also return where any hierarchical sites now are."""
+    def _accept(self, state: State, draw: tree.Draw, call: Call) -> State:
+        """Move to a tree's draw."""
         (start, unravel), metric = _flat_position(state), state.adapt_state.metric
-        done, own, placed = state.i + 1, state.reparameterization, None
+        done, own = state.i + 1, state.reparameterization
         moved, gradient = (draw.point.position != 0).any(), ravel_pytree(state.z_grad)[0]
         displacement = _only(self._is_moved(state, call), metric.displacement(draw.point.position))
         position = jnp.where(moved, start + displacement, start)
         gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
-        accepted, sample = draw.acceptance_sum / draw.leaves, jnp.stack([position, gradient])
         point = Start(unravel(position), draw.point.potential, unravel(gradient))
         if own:
-            placed = self._reparameterizer(call).after_draw(point, own, done, moved)
-            point = Start(placed.position, placed.potential, point.gradient)
-            own = placed.reparameterization
-        outcome = Outcome(
-            sample, moved, accepted, draw.diverged, point.potential, draw.leaves, has_ended
-        )
-        after = State(
+            point, own = self._reparameterizer(call).after_draw(point, own)
+        return State(
             i=done,
             z=point.position,
             z_grad=point.gradient,
@@ -193,22 +205,31 @@ class FisherNUTS(Kernel):
             energy=draw.energy,
             num_steps=draw.gradients + jnp.where(done == 1, state.num_steps, 0),
             num_leaves=draw.leaves,
-            accept_prob=accepted,
+            accept_prob=draw.acceptance_sum / draw.leaves,
             diverging=draw.diverged,
-            adapt_state=self._warmup.update(state.adapt_state, done, outcome),
+            adapt_state=state.adapt_state,
             rng_key=state.rng_key,
             reparameterization=own,
             peak=state.peak,
         )
-        return after, placed
 
-    def _recentre_if_due(
-        self, state: State, placed: AfterDraw, done: jax.Array, call: Call
-    ) -> State:
-        own, gradient, adaptation = self._reparameterizer(call).recentre_if_due(
-            placed, state.z_grad, state.adapt_state, done
+    def _learn(self, before: State, after: State, call: Call, has_ended: jax.Array | bool) -> State:
+        """Adapt the step size and the metric, and gather evidence for the centring."""
+        position, own = _flat_position(after)[0], after.reparameterization
+        outcome = Outcome(
+            sample=jnp.stack([position, ravel_pytree(after.z_grad)[0]]),
+            moved=(position != _flat_position(before)[0]).any(),
+            acceptance=after.accept_prob,
+            diverged=after.diverging,
+            potential=after.potential_energy,
+            leaves=after.num_leaves,
+            has_ended=has_ended,
         )
-        return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
+        if own:
+            learn = self._reparameterizer(call).learn
+            own = learn(after.z, after.z_grad, own, after.i, outcome.moved)
+        adaptation = self._warmup.update(after.adapt_state, after.i, outcome)
+        return after._replace(adapt_state=adaptation, reparameterization=own)
 
     def _find_start_and_peak(self, start: ChainStart, call: Call) -> tuple[Start, Peak, jax.Array]:
         """Return the chain's start, the best peak from that and further starts, and the cost."""

@@ -37,16 +37,6 @@ class Reparameterization(NamedTuple):
     evidence: dict[str, Evidence]
 
 
-class AfterDraw(NamedTuple):
-    """A new draw, as a chain's state holds it."""
-
-    position: Values
-    potential: jax.Array
-    """The position and the potential refer to the model as it was written."""
-    reparameterization: Reparameterization
-    sites: dict[str, Placed]
-
-
 @dataclass(frozen=True)
 class Reparameterizer:
     """Pure functions that carry a chain's `Reparameterization` from draw to draw."""
@@ -60,44 +50,60 @@ class Reparameterizer:
         centrings, scores = self.model.first_centrings(start.position, uphill, known)
         return self._adopt(start.position, centrings, scores)
 
-    def after_draw(
-        self, draw: Start, own: Reparameterization, done: jax.Array, moved: jax.Array
-    ) -> AfterDraw:
-        """Turn the scores in a new draw into values. In warmup, also learn from the draw."""
+    def after_draw(self, draw: Start, own: Reparameterization) -> tuple[Start, Reparameterization]:
+        """Turn the scores in a new draw into values, and its potential into the written model's."""
         sites = self.model.place(draw.position, own.centrings)
-        last_update = max(self.warmup.centring_updates, default=0)
-
-        def learn(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
-            added = {n: add_draw(evidence[n], sites[n], -draw.gradient[n]) for n in sites}
-            return choose(moved, added, evidence)
-
         own = own._replace(
-            scores={name: draw.position[name] for name in sites},
-            potential=draw.potential,
-            evidence=self.warmup.up_to(last_update, done, learn, own.evidence),
+            scores={name: draw.position[name] for name in sites}, potential=draw.potential
         )
         position = draw.position | {name: site.unconstrained for name, site in sites.items()}
         potential = draw.potential + sum(jnp.log(site.stretch).sum() for site in sites.values())
-        return AfterDraw(position, potential, own, sites)
+        return Start(position, potential, draw.gradient), own
+
+    def learn(
+        self,
+        position: Values,
+        gradient: Values,
+        own: Reparameterization,
+        done: jax.Array,
+        moved: jax.Array,
+    ) -> Reparameterization:
+        """Add a draw to the evidence, as long as the centrings may still change."""
+
+        def add(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
+            sites = self._sites(position, own)
+            added = {n: add_draw(evidence[n], sites[n], -gradient[n]) for n in sites}
+            return choose(moved, added, evidence)
+
+        last_update = max(self.warmup.centring_updates, default=0)
+        return own._replace(evidence=self.warmup.up_to(last_update, done, add, own.evidence))
 
     def recentre_if_due(
-        self, after: AfterDraw, gradient: Values, adaptation: AdaptationState, done: jax.Array
+        self,
+        position: Values,
+        gradient: Values,
+        own: Reparameterization,
+        adaptation: AdaptationState,
+        done: jax.Array,
     ) -> tuple[Reparameterization, Values, AdaptationState]:
         """Change the centrings if that is due, and carry the gradient and the metric over."""
         if not self.warmup.centring_updates:
-            return after.reparameterization, gradient, adaptation
+            return own, gradient, adaptation
         is_due = self.warmup.is_centring_due(adaptation, done)
-        unused = ravel_pytree(after.position)[0]
+        unused = ravel_pytree(position)[0]
         own, gradient, factor, shift = lax.cond(
             is_due,
-            lambda: self._recentre(after.position, after.reparameterization, after.sites),
-            lambda: (after.reparameterization, gradient, unused, unused),
+            lambda: self._recentre(position, own),
+            lambda: (own, gradient, unused, unused),
         )
         carry_over = partial(change_coordinates, factor=factor, shift=shift)
         return own, gradient, when(is_due, carry_over, adaptation)
 
+    def _sites(self, position: Values, own: Reparameterization) -> dict[str, Placed]:
+        return self.model.place(position | own.scores, own.centrings)
+
     def _recentre(
-        self, position: Values, own: Reparameterization, sites: dict[str, Placed]
+        self, position: Values, own: Reparameterization
     ) -> tuple[Reparameterization, Values, jax.Array, jax.Array]:
         """Estimate the centrings anew, and return the results of `_adopt`.
 
@@ -111,7 +117,7 @@ class Reparameterizer:
         centrings, scores = {}, {}
         factors = jax.tree.map(jnp.ones_like, position)
         shifts = jax.tree.map(jnp.zeros_like, position)
-        for name, site in sites.items():
+        for name, site in self._sites(position, own).items():
             centrings[name] = estimate_centring(own.evidence[name], own.centrings[name], total)
             scores[name], factors[name] = rescore(site, centrings[name])
             shifts[name] = scores[name] - factors[name] * own.scores[name]

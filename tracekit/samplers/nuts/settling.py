@@ -40,7 +40,7 @@ def new_plan(length: int, dtype: np.dtype) -> Plan:
 
 def add_iteration(plan: Plan, until_judged: Array, potential: Array, leaves: Array) -> Plan:
     """Add an iteration to the quarter that it is in, given how many follow before the judgement."""
-    is_in = until_judged // (plan.length // 4) == jnp.array([1, 0])
+    is_in = until_judged // (plan.length // 4) == 1 - jnp.arange(2)
     draws, deviation = plan.draws + is_in, jnp.where(is_in, potential - plan.mean, 0)
     mean = plan.mean + deviation / jnp.maximum(draws, 1)
     squares = plan.squares + deviation * (potential - mean)
@@ -49,7 +49,7 @@ def add_iteration(plan: Plan, until_judged: Array, potential: Array, leaves: Arr
 
 def has_settled(plan: Plan) -> bool:
     """Judge a chain, or a batch of vectorized chains as one."""
-    draws, mean, squares, leaves = (np.reshape(each, (-1, 2)) for each in plan[1:])
+    draws, mean, squares, leaves = (np.asarray(each).reshape(-1, 2) for each in plan[1:])
     with np.errstate(all="ignore"):
         drift = abs(mean[:, 1] - mean[:, 0]) / np.sqrt(squares[:, 1] / draws[:, 1])
     is_level = leaves[:, 1].sum() >= _MIN_SIZE_RATIO * leaves[:, 0].sum()

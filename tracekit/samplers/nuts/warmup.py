@@ -6,11 +6,12 @@ short trial of the final one. If the length was left open, warmup begins with th
 lengths, and goes on to the next when the metric would become final in a chain that has not settled.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ from tracekit.samplers.nuts.metric import (
 )
 from tracekit.samplers.nuts.settling import Plan, add_iteration, new_plan
 from tracekit.samplers.settings import FULL_RANK
-from tracekit.samplers.states import choose, stored_as
+from tracekit.samplers.states import choose, select, stored_as, when
 
 T = TypeVar("T")
 Count = TypeVar("Count", int, Array)
@@ -162,6 +163,11 @@ def last_metric_update(warmup: Count) -> Count:
     return warmup - _share(warmup, _STEP_SIZE_PERCENT)
 
 
+def _is_among(done: Array, iterations: Sequence[int]) -> Array:
+    """Compare with each in turn. As an array they would be taken for data, and not be cached."""
+    return functools.reduce(operator.or_, (done == each for each in iterations), jnp.array(False))
+
+
 def _share(count: Count, percent: int) -> Count:
     return count * percent // 100
 
@@ -179,12 +185,22 @@ class Warmup:
     vectorized: bool = False
     keeps_metric: bool = False
     """Whether the metric and the centring are final from the start, so only the step is tuned."""
+    is_over: bool = False
+    """Whether these functions are traced for a program that runs only after warmup."""
+
+    @property
+    def is_compiled_apart(self) -> bool:
+        """Whether warmup has a program of its own, as vectorized chains on an accelerator need.
+
+        With no branch, one program would adapt after warmup too, and discard the result.
+        """
+        return self.vectorized and not runs_on_cpu()
 
     @property
     def centring_updates(self) -> list[int]:
         """The iterations after which the centring is estimated."""
         first, *longer = self.lengths
-        if first <= 1 or self.keeps_metric:
+        if first <= 1 or self.keeps_metric or self.is_over:
             return []
         return centring_updates(first) + [centring_updates(length)[-1] for length in longer]
 
@@ -194,8 +210,7 @@ class Warmup:
 
     def is_centring_due(self, state: AdaptationState, done: Array) -> Array:
         """Return whether the centring is estimated after this iteration."""
-        is_update = jnp.isin(done, jnp.array(self.centring_updates, done.dtype))
-        return is_update & (done <= self.length(state))
+        return _is_among(done, self.centring_updates) & (done <= self.length(state))
 
     def start(self, gradient: Array, step_size: ArrayLike) -> AdaptationState:
         """Return the state before the first iteration."""
@@ -218,29 +233,33 @@ class Warmup:
         return AdaptationState(step, metric, averaging, no, moments, recent, diagonal, plan)
 
     def update(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
-        """Return the state after an iteration. After warmup, the step size and metric stay."""
-        if not self.lengths[0]:
-            return state
-        # The draws and the directions stay outside the `cond`, which would copy them every time.
-        rest = state._replace(recent=None, metric=state.metric._replace(directions=jnp.zeros(0)))
-        adapt = partial(self._adapt, done=done, outcome=outcome)
-        updated = self.up_to(self.length(state), done, adapt, rest)
+        """Return the state after an iteration of warmup."""
         if recent := state.recent:
             # JAX drops a write past the end, which is far cheaper than discarding it later.
             row = jnp.where(outcome.has_ended, (done - 1) % len(recent.moved), len(recent.moved))
             samples = recent.samples.at[row].set(outcome.sample)
             recent = RecentDraws(samples, recent.moved.at[row].set(outcome.moved))
-        metric = updated.metric._replace(directions=state.metric.directions)
-        return updated._replace(metric=metric, recent=recent)
+        return self._adapt(state, done, outcome)._replace(recent=recent)
+
+    def while_it_lasts(
+        self, state: AdaptationState, done: Array, change: Callable[[T], T], carried: T
+    ) -> T:
+        """Apply a change if this iteration is part of warmup."""
+        if self.is_over or not self.lengths[0]:
+            return carried
+        if self.is_compiled_apart:
+            return change(carried)
+        return self.up_to(self.length(state), done, change, carried)
 
     def up_to(self, last: Array | int, done: Array, change: Callable[[T], T], state: T) -> T:
         """Apply a change up to iteration `last`, at which vectorized chains wait for each other."""
+        if self.is_over:
+            return state
         if not runs_on_cpu():  # A branch would make the device wait for the host.
-            return choose(done <= last, change(state), state)
-        # With one condition for all chains, `cond` does not run both branches.
+            return select(done <= last, change, state)
+        # With one condition for all chains, the change is not computed only to be discarded.
         beyond = lax.pmin(done - last, CHAINS) if self.vectorized else done - last
-        changed: T = lax.cond(beyond <= 0, change, lambda same: same, state)
-        return changed
+        return when(beyond <= 0, change, state)
 
     def _adapt(self, state: AdaptationState, done: Array, outcome: Outcome) -> AdaptationState:
         """Adapt the step size, add the draw to both windows, and estimate from the older one."""
@@ -344,7 +363,7 @@ class Warmup:
         count, deviation = count + moved, jnp.where(moved, sample - mean, 0)
         mean = mean + deviation / jnp.maximum(count, 1)[:, None, None]
         moments = Moments(count, mean, squares + deviation * jnp.where(moved, sample - mean, 0))
-        swap = jnp.isin(done, jnp.array(self._swaps, done.dtype))
+        swap = _is_among(done, self._swaps)
         return Moments(*(jnp.where(swap, jnp.stack([m[1], 0 * m[1]]), m) for m in moments))
 
     def _recent_draws(self, size: int) -> int:
