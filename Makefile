@@ -31,10 +31,12 @@ lint: $(VENV)/.lint
 
 HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentred
 
-# About four hours on two cores. docs/architecture.md describes the two folders of data.
+# About five hours on two cores. docs/architecture.md describes the two folders of data.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/leapfrog_step.py
+	$(BIN)/python benchmarks/start_up.py
+	$(BIN)/python benchmarks/analysis.py summary "$$(mktemp -d)/wide.zarr" --make 4,1000,6000 --arviz
 	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/integrity.py "$${TMPDIR:-/tmp}"
@@ -52,6 +54,7 @@ ifdef TRACEKIT_HARD_POSTERIORS
 	$(BIN)/python benchmarks/correctness.py stranded
 	$(BIN)/python benchmarks/correctness.py agreement
 	$(BIN)/python benchmarks/many_chains.py
+	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/ess_per_second.py)
 	$(BIN)/python benchmarks/warm_start.py
 endif
 

@@ -11,8 +11,6 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from tracekit.tables.files import read_data
-
 FOLDER = os.environ.get("TRACEKIT_HARD_POSTERIORS")
 
 
@@ -100,6 +98,8 @@ CENTRED_SITES = {
 
 
 def data_of(model):
+    from tracekit.tables.files import read_data  # A peer that is timed must not import it.
+
     name = "radon_mn" if model is radon_mn_noise_scales else model.__name__
     data = read_data(f"{FOLDER}/{name}.data.json")
     if model is lsat:

@@ -8,8 +8,6 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
-from tracekit.tables.files import read_data
-
 FOLDER = os.environ.get("TRACEKIT_REFERENCE_POSTERIORS")
 
 
@@ -70,6 +68,8 @@ MODELS = [eight_schools, arK, garch, kidiq, sblri, diamonds]
 
 
 def data_of(model):
+    from tracekit.tables.files import read_data  # A peer that is timed must not import it.
+
     data = read_data(f"{FOLDER}/{model.__name__}.data.json")
     if model is diamonds:
         data["X"] = data["X"][:, 1:] - data["X"][:, 1:].mean(axis=0)
