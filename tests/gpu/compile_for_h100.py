@@ -19,7 +19,7 @@ from tracekit.samplers import programs as tracing
 pytestmark = pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
 
 STEPS_PER_ROUND = 8
-MAX_KERNELS = {"regression": 30, "indexed": 30, "irt": 65}  # In irt, most are the model's own.
+MAX_KERNELS = {"regression": 30, "indexed": 30, "irt": 60}  # In irt, most are the model's own.
 
 # Warmup is long enough for the default metric and centring. "advance 2" is for the draws after it.
 OPTIONS = {"chains": 64, "chain_method": "vectorized", "warmup": 150, "draws": 2, "progress": False}

@@ -25,6 +25,13 @@ def test_a_long_sum_in_float32_keeps_its_digits(shape, axis):
     np.testing.assert_allclose(program(terms), terms.sum(axis, dtype=float), rtol=5e-7)
 
 
+@pytest.mark.parametrize("shape", [(4 * 10**6,), (2, 2 * 10**6)])
+def test_so_does_an_inner_product(shape):
+    terms = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
+    program = compile_program(jax.jit(lambda x: jnp.vecdot(x, x)).trace(terms), samples=True)
+    np.testing.assert_allclose(program(terms), (terms.astype(float) ** 2).sum(-1), rtol=2e-7)
+
+
 def as_on_a_gpu(function, *inputs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiling, "target_platform", lambda: "gpu")

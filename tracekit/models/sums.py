@@ -1,7 +1,7 @@
 """Sums that tracekit compiles in its own way, wherever in a model or its gradient they occur."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,21 @@ def sum_on_cpu(terms: jax.Array, *, axes: Sequence[int], **options: PyTree) -> j
         return _sum(terms, axes, options)
     with jax.enable_x64(True):
         return _sum(terms.astype("float64"), axes, options).astype(terms.dtype)
+
+
+def product_on_cpu(left: jax.Array, right: jax.Array, **options: PyTree) -> jax.Array:
+    """Multiply matrices. XLA makes a sum of an inner product, so that needs the same care."""
+    (summed, _), (batched, _) = options["dimension_numbers"]
+    terms, batches = (math.prod(left.shape[axis] for axis in axes) for axes in (summed, batched))
+    is_inner = left.size == right.size == terms * batches
+    is_float32 = left.dtype == right.dtype == "float32"
+    multiply: Callable[..., jax.Array] = lax.dot_general_p.bind
+    if not (is_inner and is_float32 and terms > _MAX_TERMS_IN_FLOAT32):
+        return multiply(left, right, **options)
+    dtype = options["preferred_element_type"] or left.dtype
+    with jax.enable_x64(True):
+        wide = (each.astype("float64") for each in (left, right))
+        return multiply(*wide, **options | {"preferred_element_type": None}).astype(dtype)
 
 
 def _sum(terms: jax.Array, axes: Sequence[int], options: PyTree) -> jax.Array:
