@@ -1,28 +1,21 @@
-"""Tracing and compiling a model's programs: in which precision, for which device, and cached."""
+"""Compiling a model's programs: in which precision, for which device, and cached."""
 
 import contextlib
 import functools
-import gc
-import itertools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from jax import lax
 
 from tracekit.machine import release_free_memory
 from tracekit.models.arguments import PyTree, is_sharded
-from tracekit.models.cache import compile_cache, write_entry
+from tracekit.models.cache import write_entry
 from tracekit.models.checks import may_fail
-from tracekit.models.hoisting import DistinctArrays, hoist
-from tracekit.models.interface import Model
+from tracekit.models.hoisting import hoist
 from tracekit.models.jax_private import (
     CACHE_ENTRIES,
     LIBRARY_KERNELS_OPTION,
@@ -30,19 +23,18 @@ from tracekit.models.jax_private import (
     Primitive,
     cache_writes,
     compiling_afresh,
-    forget_converted_arrays,
     keep_precision_in_callbacks,
     lower_with,
     pack,
     unpack,
     values_computed,
 )
+from tracekit.models.preparation import present_preparation
 from tracekit.models.recall import Recipe
-from tracekit.models.sums import scatter_add_in_any_order, sum_on_cpu
+from tracekit.models.sums import product_on_cpu, scatter_add_in_any_order, sum_on_cpu
 
 T = TypeVar("T")
 
-_ALIGNMENT = 64
 _MAX_UNOPTIMISED_VALUES = 10**10
 """Unoptimised code takes about as long to compute so many numbers as optimising it would."""
 
@@ -54,36 +46,6 @@ REPRODUCIBLE_ON_GPU = {
 }
 
 _SHARDED_CALLS = threading.Lock()  # Two at once could each hold a device that the other waits for.
-_TRACING = threading.RLock()  # NumPyro has one stack of handlers for all threads.
-
-
-@dataclass
-class _Preparation:
-    """What the programs that are compiled in one `preparing` block share."""
-
-    cache: Path | None
-    may_cache: bool
-    """Whether the model's programs may be stored there."""
-    data: DistinctArrays = field(default_factory=DistinctArrays)
-    """The arrays that the programs close over."""
-    copies: dict[tuple[int, jax.Device], jax.Array] = field(default_factory=dict)
-    """The one copy that each device has of each, by its number."""
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def on_device(self, array: PyTree) -> jax.Array:
-        """Return an array's copy on this thread's device."""
-        if is_sharded(array):
-            return array
-        with self.lock:
-            if (key := (self.data.add(array), local_devices()[0])) not in self.copies:
-                self.copies[key] = own_copy(array)
-            return self.copies[key]
-
-
-_collections = itertools.count()
-_preparation: ContextVar[_Preparation | None] = ContextVar("preparation", default=None)
-"""That of the innermost `preparing` block."""
-
 FULL_PRECISION = "highest"
 
 
@@ -117,69 +79,6 @@ class CompiledProgram:
             return jax.block_until_ready(self.compiled(*arguments))
 
 
-@contextlib.contextmanager
-def preparing(model: Model | None = None) -> Iterator[None]:
-    """Return the context in which to trace and compile a model. One thread enters at a time.
-
-    Nothing is cached until the model is known: from this argument, or from `cache_programs_of`.
-    """
-    with (
-        _TRACING,
-        _collecting_garbage_once(),
-        compile_cache() as folder,
-        warnings.catch_warnings(),
-    ):
-        # In float32, JAX says this at each use of an array that was made in float64.
-        warnings.filterwarnings("ignore", "Explicitly requested dtype")
-        forget_converted_arrays()
-        may_cache = model is not None and not _has_lone_numbers(model)
-        token = _preparation.set(_Preparation(folder, may_cache))
-        try:
-            with cache_writes(False):
-                yield
-        finally:
-            _preparation.reset(token)
-            forget_converted_arrays()
-    release_free_memory()
-
-
-@contextlib.contextmanager
-def _collecting_garbage_once() -> Iterator[None]:
-    """Collect only at the end. Tracing makes enough objects to set off many full collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        # Tracing leaves cycles, which would pile up from call to call. The first has only its own.
-        gc.collect(2 if next(_collections) else 0)
-        if was_enabled:
-            gc.enable()
-
-
-def cache_programs_of(model: Model) -> None:
-    """Let the programs that the present `preparing` block compiles be cached, if that is safe."""
-    if shared := _preparation.get():
-        shared.may_cache = not _has_lone_numbers(model)
-
-
-def _has_lone_numbers(model: Model) -> bool:
-    """Return whether some of a model's data are single numbers, which become part of its code.
-
-    A whole number among its arguments is taken for a size.
-    """
-    observed = (model.sites[name] for name in model.names("observed"))
-    if any(site.shape == () and site.value is not None for site in observed):
-        return True
-    arrays = jax.Array | np.ndarray | np.floating
-    return any(
-        not float(leaf).is_integer()
-        for leaf in jax.tree.leaves(list(model.data.values()))
-        if isinstance(leaf, float)
-        or (isinstance(leaf, arrays) and not leaf.ndim and np.issubdtype(leaf.dtype, np.floating))
-    )
-
-
 def compile_program(
     program: jax.stages.Traced | Recipe,
     *,
@@ -199,8 +98,8 @@ def compile_program(
         replacements[lax.scatter_add_p] = scatter_add_in_any_order
     if samples and runs_on_cpu():
         options |= SAMPLING_OPTIONS
-        replacements[lax.reduce_sum_p] = sum_on_cpu
-    shared = _preparation.get() or _Preparation(None, may_cache=False)
+        replacements |= {lax.reduce_sum_p: sum_on_cpu, lax.dot_general_p: product_on_cpu}
+    shared = present_preparation()
     origin, entry, device = None, None, local_devices()[0]
     if isinstance(program, Recipe) and (origin := program.origin) and shared.cache:
         digest = origin.compiled_here(device, device.device_kind, target_platform(), options)
@@ -208,7 +107,7 @@ def compile_program(
         with may_fail("Recalling a compiled program"):
             compiled, (numbers,) = unpack(entry.read_bytes(), device)
             arrays = [origin.data.arrays[number] for number in numbers]
-            return CompiledProgram(compiled, list(map(shared.on_device, arrays)))
+            return CompiledProgram(compiled, [shared.on_device(each, device) for each in arrays])
     traced, arrays, is_free_of_data = hoist(_traced(program))
     lowered, may_cache = lower_with(traced, replacements), is_free_of_data and shared.may_cache
     numbers = list(map(origin.data.find, arrays)) if origin else []
@@ -221,22 +120,11 @@ def compile_program(
         with cache_writes(may_cache):
             compiled = _compile(lowered, options)
     release_free_memory()
-    return CompiledProgram(compiled, list(map(shared.on_device, arrays)))
+    return CompiledProgram(compiled, [shared.on_device(each, device) for each in arrays])
 
 
 def _traced(program: jax.stages.Traced | Recipe) -> jax.stages.Traced:
     return program.traced if isinstance(program, Recipe) else program
-
-
-def own_copy(array: np.ndarray | jax.Array) -> jax.Array:
-    """Put an array on the device. It must not share memory that the user can change."""
-    if not isinstance(array, jax.Array):
-        # A CPU uses aligned memory as it is, and would copy any other a second time.
-        memory = np.empty(array.nbytes + _ALIGNMENT, "u1")
-        aligned = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-        aligned[...], array = array, aligned
-    copy: jax.Array = jax.device_put(array, local_devices()[0])
-    return copy
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, str | int]) -> jax.stages.Compiled:

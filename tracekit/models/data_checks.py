@@ -12,7 +12,7 @@ import numpyro
 from tracekit.errors import ModelError
 from tracekit.models.arguments import Arguments, PyTree, numbers_in
 from tracekit.models.checks import may_fail
-from tracekit.models.compiling import compile_for_few_runs, preparing
+from tracekit.models.compiling import compile_for_few_runs
 from tracekit.models.data_flow import DataFlow, Terms, named_arrays
 from tracekit.models.interface import HostValues, Model, Values, fixed_key
 from tracekit.models.misread_data import misread_entry
@@ -23,6 +23,7 @@ from tracekit.models.observations import (
     in_row,
     invalid_value_error,
 )
+from tracekit.models.preparation import preparing
 
 _STARTS_TRIED = 8
 

@@ -15,10 +15,10 @@ from tracekit.format.fit import DATA_AND_LATENTS, Topic
 from tracekit.format.schema import Variable
 from tracekit.models.checks import model_errors
 from tracekit.models.comparison import refuse
-from tracekit.models.compiling import preparing
 from tracekit.models.evaluate import Evaluator
 from tracekit.models.frontends import ModelCall
 from tracekit.models.matching import MatchedModel, fitted_arithmetic
+from tracekit.models.preparation import preparing
 from tracekit.models.variables import nbytes
 from tracekit.read.source import Source
 from tracekit.read.view import TraceView

@@ -10,16 +10,11 @@ import numpy as np
 from tracekit.budget import MIB
 from tracekit.models.arguments import Arguments, Call, Data, PyTree
 from tracekit.models.checks import model_errors
-from tracekit.models.compiling import (
-    compile_for_few_runs,
-    compile_program,
-    memory_of,
-    own_copy,
-    runs_on_cpu,
-)
+from tracekit.models.compiling import compile_for_few_runs, compile_program, memory_of, runs_on_cpu
 from tracekit.models.interface import HostValues, Model, Values, seed_words, seeded_key
 from tracekit.models.jax_private import SplitProgram
 from tracekit.models.passing import with_most_passed
+from tracekit.models.preparation import own_copy
 from tracekit.models.variables import nbytes, storable
 
 _BLOCK_BYTES = 2 * MIB

@@ -65,8 +65,8 @@ def load_model(
     Unless it is to be `sampled`, it is only evaluated at stored draws, and may have any sites.
     """
     from tracekit.models.arguments import as_traceable, replace_leaves
-    from tracekit.models.compiling import cache_programs_of
     from tracekit.models.passing import with_arrays_if_needed
+    from tracekit.models.preparation import cache_programs_of
 
     load = front_end.dispatch(type(model))
     if is_pymc(model):

@@ -20,10 +20,11 @@ from tracekit.models.comparison import (
     digest_unstored,
     require_draws_as_sampled,
 )
-from tracekit.models.compiling import Arithmetic, preparing
+from tracekit.models.compiling import Arithmetic
 from tracekit.models.frontends import ModelCall, load_model, with_stored_names
 from tracekit.models.identity import describe_model, label_digests
 from tracekit.models.interface import HostValues, Model
+from tracekit.models.preparation import preparing
 from tracekit.models.variables import dimensions
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView

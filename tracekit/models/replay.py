@@ -15,10 +15,11 @@ from tracekit.models.checks import in_float64_if_possible, may_fail, model_error
 from tracekit.models.comparison import (
     refuse,
 )
-from tracekit.models.compiling import Arithmetic, preparing
+from tracekit.models.compiling import Arithmetic
 from tracekit.models.frontends import ModelCall, own_precision
 from tracekit.models.interface import Model, Predictor, Redraws, Replayer
 from tracekit.models.matching import MatchedModel, fitted_arithmetic
+from tracekit.models.preparation import preparing
 from tracekit.models.replay_program import ReplayProgram
 from tracekit.read.view import TraceView
 from tracekit.validation import listing, suggestion

@@ -29,13 +29,13 @@ from tracekit.models.compiling import (
     compile_for_few_runs,
     local_devices,
     memory_of,
-    preparing,
     runs_on_cpu,
 )
 from tracekit.models.data_checks import explain_bad_start
 from tracekit.models.frontends import ModelCall, advice_on_failure, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
 from tracekit.models.jax_private import with_this_cache
+from tracekit.models.preparation import preparing
 from tracekit.models.recall import Recipe
 from tracekit.models.variables import nbytes
 from tracekit.read.view import TraceView

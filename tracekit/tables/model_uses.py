@@ -92,7 +92,8 @@ def naming_whole_floats(model: object, kwargs: Mapping[str, object]) -> Iterator
 def _examine(model: object, kwargs: Mapping[str, object], look: "Callable[[Model], T]") -> T | None:
     from tracekit.models.arguments import Call
     from tracekit.models.checks import model_errors
-    from tracekit.models.compiling import Arithmetic, preparing
+    from tracekit.models.compiling import Arithmetic
+    from tracekit.models.preparation import preparing
 
     def attempt(precision: str) -> T:
         arithmetic = Arithmetic.current()._replace(x64=precision == "float64")

@@ -12,7 +12,6 @@ binary digits of a leaf's number tell which earlier leaves it is tested with:
   the last leaf of each one's first half.
 """
 
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -20,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tracekit.models.arguments import PyTree
-from tracekit.models.compiling import full_precision, runs_on_cpu
+from tracekit.models.compiling import runs_on_cpu
 from tracekit.samplers.nuts.integrator import Leaf
 
 Earlier: TypeAlias = jax.Array
@@ -95,8 +94,8 @@ def turns(earlier: Earlier, number: jax.Array) -> Turns:
 def _turns(first: PyTree, last: PyTree) -> jax.Array:
     """Return whether the trajectory between two rows has begun to shorten at either end."""
     away = last[0] - first[0]
-    along = partial(jnp.vecdot, away, precision=full_precision())
-    return (along(first[1]) <= 0) | (along(last[1]) <= 0)
+    has_turned: jax.Array = ((away * first[1]).sum(-1) <= 0) | ((away * last[1]).sum(-1) <= 0)
+    return has_turned
 
 
 def _read(earlier: Earlier, row: jax.Array) -> list[jax.Array]:
