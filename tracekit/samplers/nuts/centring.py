@@ -146,7 +146,7 @@ def place(site: Site, centring: Centring, score: Array) -> Placed:
         prior_share = centring.prior_weight * shrinkage**2
         value = prior_share * location + blend.width * (blend.offset + score)
     own_scale = _like(site.prior.scale, score)
-    term = _noise_density(prior, noise) + _log_jacobian(shrinkage)
+    term = jnp.where(own_scale > 0, _noise_density(prior, noise), jnp.nan)  # as in the model itself
     return Placed(
         unconstrained=_like(site.prior.loc, score) + own_scale * noise if site.use else value,
         stretch=own_scale * shrinkage,
@@ -156,7 +156,7 @@ def place(site: Site, centring: Centring, score: Array) -> Placed:
         noise=noise,
         noise_gradient=_noise_gradient(prior, noise),
         shrinkage=shrinkage,
-        log_density=jnp.where(own_scale > 0, term, jnp.nan).sum(),  # as in the model's own density
+        log_density=term.sum() + _log_jacobian(shrinkage).sum(),
         joint=joint,
     )
 
