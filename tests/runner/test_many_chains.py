@@ -70,8 +70,8 @@ def test_a_block_is_as_long_as_its_busiest_chain_since_none_waits_for_a_tree(tar
         return state, block
 
     monkeypatch.setattr(JaxSampler, "advance", in_one_block)
-    steps = run(target, thin=1).sample_stats["n_steps"].values
-    rounded = 4 * np.ceil((steps + 1) / 4)  # A tree idles for one step, and takes whole rounds.
+    steps = run(target, thin=1, max_step_halvings=0).sample_stats["n_steps"].values
+    rounded = 4 * np.ceil((steps + 1) / 4)  # With no halving, a tree idles for one step.
     assert work[-1] == rounded.sum(axis=1).max() < rounded.max(axis=0).sum()
 
 
