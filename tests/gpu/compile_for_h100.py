@@ -68,6 +68,7 @@ def test_a_step_after_warmup_has_few_kernels_and_seldom_waits(name, record_prope
     cost = all_programs(name)["advance 2"].cost_of_leapfrog_loop()
     record_property("step", (name, cost["kernels"] / STEPS_PER_ROUND, 1 / STEPS_PER_ROUND))
     assert cost["waits"] == 1
+    assert all_programs(name)["advance"].cost_of_leapfrog_loop()["waits"] / STEPS_PER_ROUND <= 1 / 4
     assert cost["kernels"] / STEPS_PER_ROUND <= MAX_KERNELS[name]
 
 

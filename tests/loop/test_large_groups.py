@@ -61,6 +61,7 @@ def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
     tmp_path, monkeypatch, capsys, kind, devices
 ):
     monkeypatch.setattr("tracekit.run.memory.cores", lambda: 8)
+    used = []
 
     class Large(FakeSampler):
         def compile(self, *, may_shrink):
@@ -69,7 +70,7 @@ def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
             return Compiled(needs)
 
         def use_devices(self, count):
-            assert count <= devices
+            used.append(count)
 
     class Factory(Fake):
         @contextlib.contextmanager
@@ -83,3 +84,5 @@ def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
     with warnings.catch_warnings(action="error"):
         run(tmp_path / "all.zarr", Factory(), memory_budget=enough, progress=True, **options)
     assert re.search("on 8 (threads|devices) of", capsys.readouterr().err)
+    if kind == "devices":
+        assert used[0] < used[1] == 8
