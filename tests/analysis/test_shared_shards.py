@@ -80,7 +80,7 @@ def test_loo_does(shared, times_read, tmp_path, of_model):
 def test_export_does_if_the_disk_has_room(shared, times_read, tmp_path, monkeypatch, room, passes):
     free = 4 * room * sum(values[0].nbytes for values in VALUES.values())
     usage = shutil.disk_usage(tempfile.gettempdir())._replace(free=free)
-    monkeypatch.setattr(by_chain.shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     table = pd.read_parquet(tracekit.export(shared, tmp_path / "draws.parquet", progress=False))
     assert times_read["posterior/x"] == pytest.approx(passes)
     np.testing.assert_array_equal(table.iloc[:, 3:-1], VALUES["x"].reshape(CHAINS * DRAWS, -1))

@@ -8,8 +8,6 @@ a temporary file. So each chunk is read once, however long the run.
 import contextlib
 import io
 import math
-import shutil
-import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +22,7 @@ from tracekit.format.arrays import Region, flat_positions, region_size, split_re
 from tracekit.format.chunks import shards_of
 from tracekit.machine import cores
 from tracekit.read.draws import Draws
+from tracekit.read.scratch import open_scratch
 
 T = TypeVar("T")
 
@@ -40,7 +39,6 @@ THINNED_BUDGET = Budget(11 * MIB)
 """Enough for two threads to rank thinned series. More would raise a small run's peak."""
 
 _MAX_SCRATCH_BYTES = 4096 * MIB
-_SCRATCH_SHARE = 4  # The temporary file takes at most this fraction of the free disk space.
 _STRIP_SHARE = 4  # Transposing reads this fraction of a slab at a time, as it makes copies.
 
 _Strip = tuple[range, range]
@@ -138,7 +136,8 @@ def read_slabs(
     with contextlib.ExitStack() as stack:
         scratch = None
         if math.prod(tile) > width:
-            scratch, room = _open_scratch(stack)
+            scratch, room = open_scratch(stack)
+            room = min(room, _MAX_SCRATCH_BYTES)
             max_size = min(room // draws.series_bytes, slab_bytes // draws.dtype.itemsize)
             tile = shards_of(tile, (1,) * len(tile), 1, max(max_size, width))
         for region in (overlap.in_array for overlap in split_region(within, tile)):
@@ -157,16 +156,6 @@ def read_slabs(
                     stored = np.frombuffer(scratch.read(place.nbytes), draws.dtype)
                     place[...] = stored.reshape(place.shape)
                 yield part, values
-
-
-def _open_scratch(stack: contextlib.ExitStack) -> tuple[io.BufferedRandom | None, int]:
-    """Return a temporary file and how large it may grow. Without one, chunks are read again."""
-    try:
-        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        free = shutil.disk_usage(tempfile.gettempdir()).free
-    except OSError:
-        return None, 0
-    return file, min(free // _SCRATCH_SHARE, _MAX_SCRATCH_BYTES)
 
 
 def _strips(draws: Draws, size: int, slab_bytes: int) -> list[_Strip]:

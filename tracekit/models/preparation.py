@@ -128,6 +128,7 @@ def own_copy(array: np.ndarray | jax.Array, device: jax.Device | None = None) ->
         # A CPU uses aligned memory as it is, and would copy any other a second time.
         memory = np.empty(array.nbytes + _ALIGNMENT, "u1")
         aligned = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-        aligned[...], array = array, aligned
+        aligned[...] = array
+        array = aligned
     copy: jax.Array = jax.device_put(array, device)
     return copy

@@ -4,8 +4,6 @@ import contextlib
 import io
 import itertools
 import math
-import shutil
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,9 +12,8 @@ import numpy as np
 from tracekit.format.arrays import Overlap, Region, region_shape, region_size, split_region, whole
 from tracekit.format.chunks import shards_of
 from tracekit.read.draws import Draws
+from tracekit.read.scratch import open_scratch
 
-_SHARE_OF_DISK = 1 / 4
-"""The temporary file takes at most this share of the free space."""
 _SHARE_OF_BUDGET = 1 / 16
 _TILE_COPIES = 4  # the tile, and the three copies that the protocol allows a sink
 
@@ -73,13 +70,13 @@ class ChainReader(contextlib.AbstractContextManager["ChainReader"]):
                 size = region_size(where.in_array) * draws.dtype.itemsize
                 self._parts.append(_Part(name, where, size, start=self._draw_bytes))
                 self._draw_bytes += size
+        self._stack = contextlib.ExitStack()
         self._file: io.BufferedRandom | None = None
         self._held, self._height = range(0), 0
         """The chains in the file, and how many draws of each."""
 
     def __exit__(self, *_: object) -> None:
-        if self._file:
-            self._file.close()
+        self._stack.close()
 
     def read(self, chain: int, span: range) -> dict[str, np.ndarray]:
         """Return some draws of a chain, as (draw, parameter) for each variable."""
@@ -107,9 +104,13 @@ class ChainReader(contextlib.AbstractContextManager["ChainReader"]):
         chains = range(first, min(first - first % together + together, self._chains.stop))
         count = min(self._counts[chain] for chain in chains)
         self._held, self._height = chains, 0
-        if len(chains) == 1 or (room := self._room() // max(count * self._draw_bytes, 1)) < 2:
+        if len(chains) == 1:
             return
-        self._held, self._height = chains[:room], count
+        self._stack.close()  # The chains before these are done with.
+        self._file, room = open_scratch(self._stack)
+        if (fitting := room // max(count * self._draw_bytes, 1)) < 2:
+            return
+        self._held, self._height = chains[:fitting], count
         for part in self._parts:
             self._copy(part)
 
@@ -122,15 +123,6 @@ class ChainReader(contextlib.AbstractContextManager["ChainReader"]):
             for chain, rows in zip(chains, tile, strict=True):
                 self._file.seek(self._offset(part, chain, span.start))
                 self._file.write(rows.tobytes())
-
-    def _room(self) -> int:
-        """Empty the file, and return the bytes that it may take. There may be no place for it."""
-        try:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.truncate(0)
-            return int(shutil.disk_usage(tempfile.gettempdir()).free * _SHARE_OF_DISK)
-        except OSError:
-            return 0
 
     def _offset(self, part: _Part, chain: int, draw: int) -> int:
         before = (chain - self._held.start) * self._draw_bytes + part.start

@@ -67,7 +67,8 @@ class CompiledPrograms:
         # One program runs at a time, but the results of all are held together. Besides the new
         # state there is the one before it, and one that is being saved.
         scratch = max(size.scratch for size in sizes)
-        results = sum(size.results for size in sizes[len(self._advance) - 1 :])
+        one_advance, recorders = sizes[0], sizes[len(self._advance) :]
+        results = sum(size.results for size in (one_advance, *recorders))
         return scratch + results + 2 * self._state_bytes
 
     def advance(
