@@ -172,14 +172,13 @@ def test_data_that_are_sharded_over_devices_stay_so_and_give_the_posterior(targe
             effect = numpyro.sample("effect", dist.Normal(0, 100).expand([2]))
             numpyro.sample("y", dist.Normal(x + effect[group]), obs=y)
 
-        def noting(*arguments, compile_program=devices.compile_program, **options):
-            program = compile_program(*arguments, **options)
-            if options:
-                parts = [a.addressable_shards[0].data.shape for a in program.arrays if a.size > 1]
-                assert parts == [(100,), (100,)], parts
-            return program
+        def noting(*arguments, compile_loops=devices.compile_loops, **options):
+            (program,) = compile_loops(*arguments, **options)
+            parts = [a.addressable_shards[0].data.shape for a in program.arrays if a.size > 1]
+            assert parts == [(100,), (100,)], parts
+            return [program]
 
-        devices.compile_program = noting
+        devices.compile_loops = noting
         jax.config.update("jax_enable_x64", True)
         rows = NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows"))
         (x, noise), group = np.random.default_rng(0).normal(size=(2, 400)), np.arange(400) % 2

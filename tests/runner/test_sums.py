@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tracekit.models import compiling
-from tracekit.models.compiling import compile_program
+from tracekit.models.compiling import compile_loops, compile_program
 
 ROWS, GROUPS = 24, 4
 
@@ -20,7 +20,7 @@ ROWS, GROUPS = 24, 4
 @pytest.mark.parametrize(("shape", "axis"), [((10**6,), 0), ((10**5, 3), 0), ((2, 4096), 1)])
 def test_a_long_sum_in_float32_keeps_its_digits(shape, axis):
     terms = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
-    program = compile_program(jax.jit(lambda x: x.sum(axis)).trace(terms), samples=True)
+    (program,) = compile_loops([jax.jit(lambda x: x.sum(axis)).trace(terms)])
     assert program(terms).dtype == "float32"
     np.testing.assert_allclose(program(terms), terms.sum(axis, dtype=float), rtol=5e-7)
 
@@ -28,7 +28,7 @@ def test_a_long_sum_in_float32_keeps_its_digits(shape, axis):
 @pytest.mark.parametrize("shape", [(4 * 10**6,), (2, 2 * 10**6)])
 def test_so_does_an_inner_product(shape):
     terms = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
-    program = compile_program(jax.jit(lambda x: jnp.vecdot(x, x)).trace(terms), samples=True)
+    (program,) = compile_loops([jax.jit(lambda x: jnp.vecdot(x, x)).trace(terms)])
     np.testing.assert_allclose(program(terms), (terms.astype(float) ** 2).sum(-1), rtol=2e-7)
 
 

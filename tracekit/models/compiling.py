@@ -1,10 +1,12 @@
 """Compiling a model's programs: in which precision, for which device, and cached."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -28,6 +30,7 @@ from tracekit.models.jax_private import (
     pack,
     unpack,
     values_computed,
+    with_this_cache,
 )
 from tracekit.models.preparation import present_preparation
 from tracekit.models.recall import Recipe
@@ -79,48 +82,100 @@ class CompiledProgram:
             return jax.block_until_ready(self.compiled(*arguments))
 
 
+class _Method(NamedTuple):
+    """How a program is compiled."""
+
+    options: dict[str, str | int]
+    """Those of XLA."""
+    replacements: dict[Primitive, Callable[..., jax.Array]]
+    """The functions that take the place of some operations."""
+
+
 def compile_program(
-    program: jax.stages.Traced | Recipe,
-    *,
-    optimise: bool = True,
-    reproducible: bool = True,
-    samples: bool = False,
+    program: jax.stages.Traced | Recipe, *, optimise: bool = True, reproducible: bool = True
 ) -> CompiledProgram:
     """Compile a program, without the arrays that it closes over.
 
-    Any Python function that it calls will run in this thread's precision. `samples` marks the loop
-    in which a run spends its time.
+    Any Python function that it calls will run in this thread's precision.
     """
-    options: dict[str, str | int] = {} if optimise else {"xla_backend_optimization_level": 0}
-    replacements: dict[Primitive, Callable[..., jax.Array]] = {}
+    method = _usual_method(reproducible)
+    if not optimise:
+        method.options["xla_backend_optimization_level"] = 0
+    return _recall_or_lower(program, method)()
+
+
+def compile_loops(
+    loops: Sequence[jax.stages.Traced | Recipe], *, reproducible: bool = True
+) -> list[CompiledProgram]:
+    """Compile the loops in which a run spends its time.
+
+    Each is traced while XLA compiles those before it. On a GPU, that can take longer than the run.
+    """
+    method = _usual_method(reproducible)
+    if runs_on_cpu():
+        method.options.update(SAMPLING_OPTIONS)
+        method.replacements.update(
+            {lax.reduce_sum_p: sum_on_cpu, lax.dot_general_p: product_on_cpu}
+        )
+    with ThreadPoolExecutor(thread_name_prefix="tracekit-compile") as beside:
+        earlier = [beside.submit(as_here(_recall_or_lower(each, method))) for each in loops[:-1]]
+        last = _recall_or_lower(loops[-1], method)()
+    return [*(future.result() for future in earlier), last]
+
+
+def as_here(compile: Callable[[], T]) -> Callable[[], T]:
+    """Return a function that compiles as this thread would, in whichever thread it runs."""
+    arithmetic, device = Arithmetic.current(), local_devices()[0]
+
+    def run() -> T:
+        with arithmetic.active(), jax.default_device(device):
+            return compile()
+
+    return functools.partial(contextvars.copy_context().run, with_this_cache(run))
+
+
+def _usual_method(reproducible: bool) -> _Method:
     if reproducible and target_platform() == "gpu":
-        options |= REPRODUCIBLE_ON_GPU
-        replacements[lax.scatter_add_p] = scatter_add_in_any_order
-    if samples and runs_on_cpu():
-        options |= SAMPLING_OPTIONS
-        replacements |= {lax.reduce_sum_p: sum_on_cpu, lax.dot_general_p: product_on_cpu}
-    shared = present_preparation()
-    origin, entry, device = None, None, local_devices()[0]
+        return _Method(dict(REPRODUCIBLE_ON_GPU), {lax.scatter_add_p: scatter_add_in_any_order})
+    return _Method({}, {})
+
+
+def _recall_or_lower(
+    program: jax.stages.Traced | Recipe, method: _Method
+) -> Callable[[], CompiledProgram]:
+    """Do the part of compiling that may call the model. Return a function that does the rest."""
+    shared, device = present_preparation(), local_devices()[0]
+
+    def with_arrays(compiled: jax.stages.Compiled, arrays: list[PyTree]) -> CompiledProgram:
+        return CompiledProgram(compiled, [shared.on_device(each, device) for each in arrays])
+
+    origin, entry = None, None
     if isinstance(program, Recipe) and (origin := program.origin) and shared.cache:
-        digest = origin.compiled_here(device, device.device_kind, target_platform(), options)
+        digest = origin.compiled_here(device, device.device_kind, target_platform(), method.options)
         entry = shared.cache / CACHE_ENTRIES.replace("*", f"{program.name}-{digest}")
         with may_fail("Recalling a compiled program"):
             compiled, (numbers,) = unpack(entry.read_bytes(), device)
-            arrays = [origin.data.arrays[number] for number in numbers]
-            return CompiledProgram(compiled, [shared.on_device(each, device) for each in arrays])
+            return functools.partial(
+                with_arrays, compiled, [origin.data.arrays[n] for n in numbers]
+            )
     traced, arrays, is_free_of_data = hoist(_traced(program))
-    lowered, may_cache = lower_with(traced, replacements), is_free_of_data and shared.may_cache
+    lowered = lower_with(traced, method.replacements)
+    may_cache = is_free_of_data and shared.may_cache
     numbers = list(map(origin.data.find, arrays)) if origin else []
-    # A call into Python or LAPACK is set up by lowering, so such a program cannot do without that.
-    if entry and may_cache and None not in numbers and "custom_call" not in lowered.as_text():
-        with compiling_afresh():
-            compiled = _compile(lowered, options)
-        write_entry(entry, pack(compiled, numbers))
-    else:
-        with cache_writes(may_cache):
-            compiled = _compile(lowered, options)
-    release_free_memory()
-    return CompiledProgram(compiled, [shared.on_device(each, device) for each in arrays])
+
+    def finish() -> CompiledProgram:
+        # A call into Python or LAPACK is set up by lowering, so its program cannot do without that.
+        if entry and may_cache and None not in numbers and "custom_call" not in lowered.as_text():
+            with compiling_afresh():
+                compiled = _compile(lowered, method.options)
+            write_entry(entry, pack(compiled, numbers))
+        else:
+            with cache_writes(may_cache):
+                compiled = _compile(lowered, method.options)
+        release_free_memory()
+        return with_arrays(compiled, arrays)
+
+    return finish
 
 
 def _traced(program: jax.stages.Traced | Recipe) -> jax.stages.Traced:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracekit.models.arguments import PyTree
-from tracekit.models.compiling import Arithmetic, compile_program, memory_of
+from tracekit.models.compiling import Arithmetic, compile_loops, compile_program, memory_of
 from tracekit.models.interface import HostValues
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
 from tracekit.samplers.programs import BlockPrograms, Programs
@@ -37,10 +37,7 @@ class CompiledPrograms:
         self._data = jax.device_put(programs.data, device)
         reproducible = programs.kernel.settings.reproducible
         with self.active():
-            self._advance = [
-                compile_program(each, reproducible=reproducible, samples=True)
-                for each in traced.advance
-            ]
+            self._advance = compile_loops(traced.advance, reproducible=reproducible)
             self._recorders = [
                 (recorder.group, compile_program(recorder.program)) for recorder in traced.recorders
             ]

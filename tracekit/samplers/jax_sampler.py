@@ -1,7 +1,6 @@
 """The `Sampler` that runs compiled JAX programs, for every kind of model that `sample` takes."""
 
 import contextlib
-import contextvars
 import dataclasses
 import math
 import threading
@@ -26,6 +25,7 @@ from tracekit.models.checks import may_fail, model_errors
 from tracekit.models.compiling import (
     Arithmetic,
     CompiledProgram,
+    as_here,
     compile_for_few_runs,
     local_devices,
     memory_of,
@@ -34,7 +34,6 @@ from tracekit.models.compiling import (
 from tracekit.models.data_checks import explain_bad_start
 from tracekit.models.frontends import ModelCall, advice_on_failure, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
-from tracekit.models.jax_private import with_this_cache
 from tracekit.models.preparation import preparing
 from tracekit.models.recall import Recipe
 from tracekit.models.variables import nbytes
@@ -268,8 +267,7 @@ class JaxSampler:
             with ThreadPoolExecutor(1, "tracekit-compile") as beside:  # on a core that is idle
                 starting = None
                 if with_start and programs.start and not self._start:
-                    task = partial(self._compile_start, programs.start)
-                    starting = beside.submit(contextvars.copy_context().run, with_this_cache(task))
+                    starting = beside.submit(as_here(partial(self._compile_start, programs.start)))
                 self._compiled = self._compile_for([device])
                 self._start = starting.result() if starting else self._start
         except Exception as error:
