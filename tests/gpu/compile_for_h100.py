@@ -19,7 +19,8 @@ from tracekit.samplers import programs as tracing
 pytestmark = pytest.mark.filterwarnings("ignore::tracekit.TracekitWarning")
 
 STEPS_PER_ROUND = 8
-MAX_KERNELS = {"regression": 30, "indexed": 30, "irt": 60}  # In irt, most are the model's own.
+MAX_KERNELS = {"regression": 30, "indexed": 32, "irt": 64}
+"""In irt, most are the model's own. Fusing the gradient's sums would save three, and be slower."""
 
 # Warmup is long enough for the default metric and centring. "advance 2" is for the draws after it.
 OPTIONS = {"chains": 64, "chain_method": "vectorized", "warmup": 150, "draws": 2, "progress": False}

@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make gpu-check` runs these, each in a process of its own."""
+"""What only a GPU can show. `make gpu-check` runs these."""
 
 import json
 import os
@@ -27,9 +27,9 @@ PRELUDE = """
 
 
 def on_the_device(code, folder, *more, **variables):
-    """With no other backend to fall back on."""
-    variables = environment(JAX_PLATFORMS=PLATFORM, **variables)
-    return python(PRELUDE + code, folder, PLATFORM, *more, env=variables)
+    """With no other backend to fall back on. Other tests share the card."""
+    variables = {"JAX_PLATFORMS": PLATFORM, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | variables
+    return python(PRELUDE + code, folder, PLATFORM, *more, env=environment(**variables))
 
 
 @pytest.mark.parametrize("precision", ["float64", "float32"])
@@ -70,6 +70,20 @@ def test_an_indexed_model_gives_the_same_draws_in_one_part_or_two(tmp_path):
     assert set(on_the_device(code, tmp_path)) == {True}
 
 
+def test_a_second_process_gives_the_same_draws_without_tracing_the_sampler(tmp_path):
+    code = """
+        from tracekit.samplers.programs import Programs
+
+        if sys.argv[3] == "second":
+            Programs._trace_loop = lambda *_: sys.exit("The sampler was traced again.")
+        trace = sample("indexed", f"{sys.argv[3]}.zarr", draws=5)
+        print(json.dumps(trace.posterior["scale"].values.tolist()))
+    """
+    cache = {"TRACEKIT_COMPILE_CACHE": str(tmp_path / "compiled")}
+    first, second = (on_the_device(code, tmp_path, name, **cache) for name in ("first", "second"))
+    assert first == second
+
+
 def exact_mean_and_sd_of_the_scale(group, y):
     """Given the scale, each group's mean is normal. That leaves an integral in one dimension."""
     rows, scale = np.bincount(group), np.linspace(0.01, 4, 4000)
@@ -83,6 +97,7 @@ def exact_mean_and_sd_of_the_scale(group, y):
 WAYS = {
     "4 chains": {"chains": 4, "warmup": None, "draws": 1000},
     "one chain": {"chains": 1, "warmup": 200, "draws": 1000},
+    "sequential": {"chains": 2, "chain_method": "sequential", "warmup": 200, "draws": 500},
     "pooled": {"chains": 512, "pool_adaptation": True, "draws": 20},
     "low rank": {"adaptation": "low_rank", "warmup": 200, "draws": 100},
     "Stan's warmup": {"adaptation": "stan", "draws": 100},

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -164,8 +165,7 @@ def _recall_or_lower(
     numbers = list(map(origin.data.find, arrays)) if origin else []
 
     def finish() -> CompiledProgram:
-        # A call into Python or LAPACK is set up by lowering, so its program cannot do without that.
-        if entry and may_cache and None not in numbers and "custom_call" not in lowered.as_text():
+        if entry and may_cache and None not in numbers and _stands_alone(lowered):
             with compiling_afresh():
                 compiled = _compile(lowered, method.options)
             write_entry(entry, pack(compiled, numbers))
@@ -176,6 +176,14 @@ def _recall_or_lower(
         return with_arrays(compiled, arrays)
 
     return finish
+
+
+def _stands_alone(lowered: jax.stages.Lowered) -> bool:
+    """Return whether a program can be loaded into a process that has not lowered it.
+
+    A call into Python or LAPACK is set up by lowering. An empty array on a GPU is a call into XLA.
+    """
+    return not re.search(r"custom_call @(?!AllocateBuffer\b)", lowered.as_text())
 
 
 def _traced(program: jax.stages.Traced | Recipe) -> jax.stages.Traced:
@@ -233,6 +241,12 @@ def runs_on_cpu() -> bool:
 def computed_once(arrays: T) -> T:
     """Have XLA store some arrays. On the CPU, it would compute them again for each use."""
     stored: T = lax.optimization_barrier(arrays) if runs_on_cpu() else arrays
+    return stored
+
+
+def kernel_ends_at(arrays: T) -> T:
+    """Keep an accelerator from computing some arrays in the same kernel as what follows them."""
+    stored: T = arrays if runs_on_cpu() else lax.optimization_barrier(arrays)
     return stored
 
 

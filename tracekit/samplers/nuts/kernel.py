@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from tracekit.models.arguments import Call
-from tracekit.models.compiling import computed_once
+from tracekit.models.compiling import computed_once, kernel_ends_at
 from tracekit.models.interface import Model, Start, Values, start_at
 from tracekit.samplers.description import nuts_settings
 from tracekit.samplers.kernel import Kernel, KernelInfo
@@ -179,10 +179,11 @@ class FisherNUTS(Kernel):
 
         def evaluate(whitened: jax.Array) -> Point:
             position = computed_once(start + _only(is_moved, metric.displacement(whitened)))
-            value, gradient = jax.value_and_grad(lambda flat: potential(unravel(flat)))(position)
-            return Point(
-                whitened, value, _only(is_moved, metric.whiten_gradient(_only(is_moved, gradient)))
-            )
+            value, by_site = jax.value_and_grad(potential)(unravel(position))
+            # Fused with the flattening, each of the gradient's sums would get only one thread.
+            gradient = _only(is_moved, ravel_pytree(kernel_ends_at(by_site))[0])
+            gradient = _only(is_moved, metric.whiten_gradient(gradient))
+            return Point(whitened, value, kernel_ends_at(gradient))
 
         return evaluate
 
