@@ -62,7 +62,8 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
     spread = machines if method == "auto" and not settings.pool_adaptation else 1
     if method == "auto":
         together = settings.pool_adaptation or (settings.group_size or 1) > 1
-        together |= devices[0].platform != "cpu" and settings.chains > 1
+        # Even one chain gains there, as the loops of a lone tree wait for the host at every step.
+        together |= devices[0].platform != "cpu"
         method = "vectorized" if together else "parallel"
     if settings.pool_adaptation and method != "vectorized":
         raise InputError(
