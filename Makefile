@@ -71,13 +71,13 @@ gpu-check:
 	else $(MAKE) $(VENV)/.test $(VENV)/.cuda && $(BIN)/python benchmarks/gpu_check.py $(FLAGS); fi
 
 # Rehearses on the CPU as on a bare GPU machine: with JAX 0.11, and neither tracekit nor PyMC.
-# The newest JAX runs the case that needs PyMC, and the tests. Mere variants of a case are left out.
+# The newest JAX runs the case that needs PyMC. Mere variants of a case are left out.
 REHEARSE = benchmarks/gpu_check.py --cpu --seconds 3000 --case-seconds 600 --output "$$(mktemp -d)/results.jsonl"
 gpu-rehearsal: $(VENV)/.test
 	$(MAKE) VENV=$(VENV)-jax0.11 $(VENV)-jax0.11/.jax0.11
-	$(VENV)-jax0.11/bin/python $(REHEARSE) --only 'regression, float32' --only 'kill and resume' \
-		--only irt --only 'irt, longer' --only 'indexed, not reproducible' --only 'indexed, NumPyro'
-	$(BIN)/python $(REHEARSE) --only PyMC --only 'regression, float64' --only 'same draws with an index'
+	$(VENV)-jax0.11/bin/python $(REHEARSE) --only tests --only 'kill and resume' \
+		--only irt --only 'irt, longer' --only 'indexed, NumPyro'
+	$(BIN)/python $(REHEARSE) --only PyMC --only 'a step, 100, one chain'
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: set PYTHON=..." if sys.version_info < (3, 11) else 0)'
@@ -91,7 +91,7 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.cuda $(VENV)/.gpu-compile: $
 
 $(VENV)/.jax0.11: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) . 'jax==0.11.*' pytest
+	$(INSTALL) . 'jax==0.11.*' pytest-xdist
 	$(BIN)/python -m pip uninstall --quiet --yes tracekit-mcmc
 	@touch $@
 

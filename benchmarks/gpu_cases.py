@@ -3,6 +3,7 @@
 python benchmarks/gpu_cases.py tracekit '{"model": "irt", "chains": 64, "draws": 300}'
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -10,18 +11,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from unittest import mock
 
 import jax
 
 import gpu_models
+import leapfrog_step
 import tracekit
 import workloads
 from contenders import nested_in_pymc
 from hard_posteriors import irt_2pl
 from many_chains import run_numpyro, run_tracekit
-from memory import MIB, timed
+from memory import MIB, peak, timed
 from tracekit.run.checkpoints import CheckpointManager
 from tracekit.run.loop import BlockLoop, ChainThread
 
@@ -41,25 +44,55 @@ def device_mib():
     return sum(array.nbytes for array in jax.live_arrays()) / MIB
 
 
-def measure_tracekit(model, rows=None, **options):
-    """Storage is the time spent waiting for the sink, saving states, and on the last commit."""
-    if model == "pymc" and not importlib.util.find_spec("pymc"):
-        return {"outcome": "skipped", "note": "PyMC is not installed"}
-    resize, storing, waited, peaks = ChainThread.resize_blocks, [], [], []
+@contextlib.contextmanager
+def watching_a_run():
+    """Yield a dict, which gets the run's peaks of memory and its share of time on storage.
+
+    That is the time spent waiting for the sink, saving states, and on the last commit.
+    """
+    resize, close = ChainThread.resize_blocks, timed(CheckpointManager.close, storing := [])
+    found, started = {"device_mib": 0}, time.perf_counter()
 
     def after_block(thread, run, *rest):
         resize(thread, run, *rest)
-        peaks.append(device_mib())
-        waited.append(run.queue.seconds_waited)
+        found.update(
+            device_mib=max(found["device_mib"], device_mib()), waited=run.queue.seconds_waited
+        )
+
+    def at_the_end(*arguments, **options):
+        close(*arguments, **options)
+        share = (found.pop("waited") + sum(storing)) / (time.perf_counter() - started)
+        found.update(storage_share=share, host_mib=peak())
 
     with (
         mock.patch.object(ChainThread, "resize_blocks", after_block),
         mock.patch.object(BlockLoop, "_save_states", timed(BlockLoop._save_states, storing)),
-        mock.patch.object(CheckpointManager, "close", timed(CheckpointManager.close, storing)),
+        mock.patch.object(CheckpointManager, "close", at_the_end),
     ):
-        found = run_tracekit(*model_and_data(model, rows), **options)
-    share = (waited[-1] + sum(storing)) / found["seconds"]
-    return found | {"device_mib": max(peaks), "storage_share": share}
+        yield found
+
+
+def measure_tracekit(model, rows=None, **options):
+    if model == "pymc" and not importlib.util.find_spec("pymc"):
+        return {"outcome": "skipped", "note": "PyMC is not installed"}
+    model, data = model_and_data(model, rows)
+    with watching_a_run() as watched:
+        return run_tracekit(model, data, **options) | watched
+
+
+def measure_wide(**options):
+    """Its draws are too many to load for an ESS."""
+    with tempfile.TemporaryDirectory() as folder, watching_a_run() as watched:
+        tracekit.sample(workloads.wide, f"{folder}/run.zarr", progress=False, **options)
+    return watched
+
+
+def measure_step(name, chains):
+    case = leapfrog_step.CASES[name]
+    case = case._replace(draws=min(case.draws, 300))
+    ours = leapfrog_step.tracekit_step(case, "float64", chains)[0]
+    theirs = leapfrog_step.numpyro_step(case, "float64", chains)
+    return {"note": f"{1e6 * ours:,.1f} µs against {1e6 * theirs:,.1f}"}
 
 
 def measure_numpyro(model, rows=None, precision="float64", **sizes):
@@ -103,6 +136,8 @@ CASES = {
     "device": describe_device,
     "tracekit": measure_tracekit,
     "numpyro": measure_numpyro,
+    "wide": measure_wide,
+    "step": measure_step,
     "die": die_after_a_commit,
     "resume": kill_resume_and_compare,
 }

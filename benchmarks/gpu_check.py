@@ -3,13 +3,14 @@
 Each case has a process and a time limit of its own, and its result is stored at once. Run this
 again to continue with the cases that have no result yet.
 
-It installs nothing: this Python needs pytest and tracekit's dependencies, but not tracekit.
+It installs nothing: this Python needs pytest-xdist and tracekit's dependencies, but not tracekit.
 """
 
 import argparse
 import contextlib
 import importlib.metadata
 import json
+import math
 import os
 import signal
 import subprocess
@@ -26,11 +27,14 @@ FULL = {"chains": 64, "warmup": 300, "draws": 300}
 SMALL = {"chains": 4, "warmup": 60, "draws": 60}
 LONGER = 4
 """How many times the draws the run has with which device memory is compared."""
+MIN_GAIN = 3
+MAX_STORAGE_SHARE = 0.02
 
 
-def test(name):
-    node = f"tests/gpu/test_gpu.py::{name}"
-    return ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", node]
+def tests():
+    """They run side by side, as most of their time goes into compiling."""
+    options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-n", "auto", "--maxprocesses", "12"]
+    return ["-m", "pytest", *options, "tests/gpu/test_gpu.py"]
 
 
 def measure(case, **arguments):
@@ -41,34 +45,30 @@ def cases(*, rehearsal):
     """Return the arguments of Python for each case, by name."""
     usual = SMALL if rehearsal else FULL
     irt = {"model": "irt", **usual}
-    indexed = {"model": "indexed", **usual, **({} if rehearsal else {"chains": 256})}
-    indexed["rows"] = 1000 if rehearsal else 100_000
-    float32, regression = (
-        {"precision": "float32"},
-        "test_a_regression_and_its_log_likelihood_are_right",
-    )
+    indexed = {"model": "indexed", **usual, "rows": 1000 if rehearsal else 100_000}
+    float32 = {"precision": "float32"}
     found = {
         "device": measure("device"),
-        "regression, float64": test(f"{regression}[float64]"),
-        "regression, float32": test(f"{regression}[float32]"),
-        "same draws with an index": test(
-            "test_an_indexed_model_gives_the_same_draws_in_one_part_or_two"
-        ),
+        "tests": tests(),
         "kill and resume": measure("resume", **usual),
         "irt": measure("tracekit", **irt),
-        "irt, float32": measure("tracekit", **irt, **float32),
-        "irt, float32, NumPyro": measure("numpyro", **irt, **float32),
+        "irt, NumPyro": measure("numpyro", **irt),
+        "irt, longer": measure("tracekit", **irt | {"draws": LONGER * usual["draws"]}),
         "indexed": measure("tracekit", **indexed),
         "indexed, not reproducible": measure("tracekit", **indexed, reproducible=False),
         "indexed, NumPyro": measure("numpyro", **indexed),
         "PyMC": measure("tracekit", model="pymc", **usual),
-        "irt, longer": measure("tracekit", **irt | {"draws": LONGER * usual["draws"]}),
+        "a step, 100, one chain": measure("step", name="100", chains=1),
     }
-    if not rehearsal:  # These differ from the others only in their size.
-        found["irt, NumPyro"] = measure("numpyro", **irt)
-        for chains in (1024, 4):
-            found[f"irt, {chains} chains"] = measure("tracekit", **irt | {"chains": chains})
-            found[f"irt, {chains} chains, NumPyro"] = measure("numpyro", **irt | {"chains": chains})
+    if rehearsal:  # The others differ only in their size or precision.
+        return found
+    found["wide"] = measure("wide", warmup=100, draws=50)
+    found["wide, longer"] = measure("wide", warmup=100, draws=LONGER * 50)
+    found["a step, wide, 4 chains"] = measure("step", name="wide", chains=4)
+    variants = {"float32": float32, "4 chains": {"chains": 4}, "1024 chains": {"chains": 1024}}
+    for name, changes in variants.items():
+        found[f"irt, {name}"] = measure("tracekit", **irt | changes)
+        found[f"irt, {name}, NumPyro"] = measure("numpyro", **irt | changes)
     return found
 
 
@@ -130,9 +130,20 @@ def faults_of(results):
         for name, result in results.items()
         if result["outcome"] not in ("ok", "skipped")
     ]
-    usual, longer = (results.get(name, {}).get("device_mib") for name in ("irt", "irt, longer"))
-    if usual and longer and longer > 1.05 * usual:
-        found.append("Device memory grows with the draws.")
+
+    def figure(name, key):
+        return results.get(name, {}).get(key, math.nan)  # A comparison with NaN is false.
+
+    for name in ("irt", "wide"):
+        if figure(f"{name}, longer", "device_mib") > 1.05 * figure(name, "device_mib"):
+            found.append(f"On {name}, device memory grows with the draws.")
+    if figure("device", "device") == "cpu":  # A rehearsal is too small for the other targets.
+        return found
+    if figure("irt", "ess_per_second") < MIN_GAIN * figure("irt, NumPyro", "ess_per_second"):
+        found.append(f"On irt, ESS a second is under {MIN_GAIN} times NumPyro's.")
+    for name in results:  # wide makes draws faster than a sink writes them.
+        if not name.startswith("wide") and figure(name, "storage_share") > MAX_STORAGE_SHARE:
+            found.append(f"{name!r} spends over {MAX_STORAGE_SHARE:.0%} of its time on storage.")
     return found
 
 
@@ -143,6 +154,7 @@ def report(results):
         "ess_per_second": ("ESS a second", ",.1f"),
         "useful_per_second": ("useful gradients a second", ",.0f"),
         "device_mib": ("peak device MiB", ",.0f"),
+        "host_mib": ("peak host MiB", ",.0f"),
         "storage_share": ("time on storage", ".1%"),
     }
     lines = [
@@ -183,7 +195,7 @@ def main():
     os.environ["JAX_PLATFORMS"] = "cpu" if options.cpu else "cuda,cpu"  # With no GPU, JAX raises.
     with tempfile.TemporaryDirectory() as folder:
         make_importable(folder)
-        os.environ["TRACEKIT_COMPILE_CACHE"] = f"{folder}/compiled"
+        os.environ["TRACEKIT_COMPILE_CACHE"] = "off"  # NumPyro has none.
         limits = {
             "seconds": options.seconds,
             "case_seconds": min(options.case_seconds, options.seconds),

@@ -50,7 +50,7 @@ CASES = {
 }
 
 
-def tracekit_step(case, precision):
+def tracekit_step(case, precision, chains=1, **options):
     """Return the seconds for each step after warmup, and the number of parameters."""
     advance, seconds = JaxSampler.advance, []
 
@@ -60,20 +60,22 @@ def tracekit_step(case, precision):
         seconds.append(0 if limits.warmup else time.perf_counter() - started)
         return result
 
-    options = {"warmup": case.warmup, "draws": case.draws, "max_tree_depth": case.depth}
-    options |= {"chains": 1, "precision": precision, "memory_budget": "2GiB", "progress": False}
+    options |= {"warmup": case.warmup, "draws": case.draws, "max_tree_depth": case.depth}
+    options |= {"chains": chains, "precision": precision}
+    options |= {"memory_budget": "2GiB", "progress": False}
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(JaxSampler, "advance", timed):
         trace = tracekit.sample(case.model, f"{folder}/run.zarr", (), case.data, **options)
         size = sum(values[0, 0].size for values in trace.posterior.values())
         return sum(seconds) / int(trace.sample_stats["n_steps"].sum()), size
 
 
-def numpyro_step(case, precision):
+def numpyro_step(case, precision, chains=1):
     """Return NumPyro's seconds for each step, in one compiled loop that keeps the positions."""
     with jax.enable_x64(precision == "float64"):
         data = {name: jax.numpy.asarray(array) for name, array in case.data.items()}
         kernel = NUTS(case.model, max_tree_depth=case.depth)
-        state = kernel.init(jax.random.key(0), case.warmup, None, (), data)
+        keys = jax.random.split(jax.random.key(0), chains) if chains > 1 else jax.random.key(0)
+        state = kernel.init(keys, case.warmup, None, (), data)
 
         def run(state, data, length):
             def iterate(state, _):

@@ -20,3 +20,16 @@ def test_each_part_appends_what_it_had_time_for(tmp_path):
     assert "no such kernel" in stored[0]["output"]
     assert faults_of(results) == ["'fails' failed.", "'hangs' timed out."]
     assert "| 12.5 |" in record.with_suffix(".md").read_text()
+
+
+def test_each_missed_target_is_a_fault():
+    def faults(ess_per_second, device_mib, storage_share):
+        figures = {
+            "irt": {"ess_per_second": ess_per_second, "device_mib": 100},
+            "irt, NumPyro": {"ess_per_second": 10},
+            "irt, longer": {"device_mib": device_mib, "storage_share": storage_share},
+        }
+        return faults_of({name: {"outcome": "ok", **each} for name, each in figures.items()})
+
+    assert faults(31, 104, 0.019) == []
+    assert len(faults(29, 106, 0.021)) == 3
