@@ -81,6 +81,14 @@ def test_the_gradient_of_an_index_needs_no_sort_and_little_scratch():
         assert found[title].scratch_bytes() < 20 * 2**20
 
 
+@for_model("indexed")
+def test_a_run_that_need_not_be_reproducible_adds_integers_too():
+    """Atomic additions of floats would make it several times slower."""
+    options = {"adaptation": "stan", "reproducible": False}
+    found = programs_of_run(*MODELS["indexed"], stop_at="advance", **options)
+    assert not found["advance"].atomics()
+
+
 @for_model("without remedies")
 def test_with_xlas_own_remedy_it_needs_both(monkeypatch):
     monkeypatch.setattr(compiling, "scatter_add_in_any_order", jax.lax.scatter_add_p.bind)
@@ -100,7 +108,8 @@ def test_device_memory_does_not_depend_on_the_number_of_draws():
 
 
 @for_model("without remedies")
-def test_numpyros_tree_waits_at_every_step_and_has_atomics_if_not_reproducible(record_property):
+def test_numpyros_tree_waits_at_every_step_and_jaxs_sums_have_atomics(record_property, monkeypatch):
+    monkeypatch.setattr(compiling, "scatter_add_in_any_order", jax.lax.scatter_add_p.bind)
     options = {"adaptation": "stan", "reproducible": False}
     program = programs_of_run(*MODELS["indexed"], stop_at="advance", **options)["advance"]
     cost = program.cost_of_leapfrog_loop()

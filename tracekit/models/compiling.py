@@ -136,9 +136,11 @@ def as_here(compile: Callable[[], T]) -> Callable[[], T]:
 
 
 def _usual_method(reproducible: bool) -> _Method:
-    if reproducible and target_platform() == "gpu":
-        return _Method(dict(REPRODUCIBLE_ON_GPU), {lax.scatter_add_p: scatter_add_in_any_order})
-    return _Method({}, {})
+    if target_platform() != "gpu":
+        return _Method({}, {})
+    # Adding integers is also the faster way, by over five times for many rows in a few groups.
+    options = dict(REPRODUCIBLE_ON_GPU) if reproducible else {}
+    return _Method(options, {lax.scatter_add_p: scatter_add_in_any_order})
 
 
 def _recall_or_lower(
