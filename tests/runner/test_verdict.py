@@ -158,9 +158,7 @@ def test_a_sum_that_is_not_identified(target, precision):
         numpyro.sample("y", dist.Normal(a + b), obs=y)
 
     messages = warnings_of(only_the_sum, target, np.ones(20), precision=precision)
-    # In float32 a chain may freeze where rounding stops it, and then looks like one in a mode.
-    advice = ".*not identified" if precision == "float64" else ""
-    assert re.search(f"disagree on .*'a'{advice}", messages)
+    assert re.search("disagree on .*'a'.*not identified", messages)
     assert "The data identify only the sum of 'a' and 'b'" in messages
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
@@ -47,8 +47,11 @@ def disagreeing_superchains(evidence: Evidence) -> Iterator[Finding]:
         yield evidence.finding("not_converged", message, failed)
 
 
-def disagreeing_chains(evidence: Evidence) -> Iterator[Finding]:
-    """Find chains that disagree or mix slowly, and tell label switching and modes from that."""
+def disagreeing_chains(evidence: Evidence, unidentified: Set[str]) -> Iterator[Finding]:
+    """Find chains that disagree or mix slowly, and tell label switching and modes from that.
+
+    A chain that rests apart in `unidentified` variables alone is on a ridge, and not in a mode.
+    """
     if not (failed := _failed_parameters(evidence)):
         return
     explained = [each for each in failed if each.name != LOG_DENSITY][:_MAX_EXPLAINED_VARIABLES]
@@ -67,11 +70,11 @@ def disagreeing_chains(evidence: Evidence) -> Iterator[Finding]:
         density = Parameter(LOG_DENSITY, 0)
         # The log density says best which chains are the wrong ones.
         apart = odd[density if density in in_modes else in_modes[0]].apart
-        at_fault = frozenset(apart)
+        at_fault, names = frozenset(apart), {each.name for each in in_modes} - {LOG_DENSITY}
         if density not in failed and (permuted := _switched_labels(evidence, in_modes)):
             failed = [*permuted, *failed]
             kind, advice = "label_switching", _advice_on_labels(permuted)
-        else:
+        elif not (names and names <= unidentified):
             kind, advice = "separate_modes", _advice_on_modes(evidence, apart, density in failed)
     largest = max(evidence.worst(Score.R_HAT).values(), default=math.inf)
     smallest = 1 / max(evidence.worst(Score.INVERSE_ESS).values(), default=math.inf)

@@ -88,10 +88,12 @@ def _findings(evidence: Evidence) -> list[Finding]:
     notes: list[Finding] = []
     if is_long:
         findings += chains.frozen_chains(evidence)
-        disagreements = list(chains.disagreeing_chains(evidence))
+        sums = list(geometry.unidentified_sums(evidence))
+        unidentified = {name for finding in sums for name in finding.variables}
+        disagreements = list(chains.disagreeing_chains(evidence, unidentified))
         failed = {name for finding in disagreements for name in finding.variables}
         if all(finding.kind != "label_switching" for finding in disagreements):
-            for found in geometry.unidentified_sums(evidence):
+            for found in sums:
                 if failed & set(found.variables):  # It is then the cause of the disagreement.
                     findings.append(dataclasses.replace(found, is_fault=True))
                 else:

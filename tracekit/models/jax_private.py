@@ -164,7 +164,9 @@ def forget_converted_arrays() -> None:
     in the other precision too. So data that the user has traced in float32 would fail in float64,
     and the reverse. A weak reference to the result removes it from that memo, through its callback.
     """
-    for converted in [each for each in gc.get_objects() if type(each) is TypedNdArray]:
+    for converted in [
+        each for each in gc.get_referrers(TypedNdArray) if type(each) is TypedNdArray
+    ]:
         for reference in weakref.getweakrefs(converted):
             if reference.__callback__ is not None:
                 reference.__callback__(reference)
