@@ -46,7 +46,7 @@ def flat(harness: Harness) -> None:
 def append(harness: Harness) -> None:
     """`append` takes at most three times the size of the shard.
 
-    Measure two appends to one large shard.
+    Measure several appends to each of two large shards.
     """
     # Otherwise glibc keeps freed blocks, more in one run than in the next.
     with harness.start_child(tasks.measure_append, MALLOC_MMAP_THRESHOLD_="65536") as child:

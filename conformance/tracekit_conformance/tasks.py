@@ -1,5 +1,6 @@
 """What the rules run in a child process: to measure it, to kill it, or to deny it writes."""
 
+import itertools
 import resource
 import sys
 import time
@@ -40,21 +41,22 @@ def measure(harness: Harness, count: int) -> None:
 
 
 def measure_append(harness: Harness) -> None:
-    """Fill one large shard in two appends. Report how far that raised the peak RSS, in MiB."""
-    shape = (1, 512, SHARD_MIB * 2**20 // (512 * 8))
+    """Fill two large shards, in quarters and in halves. Report the rise in peak RSS, in MiB."""
+    shape = (1, 1024, SHARD_MIB * 2**20 // (512 * 8))
     with harness.writer(samples.schema(*shape)) as writer:
         writer.append(**samples.draws(0, 0, 1, shape[2]))  # This loads what is loaded on first use.
     with harness.open_sink(writable=True) as sink:
         layout = samples.manifest_of(sink).layout
         (x,) = (array for array in layout.arrays if array.name == "x")
         others = tuple(array for array in layout.arrays if array != x)
-        x = replace(x, chunks=(*shape[:2], shape[2] // 16), shards=shape)
+        x = replace(x, chunks=(1, 512, shape[2] // 16), shards=(1, 512, shape[2]))
         sink.clear()
         sink.declare(replace(layout, arrays=(*others, x)))
         values = np.random.default_rng(0).random((1, 256, shape[2]))
         before = _peak_mib()
-        for draw in (0, 256):
-            sink.append((tracekit.Piece(x, samples.region(x, 0, draw, draw + 256), values),))
+        for start, stop in itertools.pairwise((0, 128, 256, 384, 512, 768, 1024)):
+            region = samples.region(x, 0, start, stop)
+            sink.append((tracekit.Piece(x, region, values[:, : stop - start]),))
         report(_peak_mib() - before)
 
 

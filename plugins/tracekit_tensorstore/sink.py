@@ -7,7 +7,7 @@ import numpy as np
 import tensorstore
 
 from tracekit import ArraySpec, Piece, Region, Target, split_region
-from tracekit.sinkkit import Files, LocalFolder, ZarrLayoutSink
+from tracekit.sinkkit import Files, LocalFolder, ZarrLayoutSink, release_free_memory
 from tracekit_tensorstore.kvstore import KvStoreFiles
 
 _UINT32 = struct.Struct("<I")
@@ -39,12 +39,13 @@ class TensorStoreSink(ZarrLayoutSink):
         (shard,) = split_region(region, array.shards)
         name = ".".join(map(str, ("c", *shard.tile)))
         scratch = tensorstore.KvStore.open("memory://").result()
-        if values.shape != array.shards and (stored := self.files.get(f"{array.path}/{name}")):
+        if values.shape != array.shards and (stored := self._stored_shard(f"{array.path}/{name}")):
             scratch[name] = stored
             del stored
             # A partial write would hold the old shard, its values and the new shard at once.
             region, values = self._whole_shard(array, shard.tile, scratch)
             del scratch[name]
+            release_free_memory()
             values[shard.in_tile] = piece.values
         opened = self._open(array, scratch)[region]
         is_own = values is not piece.values
@@ -64,6 +65,13 @@ class TensorStoreSink(ZarrLayoutSink):
             chunk = self.files.get(f"{array.path}/c.{overlap.tile[0]}")
             labels += _decode_text(chunk or b"")[overlap.in_tile[0]]
         return np.array(labels, object)
+
+    def _stored_shard(self, key: str) -> bytes | None:
+        """Read a shard. TensorStore sends and receives in small blocks, which the heap keeps."""
+        release_free_memory()
+        stored = self.files.get(key)
+        release_free_memory()
+        return stored
 
     def _whole_shard(
         self, array: ArraySpec, tile: tuple[int, ...], kvstore: tensorstore.KvStore

@@ -6,6 +6,7 @@ them. Importing this package loads no storage library.
 
 import typing
 
+from tracekit.machine import release_free_memory
 from tracekit.protocol import read_is_checked
 from tracekit.redaction import secrets_of
 from tracekit.sinkkit.additions import (
@@ -41,6 +42,7 @@ __all__ = [
     "open_added_variables",
     "open_filesystem",
     "read_is_checked",
+    "release_free_memory",
     "retry",
     "s3_checksum_options",
     "secrets_of",
