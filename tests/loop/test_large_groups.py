@@ -56,33 +56,43 @@ def test_the_summary_of_short_superchains_goes_by_nested_r_hat(tmp_path, capsys)
     assert "Verdict: not ok (not_converged)." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("kind", "devices"), [("devices", 8), ("cores", 1)])
-def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
-    tmp_path, monkeypatch, capsys, kind, devices
-):
-    monkeypatch.setattr("tracekit.run.memory.cores", lambda: 8)
-    used = []
+def with_needs(**changes):
+    """Return a fake whose sampler has other needs of memory, and notes the devices that it uses."""
 
     class Large(FakeSampler):
         def compile(self, *, may_shrink):
-            needs = super().compile(may_shrink=may_shrink).needs
-            needs = needs._replace(devices=devices, on_cpu=kind == "cores", thread_bytes=20 * MIB)
-            return Compiled(needs)
+            return Compiled(super().compile(may_shrink=may_shrink).needs._replace(**changes))
 
         def use_devices(self, count):
-            used.append(count)
+            self.fake.devices_used = count
 
     class Factory(Fake):
         @contextlib.contextmanager
         def prepare(self, request, machines):
             yield Large(self, request.settings)
 
+    return Factory
+
+
+def test_a_floor_that_is_larger_than_the_budget_leaves_room_for_large_shards(target):
+    factory = with_needs(on_cpu=False, thread_bytes=400 * MIB, floor_bytes=400 * MIB)
+    run(target, factory(size=100_000), chains=1, warmup=2, draws=10, save_warmup=False)
+    assert max(path.stat().st_size for path in (target / "posterior").rglob("c.*")) > MIB
+
+
+@pytest.mark.parametrize(("kind", "devices"), [("devices", 8), ("cores", 1)])
+def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
+    tmp_path, monkeypatch, capsys, kind, devices
+):
+    monkeypatch.setattr("tracekit.run.memory.cores", lambda: 8)
+    factory = with_needs(devices=devices, on_cpu=kind == "cores", thread_bytes=20 * MIB)
+    few, every = factory(), factory()
     options = {"chains": 8, "warmup": 2, "draws": 2}
     with pytest.warns(tracekit.TracekitWarning, match=rf"only \d of 8 {kind}") as caught:
-        run(tmp_path / "few.zarr", Factory(), **options)
+        run(tmp_path / "few.zarr", few, **options)
     (enough,) = re.findall(r"memory_budget='(\w+)'", str(caught[0].message))
     with warnings.catch_warnings(action="error"):
-        run(tmp_path / "all.zarr", Factory(), memory_budget=enough, progress=True, **options)
+        run(tmp_path / "all.zarr", every, memory_budget=enough, progress=True, **options)
     assert re.search("on 8 (threads|devices) of", capsys.readouterr().err)
     if kind == "devices":
-        assert used[0] < used[1] == 8
+        assert few.devices_used < every.devices_used == 8

@@ -28,6 +28,7 @@ CPU_DEVICE_FACTOR = 2
 SAVED_STATE_COPIES = 2
 
 # Each extra may take at most this fraction of what is still free. The writer gets the rest.
+SHARE_FOR_FLOOR = 1 / 2
 SHARE_FOR_THREADS = 1 / 2
 SHARE_FOR_CPU_DEVICE = 1 / 2
 SHARE_FOR_OVERLAP = 1 / 4
@@ -75,7 +76,7 @@ def plan_memory(
         checking = smallest_batch_budget(schema.chains * schema.draws)
         budget = budget.reserve(checking, "checking for convergence")
     budget.check(about_stored_shards(stored_shard))
-    budget = budget.reserve(min(in_floor, budget.free))
+    budget = budget.reserve(min(in_floor, int(SHARE_FOR_FLOOR * budget.free)))
 
     batch_draw = size * draw_bytes(schema)
     per_thread = ALLOCATOR_FACTOR * computing + batch_draw
