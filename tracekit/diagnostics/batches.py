@@ -30,9 +30,10 @@ VariableRegion = tuple[str, Region]
 """A variable's name, and a region of its parameters."""
 
 _MIN_BATCH_BYTES = 128 * KIB
-_MAX_BATCH_BYTES = 512 * KIB  # A batch this small stays in a core's cache.
+_MAX_BATCH_BYTES = 1 * MIB  # With smaller ones, the threads spend longer waiting for the GIL.
 _MIN_SLAB_BYTES = 512 * KIB
-_MAX_SLAB_BYTES = 4 * MIB  # Larger slabs are no faster, and leave holes in the heap.
+_MAX_SLAB_BYTES = 8 * MIB
+"""Larger slabs leave holes in the heap. With smaller ones, glibc returns each batch's memory."""
 _SLAB_COPIES = 6  # the slab that is being worked on, the next one, and the sink's copies of that
 _OVERHEAD_BYTES = 2 * MIB  # an allowance for Python's own objects, and the batches' results
 THINNED_BUDGET = Budget(11 * MIB)
