@@ -30,12 +30,12 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports --no-logo
 
 HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentred
+# These fail if they miss a target, which must not keep the others from running.
+WITH_TARGETS := leapfrog_step start_up $(and $(TRACEKIT_REFERENCE_POSTERIORS),$(TRACEKIT_HARD_POSTERIORS),ess_per_second)
 
 # About five hours on two cores. docs/architecture.md describes the two folders of data.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
-	$(BIN)/python benchmarks/leapfrog_step.py
-	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/analysis.py summary "$$(mktemp -d)/wide.zarr" --make 4,1000,6000 --arviz
 	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
@@ -54,9 +54,12 @@ ifdef TRACEKIT_HARD_POSTERIORS
 	$(BIN)/python benchmarks/correctness.py stranded
 	$(BIN)/python benchmarks/correctness.py agreement
 	$(BIN)/python benchmarks/many_chains.py
-	$(if $(TRACEKIT_REFERENCE_POSTERIORS),$(BIN)/python benchmarks/ess_per_second.py)
 	$(BIN)/python benchmarks/warm_start.py
 endif
+	$(MAKE) --keep-going $(addprefix bench-,$(WITH_TARGETS))
+
+bench-%: $(VENV)/.bench
+	$(BIN)/python benchmarks/$*.py
 
 # It needs no card. JAX's CUDA plugin would slow every other test, so it has its own environment.
 gpu-compile:

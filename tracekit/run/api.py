@@ -124,7 +124,7 @@ def sample(
             can judge very short chains. The default is about 16 for 64 or more pooled chains.
         precision: "float32" or "float64", for this call only. The default is float64, unless the
             model runs only in float32, or the run resumes or warm starts from one in float32.
-        reproducible: False lets a GPU use faster kernels, with which no two runs are the same.
+        reproducible: False lets a GPU choose kernels by timing them, so that two runs may differ.
         resume: Continue the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`, once the new run is complete. Nothing but a trace
             is ever replaced.
