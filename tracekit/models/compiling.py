@@ -42,7 +42,7 @@ T = TypeVar("T")
 _MAX_UNOPTIMISED_VALUES = 10**10
 """Unoptimised code takes about as long to compute so many numbers as optimising it would."""
 
-REPRODUCIBLE_ON_GPU = {
+REPRODUCIBLE_ON_GPU: dict[str, str | int] = {
     # Atomic additions, as in the gradient of `a[group]`, land in another order each time.
     "xla_gpu_exclude_nondeterministic_ops": True,
     # Autotuning chooses kernels by timing them, and they round differently.
