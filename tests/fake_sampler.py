@@ -37,6 +37,7 @@ class Fake(SamplerFactory):
     before_iteration: Callable[[range, int], object] = lambda chains, iteration: None
     """It is called with the batch and its iterations so far, warmup included."""
     max_block: int = MAX_BLOCK
+    device: str = "cpu"
 
     @contextlib.contextmanager
     def prepare(self, request, machines):
@@ -65,7 +66,11 @@ class FakeSampler:
         )
 
     def describe(self):
-        place = {"device": "cpu", "processor": "any", "versions": {"numpy": np.__version__}}
+        place = {
+            "device": self.fake.device,
+            "processor": "any",
+            "versions": {"numpy": np.__version__},
+        }
         return {"kernel": "AR(1)", "precision": "float64", **place}
 
     def fit(self):

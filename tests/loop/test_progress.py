@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 import tracekit
-from fake_sampler import Fake, slow
+from fake_sampler import Fake, run, slow
 from support import holds_draws, spy_sink
 from tracekit import progress
 
@@ -39,6 +39,16 @@ def test_a_log_gets_the_size_then_plain_lines_then_a_verdict(target, capsys, mon
     assert "Warning: 86 of 600 transitions after warmup diverged" in lines[-2]
     assert "Warning: 86 of 600" in lines[-1]
     assert "reached the maximum tree depth" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("device", "times"),
+    [("NVIDIA GeForce RTX 4090", 1), ("NVIDIA A10", 1), ("NVIDIA A100-SXM4-40GB", 0), ("cpu", 0)],
+)
+def test_a_card_that_is_slow_in_float64_is_mentioned_once(target, capsys, device, times):
+    for draws in (60, 80):
+        run(target, Fake(device=device), draws=draws, progress=True)
+    assert capsys.readouterr().err.count("precision='float32'") == times
 
 
 def test_without_progress_nothing_is_printed_but_problems_are_warnings(target, capsys):

@@ -24,6 +24,7 @@ from tracekit.machine import release_free_memory
 from tracekit.progress import Display
 from tracekit.read.source import StoredSource
 from tracekit.read.view import TraceView
+from tracekit.run.advice import advice_on
 from tracekit.run.checkpoints import CheckpointManager
 from tracekit.run.cluster import cluster_driver
 from tracekit.run.loop import BlockLoop, RunContext
@@ -43,8 +44,6 @@ from tracekit.write.view import committed_source
 from tracekit.write.writer import noted_on
 
 MAX_QUICK_COPY_BYTES = 256 * MIB
-LARGE_TRACE_BYTES = 1024 * MIB
-MOSTLY = 0.9
 
 
 class Driver(Protocol):
@@ -147,7 +146,7 @@ class Runner:
         if settings.warm_start and not resuming:
             how = "keeps its metric" if settings.keeps_metric else "adapts from there"
             self.display.say(f"The chains start where the other trace ended, and warmup {how}.")
-        if not resuming and (advice := _advice_on_deterministics(driver.plan)):
+        for advice in () if resuming else advice_on(driver.plan):
             self.display.say(advice)
 
     def _announce_replacement(self, session: WriteSession) -> None:
@@ -303,21 +302,6 @@ def _judge_run(view: TraceView, budget: Budget, context: TaskContext) -> Verdict
     share = Budget(budget.total // 2)  # The writer still holds the shards in which the chains end.
     with contextlib.closing(view.source):
         return judge(view, judged_variables(view), share, context.should_stop)
-
-
-def _advice_on_deterministics(plan: RunPlan) -> str | None:
-    """Mention `deterministics=False` if a large trace is nearly all deterministics."""
-    schema, names = plan.schema, set(plan.fit.deterministics)
-    stored = [v for v in schema.variables if v.group == "posterior" and v.name in names]
-    size = schema.chains * (schema.draws + schema.warmup) * sum(v.nbytes for v in stored)
-    is_worth_it = schema.nbytes > LARGE_TRACE_BYTES and size > MOSTLY * schema.nbytes
-    if not is_worth_it or not plan.record.get("deterministics", True):
-        return None
-    return (
-        f"Deterministics are {format_size(size)} of that. With deterministics=False "
-        f"(--no-deterministics) it would take {format_size(schema.nbytes - size)}, and they would "
-        "be computed on read."
-    )
 
 
 def _can_be_resumed_after(error: BaseException) -> bool:
