@@ -32,7 +32,7 @@ MAX_STORAGE_SHARE = 0.02
 
 
 def tests():
-    """They run side by side, as most of their time goes into compiling."""
+    """Return the arguments that run the tests side by side, as they mostly compile."""
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-n", "auto", "--maxprocesses", "12"]
     return ["-m", "pytest", *options, "tests/gpu/test_gpu.py"]
 
@@ -46,7 +46,6 @@ def cases(*, rehearsal):
     usual = SMALL if rehearsal else FULL
     irt = {"model": "irt", **usual}
     indexed = {"model": "indexed", **usual, "rows": 1000 if rehearsal else 100_000}
-    float32 = {"precision": "float32"}
     found = {
         "device": measure("device"),
         "tests": tests(),
@@ -65,7 +64,11 @@ def cases(*, rehearsal):
     found["wide"] = measure("wide", warmup=100, draws=50)
     found["wide, longer"] = measure("wide", warmup=100, draws=LONGER * 50)
     found["a step, wide, 4 chains"] = measure("step", name="wide", chains=4)
-    variants = {"float32": float32, "4 chains": {"chains": 4}, "1024 chains": {"chains": 1024}}
+    variants = {
+        "float32": {"precision": "float32"},
+        "4 chains": {"chains": 4},
+        "1024 chains": {"chains": 1024},
+    }
     for name, changes in variants.items():
         found[f"irt, {name}"] = measure("tracekit", **irt | changes)
         found[f"irt, {name}, NumPyro"] = measure("numpyro", **irt | changes)
@@ -129,7 +132,7 @@ def faults_of(results):
         f"{name!r} {result['outcome']}."
         for name, result in results.items()
         if result["outcome"] not in ("ok", "skipped")
-        and not (name.endswith("NumPyro") and result["outcome"] == "timed out")
+        and (name, result["outcome"]) != ("indexed, NumPyro", "timed out")  # It takes minutes.
     ]
 
     def figure(name, key):

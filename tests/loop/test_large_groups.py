@@ -94,5 +94,6 @@ def test_a_budget_that_leaves_some_idle_is_warned_of_with_one_that_does_not(
     with warnings.catch_warnings(action="error"):
         run(tmp_path / "all.zarr", every, memory_budget=enough, progress=True, **options)
     assert re.search("on 8 (threads|devices) of", capsys.readouterr().err)
+    assert max(few.devices_used, every.devices_used) <= devices
     if kind == "devices":
         assert few.devices_used < every.devices_used == 8
