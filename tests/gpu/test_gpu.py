@@ -154,7 +154,7 @@ needs_a_card = pytest.mark.skipif(PLATFORM == "cpu", reason="JAX does not limit 
 
 @needs_a_card
 def test_a_group_that_does_not_fit_the_device_is_split(tmp_path):
-    """The process gets a hundredth of the card. One block of these chains takes over 800 MiB."""
+    """The process gets a hundredth of the card, which is too little for all chains at once."""
     code = SHORT_OF_MEMORY + "        sample_and_describe()"
     found = on_the_device(code, tmp_path, XLA_PYTHON_CLIENT_MEM_FRACTION="0.01")
     assert found["draws"] == 100

@@ -119,18 +119,20 @@ def compile_loops(
             {lax.reduce_sum_p: sum_on_cpu, lax.dot_general_p: product_on_cpu}
         )
     with ThreadPoolExecutor(thread_name_prefix="tracekit-compile") as beside:
-        earlier = [beside.submit(as_here(_recall_or_lower(each, method))) for each in loops[:-1]]
+        earlier = [
+            beside.submit(for_another_thread(_recall_or_lower(each, method))) for each in loops[:-1]
+        ]
         last = _recall_or_lower(loops[-1], method)()
     return [*(future.result() for future in earlier), last]
 
 
-def as_here(compile: Callable[[], T]) -> Callable[[], T]:
-    """Return a function that compiles as this thread would, in whichever thread it runs."""
+def for_another_thread(task: Callable[[], T]) -> Callable[[], T]:
+    """Return the task bound to this thread's precision, device and compile cache."""
     arithmetic, device = Arithmetic.current(), local_devices()[0]
 
     def run() -> T:
         with arithmetic.active(), jax.default_device(device):
-            return compile()
+            return task()
 
     return functools.partial(contextvars.copy_context().run, with_this_cache(run))
 

@@ -146,8 +146,9 @@ class Runner:
         if settings.warm_start and not resuming:
             how = "keeps its metric" if settings.keeps_metric else "adapts from there"
             self.display.say(f"The chains start where the other trace ended, and warmup {how}.")
-        for advice in () if resuming else advice_on(driver.plan):
-            self.display.say(advice)
+        if not resuming:
+            for advice in advice_on(driver.plan):
+                self.display.say(advice)
 
     def _announce_replacement(self, session: WriteSession) -> None:
         if session.destination.target.replaces is not None:

@@ -25,8 +25,8 @@ from tracekit.models.checks import may_fail, model_errors
 from tracekit.models.compiling import (
     Arithmetic,
     CompiledProgram,
-    as_here,
     compile_for_few_runs,
+    for_another_thread,
     local_devices,
     memory_of,
     runs_on_cpu,
@@ -267,7 +267,8 @@ class JaxSampler:
             with ThreadPoolExecutor(1, "tracekit-compile") as beside:  # on a core that is idle
                 starting = None
                 if with_start and programs.start and not self._start:
-                    starting = beside.submit(as_here(partial(self._compile_start, programs.start)))
+                    task = partial(self._compile_start, programs.start)
+                    starting = beside.submit(for_another_thread(task))
                 self._compiled = self._compile_for([device])
                 self._start = starting.result() if starting else self._start
         except Exception as error:
