@@ -10,7 +10,9 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import transforms
 from numpyro.infer.util import constrain_fn, initialize_model
+from scipy import stats
 
+from tracekit.models import edges, priors
 from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
 from tracekit.models.interface import fixed_key
@@ -232,3 +234,28 @@ def test_pymcs_larger_shapes_and_other_transforms():
         pm.Pareto("bounded", 2, 1, default_transform=bounded, initval=2)
 
     assert_is_pymcs(in_pymc(build))
+
+
+@pytest.mark.parametrize("size", [1e7, 1e9, 1e14, 1e20])
+def test_a_beta_or_a_gamma_with_large_shapes_is_its_limit(size):
+    """A Beta's logit tends to a normal or, if one shape stays small, to a gamma's logarithm."""
+    scores, (a, b) = np.linspace(-3, 3, 7), size * np.array([0.7, 0.3])
+    width, logarithms = np.sqrt(1 / a + 1 / b), np.linspace(-3, 2, 6)
+    with jax.enable_x64(True):
+        both = edges.beta(jnp.asarray(np.log(a / b) + width * scores), a, b)
+        one = edges.beta(jnp.asarray(logarithms - np.log(size)), 2.5, size)
+        gamma = edges.gamma(jnp.asarray(np.log(size) + scores / size**0.5), size, 1.0)
+    np.testing.assert_allclose(gamma - np.log(size) / 2, stats.norm.logpdf(scores), atol=2e-3)
+    np.testing.assert_allclose(both + np.log(width), stats.norm.logpdf(scores), atol=2e-3)
+    np.testing.assert_allclose(one, stats.loggamma.logpdf(logarithms, 2.5), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e14, 1e35, 1e100])
+@pytest.mark.parametrize("prior", [priors.beta, priors.gamma])
+def test_a_centred_prior_keeps_its_shape_where_its_value_has_no_digits_for_that(prior, size):
+    def density(noise, log_size):
+        return prior(0.3 * jnp.exp(log_size), 0.7 * jnp.exp(log_size)).noise_density(noise)
+
+    with jax.enable_x64(True):
+        value, slopes = jax.value_and_grad(density, (0, 1))(1.5, np.log(size))
+    np.testing.assert_allclose([value, *slopes], [stats.norm.logpdf(1.5), -1.5, 0], atol=1e-5)

@@ -38,10 +38,29 @@ def representable_shares(log_shares: Array) -> Array:
 # Values between 0 and 1, of which `u` is the logit
 
 
-def beta(u: Array, a: ArrayLike, b: ArrayLike) -> Array:
-    """Return the log density of a Beta variable's logit."""
+def beta(u: Array, a: ArrayLike, b: ArrayLike, beyond_mode: Array | None = None) -> Array:
+    """Return the log density of a Beta variable's logit.
+
+    `beyond_mode` is `u - log(a / b)`, for a caller who knows it more exactly than `u` can hold it.
+    """
     a, b = _real(a), _real(b)
-    return a * nn.log_sigmoid(u) + b * nn.log_sigmoid(-u) - _log_beta(a, b)
+    usual = a * nn.log_sigmoid(u) + b * nn.log_sigmoid(-u) - _log_beta(a, b)
+    # With a large shape those terms cancel, and a chain could rest on a peak of their rounding.
+    is_large = _is_large(jnp.maximum(a, b))
+    a, b = jnp.where(is_large, a, 1), jnp.where(is_large, b, 1)
+    distance = u - jnp.log(a / b) if beyond_mode is None else beyond_mode
+    in_order = jnp.where(a <= b, distance, -distance), jnp.minimum(a, b), jnp.maximum(a, b)
+    return jnp.where(is_large, _beta_by_stirling(*in_order), usual)
+
+
+def _beta_by_stirling(distance: Array, a: Array, b: Array) -> Array:
+    """Return `beta` at a distance from its mode, if `b` is large and at least `a`."""
+    total, distance = a + b, jnp.minimum(distance, -math.log(smallest_value(b.dtype)))
+    fall = total * jnp.log1p(a / total * jnp.expm1(distance)) - a * distance
+    fall_nearby = a * (b / total) * distance**2 / 2 * (1 + (b - a) / total * distance / 3)
+    return (
+        _gamma_peak(a) + jnp.log(b / total) / 2 - jnp.where(_is_near(distance), fall_nearby, fall)
+    )
 
 
 def kumaraswamy(u: Array, a: ArrayLike, b: ArrayLike) -> Array:
@@ -61,7 +80,17 @@ def kumaraswamy(u: Array, a: ArrayLike, b: ArrayLike) -> Array:
 def gamma(u: Array, shape: ArrayLike, scale: ArrayLike) -> Array:
     """Return the log density of a gamma variable's logarithm."""
     shape, standard = _real(shape), u - jnp.log(_real(scale))
-    return shape * standard - jnp.exp(standard) - gammaln(shape)
+    usual = shape * standard - jnp.exp(standard) - gammaln(shape)
+    if_large = gamma_beyond_mode(standard - jnp.log(shape), jnp.where(_is_large(shape), shape, 1))
+    return jnp.where(_is_large(shape), if_large, usual)
+
+
+def gamma_beyond_mode(distance: Array, shape: Array) -> Array:
+    """Return `gamma` at a distance from its mode, in a form in which no large terms cancel."""
+    distance = jnp.minimum(distance, -math.log(smallest_value(shape.dtype)))
+    nearby = distance**2 / 2 * (1 + distance / 3)
+    fall = jnp.where(_is_near(distance), nearby, jnp.expm1(distance) - distance)
+    return _gamma_peak(shape) - shape * fall
 
 
 def inverse_gamma(u: Array, shape: ArrayLike, scale: ArrayLike) -> Array:
@@ -146,6 +175,22 @@ def _real(parameter: ArrayLike) -> Array:
     """Return a parameter as floats of the present precision, or NaN where it is not positive."""
     parameter = jnp.asarray(parameter, float)
     return jnp.where(parameter > 0, parameter, jnp.nan)
+
+
+def _is_large(shape: Array) -> Array:
+    """Return whether Stirling's formula for a shape is more exact than differences of `gammaln`."""
+    return jnp.greater(shape, float(np.finfo(shape.dtype).eps) ** -0.5)
+
+
+def _is_near(distance: Array) -> Array:
+    """Return whether a cubic about the mode is more exact than the density's own formula."""
+    return jnp.less(abs(distance), float(np.finfo(distance.dtype).eps) ** (1 / 3))
+
+
+def _gamma_peak(shape: Array) -> Array:
+    """Return the highest log density of a gamma variable's logarithm."""
+    usual = shape * jnp.log(shape) - shape - gammaln(shape)
+    return jnp.where(_is_large(shape), jnp.log(shape / (2 * math.pi)) / 2, usual)
 
 
 def _log_beta(a: Array, b: Array) -> Array:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy import special, stats
+from jax.scipy import stats
 from jax.typing import ArrayLike
 
 from tracekit.models import edges
@@ -231,8 +231,7 @@ def gamma(shape: ArrayLike, scale: ArrayLike) -> Prior:
     width = lax.rsqrt(shape)
 
     def noise_density(noise: Array) -> Array:
-        constant = (shape - 0.5) * jnp.log(shape) - shape - special.gammaln(shape)
-        return shape * (width * noise - jnp.expm1(width * noise)) + constant
+        return edges.gamma_beyond_mode(width * noise, shape) + jnp.log(width)
 
     return Prior(jnp.log(shape * scale), width, noise_density)
 
@@ -253,7 +252,12 @@ def multivariate_normal(loc: ArrayLike, cholesky: ArrayLike) -> Prior:
 def beta(a: ArrayLike, b: ArrayLike) -> Prior:
     """Return the prior of a Beta variable's logit."""
     a, b = jnp.asarray(a, float), jnp.asarray(b, float)
-    return _around(jnp.log(a / b), jnp.sqrt(1 / a + 1 / b), lambda u: edges.beta(u, a, b))
+    mode, width = jnp.log(a / b), jnp.sqrt(1 / a + 1 / b)
+
+    def noise_density(noise: Array) -> Array:
+        return edges.beta(mode + width * noise, a, b, width * noise) + jnp.log(width)
+
+    return Prior(mode, width, noise_density)
 
 
 def broken_sticks(concentration: ArrayLike) -> Prior:
