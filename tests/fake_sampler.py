@@ -161,7 +161,7 @@ class FakeBlock:
         self.divergences = self.saturated = divergences
         self.step_size = np.full(len(divergences), 0.5)
 
-    def draws(self, skip):
+    def draws(self, chains, skip):
         """Yield two draws at a time, as a real sampler's block comes in parts too."""
         for first in range(skip, self.kept, 2):
             columns = zip(*self._rows[first : first + 2], strict=True)

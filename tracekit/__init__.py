@@ -40,7 +40,7 @@ from tracekit.format.schema import Schema, Variable
 from tracekit.format.verdict import Finding, Verdict
 from tracekit.integrations.pymc_backend import pymc_backend
 from tracekit.integrations.pymc_sampler import pymc_sampler
-from tracekit.models.frontends import LogDensity
+from tracekit.models.frontends import LogDensity, StanModel
 from tracekit.protocol import (
     ConcurrentSink,
     EditableSink,
@@ -80,6 +80,7 @@ __all__ = [
     "Schema",
     "SinkError",
     "SinkInfo",
+    "StanModel",
     "SwappingSink",
     "Target",
     "TargetError",

@@ -77,8 +77,8 @@ def test_a_block_that_fails_half_appended_is_repeated_without_doubling_a_draw(
 ):
     usual, failed = FakeBlock.draws, []
 
-    def failing(block, skip):
-        for index, part in enumerate(usual(block, skip)):
+    def failing(block, chains, skip):
+        for index, part in enumerate(usual(block, chains, skip)):
             if index == 1 and len(failed) < 5:
                 failed.append(block)
                 raise RepeatBlock

@@ -4,15 +4,17 @@ import importlib.machinery
 import importlib.util
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 from tracekit.errors import InputError, ModelError
 from tracekit.format.run_record import PrecisionReason, precision_of, run_of
-from tracekit.models.frontends import LogDensity, is_pymc
+from tracekit.models.frontends import LogDensity, StanModel, is_pymc
 from tracekit.run.stopping import STOPPED
 from tracekit.trace import Trace, view_of
 from tracekit.validation import describe, printable, suggestion
 
+STAN_ENDINGS = (".stan", ".so")
 _MODULE = "_tracekit_model"
 
 
@@ -58,6 +60,13 @@ def load_model(reference: str, precision: str = "float64") -> object:
             f"Name it as {printable(file)}:NAME."
         )
     return getattr(module, name)
+
+
+def load_stan_model(path: str, data: Sequence[str]) -> StanModel:
+    """Return a Stan program or a compiled library, with its one file of data."""
+    if len(data) > 1:
+        raise InputError("A Stan program takes one file of data. Join them.")
+    return StanModel(path, *data)
 
 
 def precision_on_import(trace: Trace) -> str:

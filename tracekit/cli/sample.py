@@ -3,13 +3,20 @@
 import contextlib
 import os
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
 import tracekit
 from tracekit.cli import options
-from tracekit.cli.models import load_model, pickle_model_by_value, precision_on_import
+from tracekit.cli.models import (
+    STAN_ENDINGS,
+    load_model,
+    load_stan_model,
+    pickle_model_by_value,
+    precision_on_import,
+)
 from tracekit.cli.options import JsonObject, json_flag
 from tracekit.errors import TracekitError
 from tracekit.run.stopping import STOPPED, StopSignal
@@ -92,7 +99,7 @@ def sample(
     progress: Annotated[bool, _option("Show progress and a verdict.")] = True,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Sample a NumPyro or PyMC model, or a LogDensity, into TARGET, in fixed memory.
+    """Sample a NumPyro, PyMC or Stan model, or a LogDensity, into TARGET, in fixed memory.
 
     A JSON option takes either JSON text or the name of a file that holds it.
     The exit code is 75 if the run was stopped and can be resumed.
@@ -102,20 +109,14 @@ def sample(
     del arguments["data"], arguments["scheduler"]
     try:
         with StopSignal().listening():
-            stored, codings = _earlier_run(target, sink, storage_options) if resume else (None, {})
-            if warm_start and not stored:
-                stored, _ = _earlier_run(warm_start)
-            function = load_model(model, precision or stored or "float64")
-            given = read_fit_data(function, data or (), codings)
-            arguments |= fit_labels(function, given, arguments)
-        arguments |= {"model": function, "model_kwargs": given.kwargs}
-        for column, coding in given.codings.items() if progress else ():
-            labels = (
-                f"{plural(len(coding.labels), 'label')}, coded from 0: {listing(coding.labels)}"
-            )
-            print(printable(f"{column!r} has {labels}."), file=sys.stderr)
-        with options.dask_client(scheduler) as client, naming_whole_floats(function, given.kwargs):
-            if client is not None:
+            function: object
+            if model.lower().endswith(STAN_ENDINGS):
+                arguments["model"] = function = load_stan_model(model, data or ())
+            else:
+                function = _add_model_and_data(arguments, data or ())
+        given = arguments.get("model_kwargs", {})
+        with options.dask_client(scheduler) as client, naming_whole_floats(function, given):
+            if client is not None and not isinstance(function, tracekit.StanModel):
                 pickle_model_by_value()
             trace = tracekit.sample(**arguments, client=client)
     except KeyboardInterrupt as interrupt:
@@ -125,6 +126,22 @@ def sample(
     if trace.status != "complete" and trace.settings["draws"] <= draws:
         # With more planned, the trace was returned because it has all that was asked for.
         raise typer.Exit(STOPPED)
+
+
+def _add_model_and_data(arguments: dict[str, Any], files: Sequence[str]) -> object:
+    """Import the model's file and read its data, into the arguments of `sample`. Return it."""
+    place = arguments["target"], arguments["sink"], arguments["storage_options"]
+    stored, codings = _earlier_run(*place) if arguments["resume"] else (None, {})
+    if arguments["warm_start"] and not stored:
+        stored, _ = _earlier_run(arguments["warm_start"])
+    function = load_model(arguments["model"], arguments["precision"] or stored or "float64")
+    given = read_fit_data(function, files, codings)
+    arguments |= fit_labels(function, given, arguments)
+    arguments |= {"model": function, "model_kwargs": given.kwargs}
+    for column, coding in given.codings.items() if arguments["progress"] else ():
+        labels = f"{plural(len(coding.labels), 'label')}, coded from 0: {listing(coding.labels)}"
+        print(printable(f"{column!r} has {labels}."), file=sys.stderr)
+    return function
 
 
 def _earlier_run(

@@ -19,7 +19,14 @@ from tracekit.format.manifest import Manifest
 from tracekit.validation import describe
 
 Kind: TypeAlias = Literal[
-    "continuous", "discrete", "enumerated", "deterministic", "observed", "constant", "param"
+    "continuous",
+    "discrete",
+    "enumerated",
+    "deterministic",
+    "generated",
+    "observed",
+    "constant",
+    "param",
 ]
 
 Checksum: TypeAlias = Sequence[float] | np.ndarray

@@ -4,9 +4,11 @@ Importing this file imports no JAX. A new front end registers its class with `fr
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from tracekit.errors import InputError
@@ -39,6 +41,19 @@ class LogDensity:
                 "LogDensity takes a function of the position, the first position, and optionally "
                 "a function that gives derived values, in that order."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class StanModel:
+    """A Stan program with its data, to pass to `sample` in place of a model.
+
+    Args:
+        path: A ".stan" file, with any `#include` beside it, or a library compiled by BridgeStan.
+        data: A dict, or the path of a file in Stan's JSON format or R's dump format.
+    """
+
+    path: str | os.PathLike[str]
+    data: Mapping[str, object] | str | os.PathLike[str] | None = None
 
 
 def is_pymc(model: object) -> bool:
@@ -98,6 +113,13 @@ def _load_log_density(model: LogDensity, call: "Call", *, sampled: bool) -> "Mod
     from tracekit.models.logdensity import load_log_density
 
     return load_log_density(model.fn, model.initial, model.derived, call)
+
+
+@front_end.register(StanModel)
+def _load_stan(model: StanModel, call: "Call", *, sampled: bool) -> "Model":
+    from tracekit.models.stan.model import load_stan
+
+    return load_stan(Path(model.path).expanduser(), model.data or {}, call)
 
 
 def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:

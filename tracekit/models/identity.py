@@ -76,8 +76,8 @@ def program_hash(model: Model) -> str | None:
         terms = model.inspector.terms(values, model.call)
         return terms, {n: v for n, v in values.items() if model.sites[n].shape is not None}
 
-    if not model.sites:
-        return None
+    if model.source_hash or not model.sites:
+        return model.source_hash
     with may_fail("Hashing the model"), warnings.catch_warnings(action="ignore"):
         traced = jax.jit(run).trace(position_shapes(model), fixed_key())
         program = plain_program(traced)

@@ -87,7 +87,7 @@ class Density(abc.ABC):
 
     @abc.abstractmethod
     def values(self, position: Values, call: Call, key: jax.Array) -> Values:
-        """Return the values at a position. `key` draws any sites that the density sums out."""
+        """Return the values at a position. `key` draws the generated and the summed-out sites."""
 
     def position_of(self, latents: Values, call: Call) -> Values:
         """Return the position at which the latent sites have these values."""
@@ -295,6 +295,10 @@ class Model:
     """The name of a latent site, by its name in the user's model, where those differ."""
     position_names: Mapping[str, str] | None = None
     """The name in a position of each latent site, if some have a hidden site for that."""
+    own_likelihoods: Collection[str] = ()
+    """The values that are log likelihoods, and so are stored in that group."""
+    source_hash: str | None = None
+    """What identifies a model that JAX cannot see into."""
 
     @property
     def sites(self) -> Sites:

@@ -258,7 +258,7 @@ class ChainThread:
             # A block that is repeated for want of memory may have been appended in part.
             appended = (writer.chain_warmup if warmup else writer.chain_draws)[chains.start]
             before_block = block.iterations // self._settings.thin - block.kept
-            for part in block.draws(skip=appended - before_block):
+            for part in block.draws(chains, skip=appended - before_block):
                 groups = {
                     group: {name: values[: len(chains)] for name, values in arrays.items()}
                     for group, arrays in part.items()

@@ -29,9 +29,17 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
     shapes = {name: value.shape for name, value in {**values.shapes, **data}.items()}
     dims = dimensions(model, shapes, contents.dims)
     storable, chosen = _posterior_names(model, values, contents)
+    groups = dict.fromkeys(model.own_likelihoods, "log_likelihood")
+    # No generated value can be computed again from the latent sites.
+    computable = (
+        [] if contents.deterministics else [n for n in storable if n not in values.generated]
+    )
     posterior = {
-        name: Variable(name, shapes[name], values.shapes[name].dtype, dims[name])
-        for name in (chosen if contents.deterministics else storable)
+        name: Variable(
+            name, shapes[name], values.shapes[name].dtype, dims[name], groups.get(name, "posterior")
+        )
+        for name in storable
+        if name in chosen or name in computable
     }
     variables = [posterior.pop(name) for name in chosen]
     stats = programs.stats
@@ -45,7 +53,7 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
         Variable(name, dims=dims[name], group=_DATA_GROUPS[model.sites[name].kind], value=value)
         for name, value in data.items()
     ]
-    if settings.log_likelihood and not programs.likelihoods:
+    if settings.log_likelihood and not programs.likelihoods and not groups:
         raise ModelError("log_likelihood=True needs an observed site. Pass the model its data.")
     for name, term in programs.likelihoods.items():
         same = shapes.get(name, ())[: term.ndim] == term.shape
@@ -96,7 +104,7 @@ def _posterior_names(
             why = unstorable.get(name, "is not a site of the model")
             raise InputError(f"var_names has {name!r}, which {why}. {suggestion(name, storable)}")
     if not contents.deterministics and model.sites:
-        asked = asked or model.latents
+        asked = asked or [*model.latents, *values.generated]
         if missing := [name for name in model.latents if name not in asked]:
             raise InputError(
                 f"With deterministics=False the rest is computed from the latent sites, so "

@@ -11,7 +11,7 @@ from tracekit.models.arguments import PyTree
 from tracekit.models.compiling import Arithmetic, compile_loops, compile_program, memory_of
 from tracekit.models.interface import HostValues
 from tracekit.samplers.blocks import BlockSummary, LoopLimits
-from tracekit.samplers.programs import BlockPrograms, Programs
+from tracekit.samplers.programs import BlockPrograms, Part, Programs
 
 
 def free_memory(device: jax.Device) -> int | None:
@@ -86,13 +86,13 @@ class CompiledPrograms:
         state, positions, summary = program(state, limits, self._data, spare)
         return state, positions, jax.device_get(summary)
 
-    def record(self, positions: PyTree, first: int, count: int) -> dict[str, HostValues]:
-        """Return, by group, the values at `count` of the kept positions."""
+    def record(self, positions: PyTree, part: Part) -> dict[str, HostValues]:
+        """Return, by group, the values at some of the kept positions."""
         groups: dict[str, PyTree] = {"posterior": {}, "log_likelihood": {}}
         for group, program in self._recorders:
-            groups[group] |= program(positions, np.int32(first), np.int32(count), self._data)
+            groups[group] |= program(positions, jax.tree.map(np.int32, part), self._data)
         groups["posterior"] = {name: groups["posterior"][name] for name in self._names}
         return {
-            group: {name: values[:, :count] for name, values in draws.items()}
+            group: {name: values[:, : part.count] for name, values in draws.items()}
             for group, draws in jax.device_get(groups).items()
         }

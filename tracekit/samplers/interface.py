@@ -85,7 +85,7 @@ class BlockResult(Protocol):
     def warmup(self) -> WarmupReport:
         """What warmup has decided, if the block is part of it."""
 
-    def draws(self, skip: int) -> Iterator[dict[str, Arrays]]:
+    def draws(self, chains: range, skip: int) -> Iterator[dict[str, Arrays]]:
         """Yield the kept draws after the first `skip`, in parts that fit `MemoryNeeds`.
 
         Each part is `{group: {name: array}}`, with exactly the schema's variables of draws. Arrays

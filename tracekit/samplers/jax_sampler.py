@@ -34,6 +34,7 @@ from tracekit.models.compiling import (
 from tracekit.models.data_checks import explain_bad_start
 from tracekit.models.frontends import ModelCall, advice_on_failure, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
+from tracekit.models.interface import seed_words
 from tracekit.models.preparation import preparing
 from tracekit.models.recall import Recipe
 from tracekit.models.variables import nbytes
@@ -65,7 +66,7 @@ from tracekit.samplers.interface import (
 from tracekit.samplers.nuts.descent import MAX_GRADIENTS
 from tracekit.samplers.nuts.desynchronised import DESYNCHRONISED_BLOCK_SECONDS
 from tracekit.samplers.nuts.modes import MAX_CLIMB, STARTS
-from tracekit.samplers.programs import BlockSize, trace_programs
+from tracekit.samplers.programs import BlockSize, Part, trace_programs
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import Starts
 from tracekit.samplers.states import leaves_of, tree_of
@@ -154,6 +155,9 @@ class JaxSampler:
         self.examiner = JaxExaminer(self._model, programs)
         schema = build_schema(programs, self._request.contents, stored)
         self._names = [v.name for v in schema.variables if v.group == "posterior"]
+        names = {variable.name for variable in schema.variables}
+        self.own_likelihoods = [name for name in self._model.own_likelihoods if name in names]
+        self._names += self.own_likelihoods
         self.stat_names = [v.name for v in schema.variables if v.group == "sample_stats"]
         self.examiner.prepare_probes(schema)
         if draw_bytes(schema) > _LARGE_DRAW:
@@ -228,7 +232,7 @@ class JaxSampler:
             )
             if (done := int(summary.iterations)) in pauses:
                 state = on_host.adapt(state, done)
-            report = on_host.report(state) if limits.warmup else WarmupReport()
+            report = on_host.report(state) if limits.warmup else None
         return state, JaxBlock(self, compiled, positions, summary, report)
 
     def state_to_arrays(self, state: State) -> Arrays:
@@ -324,21 +328,27 @@ class JaxBlock:
         compiled: CompiledPrograms,
         positions: PyTree,
         done: BlockSummary,
-        warmup: WarmupReport,
+        warmup: WarmupReport | None,
     ) -> None:
-        self.warmup = warmup
+        self.warmup, self._is_warmup = warmup or WarmupReport(), warmup is not None
         self._sampler, self.compiled, self.positions = sampler, compiled, positions
         self.iterations, self.kept, self.work = int(done.iterations), int(done.kept), int(done.work)
         self.divergences, self.saturated = done.divergences, done.saturated
         self.step_size, self._stats = done.step_size, with_both_names(done.stats)
 
-    def draws(self, skip: int) -> Iterator[dict[str, Arrays]]:
+    def draws(self, chains: range, skip: int) -> Iterator[dict[str, Arrays]]:
+        seed, thin = self._sampler.settings.seed, self._sampler.settings.thin
+        kept_before = self.iterations // thin - self.kept
+        place = seed_words(seed).view("int32"), chains.start, self._is_warmup, kept_before, thin
         for first in range(skip, self.kept, self.compiled.block):
-            yield self._part(first, min(self.compiled.block, self.kept - first))
+            yield self._part(Part(first, min(self.compiled.block, self.kept - first), *place))
 
-    def _part(self, first: int, count: int) -> dict[str, Arrays]:
+    def _part(self, part: Part) -> dict[str, Arrays]:
+        first, count = part.first, part.count
         with self._sampler.running(self.compiled):
-            groups = self.compiled.record(self.positions, first, count)
+            groups = self.compiled.record(self.positions, part)
+        for name in self._sampler.own_likelihoods:
+            groups["log_likelihood"][name] = groups["posterior"].pop(name)
         groups["sample_stats"] = {
             name: self._stats[name][:, first : first + count] for name in self._sampler.stat_names
         }

@@ -18,7 +18,7 @@ from tracekit.budget import MIB
 from tracekit.models.arguments import Arguments, Data, PyTree, ways_to_pass
 from tracekit.models.checks import may_fail
 from tracekit.models.compiling import local_devices, runs_on_cpu
-from tracekit.models.interface import Values, fixed_key, seed_words
+from tracekit.models.interface import Values, fixed_key, seed_words, seeded_key
 from tracekit.models.passing import passing_changes_nothing
 from tracekit.models.recall import Origin, Recipe
 from tracekit.models.variables import nbytes
@@ -64,6 +64,31 @@ _ON_CPU = _BufferSizes(2 * MIB, (8 * MIB, 64 * MIB), values=2 * MIB)
 _ON_ACCELERATOR = _BufferSizes(64 * MIB, (64 * MIB, 1024 * MIB), values=8 * MIB)
 _BUDGETED_VALUES = 1 * MIB
 """A budget need not have room for more of a recorder's values than this, or than one draw."""
+
+
+class Part(NamedTuple):
+    """Some of a block's kept positions, and where they stand in the run. Each field is an int32."""
+
+    first: PyTree
+    count: PyTree
+    seed: PyTree
+    chain: PyTree
+    """The first of the batch."""
+    is_warmup: PyTree
+    kept_before: PyTree
+    """The number of draws that this phase had before the block."""
+    thin: PyTree
+
+    def keys(self, chains: int, draw: jax.Array) -> jax.Array:
+        """Return each chain's key for the generated values of one of these draws."""
+        iteration = (self.kept_before + self.first + draw + 1) * self.thin
+        key = jax.random.fold_in(seeded_key(self.seed.astype("uint32")), _GENERATING)
+        key = jax.random.fold_in(jax.random.fold_in(key, self.is_warmup), iteration)
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, self.chain + jnp.arange(chains))
+
+
+_GENERATING = 2**32 - 1  # Lower numbers give the chains' own keys.
+_ANY_PART = Part(*np.zeros(len(Part._fields), "int32"))._replace(seed=np.zeros(2, "int32"))
 
 
 class Recorder(NamedTuple):
@@ -142,12 +167,12 @@ class Programs:
         self.likelihoods: Values = {}
         """The shapes of the log likelihoods that are to be stored."""
         if kernel.settings.log_likelihood:
-            inputs = self.position, self._data_shapes
+            inputs = fixed_key(), self.position, self._data_shapes
             self.likelihoods = jax.eval_shape(self.values.log_likelihoods, *inputs)
 
     def for_block(self, names: Sequence[str], size: BlockSize) -> BlockPrograms:
         """Return what advances a batch and computes the posterior values with these names."""
-        at = functools.partial(self.values.at, fixed_key())
+        at = self.values.at
         recorders = [
             self._trace_recorder("posterior", at, {n: self.values.shapes[n] for n in batch}, size)
             for batch in self.values.batches(names)
@@ -240,7 +265,11 @@ class Programs:
         return traced
 
     def _trace_recorder(
-        self, group: str, compute: Callable[[PyTree, Data], Values], shapes: Values, size: BlockSize
+        self,
+        group: str,
+        compute: Callable[[jax.Array, PyTree, Data], Values],
+        shapes: Values,
+        size: BlockSize,
     ) -> Recorder:
         capacity, part_size = size
         # The threads of all the devices share the host's budget.
@@ -248,22 +277,23 @@ class Programs:
         room = share * capacity // self.size.capacity
         block = min(max(room // max(self.width * nbytes(shapes), 1), 1), capacity)
 
-        def record(positions: PyTree, first: jax.Array, count: jax.Array, data: Data) -> PyTree:
-            def chosen(position: PyTree) -> Values:
-                values = compute(position, data)
+        def record(positions: PyTree, part: Part, data: Data) -> PyTree:
+            def chosen(draw: tuple[jax.Array, PyTree]) -> Values:
+                values = compute(*draw, data)
                 return {name: values[name] for name in shapes}
 
             # One draw at a time, so that the model's intermediates do not multiply.
             def add_draw(i: jax.Array, draws: Values) -> PyTree:
                 chains = slice(None) if self._vectorized else 0
-                position = jax.tree.map(lambda buffer: buffer[chains, first + i], positions)
+                position = jax.tree.map(lambda buffer: buffer[chains, part.first + i], positions)
+                draw = part.keys(self.width, i)[chains], position
                 if part_size < self.width:
-                    return store_draw(draws, i, lax.map(chosen, position, batch_size=part_size))
-                return store_draw(draws, i, over_chains(self.kernel, chosen)(position))
+                    return store_draw(draws, i, lax.map(chosen, draw, batch_size=part_size))
+                return store_draw(draws, i, over_chains(self.kernel, chosen)(draw))
 
-            return lax.fori_loop(0, count, add_draw, empty_buffers(shapes, self.width, block))
+            return lax.fori_loop(0, part.count, add_draw, empty_buffers(shapes, self.width, block))
 
-        inputs = self.positions(capacity), np.int32(0), np.int32(0), self._data_shapes
+        inputs = self.positions(capacity), _ANY_PART, self._data_shapes
         return Recorder(group, block, jax.jit(record).trace(*inputs))
 
     def _of_chain(self, tree: PyTree, chain: int) -> PyTree:

@@ -23,8 +23,10 @@ class DrawValues:
         traced = jax.jit(self.at).trace(fixed_key(), position, arguments.arrays())
         program, shapes = traced.jaxpr, traced.out_info
         self.shapes = {name: shapes[name] for name in shapes if name not in self._model.hidden}
+        self.generated = set(model.names("generated"))
+        """The values that have random numbers of their own in each draw."""
         is_random = dict(zip(shapes, SplitProgram.of(program).is_random, strict=True))
-        self.from_enumerated = {name for name in shapes if is_random[name]}
+        self.from_enumerated = {name for name in shapes if is_random[name]} - self.generated
         """The values that depend on a site that is summed out."""
 
     def at(self, key: jax.Array, position: PyTree, data: Data) -> Values:
@@ -33,15 +35,15 @@ class DrawValues:
         values = model.density.values(position, self._arguments.with_arrays(data), key)
         names = list(values)
         if model.sites:
-            names = model.names("continuous", "discrete", "deterministic")
+            names = model.names("continuous", "discrete", "deterministic", "generated")
             names = [
                 name for name in names if name in values and model.sites[name].shape is not None
             ]
         return OrderedDict((name, storable(values[name])) for name in names)
 
-    def log_likelihoods(self, position: PyTree, data: Data) -> Values:
+    def log_likelihoods(self, key: jax.Array, position: PyTree, data: Data) -> Values:
         """Return the log likelihood of every observation."""
-        model, values = self._model, self.at(fixed_key(), position, data)
+        model, values = self._model, self.at(key, position, data)
         latents = {name: values[name] for name in model.latents}
         call = self._arguments.with_arrays(data)
         if model.replayer is None:
@@ -55,14 +57,20 @@ class DrawValues:
         decides the sets: the latents, the small deterministics, and each large deterministic.
         """
         deterministic = set(self._model.names("deterministic"))
-        latents, small, large = [], [], []
+        latents, small, large, generated = [], [], [], []
         for name, value in self.shapes.items():
             if name in self.from_enumerated:
                 continue
-            if name not in deterministic:
+            if name in self.generated:
+                generated.append(name)
+            elif name not in deterministic:
                 latents.append(name)
             elif nbytes(value) <= _LARGE_BYTES:
                 small.append(name)
             else:
                 large.append([name])
-        return [batch for batch in (latents, small, *large) if not set(batch).isdisjoint(names)]
+        return [
+            batch
+            for batch in (latents, small, *large, generated)
+            if not set(batch).isdisjoint(names)
+        ]

@@ -13,6 +13,9 @@ import numpy as np
 from tracekit.errors import TargetError
 from tracekit.target import Target
 
+LOG_LIKELIHOOD = "log_lik"
+"""By convention, this variable has each observation's log likelihood."""
+
 _COMPLEX_PARTS = {"real": "1", "imag": "2"}
 
 

@@ -16,7 +16,12 @@ from tracekit.format.arrays import Region, flat_positions, split_region
 from tracekit.format.chunks import MAX_CHUNK_BYTES, tile_of
 from tracekit.format.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.format.stat_names import SATURATED
-from tracekit.read.importers.cmdstan.columns import Columns, StanVariable, parse_header
+from tracekit.read.importers.cmdstan.columns import (
+    LOG_LIKELIHOOD,
+    Columns,
+    StanVariable,
+    parse_header,
+)
 from tracekit.read.importers.cmdstan.files import ChainFile, NotDrawsError, csv_files, scan
 from tracekit.read.importers.cmdstan.values import ParsedValues
 from tracekit.read.importers.interface import Array, Group, Interpretation, Tree
@@ -30,7 +35,6 @@ _STATISTICS = {
     "n_leapfrog__": ("n_steps", "int64"),
     "divergent__": ("diverging", "bool"),
 }
-_LOG_LIKELIHOOD = "log_lik"
 _READ_BYTES = 32 * KIB  # A chunk is so wide that it takes this much from each block.
 
 
@@ -96,16 +100,16 @@ class StanRun:
     def _placements(self) -> Iterator[tuple[StanVariable, _Placement]]:
         """Yield each variable with its place, and the tree depth again as whether it saturated."""
         variables = self.columns.variables
-        has_parameters = any(not n.endswith("__") and n != _LOG_LIKELIHOOD for n in variables)
+        has_parameters = any(not n.endswith("__") and n != LOG_LIKELIHOOD for n in variables)
         for name, variable in variables.items():
             dtype = "complex128" if variable.is_complex else "float64"
             if name.endswith("__"):
                 ours, dtype = _STATISTICS.get(name, (name.removesuffix("__"), dtype))
                 yield variable, _Placement("sample_stats", ours, dtype)
                 continue
-            if name == _LOG_LIKELIHOOD:
+            if name == LOG_LIKELIHOOD:
                 yield variable, _Placement("log_likelihood", name, dtype)
-            if name != _LOG_LIKELIHOOD or not has_parameters:  # A trace must have a posterior.
+            if name != LOG_LIKELIHOOD or not has_parameters:  # A trace must have a posterior.
                 yield variable, _Placement("posterior", name, dtype)
         limits = {f.settings.get("max_depth", f.settings.get("max_treedepth")) for f in self.files}
         if "treedepth__" in variables and len(limits) == 1 and (limit := limits.pop()):
