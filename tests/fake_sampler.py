@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -119,6 +120,9 @@ class FakeSampler:
                 kept.append((position + means, lp, np.full(len(chains), diverged)))
         block = FakeBlock(limits.first + count, count, kept, np.full(len(chains), divergences))
         return {**state, "iteration": state["iteration"] + count, "position": position}, block
+
+    def take_failures(self):
+        return Counter()
 
     def state_to_arrays(self, state):
         return state

@@ -40,7 +40,8 @@ from tracekit.format.schema import Schema, Variable
 from tracekit.format.verdict import Finding, Verdict
 from tracekit.integrations.pymc_backend import pymc_backend
 from tracekit.integrations.pymc_sampler import pymc_sampler
-from tracekit.models.frontends import LogDensity, StanModel
+from tracekit.models.frontends import LogDensity
+from tracekit.models.stan.source import StanModel
 from tracekit.protocol import (
     ConcurrentSink,
     EditableSink,

@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 DAMAGE_ADVICE = (
     "If the store is damaged, restore it from a copy, or save the draws that are still sound with "
@@ -96,6 +96,14 @@ class MissingGroupError(TracekitError, KeyError, AttributeError):
 
 class MissingVariableError(MissingGroupError):
     """A group lacks a variable that the run did not store."""
+
+
+class Failure(NamedTuple):
+    """Why a model has given NaN and gone on, in its own words."""
+
+    message: str
+    spoils_draws: bool = False
+    """Whether the NaN is stored, and not just a proposal that is rejected."""
 
 
 class TracekitWarning(UserWarning):

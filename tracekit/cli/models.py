@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tracekit.errors import InputError, ModelError
 from tracekit.format.run_record import PrecisionReason, precision_of, run_of
-from tracekit.models.frontends import LogDensity, StanModel, is_pymc
+from tracekit.models.frontends import LogDensity, is_pymc
+from tracekit.models.stan.source import StanModel
 from tracekit.run.stopping import STOPPED
 from tracekit.trace import Trace, view_of
 from tracekit.validation import describe, printable, suggestion
 
-STAN_ENDINGS = (".stan", ".so")
 _MODULE = "_tracekit_model"
 
 

@@ -11,7 +11,6 @@ import typer
 import tracekit
 from tracekit.cli import options
 from tracekit.cli.models import (
-    STAN_ENDINGS,
     load_model,
     load_stan_model,
     pickle_model_by_value,
@@ -19,6 +18,7 @@ from tracekit.cli.models import (
 )
 from tracekit.cli.options import JsonObject, json_flag
 from tracekit.errors import TracekitError
+from tracekit.models.stan.source import STAN_ENDINGS
 from tracekit.run.stopping import STOPPED, StopSignal
 from tracekit.tables.arguments import read_fit_data
 from tracekit.tables.codings import Coding

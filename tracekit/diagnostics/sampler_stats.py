@@ -129,6 +129,11 @@ def advice_on_centring(view: TraceView) -> str:
     """Return a sentence on what is left to do about hierarchies, given what warmup did."""
     if view.run is None:
         return "If the model is a hierarchy, try its non-centred form."
+    if view.fit and view.fit.library in ("stanli", "bridgestan"):
+        return (
+            "Warmup cannot see into a Stan program, and so learns no centring. If the model is a "
+            "hierarchy, try its non-centred form."
+        )
     if view.run.reparameterized:
         sites = join_words([repr(name) for name in view.run.reparameterized])
         return f"Warmup has already learnt the centring of {sites}."

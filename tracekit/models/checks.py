@@ -15,8 +15,6 @@ from typing import TypeVar
 from tracekit.errors import ModelError, TracekitError, TracekitWarning, held_warnings, warn
 from tracekit.validation import describe, printable
 
-CHECK_THE_MODEL = "Check the model and its arguments."
-
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]) + "/",
@@ -30,7 +28,7 @@ _NAMES_A_DTYPE = re.compile(r"\b(float|u?int|[fisu])(32|64)\b")
 
 
 @contextlib.contextmanager
-def model_errors(doing: str, advice: str = CHECK_THE_MODEL) -> Iterator[None]:
+def model_errors(doing: str) -> Iterator[None]:
     """Turn an exception from the user's model into a `ModelError` that names the user's line."""
     try:
         yield
@@ -38,7 +36,8 @@ def model_errors(doing: str, advice: str = CHECK_THE_MODEL) -> Iterator[None]:
         raise
     except Exception as error:
         raise ModelError(
-            f"{doing} failed{users_line(error)}: {describe(error)}. {advice}"
+            f"{doing} failed{users_line(error)}: {describe(error)}. "
+            "Check the model and its arguments."
         ) from error
 
 

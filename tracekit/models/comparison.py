@@ -22,7 +22,7 @@ from tracekit.format.migrate import least_tolerance
 from tracekit.format.run_record import UNSTORED_DIGESTS, precision_of, unstored_dims
 from tracekit.models.arguments import Arguments
 from tracekit.models.checks import may_fail
-from tracekit.models.identity import describe_model, position_shapes, program_hash
+from tracekit.models.identity import describe_model, program_hash
 from tracekit.models.interface import Model
 from tracekit.models.passing import with_most_passed
 from tracekit.models.probes import Prober
@@ -163,7 +163,7 @@ def _at_probes(
         return []
     names = [name for name in (*model.latents, *deterministics) if name in probes[0]["values"]]
     data = jax.device_put(arguments.arrays())
-    prober = Prober(model, arguments, data, position_shapes(model), names)
+    prober = Prober(model, arguments, data, model.sites.position_shapes(), names)
     # The position of HMCECS includes a subsample.
     found = [each for probe in filter(prober.fits, probes) for each in prober.differences(probe)]
     latents = [each for each in found if each.topic is Topic.VALUE and each.name in model.latents]

@@ -51,6 +51,8 @@ REPRODUCIBLE_ON_GPU: dict[str, str | int] = {
 
 _SHARDED_CALLS = threading.Lock()  # Two at once could each hold a device that the other waits for.
 FULL_PRECISION = "highest"
+NATIVE_CALL = "tracekit_native"
+"""The name under which XLA knows the handler of `tracekit.models.native`."""
 
 
 class ProgramMemory(NamedTuple):
@@ -187,7 +189,7 @@ def _stands_alone(lowered: jax.stages.Lowered) -> bool:
 
     A call into Python or LAPACK is set up by lowering. An empty array on a GPU is a call into XLA.
     """
-    return not re.search(r"custom_call @(?!AllocateBuffer\b)", lowered.as_text())
+    return not re.search(rf"custom_call @(?!(AllocateBuffer|{NATIVE_CALL})\b)", lowered.as_text())
 
 
 def _traced(program: jax.stages.Traced | Recipe) -> jax.stages.Traced:
@@ -260,6 +262,8 @@ class Arithmetic(NamedTuple):
     x64: bool
     matmul_precision: str | None
     """The user's own setting, if there is one."""
+    needs_cpu: bool = False
+    """Whether to use the CPU, even on a machine with an accelerator."""
 
     @classmethod
     def current(cls) -> "Arithmetic":
@@ -269,9 +273,12 @@ class Arithmetic(NamedTuple):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Use these settings in this thread."""
-        products = self.matmul_precision or full_precision()
-        with jax.enable_x64(self.x64), jax.default_matmul_precision(products):
-            yield
+        with contextlib.ExitStack() as stack:
+            if self.needs_cpu and not runs_on_cpu():
+                stack.enter_context(jax.default_device("cpu"))
+            products = self.matmul_precision or full_precision()
+            with jax.enable_x64(self.x64), jax.default_matmul_precision(products):
+                yield
 
 
 def full_precision() -> str | None:

@@ -4,16 +4,14 @@ Importing this file imports no JAX. A new front end registers its class with `fr
 """
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from tracekit.errors import InputError
 from tracekit.executors.remote import pack, unpack
-from tracekit.models.checks import CHECK_THE_MODEL
+from tracekit.models.stan.source import StanModel
 
 if TYPE_CHECKING:
     from tracekit.models.arguments import Call
@@ -43,33 +41,10 @@ class LogDensity:
             )
 
 
-@dataclass(frozen=True, eq=False)
-class StanModel:
-    """A Stan program with its data, to pass to `sample` in place of a model.
-
-    Args:
-        path: A ".stan" file, with any `#include` beside it, or a library compiled by BridgeStan.
-        data: A dict, or the path of a file in Stan's JSON format or R's dump format.
-    """
-
-    path: str | os.PathLike[str]
-    data: Mapping[str, object] | str | os.PathLike[str] | None = None
-
-
 def is_pymc(model: object) -> bool:
     """Return whether this is a PyMC model, without importing PyMC."""
     core = sys.modules.get("pymc.model.core")
     return core is not None and isinstance(model, getattr(core, "BaseModel", core.Model))
-
-
-def advice_on_failure(model: object) -> str:
-    """Return what to tell a user whose model raised an error while it was prepared for sampling."""
-    if is_pymc(model):
-        return (
-            "If JAX cannot run this model, use PyMC's own samplers: "
-            "pm.sample(trace=tracekit.pymc_backend(target))."
-        )
-    return CHECK_THE_MODEL
 
 
 def load_model(
@@ -119,7 +94,7 @@ def _load_log_density(model: LogDensity, call: "Call", *, sampled: bool) -> "Mod
 def _load_stan(model: StanModel, call: "Call", *, sampled: bool) -> "Model":
     from tracekit.models.stan.model import load_stan
 
-    return load_stan(Path(model.path).expanduser(), model.data or {}, call)
+    return load_stan(model.source, call, sampled=sampled)
 
 
 def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:

@@ -55,16 +55,6 @@ def digest(value: object) -> str | None:
     return None if is_empty else "#" + hashed.hexdigest()[:16]
 
 
-def position_shapes(model: Model) -> dict[str, jax.ShapeDtypeStruct]:
-    """Return the shapes of a position, with any discrete sites."""
-    shapes = {}
-    for name in model.names("continuous", "discrete"):
-        site = model.sites[name]
-        dtype = jnp.result_type(float if site.kind == "continuous" else int)
-        shapes[name] = jax.ShapeDtypeStruct(site.position_shape, dtype)
-    return shapes
-
-
 def program_hash(model: Model) -> str | None:
     """Hash all that a model computes from a position, with its constants.
 
@@ -79,7 +69,7 @@ def program_hash(model: Model) -> str | None:
     if model.source_hash or not model.sites:
         return model.source_hash
     with may_fail("Hashing the model"), warnings.catch_warnings(action="ignore"):
-        traced = jax.jit(run).trace(position_shapes(model), fixed_key())
+        traced = jax.jit(run).trace(model.sites.position_shapes(), fixed_key())
         program = plain_program(traced)
         if not any("callback" in op for op in operation_names(program.eqns)):
             hashed = hashlib.sha256(f"{traced.in_tree} {traced.out_tree}".encode())

@@ -1,15 +1,16 @@
 """What a sampler or an analysis needs from a model, whichever library it is written in.
 
 A *site* is a named quantity of the model. A *position* is a point of the unconstrained space in
-which chains move: a dict with a real array for each continuous site. *Values* are what the user
-sees at a position, which are the constrained latent sites and the deterministic ones.
+which chains move: a dict with a real array for each continuous site, and integers for each discrete
+one. *Values* are what the user sees at a position: the constrained latent sites and the others.
 
-A `Model` describes its sites and data, and has up to four parts. A front end must write only the
+A `Model` describes its sites and data, and has up to five parts. A front end must write only the
 `Density`. Every method that takes a `Call` can be traced by JAX, with the call's arrays as tracers.
 """
 
 import abc
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tracekit.errors import ModelError
+from tracekit.errors import Failure, ModelError
 from tracekit.format.fit import Kind
 from tracekit.format.migrate import Support
 from tracekit.models.arguments import Arguments, Call, PyTree
@@ -63,12 +64,23 @@ class Sites(dict[str, Site]):
         return [name for name, site in self.items() if site.kind in kinds]
 
     def zero_position(self) -> Values:
-        """Return the position that is 0 everywhere."""
+        """Return the continuous sites of the position that is 0 everywhere."""
         return {name: jnp.zeros(self[name].position_shape) for name in self.names("continuous")}
+
+    def position_shapes(self) -> PyTree:
+        """Return the shapes of a position, with any discrete sites."""
+        dtypes = {"continuous": jnp.result_type(float), "discrete": jnp.result_type(int)}
+        return {
+            name: jax.ShapeDtypeStruct(self[name].position_shape, dtypes[self[name].kind])
+            for name in self.names("continuous", "discrete")
+        }
 
 
 class Start(NamedTuple):
-    """A position, with the potential (minus the log density) and its gradient there."""
+    """A position, with the potential (minus the log density) and its gradient there.
+
+    The gradient has only the continuous sites.
+    """
 
     position: Values
     potential: jax.Array
@@ -129,14 +141,19 @@ class Density(abc.ABC):
 
         shapes = jax.eval_shape(lambda key: self.propose_start(key, hint, call), key)
         zeros = jax.tree.map(jnp.zeros_like, shapes)
-        nothing_yet = Start(zeros, jnp.full((), np.nan), zeros)
+        nothing_yet = Start(zeros, jnp.full((), np.nan), continuous_part(zeros))
         return jax.lax.while_loop(has_failed, attempt, (0, key, nothing_yet))[2]
 
 
 def start_at(density: Density, position: Values, call: Call) -> Start:
     """Return a position with the potential and its gradient there."""
-    evaluate = jax.value_and_grad(lambda position: -density.log_density(position, call))
-    return Start(position, *evaluate(position))
+    evaluate = jax.value_and_grad(lambda moved: -density.log_density(position | moved, call))
+    return Start(position, *evaluate(continuous_part(position)))
+
+
+def continuous_part(position: Values) -> Values:
+    """Return a position without its discrete sites."""
+    return {n: v for n, v in position.items() if jnp.issubdtype(jnp.result_type(v), jnp.floating)}
 
 
 def is_finite(start: Start) -> jax.Array:
@@ -202,6 +219,10 @@ class Inspector:
     def has_own_random_numbers(self) -> bool:
         """Return whether the model makes any from a fixed key. Each precision gives other ones."""
         return False
+
+    def take_failures(self) -> Counter[Failure]:
+        """Return how often the model has given NaN since the last call, by its own reason."""
+        return Counter()
 
 
 class Predictor(NamedTuple):
@@ -276,6 +297,17 @@ class Hierarchy(Protocol):
         """
 
 
+class DiscreteStep(Protocol):
+    """The part of a model that moves its discrete sites, between two transitions of NUTS."""
+
+    @property
+    def changes_density(self) -> bool:
+        """False if all of them are summed out of the `Density`, which then ignores them."""
+
+    def move(self, key: jax.Array, position: Values, call: Call) -> Values:
+        """Return their next values, by a step that leaves the posterior unchanged."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
     """A model together with its data, as a front end has loaded it."""
@@ -289,6 +321,9 @@ class Model:
     own_inspector: Inspector | None = None
     replayer: Replayer | None = None
     hierarchy: Hierarchy | None = None
+    discrete: DiscreteStep | None = None
+    needs_cpu: bool = False
+    """Whether its density calls a `NativeFunction`."""
     coords: Mapping[str, Sequence[object]] = field(default_factory=dict)
     """The labels that the model itself holds."""
     renamed: Mapping[str, str] = field(default_factory=dict)

@@ -25,6 +25,7 @@ from tracekit.models.frontends import ModelCall, load_model, with_stored_names
 from tracekit.models.identity import describe_model, label_digests
 from tracekit.models.interface import HostValues, Model
 from tracekit.models.preparation import preparing
+from tracekit.models.stan.source import StanModel
 from tracekit.models.variables import dimensions
 from tracekit.read.draws import Draws
 from tracekit.read.view import TraceView
@@ -35,7 +36,8 @@ from tracekit.validation import check_model_args, listing
 def fitted_arithmetic(view: TraceView, call: ModelCall) -> Arithmetic:
     """Return the precision of the stored draws, whatever JAX's own setting is."""
     products = call.matmul_precision or Arithmetic.current().matmul_precision
-    return Arithmetic(precision_of(view.source.stores[0].manifest) == "float64", products)
+    x64 = precision_of(view.source.stores[0].manifest) == "float64"
+    return Arithmetic(x64, products, needs_cpu=isinstance(call.model, StanModel))
 
 
 def digest_unstored_of(call: ModelCall, view: TraceView) -> Mapping[str, object]:

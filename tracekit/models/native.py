@@ -6,6 +6,7 @@ is an input of the program, so the program is the same in every process, and can
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,16 +16,18 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from tracekit.errors import InputError
-from tracekit.models.compiling import runs_on_cpu
+from tracekit.models.compiling import NATIVE_CALL
+from tracekit.validation import describe
 
-MAX_ARGUMENTS = 8
-"""A function is always passed so many words. C lets it ignore those that it does not take."""
+ARRAY = -1
+"""As an argument, this stands for the next input or, after those, the next result."""
+ERROR = -2
+"""As an argument, this stands for the address of a word in which to leave an error."""
 
-_TARGET = "tracekit_native"
+_ARGUMENTS = 8  # A function is always passed so many words. C lets it ignore the last ones.
 _Word = ctypes.c_int64
 _ON_FAILURE = ctypes.CFUNCTYPE(_Word, _Word)
-_IN_PYTHON = ctypes.CFUNCTYPE(_Word, *[_Word] * MAX_ARGUMENTS)
+C_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[_Word] * _ARGUMENTS)
 
 # Where XLA's structures have their fields, counted in words. See xla/ffi/api/c_api.h.
 _FRAME_EXTENSION, _FRAME_API, _FRAME_INPUTS, _FRAME_RESULTS = 1, 2, 5, 10
@@ -34,52 +37,54 @@ _API_CREATE_ERROR = 6
 _VERSION = 3 << 32  # These are the places in version 0.3. XLA refuses it if they have moved.
 _INT = 2**32 - 1  # the part of a word that holds an int
 _IS_METADATA, _INTERNAL_ERROR = 1, 13
-# A function's table has these two addresses, the number of its constants, and then those.
-_TABLE_FUNCTION, _TABLE_ON_FAILURE, _TABLE_COUNT, _TABLE_CONSTANTS = range(4)
+# A function's table has these two addresses, and then its arguments.
+_TABLE_FUNCTION, _TABLE_ON_FAILURE, _TABLE_ARGUMENTS = range(3)
 
 
 class NativeFunction:
-    """A C function `int f(constants..., inputs..., results..., char **error)`.
+    """A function of integers and addresses that returns 0, or another `int` if it has failed.
 
-    Constants are integers or pointers, and inputs and results are pointers to arrays. Any number of
-    threads may call it at once.
+    It runs on the CPU, and any number of threads may call it at once.
+
+    Args:
+        function: A pointer from ctypes. A Python function serves too, for a few microseconds more.
+        arguments: Each is a constant, `ARRAY` or `ERROR`.
+        on_failure: Takes the word that the function has left at `ERROR`. It returns the message
+            with which the program ends, or None to go on with results that are all NaN.
     """
 
     def __init__(
-        self, function: Any, constants: Sequence[int], on_failure: Callable[[int], str | None]
+        self, function: Any, arguments: Sequence[int], on_failure: Callable[[int], str | None]
     ) -> None:
-        """`on_failure` takes the address of the error. It returns a message to end the program."""
-        self._messages: list[bytes] = []
+        exceptions: list[str] = []
+        messages: list[bytes] = []  # XLA reads one after `decide` has returned.
+
+        def in_python(*words: int) -> int:
+            try:
+                return int(function(*words[: len(arguments)]))
+            except BaseException as error:  # ctypes would print it and go on.
+                exceptions.append(describe(error))
+                return 1
 
         def decide(error: int) -> int:
-            if (message := on_failure(error)) is None:
+            if (message := on_failure(error) if error else exceptions[-1]) is None:
                 return 0
-            self._messages.append(text := message.encode())  # It must outlive this call.
+            messages.append(text := os.fsencode(message))
             return _address(ctypes.c_char_p(text))
 
-        self._callables = function, _ON_FAILURE(decide)
-        addresses = map(_address, self._callables)
-        self._table = np.array([*addresses, len(constants), *constants], "int64")
+        is_pointer = hasattr(function, "restype")
+        self._callables = function if is_pointer else C_FUNCTION(in_python), _ON_FAILURE(decide)
+        table = [*map(_address, self._callables), *arguments, *[0] * (_ARGUMENTS - len(arguments))]
+        self._table = np.array(table, "int64").view("uint32")  # In float32, JAX has no int64.
 
     def __call__(self, sizes: Sequence[int], *inputs: jax.Array) -> list[jax.Array]:
-        """Return vectors of these sizes. After a failure that is let pass, they are all NaN."""
-        if not runs_on_cpu() or jnp.result_type(float) != "float64":
-            raise InputError(
-                "This model is compiled for the CPU, in float64. Leave out precision and, on a "
-                "machine with a GPU, set JAX_PLATFORMS=cpu."
-            )
+        """Return vectors of these sizes, in JAX's precision."""
         _register()
-        shapes = [jax.ShapeDtypeStruct((size,), "float64") for size in sizes]
-        call = jax.ffi.ffi_call(
-            _TARGET, [jax.ShapeDtypeStruct((), "int64"), *shapes], vmap_method="sequential"
-        )
+        shapes = [jax.ShapeDtypeStruct((size,), jnp.result_type(float)) for size in sizes]
+        word = jax.ShapeDtypeStruct((2,), "uint32")
+        call = jax.ffi.ffi_call(NATIVE_CALL, [word, *shapes], vmap_method="sequential")
         status, *results = call(self._table, *inputs)
-        return [jnp.where(status == 0, result, np.nan) for result in results]
-
-
-def in_python(function: Callable[..., int]) -> Any:
-    """Return a Python function of words as a C function. Each call takes a few microseconds."""
-    return _IN_PYTHON(function)
+        return [jnp.where(status[0] == 0, result, np.nan) for result in results]
 
 
 def _address(pointer: Any) -> int:
@@ -103,7 +108,7 @@ def _on_stack(_: Any) -> Any:
 
     def generate(context: Any, builder: Any, *_: Any) -> Any:
         word = context.get_value_type(numba.int64)
-        room = numba.core.cgutils.alloca_once(builder, word, size=MAX_ARGUMENTS + 1)
+        room = numba.core.cgutils.alloca_once(builder, word, size=_ARGUMENTS + 1)
         return builder.ptrtoint(room, word)
 
     return numba.int64(), generate
@@ -139,18 +144,20 @@ def _handle(frame_address: int) -> int:
     inputs = _words_at(frame[_FRAME_INPUTS + _LIST_BUFFERS])
     results = _words_at(frame[_FRAME_RESULTS + _LIST_BUFFERS])
     table, stack = _words_at(_words_at(inputs[0])[_BUFFER_DATA]), _on_stack()
-    words, count = _words_at(stack), table[_TABLE_COUNT]
-    for place in range(count):
-        words[place] = table[_TABLE_CONSTANTS + place]
-    for buffers, first in ((inputs, _FRAME_INPUTS), (results, _FRAME_RESULTS)):
-        for place in range(1, frame[first + _LIST_SIZE]):
-            words[count] = _words_at(buffers[place])[_BUFFER_DATA]
-            count += 1
-    words[count], words[MAX_ARGUMENTS] = stack + 8 * MAX_ARGUMENTS, 0  # for the error
+    words, taken, count = _words_at(stack), 0, frame[_FRAME_INPUTS + _LIST_SIZE]
+    for place in range(_ARGUMENTS):
+        words[place] = table[_TABLE_ARGUMENTS + place]
+        if words[place] == ARRAY:
+            taken += 1
+            buffer = inputs[taken] if taken < count else results[taken - count + 1]
+            words[place] = _words_at(buffer)[_BUFFER_DATA]
+        elif words[place] == ERROR:
+            words[place] = stack + 8 * _ARGUMENTS
+    words[_ARGUMENTS] = 0
     given = words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]
     status = _call(table[_TABLE_FUNCTION], given) & _INT
     _words_at(_words_at(results[0])[_BUFFER_DATA])[0] = status
-    message = _call(table[_TABLE_ON_FAILURE], (words[MAX_ARGUMENTS],)) if status else 0
+    message = _call(table[_TABLE_ON_FAILURE], (words[_ARGUMENTS],)) if status else 0
     if not message:
         return 0
     words[0], words[1], words[2], words[3] = 4 * 8, 0, message, _INTERNAL_ERROR
@@ -162,5 +169,5 @@ def _handle(frame_address: int) -> int:
 def _register() -> object:
     """Compile the handler, and keep it for as long as the process lives."""
     handler = numba.cfunc(numba.int64(numba.int64))(_handle)
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
+    jax.ffi.register_ffi_target(NATIVE_CALL, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     return handler

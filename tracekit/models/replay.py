@@ -211,8 +211,8 @@ class PriorReplay(Replay):
 def _replayer_of(model: Model) -> Replayer:
     if model.replayer is None:
         raise ModelError(
-            "A LogDensity does not tell its prior from its likelihood. "
-            "Pass a NumPyro or a PyMC model."
+            "A LogDensity or a Stan program does not tell its prior from its likelihood. Pass a "
+            "NumPyro or a PyMC model or, in Stan, compute this in the generated quantities."
         )
     return model.replayer
 

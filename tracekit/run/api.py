@@ -85,8 +85,8 @@ def sample(
     """Sample `model` into `target` within `memory_budget`, and return the lazy trace.
 
     Args:
-        model: A NumPyro model, a PyMC model or a `LogDensity`, sampled with NUTS; or a ready
-            `MCMCKernel`.
+        model: A NumPyro model, a PyMC model, a `StanModel` or a `LogDensity`, sampled with NUTS; or
+            a ready `MCMCKernel`.
         target: Where to store the trace. Its ending, such as ".zarr", selects the sink.
         model_args, model_kwargs: What the model is called with.
         draws, warmup: Iterations for each chain, after and during warmup. If `warmup` is not given,

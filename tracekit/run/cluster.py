@@ -141,6 +141,7 @@ class ClusterDriver:
             self._threads.pop(task.worker, None)
             return
         self._threads[task.worker] = report.threads
+        run.progress.failures += report.failures
         self._bytes_written += report.progress.bytes_written
         self._seconds_waited[task.worker] += report.progress.seconds_waited
         run.queue.call(lambda session: session.checksums.uncommitted.update(report.checksums))

@@ -112,6 +112,7 @@ class BlockLoop:
         if not unfinished or run.stop.reason:
             return
         release_free_memory()
+        self._sampler.take_failures()  # Those of the checks are no part of the run.
         try:
             self._run_threads(run, unfinished, draws)
         except BaseException:
@@ -119,6 +120,7 @@ class BlockLoop:
                 with contextlib.suppress(SinkError):  # the last commit reports it
                     self._save_states(run, unfinished)
             raise
+        run.progress.failures += self._sampler.take_failures()
         self._save_states(run, unfinished)
 
     def _run_threads(self, run: RunContext, batches: list[ChainBatch], draws: int) -> None:

@@ -256,6 +256,9 @@ class Runner:
 
     def _say_how_it_ended(self, plan: RunPlan, queue: WriteQueue, progress: RunProgress) -> None:
         self.stop.advice = outcome = progress.outcome()
+        for failure, count in progress.failures.most_common():
+            show = self.display.warn if failure.spoils_draws else self.display.say
+            show(printable(f"{failure.message} ({plural(count, 'time')})"))
         if queue.session.committed.status == "stopped":
             self.display.warn(outcome)
             return

@@ -7,10 +7,12 @@ and reports. The client commits.
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tracekit.errors import Failure
 from tracekit.executors.remote import DaskTaskContext, unpack
 from tracekit.format.fit import Probe
 from tracekit.format.manifest import Manifest, Saved
@@ -119,6 +121,7 @@ class SegmentReport(NamedTuple):
     probes: list[Probe] | None
     threads: int
     """How many batches this worker advances at a time."""
+    failures: Counter[Failure]
 
 
 @dataclass(frozen=True)
@@ -185,4 +188,5 @@ class SegmentTask:
         checkpoints.close("stopped", "", finalize=False)
         saved = queue.session.committed.checkpoint
         states = {batch: saved[entry_of(batch, settings)] for batch in batches}
-        return SegmentReport(so_far(), states, queue.session.checksums.uncommitted, probes, threads)
+        checksums = queue.session.checksums.uncommitted
+        return SegmentReport(so_far(), states, checksums, probes, threads, progress.failures)

@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracekit.budget import format_size
+from tracekit.errors import Failure
 from tracekit.format.incoming import describe_wait
 from tracekit.format.run_record import ChainProgress, decode_progress
 from tracekit.progress import Alert, Column, Row, Status, format_duration, time_left
@@ -105,6 +107,8 @@ class RunProgress(ChainTable):
         chains = decode_progress(manifest)
         super().__init__(settings.warmup, settings.draws, chains, settings.batch_size)
         self.bytes_written_by_workers, self.seconds_waited_by_workers = 0, 0.0
+        self.failures = Counter[Failure]()
+        """How often the model has given NaN, by its own reason."""
         self._queue = queue
         self._started, self._done_at_start = time.monotonic(), self.fraction_done()
         self._total_bytes = sum(array.nbytes for array in arrays)

@@ -12,6 +12,7 @@ from tracekit.models.compiling import local_devices
 from tracekit.models.identity import digest
 from tracekit.models.interface import Model
 from tracekit.models.noncentred import noncentred_sites
+from tracekit.samplers.discrete_steps import DiscreteSteps
 from tracekit.samplers.kernel import Kernel
 from tracekit.samplers.kernels import ReadyKernel, StanNUTS
 from tracekit.samplers.nuts.kernel import FisherNUTS
@@ -40,6 +41,8 @@ KERNELS: dict[str, type[Kernel]] = {"stan": StanNUTS, "fisher": FisherNUTS, "low
 def make_kernel(model: Model, request: Request) -> Kernel:
     """Return the kernel for a request whose settings have been chosen."""
     is_ready = isinstance(request.model, MCMCKernel)
+    if model.discrete and not model.dimension:
+        return DiscreteSteps(model, request)
     kernel = (ReadyKernel if is_ready else KERNELS[request.settings.adaptation])(model, request)
     if (discrete := model.names("discrete")) and not kernel.info.moves_discrete:
         raise ModelError(
@@ -95,7 +98,7 @@ def choose_settings(model: Model, request: Request, machines: int = 1) -> Settin
         can_take_metric = not has_own_metric and not isinstance(request.model, MCMCKernel)
         keeps_metric = can_take_metric and warm.can_keep_metric(chosen)
         chosen = dataclasses.replace(chosen, keeps_metric=keeps_metric)
-    if KERNELS[adaptation] is not FisherNUTS or chosen.keeps_metric:
+    if KERNELS[adaptation] is not FisherNUTS or chosen.keeps_metric or not model.dimension:
         return dataclasses.replace(chosen, shortens_warmup=False)
     return chosen
 
@@ -107,8 +110,9 @@ def _can_seek_peak(model: Model, request: Request, chosen: Settings) -> bool:
         KERNELS[chosen.adaptation] is FisherNUTS
         and not (is_told_where or chosen.reparameterized or chosen.pool_adaptation)
         and chosen.warmup >= _MIN_WARMUP_TO_SEEK_PEAK
-        and model.dimension <= _MAX_DIMENSION_TO_SEEK_PEAK
+        and 0 < model.dimension <= _MAX_DIMENSION_TO_SEEK_PEAK
         and not model.density.unused_elements(model.call)
+        and not (model.discrete and model.discrete.changes_density)
     )
 
 
@@ -163,9 +167,14 @@ def _choose_adaptation(
             f"With {obstacle}, the warmup is NumPyro's own. Leave out adaptation and "
             "pool_adaptation, or pass just the model."
         )
+    if model.discrete and (obstacle or settings.adaptation == "stan"):
+        raise InputError(
+            f"With {obstacle or 'this adaptation'}, the sampler is NumPyro's own NUTS, which moves "
+            f"no discrete variable such as {model.names('discrete')[0]!r}. Leave that out."
+        )
     if settings.adaptation != "auto":
         return settings.adaptation
-    if obstacle or (_is_too_short(settings) and not settings.pool_adaptation):
+    if obstacle or (_is_too_short(settings) and not (settings.pool_adaptation or model.discrete)):
         return "stan"
     limit = _MAX_DIMENSION_FOR_LOW_RANK if batch_size == 1 else _MAX_BATCH_DIMENSION_FOR_LOW_RANK
     fits = model.dimension > 1 and model.dimension * batch_size <= limit

@@ -30,10 +30,10 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
     dims = dimensions(model, shapes, contents.dims)
     storable, chosen = _posterior_names(model, values, contents)
     groups = dict.fromkeys(model.own_likelihoods, "log_likelihood")
+    chosen += [name for name in groups if settings.log_likelihood and name not in chosen]
     # No generated value can be computed again from the latent sites.
-    computable = (
-        [] if contents.deterministics else [n for n in storable if n not in values.generated]
-    )
+    left_out = {*values.generated, *groups}
+    computable = [] if contents.deterministics else [n for n in storable if n not in left_out]
     posterior = {
         name: Variable(
             name, shapes[name], values.shapes[name].dtype, dims[name], groups.get(name, "posterior")
@@ -54,7 +54,10 @@ def build_schema(programs: Programs, contents: Contents, stored: Manifest | None
         for name, value in data.items()
     ]
     if settings.log_likelihood and not programs.likelihoods and not groups:
-        raise ModelError("log_likelihood=True needs an observed site. Pass the model its data.")
+        raise ModelError(
+            "log_likelihood=True needs an observed site, so pass the model its data. A Stan "
+            "program needs a variable log_lik."
+        )
     for name, term in programs.likelihoods.items():
         same = shapes.get(name, ())[: term.ndim] == term.shape
         own = dims[name][: term.ndim] if same and name in dims else None
@@ -104,7 +107,7 @@ def _posterior_names(
             why = unstorable.get(name, "is not a site of the model")
             raise InputError(f"var_names has {name!r}, which {why}. {suggestion(name, storable)}")
     if not contents.deterministics and model.sites:
-        asked = asked or [*model.latents, *values.generated]
+        asked = asked or [*model.latents, *values.generated, *model.own_likelihoods]
         if missing := [name for name in model.latents if name not in asked]:
             raise InputError(
                 f"With deterministics=False the rest is computed from the latent sites, so "

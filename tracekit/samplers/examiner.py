@@ -31,6 +31,7 @@ from tracekit.samplers.kernel import energy_states
 from tracekit.samplers.kernels import ReadyKernel
 from tracekit.samplers.programs import Programs
 from tracekit.samplers.states import leaves_of
+from tracekit.validation import printable
 
 _CHAINS_CHECKED_FOR_ROUNDING = 4  # of each batch
 _WHY_FLOAT32 = {
@@ -76,6 +77,11 @@ class JaxExaminer:
                 is_valid &= np.isfinite(np.asarray(leaf)).reshape(len(is_valid), -1).all(axis=1)
         if not is_valid[: len(chains)].all():  # The last batch may have spare chains.
             chain = chains[int(is_valid.argmin())]
+            if reasons := self._model.inspector.take_failures():
+                reason = printable(reasons.most_common()[0][0].message)
+                raise ModelError(
+                    f"Chain {chain} found no start. {reason}. Give initial_values that suit it."
+                )
             raise explain_bad_start(self._model, self._programs.starts.hint(chain)) or ModelError(
                 f"Chain {chain} found no start at which the log density and its gradient are "
                 "finite. Give initial_values that suit the model."

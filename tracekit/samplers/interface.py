@@ -7,13 +7,14 @@ advances them, from several threads at once.
 
 import abc
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.errors import TracekitError
+from tracekit.errors import Failure, TracekitError
 from tracekit.format.fit import Checksums, Fit, Probe
 from tracekit.format.manifest import Manifest
 from tracekit.format.migrate import Support
@@ -205,6 +206,9 @@ class Sampler(Protocol):
         that is no longer needed, so its memory may be reused. This and `BlockResult.draws` may
         raise `RepeatBlock`.
         """
+
+    def take_failures(self) -> Counter[Failure]:
+        """Return how often the model has given NaN since the last call, by its own reason."""
 
     def state_to_arrays(self, state: State) -> Arrays:
         """Return a state as the named arrays that a checkpoint stores."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from tracekit.budget import MIB
-from tracekit.errors import ModelError, warn
+from tracekit.errors import Failure, ModelError, warn
 from tracekit.format.chunks import draw_bytes
 from tracekit.format.fit import Fit, pack_mask
 from tracekit.format.manifest import Manifest
@@ -32,9 +33,9 @@ from tracekit.models.compiling import (
     runs_on_cpu,
 )
 from tracekit.models.data_checks import explain_bad_start
-from tracekit.models.frontends import ModelCall, advice_on_failure, load_model, own_precision
+from tracekit.models.frontends import ModelCall, load_model, own_precision
 from tracekit.models.identity import describe_model, digest, program_hash
-from tracekit.models.interface import seed_words
+from tracekit.models.interface import Model, seed_words
 from tracekit.models.preparation import preparing
 from tracekit.models.recall import Recipe
 from tracekit.models.variables import nbytes
@@ -108,17 +109,18 @@ class JaxSamplerFactory(SamplerFactory):
     def prepare(self, request: Request, machines: int) -> Iterator[Sampler]:
         """Make the sampler. Inside the block, a foreign exception becomes a `ModelError`."""
         arithmetic = self._arithmetic._replace(x64=request.settings.precision == "float64")
-        advice = advice_on_failure(request.model)
-        with arithmetic.active(), preparing(), model_errors("Preparing the model", advice):
-            yield JaxSampler(request, machines)
+        with arithmetic.active(), preparing(), model_errors("Preparing the model"):
+            call, strategy = Call(request.args, request.kwargs), request.nuts.init_strategy
+            model = load_model(request.model, call, sampled=True, init_strategy=strategy)
+            with arithmetic._replace(needs_cpu=model.needs_cpu).active():
+                yield JaxSampler(model, request, machines)
 
 
 class JaxSampler:
     """Implements `Sampler`, which documents the methods."""
 
-    def __init__(self, request: Request, machines: int) -> None:
-        call, strategy = Call(request.args, request.kwargs), request.nuts.init_strategy
-        self._model = load_model(request.model, call, sampled=True, init_strategy=strategy)
+    def __init__(self, model: Model, request: Request, machines: int) -> None:
+        self._model = model
         self.settings = choose_settings(self._model, request, machines)
         self._request = dataclasses.replace(request, settings=self.settings)
         self._kernel = make_kernel(self._model, self._request)
@@ -196,8 +198,7 @@ class JaxSampler:
         programs = self._programs
         if (state := self._kept_starts.pop(chains, None)) is not None:
             return state
-        advice = advice_on_failure(self._request.model)
-        with model_errors("Preparing the model", advice), self._compiled[0].active():
+        with model_errors("Preparing the model"), self._compiled[0].active():
             if programs.start is None:
                 with self._lock:
                     state = programs.start_eagerly(chains.start)
@@ -235,6 +236,9 @@ class JaxSampler:
             report = on_host.report(state) if limits.warmup else None
         return state, JaxBlock(self, compiled, positions, summary, report)
 
+    def take_failures(self) -> Counter[Failure]:
+        return self._model.inspector.take_failures()
+
     def state_to_arrays(self, state: State) -> Arrays:
         with self._arithmetic.active():
             return leaves_of(state)
@@ -258,9 +262,9 @@ class JaxSampler:
         return [CompiledPrograms(self._programs, self._traced, self._names, d) for d in devices]
 
     def _compile_start(self, start: Recipe) -> CompiledProgram:
+        searching = STARTS * MAX_CLIMB if self.settings.seeks_peak else 0
+        runs = _CHAINS_TO_START * (MAX_GRADIENTS + searching)
         with self._arithmetic.active(), jax.default_device(self._devices[0]):
-            searching = STARTS * MAX_CLIMB if self.settings.seeks_peak else 0
-            runs = _CHAINS_TO_START * (MAX_GRADIENTS + searching)
             return compile_for_few_runs(start, runs, reproducible=self.settings.reproducible)
 
     def _compile_if_it_fits(self, size: BlockSize, with_start: bool) -> int:

@@ -76,7 +76,7 @@ def check_initial_values(model: Model, given: Mapping[str, ArrayLike]) -> HostVa
     """
     if not model.sites:
         return {name: _initial_array(name, value, None) for name, value in given.items()}
-    if model.names("discrete"):
+    if model.names("discrete") and not model.discrete:
         raise InputError(
             "initial_values cannot be used with discrete latent sites. "
             "Give the inner kernel init_strategy=init_to_value(values=...) instead."

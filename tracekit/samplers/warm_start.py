@@ -48,8 +48,8 @@ def known_or(known: ArrayLike, default: ArrayLike) -> jax.Array:
 
 def move_to(hint: WarmHint, start: Start, model: Model, call: Call) -> Start:
     """Move a start to the hint's position, if the density and its gradient are finite there."""
-    position = {name: known_or(hint.position[name], own) for name, own in start.position.items()}
-    moved = start_at(model.density, position, call)
+    known = {name: known_or(each, start.position[name]) for name, each in hint.position.items()}
+    moved = start_at(model.density, start.position | known, call)
     chosen: Start = choose(is_finite(moved), moved, start)
     return chosen
 
@@ -98,7 +98,7 @@ class WarmMatch:
     def report(self) -> None:
         """Warn of what could not be taken from the other trace, and raise if nothing could."""
         model, chains = self._model, self._warm.chains
-        if model.names("discrete") or not model.sites:
+        if (model.names("discrete") and not model.discrete) or not model.sites:
             raise InputError(
                 "warm_start needs a model whose latent sites are all continuous. Give the kernel "
                 "its starting point instead, with init_strategy or initial_values."
@@ -134,6 +134,8 @@ class WarmMatch:
 
     def can_keep_metric(self, settings: Settings) -> bool:
         """Return whether the other trace learnt this very posterior, and in a longer warmup."""
+        if self._model.discrete and self._model.discrete.changes_density:
+            return False
         for chain in self._warm.chains:
             learnt = chain.learnt
             if not learnt or not self._fits_wholly(learnt, settings):

@@ -2,14 +2,15 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pymc as pm
 import pytensor
-from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Variable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out
@@ -17,11 +18,21 @@ from pytensor.graph.traversal import ancestors, graph_inputs, io_toposort
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.type import RandomType
 
+from tracekit.errors import ModelError
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import HostValues, Values, first_invalid_row, invalid_key
-from tracekit.models.pymc.pymc_private import local_check_parameter_to_ninf_switch, to_jax
+from tracekit.models.pymc.pymc_private import (
+    WITHOUT_COMPILING,
+    local_check_parameter_to_ninf_switch,
+    local_remove_check_parameter,
+    make_initial_point_fn,
+    to_jax,
+)
 
 JaxFunction = Callable[[Values], Values]
+
+_BEYOND_JAX = (NotImplementedError, TypeError, ValueError, IndexError)
+"""How an Op that JAX lacks shows, or a derivative that it lacks, or a shape that is not fixed."""
 
 
 def as_function(
@@ -35,9 +46,7 @@ def as_function(
         return lambda _: {}
     wanted = list(outputs.values())
     if check_bounds:
-        graph = FunctionGraph(outputs=wanted, clone=True, copy_inputs=False)
-        in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
-        wanted = graph.outputs
+        wanted = _rewritten(wanted, local_check_parameter_to_ninf_switch)
     with warnings.catch_warnings(), jax.ensure_compile_time_eval():  # Constants must be concrete.
         warnings.filterwarnings("ignore", "Skipping .* Op")
         function = to_jax(list(inputs.values()), wanted)
@@ -51,20 +60,137 @@ def as_function(
     return call
 
 
+def _rewritten(outputs: list[Variable], rewrite: object) -> list[Variable]:
+    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+    in2out(rewrite).rewrite(graph)
+    return list(graph.outputs)
+
+
+class ModelFunction:
+    """A function of a model's variables that JAX can trace, whichever Ops it has.
+
+    The outputs that JAX cannot compute are *foreign*, and PyTensor computes them. Which those are
+    is found at the first call.
+
+    Args:
+        inputs: Free variables or their values, by name.
+        differentiable: Whether an output is also foreign if JAX cannot differentiate it.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        inputs: Mapping[str, Variable],
+        outputs: Mapping[str, Variable],
+        *,
+        check_bounds: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        self._model, self._inputs, self._outputs = model, inputs, outputs
+        self._check_bounds, self._differentiable = check_bounds, differentiable
+        self._in_jax: JaxFunction | None = None
+        self._foreign: dict[str, Variable] = {}
+        self._in_python: JaxFunction = lambda _: {}
+        self._compiled_sum = functools.cache(self._compile_sum)
+
+    def __call__(self, values: Values) -> Values:
+        found = self.in_jax(values) | self._in_python(values)
+        return {name: found[name] for name in self._outputs}
+
+    def in_jax(self, values: Values) -> Values:
+        """Return the outputs that are not foreign."""
+        return self._split(values)(values)
+
+    def foreign(self, values: Values) -> list[str]:
+        """Return the names of the foreign outputs. Only the shapes of the values are needed."""
+        self._split(values)
+        return list(self._foreign)
+
+    def foreign_sum(self, values: Values, *, is_sampled: bool) -> jax.Array:
+        """Return the sum of the foreign outputs. For sampling, it is compiled with a gradient."""
+        if is_sampled:
+            return self._compiled_sum()(values)
+        return sum(map(jnp.sum, self._in_python(values).values()), jnp.zeros(()))
+
+    def _split(self, values: Values) -> JaxFunction:
+        if self._in_jax is None:
+            shapes = {
+                n: jax.ShapeDtypeStruct(values[n].shape, values[n].dtype) for n in self._inputs
+            }
+            if (function := self._convert(self._outputs, shapes)) is None:
+                own = [name for name in self._outputs if self._convert([name], shapes)]
+                self._add_foreign([name for name in self._outputs if name not in own])
+                function = self._convert(own, shapes)
+            self._in_jax = function
+        assert self._in_jax
+        return self._in_jax
+
+    def _convert(self, names: Collection[str], shapes: PyTree) -> JaxFunction | None:
+        """Return the function of some outputs, or None if JAX cannot run it."""
+
+        def total(values: Values) -> jax.Array:
+            return sum(map(jnp.sum, function(values).values()), jnp.zeros(()))
+
+        outputs = {name: self._outputs[name] for name in names}
+        try:
+            function = as_function(self._inputs, outputs, check_bounds=self._check_bounds)
+            jax.eval_shape(
+                jax.grad(total, allow_int=True) if self._differentiable else function, shapes
+            )
+        except _BEYOND_JAX:
+            return None
+        return function
+
+    def _add_foreign(self, names: Sequence[str]) -> None:
+        from tracekit.models.pymc.foreign import in_python  # numba is slow to import.
+
+        checks = local_remove_check_parameter
+        if self._check_bounds:
+            checks = local_check_parameter_to_ninf_switch
+        for name in names:
+            if any(isinstance(v.type, RandomType) for v in graph_inputs([self._outputs[name]])):
+                raise ModelError(
+                    f"{name!r} draws random numbers of its own. Use PyMC's samplers for this "
+                    "model: pm.sample(trace=tracekit.pymc_backend(target))."
+                )
+        graphs = [self._outputs[name] for name in names]
+        used = list(graph_inputs(graphs))
+        # As in JAX, a later `pm.set_data` must not reach the function.
+        shared = [each for each in used if isinstance(each, SharedVariable)]
+        fixed: dict[Variable, Constant] = {v: v.type.make_constant(v.get_value()) for v in shared}
+        graphs = _rewritten(graph_replace(graphs, fixed), checks)
+        self._foreign = dict(zip(names, graphs, strict=True))
+        self._used = {name: each for name, each in self._inputs.items() if each in used}
+        self._example: HostValues = {}
+        for is_transformed in (True, False):
+            point = make_initial_point_fn(model=self._model, return_transformed=is_transformed)
+            self._example |= point(0)
+        self._in_python = in_python(self._used, self._foreign, self._example)
+
+    def _compile_sum(self) -> Callable[[Values], jax.Array]:
+        from tracekit.models.pymc.foreign import CompiledDensity
+
+        total = sum(graph.sum() for graph in self._foreign.values())
+        return CompiledDensity(self._used or self._inputs, total, self._example)
+
+
 def _cast(value: jax.Array, like: Variable) -> jax.Array:
-    """Give a discrete variable its own dtype, since a position holds only floats."""
+    """Give a discrete variable its own dtype, whichever it was stored in."""
     dtype = getattr(like.type, "dtype", "")
     return value.astype(dtype) if dtype.startswith(("int", "uint", "bool")) else value
 
 
 class Simulator:
-    """Draws `outputs` at given values of `latents`. JAX computes the parameters, and PyMC draws.
+    """Draws variables at given values of `latents`. JAX computes the parameters, and PyMC draws.
 
     PyTensor's JAX versions of its random variables are not used, because some have been wrong:
     that of `Categorical` has taken logit(p) for log(p).
     """
 
-    def __init__(self, outputs: Mapping[str, Variable], latents: Mapping[str, Variable]) -> None:
+    def __init__(
+        self, model: pm.Model, names: Sequence[str], latents: Mapping[str, Variable]
+    ) -> None:
+        outputs = {name: model[name] for name in names}
         inputs = {name: variable.type(name) for name, variable in latents.items()}
         known = {latents[name]: variable for name, variable in inputs.items()}
         self._names = list(outputs)
@@ -74,7 +200,7 @@ class Simulator:
         ]
         found = _parameters_of(self._outputs, list(inputs.values()), self._generators)
         self._parameters = {f"parameter {i}": variable for i, variable in enumerate(found)}
-        self._compute = as_function(inputs, self._parameters)
+        self._compute = ModelFunction(model, inputs, self._parameters)
         self._by_site = {
             site: [name for name, graph in self._parameters.items() if graph in needed]
             for site, output in zip(self._names, self._outputs, strict=True)
@@ -106,10 +232,8 @@ class Simulator:
     def _function(self) -> Callable[..., Sequence[np.ndarray]]:
         inputs = {old: old.type() for old in [*self._parameters.values(), *self._generators]}
         outputs = graph_replace(self._outputs, inputs, strict=False)
-        # What is left is little more than calls of NumPy, which no compiler would speed up.
-        mode = Mode(linker="py", optimizer="fast_compile")
         return pytensor.function(  # type: ignore[no-any-return]
-            list(inputs.values()), outputs, mode, on_unused_input="ignore"
+            list(inputs.values()), outputs, WITHOUT_COMPILING, on_unused_input="ignore"
         )
 
 

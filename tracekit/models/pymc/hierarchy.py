@@ -97,6 +97,8 @@ class PyMCHierarchy:
     @functools.cached_property
     def plain_sites(self) -> list[str]:
         density = self._density
+        if density.discrete:  # One of those could be taken for a part of such a site's scale.
+            return []
         return [
             name
             for name in self._placers
@@ -120,7 +122,12 @@ class PyMCHierarchy:
     def _placers(self) -> dict[str, Placer]:
         """One for each variable whose prior is recognised, parents first."""
         density = self._density
-        found = {name: _placer(density, rv) for name, rv in density.free.items()}
+        discrete = {density.free[name] for name in density.discrete}
+        found = {
+            name: _placer(density, rv)
+            for name, rv in density.priors_in_jax.items()
+            if discrete.isdisjoint(ancestors([rv]))  # A score must keep its meaning as they move.
+        }
         order = parents_first({name: density.free[name] for name in found if found[name]})
         return {name: placer for name in order if (placer := found[name])}
 
@@ -191,13 +198,12 @@ def _truncated_placer(model: pm.Model, variable: Variable) -> Placer | None:
     else:
         return None
     compute = _at_positions(model, parameters)
-    own_term = _converted(model.value_vars, lambda: model.logp(variable, sum=False))
+    inputs = model.continuous_value_vars
+    own_term = _converted(inputs, lambda: model.logp(variable, sum=False))
 
     def placer(position: Values, place: Place) -> tuple[jax.Array, PyTree]:
         def density(u: jax.Array) -> jax.Array:
-            return own_term([u if v.name == site else position[v.name] for v in model.value_vars])[
-                0
-            ]
+            return own_term([u if v.name == site else position[v.name] for v in inputs])[0]
 
         *own, low, high = compute(position)
         return place(site, priors.truncated(family(*own), low, high, density), None)
@@ -238,8 +244,9 @@ def _at_positions(
     model: pm.Model, graphs: Sequence[Variable]
 ) -> Callable[[Values], list[jax.Array]]:
     """Return the function from a position to some graphs of the model's variables."""
-    compute = _converted(model.value_vars, lambda: model.replace_rvs_by_values(list(graphs)))
-    return lambda position: compute([position[value.name] for value in model.value_vars])
+    inputs = model.continuous_value_vars
+    compute = _converted(inputs, lambda: model.replace_rvs_by_values(list(graphs)))
+    return lambda position: compute([position[value.name] for value in inputs])
 
 
 def _converted(

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pymc as pm
-from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
 from tracekit.errors import ModelError
-from tracekit.models.arguments import Arguments, Call
+from tracekit.models.arguments import Arguments, Call, PyTree
 from tracekit.models.interface import HostValues, Inspector, Shape, Values
 from tracekit.models.observations import (
     broadcast_error,
@@ -22,9 +22,12 @@ from tracekit.models.observations import (
 )
 from tracekit.models.pymc.density import PyMCDensity, prior_term
 from tracekit.models.pymc.labels import Labels
-from tracekit.models.pymc.pymc_private import MinibatchOp, distribution_parameters
+from tracekit.models.pymc.pymc_private import (
+    WITHOUT_COMPILING,
+    MinibatchOp,
+    distribution_parameters,
+)
 
-_WITHOUT_COMPILING = Mode(linker="py", optimizer="fast_compile")
 _ON_NAN = (
     "PyMC imputes NaN only in an array that is given to observed=, and not through pm.Data or "
     "pm.observe. Give it that way, or drop those entries."
@@ -48,6 +51,10 @@ class PyMCInspector(Inspector):
 
     def elementwise_terms(self, values: Values, call: Call) -> Values:
         return self._model.own_terms(values)
+
+    def intermediates(self, key: jax.Array, call: Call) -> PyTree:
+        position = self.start_values(key, self._model.start_hint({}, 0, 0), call)
+        return self.terms(position, call), self._model.values(position, call, key)
 
     def observation_error(self, arguments: Arguments, names: Sequence[str]) -> ModelError | None:
         if self._unchecked is None:
@@ -89,7 +96,7 @@ def _observation_error(
     is_cast = observed.owner and isinstance(getattr(observed.owner.op, "scalar_op", None), Cast)
     if is_cast and values.dtype.kind in "biu":  # A discrete distribution cuts off any fraction.
         (source,) = observed.owner.inputs
-        given = np.asarray(source.eval(mode=_WITHOUT_COMPILING))
+        given = np.asarray(source.eval(mode=WITHOUT_COMPILING))
         is_invalid, values = given != values, given
         constants = {source.name: given} if source.name else constants
     else:
@@ -115,7 +122,7 @@ def _distribution_shape(variable: Variable, observed: Shape) -> Shape:
     """Return the shape that a variable has by its parameters, or by a `shape` of the user's."""
 
     def shape_of(graph: Variable) -> Shape:
-        return tuple(map(int, graph.shape.eval(mode=_WITHOUT_COMPILING)))
+        return tuple(map(int, graph.shape.eval(mode=WITHOUT_COMPILING)))
 
     operation = variable.owner.op
     own = variable.type.shape if None not in variable.type.shape else shape_of(variable)

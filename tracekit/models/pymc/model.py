@@ -14,7 +14,7 @@ from tracekit.models.interface import (
     Values,
 )
 from tracekit.models.pymc.density import PyMCDensity
-from tracekit.models.pymc.graphs import JaxFunction, Simulator, as_function
+from tracekit.models.pymc.graphs import JaxFunction, ModelFunction, Simulator
 from tracekit.models.pymc.hierarchy import PyMCHierarchy
 from tracekit.models.pymc.inspector import (
     PyMCInspector,
@@ -36,14 +36,14 @@ def load_pymc(model: pm.Model, call: Call, *, sampled: bool) -> Model:
             "A PyMC model holds its own data, so it takes no model_args or model_kwargs. "
             "Change them with pm.set_data."
         )
-    if sampled:
-        _check_free_variables(model)
+    if sampled and not model.free_RVs:
+        raise ModelError("The model has no free variable to sample. Add one without observed=.")
     refuse_minibatches(model)
     labels = Labels.of(model)
     # PyTensor's own errors would come before the other checks of the data, and say less.
     if sampled and (error := first_observation_error(model, labels, list(labels.observed))):
         raise error
-    density = PyMCDensity(model, labels)
+    density = PyMCDensity(model, labels, is_sampled=sampled)
     return Model(
         library="pymc",
         call=call,
@@ -52,6 +52,8 @@ def load_pymc(model: pm.Model, call: Call, *, sampled: bool) -> Model:
         own_inspector=PyMCInspector(density, unchecked=None if sampled else labels),
         replayer=PyMCReplayer(density),
         hierarchy=PyMCHierarchy(density),
+        discrete=density.discrete_sites if sampled and density.discrete else None,
+        needs_cpu=sampled and bool(density.foreign_terms),
         coords=labels.coords,
         renamed=renamed_in(model),
         position_names=density.position_names,
@@ -82,7 +84,7 @@ class PyMCReplayer:
                 "changes the distribution of a predicted variable, they are wrong."
             )
         known = {name: rv for name, rv in self._density.free.items() if name in latents}
-        simulator = Simulator({name: self._model[name] for name in names}, known)
+        simulator = Simulator(self._model, names, known)
         return Predictor(simulator.parameters, simulator.draw, simulator.parameters_by_site)
 
     def shared_enumerated_sites(self, latents: Collection[str]) -> list[str]:
@@ -96,15 +98,4 @@ class PyMCReplayer:
             [model[name] for name in names], rvs_to_values=values, rvs_to_transforms={}
         )
         outputs = dict(zip(names, terms, strict=True))
-        return as_function(constrained, outputs, check_bounds=model.check_bounds)
-
-
-def _check_free_variables(model: pm.Model) -> None:
-    if not model.free_RVs:
-        raise ModelError("The model has no free variable to sample. Add one without observed=.")
-    for rv in model.free_RVs:
-        if not rv.dtype.startswith("float"):
-            raise ModelError(
-                f"The variable {rv.name!r} is discrete, and NUTS moves only continuous ones. Use "
-                "PyMC's own samplers: pm.sample(trace=tracekit.pymc_backend(target))."
-            )
+        return ModelFunction(model, constrained, outputs, check_bounds=model.check_bounds)

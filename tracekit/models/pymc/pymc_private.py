@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 import pymc.backends
 import pymc.sampling.mcmc
@@ -23,8 +24,15 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.transforms import LogOddsTransform, LogTransform, SimplexTransform
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
+from pymc.logprob.utils import (
+    CheckParameterValue,
+    local_check_parameter_to_ninf_switch,
+    local_remove_check_parameter,
+    replace_rvs_by_values,
+)
+from pymc.pytensorf import rewrite_pregrad
 from pymc.util import is_transformed_name
+from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.replace import graph_replace
@@ -32,7 +40,9 @@ from pytensor.scalar.math import Erfcx
 
 __all__ = [
     "MODULES_WITH_SAMPLE",
+    "WITHOUT_COMPILING",
     "AutoRegressiveRV",
+    "CheckParameterValue",
     "CustomSymbolicDistRV",
     "IBaseTrace",
     "IntervalTransform",
@@ -50,8 +60,11 @@ __all__ = [
     "inner_results",
     "is_transformed_name",
     "local_check_parameter_to_ninf_switch",
+    "local_remove_check_parameter",
     "make_initial_point_fn",
+    "numba_function_of",
     "replace_rvs_by_values",
+    "rewrite_pregrad",
     "to_jax",
     "transformed_conditional_logp",
 ]
@@ -61,6 +74,9 @@ ZarrTraceBase = getattr(pymc.backends, "_ZarrTraceBase", None) or pymc.backends.
 
 MODULES_WITH_SAMPLE: tuple[ModuleType, ...] = (pymc, pymc.sampling, pymc.sampling.mcmc)
 """The modules through which a program can reach `pm.sample`."""
+
+WITHOUT_COMPILING = Mode(linker="py", optimizer="fast_compile")
+"""For a graph that runs seldom, or is little more than calls of NumPy."""
 
 _CONVERTER, _DISPATCH = "pymc.sampling.jax", "pytensor.link.jax.dispatch"
 _put_aside: dict[str, ModuleType] = {}
@@ -78,6 +94,11 @@ def inner_results(operation: HasInnerGraph, inputs: Sequence[Variable]) -> list[
     given = dict(zip(operation.inner_inputs, inputs, strict=True))
     # `clone_replace` would copy the inputs too, and the model would not know the copies.
     return list(graph_replace(operation.inner_outputs, given, strict=False))
+
+
+def numba_function_of(function: Any) -> Any:
+    """Return what numba has made of a PyTensor function. It gives a tuple of the results."""
+    return function.vm.jit_fn
 
 
 def has_default_bounds(variable: Variable, transform: IntervalTransform) -> bool:

@@ -1,77 +1,70 @@
 """The front end for a `tracekit.StanModel`."""
 
-import hashlib
+import contextlib
 import itertools
 import json
 import math
-import os
 import re
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracekit.errors import InputError, ModelError
+from tracekit.errors import Failure, InputError, ModelError, warn
 from tracekit.format.fit import Kind
 from tracekit.models.arguments import Call, PyTree
 from tracekit.models.interface import Density, Inspector, Model, Site, Sites, Values
 from tracekit.models.stan.program import StanProgram
-from tracekit.models.stan.r_dump import read_r_dump
+from tracekit.models.stan.source import StanSource
 from tracekit.read.importers.cmdstan.columns import LOG_LIKELIHOOD, StanVariable, parse_header
 from tracekit.target import Target
-from tracekit.validation import printable
 
 _UNCONSTRAINED = "_unconstrained__"  # Stan allows no name that ends in two underscores.
-_DATA_SEED = 1234
-"""For the random numbers of `transformed data`. All chains and all resumes must share them."""
 
 
-def load_stan(path: Path, data: Mapping[str, object] | str | os.PathLike[str], call: Call) -> Model:
+def load_stan(source: StanSource, call: Call, *, sampled: bool) -> Model:
     """Return the `Model` for a Stan program."""
     if call.args or call.kwargs:
         raise InputError(
             "A StanModel holds its own data, so it takes no model_args or model_kwargs."
         )
-    try:
-        import bridgestan
-        import stanio
-        import stanli
-    except ImportError as error:
-        raise InputError("A Stan program needs tracekit's extra `stan`. Install that.") from error
-    try:
-        text = stanio.dump_stan_json(data if isinstance(data, Mapping) else _read_data(Path(data)))
-        if path.suffix.lower() == ".stan":
-            code = stanli.stan_to_mir(_read(path), include_paths=path.parent)
-            bridge = stanli.bridgestan_model(mir=code, name=path.stem, data=text, seed=_DATA_SEED)
-        else:
-            bridge = bridgestan.StanModel(path, text, seed=_DATA_SEED, warn=False)
-            code = path.read_bytes().hex()
-    except (RuntimeError, ValueError, OSError) as error:
-        raise ModelError(f"Stan cannot load {printable(os.fspath(path))}: {error}") from None
-    density = StanDensity(StanProgram(bridge), Target(os.fspath(path)))
+    if jnp.result_type(float) != "float64":
+        raise InputError("Stan computes in float64. Leave out precision, or pass 'float64'.")
+    program = StanProgram(source.load())
+    if sampled and not program.has_threads:
+        warn(
+            "The library was compiled without STAN_THREADS=true, so the chains take turns on one "
+            "core. Add that to make_args."
+        )
+    density = StanDensity(program, Target(str(source.path)))
     return Model(
-        library="stanli",
+        library="bridgestan" if source.is_compiled else "stanli",
         call=call,
-        data=json.loads(text),
+        data={name: _numbers(value) for name, value in json.loads(source.data).items()},
         density=density,
-        own_inspector=Inspector(density, term="the Stan program"),
+        own_inspector=_StanInspector(density, program),
+        needs_cpu=True,
         position_names=density.position_names,
         own_likelihoods=[LOG_LIKELIHOOD] if LOG_LIKELIHOOD in density.sites else [],
-        source_hash=hashlib.sha256(code.encode()).hexdigest()[:32],
+        source_hash=source.hash,
     )
 
 
-def _read(path: Path) -> str:
-    return path.expanduser().read_text(encoding="utf-8-sig")
+def _numbers(value: object) -> np.ndarray | None:
+    """Return the numbers of an entry of Stan's JSON in one row, or None if it is text."""
+    with contextlib.suppress(ValueError):
+        return np.array(jax.tree.leaves(value), float)
+    return None
 
 
-def _read_data(path: Path) -> Mapping[str, object]:
-    text = _read(path)
-    data: Mapping[str, object] = json.loads(text) if text.lstrip()[:1] == "{" else read_r_dump(text)
-    return data
+class _StanInspector(Inspector):
+    def __init__(self, density: Density, program: StanProgram) -> None:
+        super().__init__(density, term="the Stan program")
+        self._program = program
+
+    def take_failures(self) -> Counter[Failure]:
+        return self._program.take_failures()
 
 
 class _Block:
@@ -112,7 +105,9 @@ class StanDensity(Density):
         self._parameters, self._transformed, self._generated = blocks
         self._sizes = Counter(map(_position_name, bridge.param_unc_names()))
         if not self._sizes:
-            raise ModelError("The Stan program has no parameters to sample.")
+            raise ModelError(
+                "The Stan program has no parameters. To simulate, run it with CmdStan."
+            )
         self.position_names = {name: _position_name(name) for name in self._parameters.variables}
         sites = Sites({name: Site("continuous", (size,)) for name, size in self._sizes.items()})
         kinds: list[Kind] = ["deterministic", "deterministic", "generated"]
@@ -131,7 +126,7 @@ class StanDensity(Density):
             position
             | self._parameters.read(constrain(flat))
             | self._transformed.read(constrain(flat, transformed=True))
-            | self._generated.read(constrain(flat, key=key))
+            | self._generated.read(self._program.generate(flat, key))
         )
 
     def position_of(self, latents: Values, call: Call) -> Values:
@@ -144,7 +139,8 @@ class StanDensity(Density):
         if not hint:
             return position
         at_random = self._parameters.read(self._program.constrain(self._flat(position)))
-        return self.position_of(at_random | hint, call)
+        unconstrained = {name: hint[name] for name in hint if name in position}
+        return self.position_of(at_random | hint, call) | unconstrained
 
     def _flat(self, position: Values) -> jax.Array:
         return jnp.concatenate([position[name] for name in self._sizes])

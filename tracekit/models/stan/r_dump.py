@@ -12,7 +12,6 @@ _COMMENT = re.compile(r"#.*")
 _ASSIGNMENT = re.compile(r"""["'`]?([A-Za-z]\w*)["'`]?\s*<-""")
 _STRUCTURE = re.compile(r"structure\((.*),(?:\.Dim|dim)=(.*)\)")
 _ZEROS = re.compile(r"(integer|double|numeric)\((\d*)\)")
-_INTEGER = re.compile(r"([-+]?\d+)L?")
 _RANGE = re.compile(r"([-+]?\d+)L?:([-+]?\d+)L?")
 
 
@@ -51,4 +50,5 @@ def _numbers(text: str) -> Iterator[float]:
         step = 1 if first <= last else -1
         yield from range(first, last + step, step)
     else:
-        yield int(whole[1]) if (whole := _INTEGER.fullmatch(text)) else float(text)
+        number = float(text.removesuffix("L"))  # R writes the integer 100000 as 1e+05.
+        yield int(number) if number.is_integer() and abs(number) < 2**31 else number

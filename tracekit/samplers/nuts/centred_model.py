@@ -1,7 +1,7 @@
 """A model in the coordinates that a chain moves in, given what warmup has learnt of its sites."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -37,6 +37,8 @@ class CentredModel:
     call: Call
     joint: bool = True
     """Whether long normal vectors are centred as a whole."""
+    discrete: Values = field(default_factory=dict)
+    """The values of any discrete sites. No score depends on them."""
 
     def log_density(self, position: Values, centrings: dict[str, Centring]) -> Array:
         """Return the log density of a position with scores."""
@@ -104,4 +106,6 @@ class CentredModel:
             site = Site(prior, uses.get(name), is_joint)
             return visit(name, site, lambda arrays: jax.tree.map(of_array, arrays))
 
-        return self.model.log_density_without_priors(position, self.call, names, place)
+        return self.model.log_density_without_priors(
+            position | self.discrete, self.call, names, place
+        )

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from tracekit.models.arguments import Call
 from tracekit.models.compiling import computed_once, kernel_ends_at
-from tracekit.models.interface import Model, Start, Values, start_at
+from tracekit.models.interface import Model, Start, Values, continuous_part, start_at
 from tracekit.samplers.description import nuts_settings
 from tracekit.samplers.kernel import Kernel, KernelInfo
 from tracekit.samplers.nuts import tree
@@ -29,12 +29,15 @@ from tracekit.samplers.nuts.state import State
 from tracekit.samplers.nuts.warmup import AdaptationState, Outcome, Warmup
 from tracekit.samplers.settings import Request
 from tracekit.samplers.starts import ChainStart
-from tracekit.samplers.states import choose
+from tracekit.samplers.states import choose, when
 from tracekit.samplers.warm_start import WarmHint, first_step_size, known_or
 
 
 class FisherNUTS(Kernel):
-    """NUTS with the "fisher" or "low_rank" warmup, and with learnt centring."""
+    """NUTS with the "fisher" or "low_rank" warmup, and with learnt centring.
+
+    Each transition ends with the model's step for any discrete sites, which the next is given.
+    """
 
     def __init__(self, model: Model, request: Request) -> None:
         super().__init__(model, request)
@@ -46,6 +49,7 @@ class FisherNUTS(Kernel):
             fixed=nuts_settings(self._nuts) | {"max_step_halvings": str(halvings)},
             shown=self._nuts.to_record() | {"max_step_halvings": halvings},
             depth_limits=self._depth_limits,
+            moves_discrete=model.discrete is not None,
         )
         self._warmup = Warmup(
             lengths=settings.warmup_lengths,
@@ -63,18 +67,21 @@ class FisherNUTS(Kernel):
             first, peak, searching = self._find_start_and_peak(start, call)
         else:
             first = start.find(self.model, call)
+        discrete = {name: first.position[name] for name in self.model.names("discrete")}
+        first = first._replace(position=continuous_part(first.position))
         if settings.warmup and not settings.keeps_metric:
-            first = self._descend(first, call)
+            first = self._descend(first, discrete, call)
         if unused := self.model.density.unused_elements(call):
             zeroed = {name: jnp.where(unused[name], 0, first.position[name]) for name in unused}
             first = start_at(self.model.density, first.position | zeroed, call)
         potential, gradient, own = first.potential.astype(float), first.gradient, None
         if settings.reparameterized:
-            own, gradient = self._reparameterizer(call).start(first, warm.centrings if warm else {})
+            known = warm.centrings if warm else {}
+            own, gradient = self._reparameterizer(discrete, call).start(first, known)
         adaptation = self._warmup.start(
             ravel_pytree(gradient)[0], first_step_size(self._nuts, warm)
         )
-        return State(
+        state = State(
             i=jnp.zeros((), int),
             z=first.position,
             z_grad=gradient,
@@ -88,12 +95,18 @@ class FisherNUTS(Kernel):
             rng_key=start.key,
             reparameterization=own,
             peak=peak,
+            discrete=discrete,
         )
+        # A compiled loop is recalled by this program, which must so use all that the loop does.
+        return self._move_discrete(state, call)
+
+    def position(self, state: State) -> Values:
+        return {**state.z, **state.discrete}
 
     def step(self, state: State, call: Call) -> State:
         key, start, rules, max_depth = self._tree_start(state, call)
         draw = tree.transition(key, self._evaluator(state, call), start, rules, max_depth)
-        return self._accept(state, draw, call)
+        return self._move_discrete(self._accept(state, draw, call), call)
 
     def is_in_warmup(self, state: State) -> jax.Array:
         """Return whether the next transition is part of warmup, so that `adapt` must follow it."""
@@ -123,6 +136,8 @@ class FisherNUTS(Kernel):
     def finish(self, state: State, draw: tree.Draw, call: Call, has_ended: jax.Array) -> State:
         """Return the state after a transition if that has ended, and otherwise the same state."""
         after = self._accept(state, draw, call)
+        if self.model.discrete:
+            after = when(has_ended, partial(self._move_discrete, call=call), after)
         learn = partial(self._learn, state, call=call, has_ended=has_ended)
         after = self._warmup.while_it_lasts(state.adapt_state, after.i, learn, after)
         chosen = choose(has_ended, after, state)
@@ -141,7 +156,7 @@ class FisherNUTS(Kernel):
         """Do the costly part of warmup, if it is due, when all chains have `done` iterations."""
         if (own := state.reparameterization) is None:
             return state
-        own, gradient, adaptation = self._reparameterizer(call).recentre_if_due(
+        own, gradient, adaptation = self._reparameterizer(state.discrete, call).recentre_if_due(
             state.z, state.z_grad, own, state.adapt_state, done
         )
         return state._replace(z_grad=gradient, adapt_state=adaptation, reparameterization=own)
@@ -173,7 +188,7 @@ class FisherNUTS(Kernel):
 
     def _evaluator(self, state: State, call: Call) -> Evaluate:
         """Return the potential as a function of a whitened displacement from the state."""
-        potential = self._potential_with(state.reparameterization, call)
+        potential = self._potential_with(state.reparameterization, state.discrete, call)
         (start, unravel), metric = _flat_position(state), state.adapt_state.metric
         is_moved = self._is_moved(state, call)
 
@@ -197,7 +212,7 @@ class FisherNUTS(Kernel):
         gradient = jnp.where(moved, metric.restore_gradient(draw.point.gradient), gradient)
         point = Start(unravel(position), draw.point.potential, unravel(gradient))
         if own:
-            point, own = self._reparameterizer(call).after_draw(point, own)
+            point, own = self._reparameterizer(state.discrete, call).after_draw(point, own)
         return State(
             i=done,
             z=point.position,
@@ -212,6 +227,26 @@ class FisherNUTS(Kernel):
             rng_key=state.rng_key,
             reparameterization=own,
             peak=state.peak,
+            discrete=state.discrete,
+        )
+
+    def _move_discrete(self, state: State, call: Call) -> State:
+        """Take the model's step for its discrete sites, if it has any."""
+        if (step := self.model.discrete) is None:
+            return state
+        key = jax.random.fold_in(jax.random.fold_in(state.rng_key, 0), state.i)  # No tree has 0.
+        state = state._replace(discrete=step.move(key, self.position(state), call))
+        if not step.changes_density:
+            return state
+        own = state.reparameterization
+        evaluate = jax.value_and_grad(self._potential_with(own, state.discrete, call))
+        potential, gradient = evaluate(state.z | own.scores if own else state.z)
+        return state._replace(
+            z_grad=gradient,
+            potential_energy=state.potential_energy + potential - own.potential
+            if own
+            else potential,
+            reparameterization=own and own._replace(potential=potential),
         )
 
     def _learn(self, before: State, after: State, call: Call, has_ended: jax.Array | bool) -> State:
@@ -227,7 +262,7 @@ class FisherNUTS(Kernel):
             has_ended=has_ended,
         )
         if own:
-            learn = self._reparameterizer(call).learn
+            learn = self._reparameterizer(after.discrete, call).learn
             own = learn(after.z, after.z_grad, own, after.i, outcome.moved)
         adaptation = self._warmup.update(after.adapt_state, after.i, outcome)
         return after._replace(adapt_state=adaptation, reparameterization=own)
@@ -235,37 +270,45 @@ class FisherNUTS(Kernel):
     def _find_start_and_peak(self, start: ChainStart, call: Call) -> tuple[Start, Peak, jax.Array]:
         """Return the chain's start, the best peak from that and further starts, and the cost."""
         zeros, unravel = ravel_pytree(self.model.sites.zero_position())
-        potential = self._potential_with(None, call)
+        discrete = {}
+        if names := self.model.names("discrete"):  # They are summed out, so any values serve.
+            proposed = self.model.density.propose_start(start.search_key, start.hint, call)
+            discrete = {name: proposed[name] for name in names}
+        potential = self._potential_with(None, discrete, call)
 
         def numbered_start(number: jax.Array) -> Point:
             key = jax.random.fold_in(start.search_key, number)
             found = start._replace(search_key=key).find(self.model, call)
-            position, gradient = ravel_pytree(found.position)[0], ravel_pytree(found.gradient)[0]
+            position = ravel_pytree(continuous_part(found.position))[0]
+            gradient = ravel_pytree(found.gradient)[0]
             return Point(position, found.potential.astype(zeros.dtype), gradient)
 
         first, peak, cost = find_peak(lambda flat: potential(unravel(flat)), numbered_start, zeros)
-        return Start(unravel(first.position), first.potential, unravel(first.gradient)), peak, cost
+        position = unravel(first.position) | discrete
+        return Start(position, first.potential, unravel(first.gradient)), peak, cost
 
-    def _descend(self, start: Start, call: Call) -> Start:
+    def _descend(self, start: Start, discrete: Values, call: Call) -> Start:
         """Bring a start down from a steep slope."""
-        potential, (flat, unravel) = self._potential_with(None, call), ravel_pytree(start.position)
+        potential = self._potential_with(None, discrete, call)
+        flat, unravel = ravel_pytree(start.position)
         point = Point(flat, start.potential, ravel_pytree(start.gradient)[0])
         lower = descend(lambda position: potential(unravel(position)), point)
         return Start(unravel(lower.position), lower.potential, unravel(lower.gradient))
 
-    def _reparameterizer(self, call: Call) -> Reparameterizer:
+    def _reparameterizer(self, discrete: Values, call: Call) -> Reparameterizer:
         assert self.model.hierarchy
         sites = list(map(self.model.position_name, self.settings.reparameterized or ()))
-        model = CentredModel(self.model.hierarchy, sites, call, self.settings.joint_centring)
+        joint = self.settings.joint_centring
+        model = CentredModel(self.model.hierarchy, sites, call, joint, discrete)
         return Reparameterizer(model, self._warmup)
 
     def _potential_with(
-        self, own: Reparameterization | None, call: Call
+        self, own: Reparameterization | None, discrete: Values, call: Call
     ) -> Callable[[Values], jax.Array]:
         """Return minus the log density, in the coordinates that the chain moves in."""
         if own is None:
-            return lambda position: -self.model.density.log_density(position, call)
-        model = self._reparameterizer(call).model
+            return lambda position: -self.model.density.log_density(position | discrete, call)
+        model = self._reparameterizer(discrete, call).model
         return lambda position: -model.log_density(position, own.centrings)
 
 

@@ -25,6 +25,7 @@ from tracekit.samplers.states import stored_as
     rng_key="rng_key",
     reparameterization="reparameterization",
     peak="peak",
+    discrete="discrete",
 )
 class State(NamedTuple):
     """One chain's state. Fields that NumPyro's `HMCState` has too mean the same here.
@@ -48,3 +49,5 @@ class State(NamedTuple):
     rng_key: jax.Array
     reparameterization: Reparameterization | None
     peak: Peak | None
+    discrete: PyTree
+    """The discrete sites by name. `z` has only the continuous ones."""

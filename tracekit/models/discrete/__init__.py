@@ -1,0 +1,1 @@
+"""Discrete latent sites, in any model whose log density is a sum of arrays of terms."""
