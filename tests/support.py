@@ -166,6 +166,17 @@ def assert_same_bits(one, another):
         assert variable.values.tobytes() == another[name].values.tobytes(), name
 
 
+def assert_matches_reference(trace, posterior):
+    """Assert that the means are within 4.5 Monte Carlo errors of a reference posterior's."""
+    path = Path(os.environ["TRACEKIT_REFERENCE_POSTERIORS"], f"{posterior}.reference.json")
+    for name, truth in json.loads(path.read_text()).items():
+        found = tracekit.summary(trace, name)
+        errors = np.hypot(found["mcse_mean"], truth["mcse_mean"])
+        assert (abs(found["mean"] - truth["mean"]) < 4.5 * errors).all(), name
+        assert (found["mcse_mean"] < 0.1 * np.array(truth["sd"])).all(), name
+        np.testing.assert_allclose(found["sd"], truth["sd"], rtol=0.15)
+
+
 def snapshot(folder):
     """Return the bytes of every file under a folder, by path."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

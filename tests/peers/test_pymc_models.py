@@ -22,11 +22,6 @@ Y = 2 * X + np.random.default_rng(0).normal(size=30) / 2
 OPTIONS = {"warmup": 100, "chains": 2, "save_warmup": True, "progress": False}
 
 
-@pytest.fixture(scope="module")
-def pm():
-    return pytest.importorskip("pymc")
-
-
 def regression(pm, prior=3.0):
     with pm.Model(coords={"day": DAYS, "k": ["α", "b", "c"]}) as model:
         x = pm.Data("x", X, dims="day")
@@ -127,17 +122,8 @@ def test_initial_values_are_constrained_and_may_differ_by_chain(pm, target):
     np.testing.assert_array_equal(np.sign(trace.posterior["far"].mean("draw")), [1, -1])
 
 
-def discrete(pm):
-    pm.Poisson("count", 3)
-
-
-def foreign_op(pm):
-    import pytensor.tensor as pt
-    from pytensor.compile.ops import FromFunctionOp
-
-    pm.Potential(
-        "odd", FromFunctionOp(np.negative, [pt.dscalar], [pt.dscalar], None)(pm.Normal("x"))
-    )
+def random(pm):
+    pm.Deterministic("noisy", pm.Normal.dist(pm.Normal("x")))
 
 
 def positive(pm):
@@ -151,8 +137,7 @@ def impossible(pm):
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (discrete, {}, "'count' is discrete.*pymc_backend"),
-        (foreign_op, {}, "No JAX conversion.*pymc_backend"),
+        (random, {}, "'noisy' draws random numbers.*pymc_backend"),
         (lambda pm: None, {}, "no free variable"),
         (impossible, {}, "observed at 'y' are outside the support"),
         (positive, {"model_args": (1,)}, "pm.set_data"),

@@ -1,10 +1,17 @@
 """Stan programs under tracekit's sampler."""
 
+import contextlib
+import json
+import re
+import sys
+
 import numpy as np
 import pytest
 
 import tracekit
-from support import assert_same_bits
+from interruptions import assert_same_run
+from posteriors import FOLDER, MODELS
+from support import ROOT, assert_matches_reference, assert_same_bits, committed, kill_once
 from tracekit.cli import main
 from tracekit.models.stan.r_dump import read_r_dump
 
@@ -29,14 +36,13 @@ Y = np.random.default_rng(0).normal(size=25)
 
 
 @pytest.fixture
-def sample(tmp_path):
-    def sample(name="run", program=PROGRAM, y=Y, **options):
+def sample(sample, tmp_path):
+    def sample_program(name="run", program=PROGRAM, y=Y, **options):
         (path := tmp_path / "model.stan").write_text(program)
         model = tracekit.StanModel(path, {"N": len(y), "y": y})
-        options = {"progress": False, "resume": True, "chains": 2, "warmup": 200} | options
-        return tracekit.sample(model, tmp_path / f"{name}.zarr", **options)
+        return sample(model, name, **{"warmup": 200} | options)
 
-    return sample
+    return sample_program
 
 
 def test_each_block_is_stored_with_its_shapes_and_is_right(sample):
@@ -78,11 +84,73 @@ def test_a_changed_program_or_changed_data_refuse_a_resume(sample, change):
         sample(draws=400, **change)
 
 
-def test_a_rejection_bounds_the_posterior_and_initial_values_need_not_be_complete(sample):
+def test_rejections_bound_the_posterior_are_counted_and_do_not_shorten_the_step(sample, capsys):
     program = PROGRAM.replace("model {", 'model { if (mu < 5) reject("too small: ", mu);')
-    with pytest.warns(tracekit.TracekitWarning, match="diverge"):
-        trace = sample(program=program, y=Y + 5, initial_values={"mu": 6})
-    assert 5 <= trace.posterior["mu"].min() < 5.01
+    with pytest.raises(tracekit.ModelError, match=r"found no start.*too small"):
+        sample(program=program, y=Y - Y.mean() + 5)
+    trace = sample(program=program, y=Y - Y.mean() + 5, initial_values={"mu": 6}, progress=True)
+    assert re.search(r"rejected a point: too small: \S+ \([\d,]+ times", capsys.readouterr().err)
+    assert [finding.kind for finding in trace.verdict.findings if finding.is_fault] == [
+        "divergences"
+    ]
+    assert "learns no centring" in trace.verdict.findings[0].message
+    found = tracekit.summary(trace, "mu", progress=False).loc["mu"]
+    assert abs(found["mean"] - 5 - 0.2 * np.sqrt(2 / np.pi)) < 4.5 * found["mcse_mean"]
+    assert trace.sample_stats["n_steps"].mean() < 20
+
+
+def test_generated_quantities_print_and_may_fail_without_harm_to_the_parameters(sample, capsys):
+    program = PROGRAM.replace("normal_rng(0, 1);", 'normal_rng(0, mu); print("noise ", noise);')
+    with pytest.warns(tracekit.TracekitWarning, match="quantities are NaN: normal_rng: Scale"):
+        found = sample(program=program, draws=200).posterior
+    np.testing.assert_array_equal(np.isnan(found["noise"]), found["mu"] < 0)
+    assert np.isfinite(found["twice"]).all()
+    assert capsys.readouterr().out.count(f"noise {found['noise'].max().item():g}\n") == 1
+
+
+def test_transformed_parameters_can_be_computed_on_read_and_a_warm_start_keeps_its_metric(
+    sample, tmp_path
+):
+    whole, lean = sample("whole", draws=200), sample("lean", draws=200, deterministics=False)
+    assert "twice" not in tracekit.open(tmp_path / "lean.zarr").posterior
+    assert_same_bits(whole.posterior, lean.posterior)
+    assert_same_bits(whole.log_likelihood, lean.log_likelihood)
+    warm = sample("warm", warm_start=whole, warmup=30, chain_method="vectorized", draws=500)
+    assert warm.settings["keeps_metric"]
+    assert warm.verdict.ok
+
+
+@pytest.mark.skipif(not FOLDER, reason="TRACEKIT_REFERENCE_POSTERIORS is not set")
+@pytest.mark.parametrize("name", [model.__name__ for model in MODELS])
+def test_the_reference_posteriors_are_within_4_5_monte_carlo_errors(target, name):
+    model = tracekit.StanModel(ROOT / f"benchmarks/stan/{name}.stan", f"{FOLDER}/{name}.data.json")
+    assert_matches_reference(tracekit.sample(model, target, progress=False), name)
+
+
+@pytest.mark.both
+def test_a_run_that_is_killed_in_warmup_and_while_sampling_equals_an_unbroken_one(tmp_path):
+    (tmp_path / "m.stan").write_text(
+        PROGRAM.replace("real mu;", "real mu; vector[2000] many;").replace(
+            "model {", "model { many ~ std_normal();"
+        )
+    )
+    (tmp_path / "d.json").write_text(json.dumps({"N": len(Y), "y": Y.tolist()}))
+    target = tmp_path / "run.zarr"
+    flags = "--chains 2 --warmup 1000 --draws 1500 --save-warmup --commit-interval 0.02 --resume"
+    given = ["--data", f"{tmp_path}/d.json", *flags.split(), "--var-names", "mu,noise,log_lik"]
+    command = [sys.executable, "-m", "tracekit", "sample", tmp_path / "m.stan", target, *given]
+    kill_once(lambda: target.exists() and has_warmup(target), *command)
+    assert not any(committed(target))
+    kill_once(lambda: any(committed(target)), *command)
+    assert max(committed(target)) < 1500
+    for name in ("run.zarr", "unbroken.zarr"):
+        assert main(["sample", f"{tmp_path}/m.stan", f"{tmp_path}/{name}", *given]) == 0
+    assert_same_run(tracekit.open(target), tracekit.open(tmp_path / "unbroken.zarr"))
+
+
+def has_warmup(target):
+    with contextlib.suppress(tracekit.TargetError):
+        return bool(tracekit.open(target).select_chains([0]).warmup_posterior.sizes["draw"])
 
 
 def test_an_index_out_of_range_ends_the_run(sample):
@@ -94,8 +162,18 @@ def test_an_index_out_of_range_ends_the_run(sample):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"program": PROGRAM.replace("y ~ normal(mu, 1);", "y ~ normal(mu, 1)")}, "line 7"),
-        ({"program": PROGRAM.replace("int N", "int<upper=3> N")}, "N is 25"),
+        (
+            {"program": PROGRAM.replace("y ~ normal(mu, 1);", "y ~ normal(mu, 1)")},
+            "'model.stan', line 7",
+        ),
+        ({"program": PROGRAM.replace("int N", "int<upper=3> N")}, r"N is 25.*'model.stan', line 2"),
+        ({"program": PROGRAM.replace("y; }", "y;\n// k\nint k; }")}, r"variable k .*line 4"),
+        ({"program": PROGRAM.replace("real noise", "complex z = mu; real noise")}, "compile_model"),
+        (
+            {"program": PROGRAM.replace("real noise", "tuple(real, real) t = (1, 2); real noise")},
+            "compile_model",
+        ),
+        ({"y": [np.nan]}, r"found no start.*is nan"),
     ],
 )
 def test_stans_own_errors_come_before_anything_is_written(sample, tmp_path, change, message):
@@ -111,9 +189,10 @@ def test_float32_is_refused(sample):
 
 def test_the_command_takes_a_program_with_an_include_and_r_dump_data(tmp_path):
     (tmp_path / "data.inc").write_text("data { int N; vector[N] y; }")
-    (tmp_path / "m.stan").write_text(
-        PROGRAM.replace("data { int N; vector[N] y; }", "#include data.inc")
-    )
+    first, last = PROGRAM.split("generated")
+    (tmp_path / "last.inc").write_text(f"// #include gone\ngenerated{last}")
+    first = first.replace("data { int N; vector[N] y; }", "#include data.inc")
+    (tmp_path / "m.stan").write_text(f'{first}/* generated quantities {{ */ #include "last.inc"')
     (tmp_path / "d.R").write_text('N <- 4L\n"y" <-\nc(9, 10.5,\n 1e1, 10.5)  # four\n')
     paths = [str(tmp_path / name) for name in ("m.stan", "run.zarr", "d.R")]
     assert main(["sample", *paths[:2], "--data", paths[2], "--chains", "2"]) == 0

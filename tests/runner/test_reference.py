@@ -1,11 +1,8 @@
-import json
-from pathlib import Path
-
-import numpy as np
 import pytest
 
 import tracekit
 from posteriors import FOLDER, MODELS, data_of, diamonds, garch, kidiq
+from support import assert_matches_reference
 
 pytestmark = [
     pytest.mark.slow,
@@ -26,13 +23,7 @@ def test_means_are_within_4_5_monte_carlo_errors(sample, model, adaptation, prec
     trace = sample(
         model, model_kwargs=data_of(model), adaptation=adaptation, precision=precision, **options
     )
-    reference = json.loads(Path(FOLDER, f"{model.__name__}.reference.json").read_text())
-    for name, truth in reference.items():
-        found = tracekit.summary(trace, name)
-        errors = np.hypot(found["mcse_mean"], truth["mcse_mean"])
-        assert (abs(found["mean"] - truth["mean"]) < 4.5 * errors).all(), name
-        assert (found["mcse_mean"] < 0.1 * np.array(truth["sd"])).all(), name
-        np.testing.assert_allclose(found["sd"], truth["sd"], rtol=0.15)
+    assert_matches_reference(trace, model.__name__)
     if model is diamonds:  # NumPyro's own warmup needs thousands
         stats = (trace[group]["n_steps"].sum() for group in ("sample_stats", "warmup_sample_stats"))
         assert sum(stats) / tracekit.summary(trace)["ess_bulk"].min() < 40

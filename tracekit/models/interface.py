@@ -324,6 +324,8 @@ class Model:
     discrete: DiscreteStep | None = None
     needs_cpu: bool = False
     """Whether its density calls a `NativeFunction`."""
+    can_reject: bool = False
+    """Whether a density of NaN is the model's way to rule a point out, as it is in Stan."""
     coords: Mapping[str, Sequence[object]] = field(default_factory=dict)
     """The labels that the model itself holds."""
     renamed: Mapping[str, str] = field(default_factory=dict)

@@ -107,7 +107,7 @@ class _Reach(Interpreter):
     ) -> np.ndarray:
         """A result depends on its index, and on each place in the table that that can point to."""
         numbers = equation.params["dimension_numbers"]
-        windows = [1 + axis for axis in numbers.offset_dims]
+        windows = tuple(1 + axis for axis in numbers.offset_dims)
         through_index = np.expand_dims(indexes.min(-1, initial=np.inf), windows)
         if operands[0] not in self.found:
             return through_index

@@ -178,7 +178,7 @@ class _Site:
         return jax.ops.segment_sum(term, jnp.minimum(row // self.colours, count - 1), count)
 
     def _take(self, array: jax.Array | np.ndarray, colour: jax.Array | int) -> jax.Array:
-        rows = jnp.reshape(array, (self.rows, self._width))
+        rows = jnp.asarray(array).reshape(self.rows, self._width)
         return rows if self.colours == 1 else rows.at[self._places(colour)].get(mode="clip")
 
     def _put(self, value: jax.Array, colour: jax.Array | int, rows: jax.Array) -> jax.Array:
@@ -212,5 +212,9 @@ def _slice_step(
         right = jnp.where(is_taken, tried, jnp.where(tried > 0, tried - 1, right))
         return key, left, right
 
-    first = key, jnp.maximum(left, lowest), jnp.minimum(left + window - 1, highest)
+    first: tuple[jax.Array, ...] = (
+        key,
+        jnp.maximum(left, lowest),
+        jnp.minimum(left + window - 1, highest),
+    )
     return lax.while_loop(lambda search: (search[1] < search[2]).any(), shrink, first)[1]

@@ -137,7 +137,8 @@ class PyMCDensity(Density):
 
     @functools.cached_property
     def _position(self) -> Values:
-        return self.sites.position_shapes()
+        shapes: Values = self.sites.position_shapes()
+        return shapes
 
     @functools.cached_property
     def _terms(self) -> ModelFunction:
@@ -150,9 +151,7 @@ class PyMCDensity(Density):
 
     def _function_of(self, terms: dict[str, Variable]) -> ModelFunction:
         model, inputs = self.model, self._own_graphs[0]
-        return ModelFunction(
-            model, inputs, terms, check_bounds=model.check_bounds, differentiable=True
-        )
+        return ModelFunction(model, inputs, terms, check_bounds=model.check_bounds, are_terms=True)
 
     @functools.cached_property
     def _own_graphs(self) -> tuple[dict[str, Variable], dict[str, Variable]]:

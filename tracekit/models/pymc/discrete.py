@@ -7,8 +7,11 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.basic import MakeVector, ScalarFromTensor
+from pytensor.scalar.basic import Add
+from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All, Sum
+from pytensor.tensor.shape import SpecifyShape
 
 from tracekit.models.discrete.sites import UNBOUNDED, Support
 from tracekit.models.interface import Shape
@@ -29,7 +32,7 @@ def support_of(model: pm.Model, variable: Variable, shape: Shape) -> Support:
     def is_any(*distributions: type[pm.Distribution]) -> bool:
         return any(type(variable.owner.op) is each.rv_type for each in distributions)
 
-    def if_fixed(place: int, otherwise: int) -> np.ndarray | int:
+    def if_fixed(place: int, otherwise: np.ndarray | int) -> np.ndarray | int:
         graph = distribution_parameters(variable)[place]
         if not set(model.basic_RVs).isdisjoint(ancestors([graph])):
             return otherwise
@@ -64,17 +67,29 @@ def split_terms(
     found = {}
     for name, term in terms.items():
         checks: list[Variable] = []
-        while term.owner and not set(discrete).isdisjoint(ancestors([term])):
-            operation = term.owner.op
-            if isinstance(operation, CheckParameterValue) and check_bounds:
-                checks += [each for check in term.owner.inputs[1:] for each in _conditions(check)]
-            elif not isinstance(operation, CheckParameterValue | Sum):
-                break
-            term = term.owner.inputs[0]
+        if not set(discrete).isdisjoint(ancestors([term])):
+            term = _without_checks(term, checks)
+            while term.owner and isinstance(term.owner.op, Sum):
+                term = term.owner.inputs[0]
         found[name] = term
-        for number, check in enumerate(checks):
+        for number, check in enumerate(checks if check_bounds else ()):
             found[f"{name} (check {number})"] = pt.switch(check, 0, -np.inf).astype(term.dtype)
     return found
+
+
+def _without_checks(term: Variable, checks: list[Variable]) -> Variable:
+    """Move to `checks` the conditions whose failure makes the sum of a term minus infinity."""
+    if not (node := term.owner):
+        return term
+    first, *others = node.inputs
+    if isinstance(node.op, CheckParameterValue):
+        checks += [each for check in others for each in _conditions(check)]
+        return _without_checks(first, checks)
+    if isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, Add):
+        return pt.add(*(_without_checks(each, checks) for each in node.inputs))
+    if isinstance(node.op, Alloc | DimShuffle | SpecifyShape | Sum):
+        return node.op(_without_checks(first, checks), *others)
+    return term
 
 
 def _conditions(check: Variable) -> Iterator[Variable]:

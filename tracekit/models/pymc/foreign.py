@@ -125,6 +125,7 @@ def _gradients(total: Variable, inputs: Mapping[str, Variable]) -> dict[str, Var
 
 def _compile(flat: Variable, result: Variable, start: np.ndarray) -> NativeFunction:
     """Compile a function of a vector with numba or, if a part needs Python, as PyMC would."""
+    function: Any
     real, size = np.ctypeslib.as_ctypes_type(start.dtype), start.size
 
     def at(address: int, count: int) -> np.ndarray:

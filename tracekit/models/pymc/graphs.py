@@ -74,7 +74,8 @@ class ModelFunction:
 
     Args:
         inputs: Free variables or their values, by name.
-        differentiable: Whether an output is also foreign if JAX cannot differentiate it.
+        are_terms: Whether the outputs add up to a density. One is then also foreign if JAX cannot
+            differentiate it, and a foreign one is summed, as its shape may vary.
     """
 
     def __init__(
@@ -84,10 +85,10 @@ class ModelFunction:
         outputs: Mapping[str, Variable],
         *,
         check_bounds: bool = False,
-        differentiable: bool = False,
+        are_terms: bool = False,
     ) -> None:
         self._model, self._inputs, self._outputs = model, inputs, outputs
-        self._check_bounds, self._differentiable = check_bounds, differentiable
+        self._check_bounds, self._are_terms = check_bounds, are_terms
         self._in_jax: JaxFunction | None = None
         self._foreign: dict[str, Variable] = {}
         self._in_python: JaxFunction = lambda _: {}
@@ -128,15 +129,15 @@ class ModelFunction:
     def _convert(self, names: Collection[str], shapes: PyTree) -> JaxFunction | None:
         """Return the function of some outputs, or None if JAX cannot run it."""
 
+        function: JaxFunction
+
         def total(values: Values) -> jax.Array:
             return sum(map(jnp.sum, function(values).values()), jnp.zeros(()))
 
         outputs = {name: self._outputs[name] for name in names}
         try:
             function = as_function(self._inputs, outputs, check_bounds=self._check_bounds)
-            jax.eval_shape(
-                jax.grad(total, allow_int=True) if self._differentiable else function, shapes
-            )
+            jax.eval_shape(jax.grad(total, allow_int=True) if self._are_terms else function, shapes)
         except _BEYOND_JAX:
             return None
         return function
@@ -154,6 +155,7 @@ class ModelFunction:
                     "model: pm.sample(trace=tracekit.pymc_backend(target))."
                 )
         graphs = [self._outputs[name] for name in names]
+        graphs = [graph.sum() for graph in graphs] if self._are_terms else graphs
         used = list(graph_inputs(graphs))
         # As in JAX, a later `pm.set_data` must not reach the function.
         shared = [each for each in used if isinstance(each, SharedVariable)]
@@ -170,7 +172,7 @@ class ModelFunction:
     def _compile_sum(self) -> Callable[[Values], jax.Array]:
         from tracekit.models.pymc.foreign import CompiledDensity
 
-        total = sum(graph.sum() for graph in self._foreign.values())
+        total = sum(self._foreign.values())
         return CompiledDensity(self._used or self._inputs, total, self._example)
 
 

@@ -1,7 +1,6 @@
 """The front end for a `tracekit.StanModel`."""
 
 import contextlib
-import itertools
 import json
 import math
 import re
@@ -45,6 +44,7 @@ def load_stan(source: StanSource, call: Call, *, sampled: bool) -> Model:
         density=density,
         own_inspector=_StanInspector(density, program),
         needs_cpu=True,
+        can_reject=True,
         position_names=density.position_names,
         own_likelihoods=[LOG_LIKELIHOOD] if LOG_LIKELIHOOD in density.sites else [],
         source_hash=source.hash,
@@ -98,12 +98,10 @@ class StanDensity(Density):
     """A position has a flat vector for each parameter that the program declares."""
 
     def __init__(self, program: StanProgram, source: Target) -> None:
-        self._program, bridge = program, program.bridge
-        names = bridge.param_names(include_tp=True, include_gq=True)
-        ends = 0, bridge.param_num(), bridge.param_num(include_tp=True), len(names)
-        blocks = [_Block(names[start:stop], source) for start, stop in itertools.pairwise(ends)]
+        self._program = program
+        blocks = [_Block(names, source) for names in program.columns()]
         self._parameters, self._transformed, self._generated = blocks
-        self._sizes = Counter(map(_position_name, bridge.param_unc_names()))
+        self._sizes = Counter(map(_position_name, program.bridge.param_unc_names()))
         if not self._sizes:
             raise ModelError(
                 "The Stan program has no parameters. To simulate, run it with CmdStan."

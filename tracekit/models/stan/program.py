@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,9 +32,10 @@ _ONE_AT_A_TIME = threading.Lock()
 class StanProgram:
     """Wraps a model of BridgeStan's. Values are flat vectors, in Stan's order."""
 
-    def __init__(self, bridge: Any) -> None:
-        self.bridge, model = bridge, bridge.model
-        self.has_threads = "STAN_THREADS=true" in bridge.model_info()
+    def __init__(self, bridges: Sequence[Any]) -> None:
+        """The last of the models has the generated quantities, and the first all the rest."""
+        self.bridge, self._generating, model = bridges[0], bridges[-1], bridges[0].model
+        self.has_threads = "STAN_THREADS=true" in self.bridge.model_info()
         self._failures, self._examples = Counter[Failure](), dict[str, Failure]()
         self._counting = threading.Lock()
         rejected = partial(self._fail, Failure("Stan rejected a point"))
@@ -62,6 +63,12 @@ class StanProgram:
         self.log_density = jax.custom_vjp(lambda flat: self._with_gradient(flat)[0])
         self.log_density.defvjp(self._with_gradient, lambda gradient, scale: (scale * gradient,))
 
+    def columns(self) -> list[list[str]]:
+        """Return the names of the parameters, the transformed ones and the generated quantities."""
+        count = self.bridge.param_num()
+        names = self.bridge.param_names(include_tp=True)
+        return [names[:count], names[count:], self._generating.param_names(include_gq=True)[count:]]
+
     def constrain(self, flat: jax.Array, *, transformed: bool = False) -> jax.Array:
         """Return the parameters, and then the transformed ones if they are asked for."""
         return self._constrain[transformed]([self.bridge.param_num(include_tp=transformed)], flat)[
@@ -71,7 +78,7 @@ class StanProgram:
     def generate(self, flat: jax.Array, key: jax.Array) -> jax.Array:
         """Return the parameters, and then the generated quantities."""
         seed = jax.random.bits(key, dtype="uint32")
-        return self._generate([self.bridge.param_num(include_gq=True)], seed, flat)[0]
+        return self._generate([self._generating.param_num(include_gq=True)], seed, flat)[0]
 
     def unconstrain(self, parameters: jax.Array) -> jax.Array:
         """Return the position of some parameters. It is NaN if they break a constraint."""
@@ -107,7 +114,7 @@ class StanProgram:
         self, write: Callable[..., int], seed: int, flat: int, values: int, error: int
     ) -> int:
         generator = self.bridge.new_rng(ctypes.c_uint32.from_address(seed).value)
-        return write(self.bridge.model, False, True, flat, values, generator.ptr, error)
+        return write(self._generating.model, False, True, flat, values, generator.ptr, error)
 
     def _fail(self, what: Failure, error: int) -> str | None:
         """Count a failure that Stan would let pass. Return the message of any other."""

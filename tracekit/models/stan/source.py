@@ -11,6 +11,12 @@ from typing import Any
 
 from tracekit.errors import InputError, ModelError
 from tracekit.models.stan.r_dump import read_r_dump
+from tracekit.models.stan.text import (
+    has_complex_numbers,
+    line_of_data,
+    with_includes,
+    without_generated_quantities,
+)
 from tracekit.validation import describe, printable, require_package
 
 _DATA_SEED = 1234
@@ -18,9 +24,8 @@ _DATA_SEED = 1234
 _LIBRARY_ENDINGS = (".so", ".dylib")
 STAN_ENDINGS = (".stan", *_LIBRARY_ENDINGS)
 
-_COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
 _NAMES_A_VARIABLE = re.compile(r"(?:name=|unknown int |data variable |check: |Variable: )(\w+)")
-_IS_UNSUPPORTED = re.compile(r"unsupported|not supported|MIR interpreter")
+_IS_UNSUPPORTED = re.compile(r"^(stanli( compile| prepare_data)?|mir):|MIR interpreter")
 
 _loaded_libraries: dict[Path, str] = {}
 """The hash that each had. A process cannot load another file from the same path."""
@@ -55,34 +60,48 @@ class StanSource:
     """What a `StanModel` has read. A worker of a cluster needs no file but a compiled library."""
 
     def __init__(self, path: Path, data: str) -> None:
-        import stanli
-
-        self.path, self.data, self._text, self._code = path, data, "", ""
+        self.path, self.data = path, data
         self.is_compiled = path.suffix.lower() in _LIBRARY_ENDINGS
-        if not self.is_compiled:
-            self._text = _read(path)
-            try:
-                self._code = stanli.stan_to_mir(self._text, include_paths=path.parent)
-            except RuntimeError as error:
-                raise self._error(str(error).replace("'string'", repr(path.name))) from None
-        self.hash = _hash(path.read_bytes() if self.is_compiled else self._code.encode())
+        self._text = "" if self.is_compiled else _read(path)
+        self._codes = [] if self.is_compiled else self._translate()
+        self.hash = _hash(path.read_bytes() if self.is_compiled else self._codes[-1].encode())
 
-    def load(self) -> Any:
-        """Return BridgeStan's model, which has read and checked the data."""
+    def load(self) -> list[Any]:
+        """Return BridgeStan's models, of which the last has the generated quantities."""
         try:
-            return self._load_library() if self.is_compiled else self._load_program()
+            if self.is_compiled:
+                return [self._load_library()]
+            return list(map(self._load_program, self._codes))
         except (RuntimeError, RuntimeWarning, OSError, AttributeError) as error:
             raise self._error(self._with_remedy(str(error))) from None
 
-    def _load_program(self) -> Any:
+    def _translate(self) -> list[str]:
+        """Return stanli's code for the program and, before that, without any generated quantities.
+
+        stanli computes those whenever it is asked for a value, and gives no value if they fail.
+        """
         import stanli
 
-        bridge = stanli.bridgestan_model(mir=self._code, data=self.data, seed=_DATA_SEED)
+        folder = self.path.parent
+        try:
+            code = stanli.stan_to_mir(self._text, include_paths=folder)
+        except RuntimeError as error:
+            raise self._error(str(error).replace("'string'", repr(self.path.name))) from None
+        whole = with_includes(self._text, lambda name: _read(folder / name))
+        if has_complex_numbers(whole):  # stanli may keep just the real part.
+            raise self._error(self._with_remedy("stanli: it has no complex numbers"))
+        shorter = without_generated_quantities(whole)
+        return [code] if shorter == whole else [stanli.stan_to_mir(shorter), code]
+
+    def _load_program(self, code: str) -> Any:
+        import stanli
+
+        bridge = stanli.bridgestan_model(mir=code, data=self.data, seed=_DATA_SEED)
         if bridge.param_num(include_tp=True, include_gq=True) == bridge.param_num():
             # stanli leaves out both blocks if it cannot run them, and only its own class says so.
             with warnings.catch_warnings(action="ignore"):
                 warnings.filterwarnings("error", "(?s).*quantities are unavailable")
-                stanli.Model(mir=self._code, data=self.data)
+                stanli.Model(mir=code, data=self.data)
         return bridge
 
     def _load_library(self) -> Any:
@@ -95,18 +114,21 @@ class StanSource:
             return bridgestan.StanModel(self.path, self.data, seed=_DATA_SEED, warn=False)
 
     def _with_remedy(self, message: str) -> str:
-        """Add to a message of stanli's what to do, or else the line that declares its variable."""
-        if not self.is_compiled and _IS_UNSUPPORTED.search(message):
+        """Add to a message what to do, or else the line that declares its variable."""
+        if re.search("GLIBCXX|CXXABI", message):
             return (
-                f"{message.partition(' | in: ')[0]}\nThis program needs a C++ compiler. In place "
-                f"of its path, pass bridgestan.compile_model({self.path.name!r}, "
+                f"{message}\nAn older C++ library is loaded already. Start Python with LD_PRELOAD "
+                "set to the libstdc++.so.6 of the compiler that built this one."
+            )
+        named = _NAMES_A_VARIABLE.search(message)
+        if named and (line := line_of_data(self._text, named[1])):
+            return f"{message} (in {self.path.name!r}, line {line})"
+        if _IS_UNSUPPORTED.search(message):
+            return (
+                f"{message.partition(' | in: ')[0]}\nIf stanli is at fault, compile the program. "
+                f"In place of its path, pass bridgestan.compile_model({self.path.name!r}, "
                 "make_args=['STAN_THREADS=true'])."
             )
-        code = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), self._text)
-        named = _NAMES_A_VARIABLE.search(message)
-        if named and (found := re.search(rf"(?s)\bdata\s*{{.*?\b{named[1]}\b", code)):
-            line = code.count("\n", 0, found.end()) + 1
-            return f"{message} (in {self.path.name!r}, line {line})"
         return message
 
     def _error(self, message: str) -> ModelError:

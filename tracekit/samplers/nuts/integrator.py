@@ -68,6 +68,11 @@ def leaf_at(point: Point, momentum: jax.Array) -> Leaf:
     return Leaf(point, momentum, point.potential + (momentum * momentum).sum() / 2)
 
 
+def is_beyond_wall(leaf: Leaf) -> jax.Array:
+    """Return whether the model has rejected a leaf. No shorter step would avoid that."""
+    return ~jnp.isfinite(leaf.point.potential)
+
+
 def no_attempt(like: jax.Array) -> Attempt:
     """Return the attempt on which no work has been done. Its energies have the dtype of `like`."""
     zero, no, energy = jnp.zeros((), int), jnp.array(False), jnp.zeros_like(like)
@@ -75,9 +80,18 @@ def no_attempt(like: jax.Array) -> Attempt:
 
 
 def continue_step(
-    evaluate: Evaluate, size: jax.Array, max_halvings: jax.Array, only_if: OnlyIf, step: Step
+    evaluate: Evaluate,
+    size: jax.Array,
+    max_halvings: jax.Array,
+    only_if: OnlyIf,
+    step: Step,
+    *,
+    has_walls: bool = False,
 ) -> Step:
-    """Spend one more gradient on a step that is not finished."""
+    """Spend one more gradient on a step that is not finished.
+
+    If the model `has_walls`, a step is refused as soon as any pass meets one, in either direction.
+    """
     attempt = step.attempt
     may_come_back = (attempt.gradients == 0) & (max_halvings > 0)
     before, origin = copy_if(only_if, may_come_back, step.walker, step.origin)
@@ -93,6 +107,10 @@ def continue_step(
         gradients=attempt.gradients + 1,
     )
     after = _decide(moved_on, max_halvings)
+    if has_walls:
+        yes = jnp.array(True)
+        refused = moved_on._replace(is_finished=yes, is_refused=yes)
+        after = choose(is_beyond_wall(walker), refused, after)
 
     def put_back(step: Step) -> Step:
         end = choose(is_going_back, step.end, step.walker)

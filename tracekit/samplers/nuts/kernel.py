@@ -174,6 +174,8 @@ class FisherNUTS(Kernel):
             # Halving would hide from warmup that its step is too long.
             max_halvings=jnp.where(in_warmup, 0, self._nuts.max_step_halvings),
             is_moved=is_moved,
+            # Warmup would answer a divergence with a shorter step, which meets the wall too.
+            walls_diverge=~in_warmup if self.model.can_reject else None,
         )
         start = Point(0 * _flat_position(state)[0], potential, _only(is_moved, gradient))
         return jax.random.fold_in(state.rng_key, done), start, rules, max(early, late)

@@ -24,6 +24,7 @@ from tracekit.samplers.nuts.integrator import (
     Leaf,
     Step,
     continue_step,
+    is_beyond_wall,
     leaf_at,
     no_attempt,
 )
@@ -41,6 +42,8 @@ class Rules(NamedTuple):
     max_halvings: jax.Array
     is_moved: jax.Array | None = None
     """False for each coordinate that gets no momentum. None if all are moved."""
+    walls_diverge: jax.Array | None = None
+    """For a model that can reject a point, whether a tree that ends there counts as divergent."""
 
 
 class Draw(NamedTuple):
@@ -74,6 +77,7 @@ class Trajectory(NamedTuple):
     """It is negative while the tree grows backwards in time."""
     depth_limit: jax.Array
     max_halvings: jax.Array
+    walls_diverge: jax.Array | None
     seed: jax.Array
 
     @property
@@ -116,6 +120,7 @@ def begin(key: jax.Array, start: Point, rules: Rules, max_depth: int) -> Traject
         step_size=jnp.where(is_forwards, rules.step_size, -rules.step_size),
         depth_limit=rules.depth_limit,
         max_halvings=rules.max_halvings,
+        walls_diverge=rules.walls_diverge,
         seed=seed,
     )
 
@@ -172,7 +177,8 @@ def _spend_gradient(evaluate: Evaluate, only_if: OnlyIf, tree: Trajectory) -> Tr
     """Go on with the present step, and add its leaf if that finishes it."""
     grows = _subtree_grows(tree)
     size = jnp.where(grows, tree.step_size, 0)  # A vectorized chain that must wait marks time.
-    step = continue_step(evaluate, size, tree.max_halvings, only_if, tree.step)
+    has_walls = tree.walls_diverge is not None
+    step = continue_step(evaluate, size, tree.max_halvings, only_if, tree.step, has_walls=has_walls)
     is_over = step.attempt.is_finished
     attempt = choose(is_over | ~grows, no_attempt(tree.first_energy), step.attempt)
     tree = _add_leaf(tree._replace(step=step), is_over & grows, only_if)
@@ -187,6 +193,9 @@ def _add_leaf(tree: Trajectory, is_due: jax.Array, only_if: OnlyIf) -> Trajector
     turns = u_turns.turns(earlier, number)
     error = leaf.energy - tree.first_energy
     error = jnp.where(jnp.isfinite(error), error, jnp.inf)
+    diverged = error > MAX_ENERGY_ERROR
+    if tree.walls_diverge is not None:
+        diverged &= tree.walls_diverge | ~is_beyond_wall(leaf)
     new = Draw(
         point=leaf.point,
         energy=leaf.energy,
@@ -194,7 +203,7 @@ def _add_leaf(tree: Trajectory, is_due: jax.Array, only_if: OnlyIf) -> Trajector
         acceptance_sum=jnp.minimum(jnp.exp(-error), 1),
         leaves=jnp.ones((), int),
         gradients=attempt.gradients,
-        diverged=error > MAX_ENERGY_ERROR,
+        diverged=diverged,
         # A refused step ends the trajectory as a U-turn does: nothing is drawn from its subtree.
         turned=turns.in_subtree | attempt.is_refused,
     )
