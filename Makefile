@@ -31,7 +31,8 @@ lint: $(VENV)/.lint
 
 HIERARCHY_SAMPLERS := auto,stan,stan+noncentred,nutpie-diag,nutpie-diag+noncentred
 # These fail if they miss a target, which must not keep the others from running.
-WITH_TARGETS := leapfrog_step start_up $(and $(TRACEKIT_REFERENCE_POSTERIORS),$(TRACEKIT_HARD_POSTERIORS),ess_per_second)
+WITH_TARGETS := leapfrog_step start_up discrete_models \
+	$(and $(TRACEKIT_REFERENCE_POSTERIORS),$(TRACEKIT_HARD_POSTERIORS),ess_per_second $(and $(CMDSTAN),stan_programs))
 
 # About five hours on two cores. docs/architecture.md describes the two folders of data.
 bench: $(VENV)/.bench

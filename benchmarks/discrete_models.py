@@ -75,16 +75,13 @@ def run_in_this_process(name, sampler):
         seconds = time.time() - started
     means = exact()
     values = np.dstack([draws[each].values.reshape(4, 1000, -1) for each in means])
-    batch = Batch(values.transpose(2, 0, 1).astype(float, order="C"))
-    varies, ess = batch.sd > 0.1, batch.ess_bulk()  # A label that is nearly certain has no ESS.
-    errors = abs(batch.mean - np.hstack(list(means.values())))[varies] / batch.sd[varies]
-    figures = {"seconds": seconds, "ess": ess[varies].min(), "rate": ess[varies].min() / seconds}
-    figures["errors"] = (errors * ess[varies] ** 0.5).max()
-    print(
-        json.dumps(
-            {"model": name, "sampler": sampler} | {k: round(v, 1) for k, v in figures.items()}
-        )
-    )
+    varies = values.std(axis=(0, 1)) > 0.1  # A label that is nearly certain has no ESS.
+    batch = Batch(values.transpose(2, 0, 1)[varies].astype(float, order="C"))
+    ess, errors = batch.ess_bulk(), abs(batch.mean - np.hstack(list(means.values()))[varies])
+    figures = {"seconds": seconds, "ess": ess.min(), "rate": ess.min() / seconds}
+    figures["errors"] = (errors / batch.sd * ess**0.5).max()
+    rounded = {key: round(value, 1) for key, value in figures.items()}
+    print(json.dumps({"model": name, "sampler": sampler} | rounded))
 
 
 def main():

@@ -65,9 +65,10 @@ def with_cmdstan(name, folder):
     model = cmdstanpy.CmdStanModel(stan_file=shutil.copy(PROGRAMS / f"{name}.stan", folder))
     for seed in SEEDS:
         before = sum(os.times()[2:4])
-        fit = model.sample(data_of(name), chains=4, seed=seed, show_progress=False)
+        output = f"{folder}/{seed}"
+        model.sample(data_of(name), chains=4, seed=seed, show_progress=False, output_dir=output)
         seconds = time.time() - started, sum(os.times()[2:4]) - before
-        yield *seconds, least_ess(fit.runset.csv_files)
+        yield *seconds, least_ess(f"{output}/*.csv")
         started = time.time()
 
 

@@ -30,7 +30,7 @@ SECTIONS = [
         "Sampling",
         "See [Sampling](sampling.md) and [PyMC](other-tools.md#pymc).",
         "tracekit",
-        "sample LogDensity pymc_sampler pymc_backend",
+        "sample StanModel LogDensity pymc_sampler pymc_backend",
     ),
     ("Reading a trace", "See [Traces](traces.md).", "tracekit", "open concat Trace"),
     ("The verdict", "See [The verdict](convergence.md).", "tracekit", "diagnose Verdict Finding"),

@@ -187,9 +187,16 @@ class Trace:
     def derive(self, fn: "Callable[[xr.Dataset], Mapping[Any, Any]]") -> "Trace":
         """Return a view whose posterior has further variables, which are computed on read.
 
+        Nothing that is computed is kept, so for many reads of single parameters, `convert` the view
+        first. `fn` keeps the values that its names have now, but an array or a list that you change
+        in place does change the view. A result that selects or reorders the labels of a dimension
+        needs another name for that dimension.
+
         Args:
             fn: Takes a few draws of the posterior as a Dataset, and returns a dict of DataArrays.
-                It must treat each draw by itself. It is tried now, and refused if it does not.
+                It must treat each draw by itself, so random numbers and any reduction over `chain`
+                or `draw` are refused. Once you take `.values`, the only test is whether a trial's
+                draws give the same alone as together.
         """
         from tracekit.read.views.deriving import DerivedFormula  # xarray is slow to import.
 

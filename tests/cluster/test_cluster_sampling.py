@@ -49,6 +49,19 @@ def test_the_draws_are_a_single_machines_and_never_reach_the_client(client, tmp_
     assert sorted(os.listdir(target)) == sorted(os.listdir(view_of(alone).source.target.location))
 
 
+@pytest.mark.slow
+def test_a_stan_program_needs_no_file_on_the_workers(client, tmp_path, capsys):
+    (path := tmp_path / "m.stan").write_text(
+        'parameters { real x; } model { if (x > 3) reject("far"); x ~ std_normal(); }'
+        "generated quantities { real y = normal_rng(x, 1); }"
+    )
+    program = tracekit.StanModel(path)
+    path.unlink()
+    trace = tracekit.sample(program, tmp_path / "run.zarr", client=client)
+    assert "Stan rejected a point: far" in capsys.readouterr().err
+    assert_same_run(trace, tracekit.sample(program, tmp_path / "alone.zarr"))
+
+
 def test_the_verdict_names_a_chain_in_another_mode(client, target):
     with pytest.warns(tracekit.TracekitWarning, match=r"In chain 1, 'x' at index .* is -"):
         run(target, Fake(means=(10, -10)), client=client)

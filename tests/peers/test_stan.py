@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import tracekit
 from interruptions import assert_same_run
@@ -118,6 +119,20 @@ def test_transformed_parameters_can_be_computed_on_read_and_a_warm_start_keeps_i
     warm = sample("warm", warm_start=whole, warmup=30, chain_method="vectorized", draws=500)
     assert warm.settings["keeps_metric"]
     assert warm.verdict.ok
+
+
+def test_generated_quantities_that_were_left_out_can_be_computed_later(sample, tmp_path):
+    trace = sample(var_names=["mu", "share", "table"], draws=500)
+    model = tracekit.StanModel(path := tmp_path / "model.stan", data := {"N": 25, "y": Y})
+    assert tracekit.loo(trace, model, progress=False).p == pytest.approx(Y.var(), rel=0.3)
+    drawn = tracekit.posterior_predictive(trace, model, progress=False).posterior_predictive
+    assert (list(drawn), len(np.unique(drawn["noise"]))) == (["noise"], 1000)
+    held_out = tracekit.StanModel(path, {"N": 1, "y": [3]})
+    found = tracekit.log_likelihood(trace, held_out, group="new", progress=False)["new"]["log_lik"]
+    np.testing.assert_allclose(found[..., 0], stats.norm.logpdf(3, trace.posterior["mu"]))
+    path.write_text(PROGRAM.replace("y ~ normal(mu, 1)", "y ~ normal(mu, 2)"))
+    with pytest.raises(tracekit.ModelError, match="not the model that was fitted"):
+        tracekit.loo(trace, tracekit.StanModel(path, data))
 
 
 @pytest.mark.skipif(not FOLDER, reason="TRACEKIT_REFERENCE_POSTERIORS is not set")

@@ -79,6 +79,19 @@ def test_the_worked_example_runs_from_a_wheel_and_a_git_url_installs_the_same(
     run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
 
 
+def test_the_stan_extra_runs_the_docs_example_with_no_compiler(repository, tmp_path):
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    python, uv = tmp_path / "env/bin/python", shutil.which("uv")
+    run(python, "-m", "pip", "wheel", "-q", "--no-deps", repository, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    pip = [uv, "pip", "install", "--python", python] if uv else [python, "-m", "pip", "install"]
+    run(*pip, "-q", f"{wheel}[stan]", cwd=tmp_path)
+    blocks = blocks_of(ROOT / "docs/other-tools.md", "python")
+    (example,) = (block for block in blocks if "StanModel" in block)
+    assert "elpd" in run("env", "PATH=", python, "-c", example, cwd=tmp_path)
+    assert tracekit.open(tmp_path / "rain.zarr").verdict.ok
+
+
 def test_an_installed_adapter_is_found_passes_the_suite_and_takes_a_run(
     repository, scripts, tmp_path
 ):

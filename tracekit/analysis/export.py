@@ -46,7 +46,14 @@ def export(
 
     There is a row for each draw. The columns are `.chain`, `.iteration` and `.draw`, and then one
     for each scalar, such as `theta[2,b]`. As in R, whatever has no label is numbered from 1.
-    A label that is a number follows its dimension's name, as in `rate[year=2020]`.
+    A label that is a number follows its dimension's name, as in `rate[year=2020]`, since R would
+    take it for a position. In a label, the characters `,` `[` `]` `%` are written `%2C` `%5B` `%5D`
+    `%25`, which `urllib.parse.unquote` and R's `URLdecode` undo. Booleans are 0 and 1, and a
+    complex value has the two columns `[real]` and `[imag]`.
+
+    In CSV, here and for `summary`, a name that a spreadsheet would take for a formula gets a
+    leading `'`. Parquet's writer holds about 1 KB for each column of each row group until the end.
+    So a very wide table may not fit the budget, and is then refused before anything is written.
 
     Args:
         output: A file that ends in ".parquet" or ".csv". It is replaced only once it is whole.

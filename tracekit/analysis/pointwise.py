@@ -171,7 +171,7 @@ def _from_trace(view: TraceView, var_name: str | None, budget: Budget) -> LogLik
 
 def _from_model(replay: "Replay", var_name: str | None, budget: Budget) -> LogLikelihood:
     """Return a log likelihood that runs the model."""
-    name = _choose_site(var_name, replay.observed)
+    name = _choose_site(var_name, replay.likelihoods)
     program = replay.log_likelihood([name], budget.total)
     (variable,) = program.variables
 
@@ -232,7 +232,10 @@ def _through_a_file(
 def _choose_site(name: str | None, known: list[str]) -> str:
     """Return the observed site that `var_name` asks for, or else the only one."""
     if not known:
-        raise InputError("The model has no observed site, so no log likelihood. Pass its data.")
+        raise InputError(
+            "The model has no observed site, so no log likelihood. Pass its data or, in Stan, "
+            "compute log_lik."
+        )
     if name is None and len(known) != 1:
         raise InputError(f"The observed sites are {listing(known)}. Choose one with var_name.")
     if name is not None and name not in known:

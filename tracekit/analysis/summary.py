@@ -55,7 +55,11 @@ def summary(
         var_names: The variables to summarise. "~name" leaves one out. Complex ones are always
             left out.
         kind: "moments" gives only the mean, the sd, a batch-means `mcse_mean` and split R-hat
-            without ranks. It is far faster, and its memory is the same for any length.
+            without ranks. It is far faster, and its memory is the same for any length. Where the
+            chains' standard deviations differ beyond chance, `r_hat` is that of those, if it is
+            larger. Heavy tails make it unreliable, so go by the verdict. `mcse_mean` is from about
+            √N batches of all N draws. It is uncertain by about a tenth at 4,000 draws, and too
+            small if the ESS is not well above √N.
         ci_prob, ci_kind: The credible interval: "eti" has equal tails, and "hdi" is the shortest.
         superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
             chains, or each chain's group. A group must share a start. By default they are the

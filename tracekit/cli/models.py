@@ -10,7 +10,7 @@ from pathlib import Path
 from tracekit.errors import InputError, ModelError
 from tracekit.format.run_record import PrecisionReason, precision_of, run_of
 from tracekit.models.frontends import LogDensity, is_pymc
-from tracekit.models.stan.source import StanModel
+from tracekit.models.stan.source import STAN_ENDINGS, StanModel
 from tracekit.run.stopping import STOPPED
 from tracekit.trace import Trace, view_of
 from tracekit.validation import describe, printable, suggestion
@@ -23,6 +23,10 @@ def load_model(reference: str, precision: str = "float64") -> object:
 
     The arrays that the file makes with JAX have the given precision.
     """
+    if reference.lower().endswith(STAN_ENDINGS):
+        raise InputError(
+            "Only `sample` takes a Stan program. From Python, pass a tracekit.StanModel."
+        )
     file, _, name = reference.rpartition(":")
     if not file or not name.isidentifier() or Path(reference).is_file():
         file, name = reference, "model"
@@ -52,7 +56,7 @@ def load_model(reference: str, precision: str = "float64") -> object:
             for key, value in vars(module).items()
             if getattr(value, "__module__", None) == _MODULE
             or hasattr(value, "sample_field")
-            or isinstance(value, LogDensity)
+            or isinstance(value, LogDensity | StanModel)
             or is_pymc(value)
         ]
         raise InputError(

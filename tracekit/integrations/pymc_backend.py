@@ -34,6 +34,12 @@ def pymc_backend(
     Afterwards, `backend.trace` is the stored `Trace`. PyMC's convergence checks load every free
     variable, so prefer `backend.sample(...)`: it calls `pm.sample` without them, and returns the
     trace.
+
+    Warmup goes to the `warmup_*` groups as it is drawn, unless `save_warmup=False`. Statistics have
+    ArviZ's names, and one that several step methods report has an axis for them. With several
+    processes, the main one writes, and the others wait if the sink is slow. After Ctrl-C the trace
+    is "stopped", with the same draws in every variable. The result then holds the chains that came
+    furthest, and `tracekit.open` has them all.
     """
     require_package("pymc", "pymc_backend needs PyMC", extra="pymc")
     where = resolve_target(target, storage_options, sink_options)

@@ -43,6 +43,19 @@ def pymc_sampler(target: Location, **options: Any) -> Iterator[list[Trace]]:
     the `fit` of Bambi or PyMC-Marketing samples in fixed memory, and can resume. The block yields
     a list, which gets each run's `Trace`.
 
+    These arguments of `pm.sample` are as in PyMC: `draws`, `tune`, `var_names`, `model`,
+    `progressbar`, `quiet`, `discard_tuned_samples`, and `target_accept` and `max_treedepth`, also
+    inside `nuts` or `nuts_sampler_kwargs`. `chains` is 4 by default, or `cores` if that is given,
+    but at least 2. Without a `random_seed`, a new run takes a random one, and a resumed run its
+    stored one. Chains start exactly at any `initvals`, which are numbers on a variable's own scale
+    or under a name such as `scale_log__`. `idata_kwargs` may have `log_likelihood`, `log_prior`,
+    `coords`, `dims` and `save_warmup`, and `init` may be "auto" or "jitter+adapt_diag".
+
+    tracekit runs in place of any `nuts_sampler`, with a warning unless that is "pymc". `n_init`,
+    `jitter_max_retries`, `blas_cores`, `mp_ctx`, `progressbar_theme` and
+    `compute_convergence_checks` have no effect. Any other argument, such as `step`, `trace` or
+    `callback`, is refused by name before sampling.
+
     Args:
         target: Where to store the first run. After "run.zarr" come "run-2.zarr" and so on.
             With `overwrite=True`, such a name is passed over if it holds anything else.

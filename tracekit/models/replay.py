@@ -65,16 +65,22 @@ def replaying(
 class Replay(MatchedModel):
     """Compiles what an analysis asks of such a model, or refuses if the result would be wrong."""
 
+    @property
+    def likelihoods(self) -> list[str]:
+        """The sites that have a log likelihood, or are one."""
+        return [*self.observed, *self.model.own_likelihoods]
+
     def log_likelihood(
         self, names: Sequence[str] | None, budget: int, *, held_out: bool = False
     ) -> ReplayProgram:
         """Compile the log likelihood. Unless the data are `held_out`, they must be the fit's."""
         self.require_stored(self.unstored)
-        model, chosen = self.model, _choose(names, self.observed, self.observed, "observed site")
+        model, known = self.model, self.likelihoods
+        chosen = _choose(names, known, known, "observed site")
         program = self._log_densities(chosen, budget, observed=chosen)
         found = self.differences({Topic.LOST_LATENT} if held_out else _OF_THE_DENSITY)
         refuse(
-            _without_other_terms(found, chosen),
+            self._without_other_terms(found, chosen),
             f"{_PASS_THE_FIT} For held-out data, give log_likelihood another group.",
         )
         refuse_latents_of_other_rows(self.view, model, self._changed_data, labelled=())
@@ -99,8 +105,11 @@ class Replay(MatchedModel):
     def _log_densities(
         self, names: Sequence[str], budget: int, observed: Sequence[str]
     ) -> ReplayProgram:
-        replayer = _replayer_of(self.model)
-        compute = Predictor(lambda latents, call, _: replayer.log_likelihoods(names, latents, call))
+        if set(names) <= set(self.model.own_likelihoods):
+            compute = Predictor(functools.partial(self.model.density.deterministics, names))
+        else:
+            of_sites = _replayer_of(self.model).log_likelihoods
+            compute = Predictor(lambda latents, call, _: of_sites(names, latents, call))
         with preparing(self.model), model_errors("Preparing the model"):
             return ReplayProgram(self, compute, budget, seed=0, observed=observed)
 
@@ -122,13 +131,14 @@ class Replay(MatchedModel):
         if not for_new_data:
             found = self.differences({Topic.TERM, Topic.DENSITY})
             refuse(
-                _without_other_terms(
+                self._without_other_terms(
                     found, [n for n in self.observed if kinds.get(n) == "observed"]
                 ),
                 f"{_PASS_THE_FIT} To predict from another model, name another group.",
             )
         known = [n for n, s in model.sites.items() if s.shape is not None and n not in model.hidden]
         default = [*self.observed, *self.unstored]
+        default += [name for name in model.names("generated") if name not in model.own_likelihoods]
         default += model.names("enumerated") if infer_discrete else []
         chosen = _choose(names, default, known, "site to predict")
         is_stored = {
@@ -143,6 +153,14 @@ class Replay(MatchedModel):
                 redraws = Redraws(is_stored, self._to_draw_given_data(infer_discrete))
                 predictor = _replayer_of(model).predictor(chosen, self.latents, redraws)
             return ReplayProgram(self, predictor, budget, seed)
+
+    def _without_other_terms(
+        self, differences: list[Difference], names: Collection[str]
+    ) -> list[Difference]:
+        """Leave out the priors and other sites' likelihoods, for which the stored draws stand."""
+        if self.model.replayer is None:  # Its one term has them all.
+            return differences
+        return [each for each in differences if each.topic is not Topic.TERM or each.name in names]
 
     def _to_draw_given_data(self, infer_discrete: bool) -> list[str]:
         """Return the enumerated sites that are not to be drawn from their priors.
@@ -215,11 +233,6 @@ def _replayer_of(model: Model) -> Replayer:
             "NumPyro or a PyMC model or, in Stan, compute this in the generated quantities."
         )
     return model.replayer
-
-
-def _without_other_terms(differences: list[Difference], names: Collection[str]) -> list[Difference]:
-    """Leave out the priors and other sites' likelihoods, for which the stored draws stand."""
-    return [each for each in differences if each.topic is not Topic.TERM or each.name in names]
 
 
 def _choose(
