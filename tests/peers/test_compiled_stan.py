@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -80,9 +81,14 @@ def test_tuples_and_complex_numbers_run_from_a_library_without_threads(tmp_path)
         with warnings.catch_warnings(record=True) as caught:
             for method in ("parallel", "sequential"):
                 tracekit.sample(model, f"{method}.zarr", chain_method=method, progress=False)
-        print(json.dumps([str(each.message) for each in caught]))
+        try:
+            tracekit.sample(tracekit.StanModel("tuples.so", {"centre": (-1, [1, 2])}), "no.zarr")
+        except tracekit.ModelError as error:
+            print(json.dumps([str(caught[0].message), str(error)]))
     """
-    assert "STAN_THREADS=true" in python(code, cwd=tmp_path, env=variables)[0]
+    warning, error = python(code, cwd=tmp_path, env=variables)
+    assert "STAN_THREADS=true" in warning
+    assert re.match(r"Preparing the model failed.*it is negative.*tuples.stan', line 12", error)
     one, other = (tracekit.open(tmp_path / f"{name}.zarr") for name in ("parallel", "sequential"))
     assert_same_run(one, other)
     means = one.posterior.mean(["chain", "draw"])

@@ -9,6 +9,7 @@ parameters {
   column_stochastic_matrix[3, 2] by_column;
 }
 model {
+  if (centre.1 < 0) fatal_error("it is negative");
   for (i in 1:2) {
     pair[i].1 ~ lognormal(centre.1 * i, 0.1);
     pair[i].2 ~ normal(centre.2 * i, 0.1);

@@ -30,7 +30,7 @@ def load_stan(source: StanSource, call: Call, *, sampled: bool) -> Model:
         )
     if jnp.result_type(float) != "float64":
         raise InputError("Stan computes in float64. Leave out precision, or pass 'float64'.")
-    program = StanProgram(source.load())
+    program = StanProgram(source.load(), source.is_fatal)
     if sampled and not program.has_threads:
         warn(
             "The library was compiled without STAN_THREADS=true, so the chains take turns on one "
@@ -59,6 +59,8 @@ def _numbers(value: object) -> np.ndarray | None:
 
 
 class _StanInspector(Inspector):
+    """Sees the density as one term, and has Stan's messages."""
+
     def __init__(self, density: Density, program: StanProgram) -> None:
         super().__init__(density, term="the Stan program")
         self._program = program

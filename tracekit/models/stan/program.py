@@ -16,12 +16,6 @@ import jax.numpy as jnp
 from tracekit.errors import Failure
 from tracekit.models.native import ARRAY, C_FUNCTION, ERROR, NativeFunction
 
-_BUGS = re.compile(
-    r"\b(index|gather|range|slice|column|element)\b.*\bout of (range|bounds)|\] out of bounds"
-    r"|\b(size|width|shape|dimension|length|row|column) mismatch|must (match in|be the same) size"
-    r"|^stanli (compile|write_array)|^mir:"
-)
-"""Stan stops for these. It has one error code, so only the text tells them from a rejection."""
 _NUMBER = re.compile(r"(?<![\w.])-?(\d[\d.]*(e[-+]?\d+)?|inf|nan)\b")
 _MAX_MESSAGES = 10
 
@@ -32,12 +26,12 @@ _ONE_AT_A_TIME = threading.Lock()
 class StanProgram:
     """Wraps a model of BridgeStan's. Values are flat vectors, in Stan's order."""
 
-    def __init__(self, bridges: Sequence[Any]) -> None:
+    def __init__(self, bridges: Sequence[Any], is_fatal: Callable[[str], bool]) -> None:
         """The last of the models has the generated quantities, and the first all the rest."""
         self.bridge, self._generating, model = bridges[0], bridges[-1], bridges[0].model
         self.has_threads = "STAN_THREADS=true" in self.bridge.model_info()
         self._failures, self._examples = Counter[Failure](), dict[str, Failure]()
-        self._counting = threading.Lock()
+        self._counting, self._is_fatal = threading.Lock(), is_fatal
         rejected = partial(self._fail, Failure("Stan rejected a point"))
         self._gradient = NativeFunction(
             self._function("bs_log_density_gradient"),
@@ -120,7 +114,7 @@ class StanProgram:
         """Count a failure that Stan would let pass. Return the message of any other."""
         message = os.fsdecode(ctypes.string_at(error)).strip()
         self.bridge.stanlib.bs_free_error_msg(ctypes.c_char_p(error))
-        if _BUGS.search(message):
+        if self._is_fatal(message):
             return message
         with self._counting:
             kind = what.message + _NUMBER.sub("", message)

@@ -1,5 +1,6 @@
 """`tracekit.StanModel`: a Stan program with its data. Importing this file imports no JAX."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ from tracekit.errors import InputError, ModelError
 from tracekit.models.stan.r_dump import read_r_dump
 from tracekit.models.stan.text import (
     has_complex_numbers,
+    has_derived_blocks,
     line_of_data,
     with_includes,
     without_generated_quantities,
@@ -26,6 +28,14 @@ STAN_ENDINGS = (".stan", *_LIBRARY_ENDINGS)
 
 _NAMES_A_VARIABLE = re.compile(r"(?:name=|unknown int |data variable |check: |Variable: )(\w+)")
 _IS_UNSUPPORTED = re.compile(r"^(stanli( compile| prepare_data)?|mir):|MIR interpreter")
+
+_IS_A_BUG = re.compile(
+    r"\b(index|gather|range|slice|column|element)\b.*\bout of (range|bounds)|\] out of bounds"
+    r"|\b(size|width|shape|dimension|length|row|column) mismatch|must (match in|be the same) size"
+    r"|^stanli (compile|write_array)|^mir:"
+)
+_EXCERPT = re.compile(r"(?s)-{20,}\n(.*?)\n *-{20,}")
+_PLACE = re.compile(r"\(in '(.+?)', line (\d+), column (\d+)")
 
 _loaded_libraries: dict[Path, str] = {}
 """The hash that each had. A process cannot load another file from the same path."""
@@ -75,6 +85,15 @@ class StanSource:
         except (RuntimeError, RuntimeWarning, OSError, AttributeError) as error:
             raise self._error(self._with_remedy(str(error))) from None
 
+    def is_fatal(self, message: str) -> bool:
+        """Return whether Stan would stop for this error. One code serves all, so the text tells."""
+        if place := _PLACE.search(message):
+            with contextlib.suppress(InputError, IndexError):  # The program may have been moved.
+                line = _read(self.path.parent / place[1]).splitlines()[int(place[2]) - 1]
+                if line[int(place[3]) :].startswith("fatal_error"):
+                    return True
+        return bool(_IS_A_BUG.search(message))
+
     def _translate(self) -> list[str]:
         """Return stanli's code for the program and, before that, without any generated quantities.
 
@@ -90,6 +109,7 @@ class StanSource:
         whole = with_includes(self._text, lambda name: _read(folder / name))
         if has_complex_numbers(whole):  # stanli may keep just the real part.
             raise self._error(self._with_remedy("stanli: it has no complex numbers"))
+        self._has_derived_blocks = has_derived_blocks(whole)
         shorter = without_generated_quantities(whole)
         return [code] if shorter == whole else [stanli.stan_to_mir(shorter), code]
 
@@ -97,7 +117,8 @@ class StanSource:
         import stanli
 
         bridge = stanli.bridgestan_model(mir=code, data=self.data, seed=_DATA_SEED)
-        if bridge.param_num(include_tp=True, include_gq=True) == bridge.param_num():
+        has_none = bridge.param_num(include_tp=True, include_gq=True) == bridge.param_num()
+        if has_none and code == self._codes[-1] and self._has_derived_blocks:
             # stanli leaves out both blocks if it cannot run them, and only its own class says so.
             with warnings.catch_warnings(action="ignore"):
                 warnings.filterwarnings("error", "(?s).*quantities are unavailable")
@@ -132,8 +153,12 @@ class StanSource:
         return message
 
     def _error(self, message: str) -> ModelError:
-        lines = f"Stan cannot load {self.path.name}: {message}".strip().splitlines()
-        return ModelError("\n".join(map(printable, lines)))
+        """Return Stan's message in one line, with any excerpt of the program as a note."""
+        words = " ".join(_EXCERPT.sub(" ", message).split())
+        error = ModelError(printable(f"Stan cannot load {self.path.name}: {words}"))
+        for excerpt in _EXCERPT.findall(message):
+            error.add_note("\n".join(map(printable, excerpt.splitlines())))
+        return error
 
 
 def _hash(content: bytes) -> str:
@@ -143,8 +168,12 @@ def _hash(content: bytes) -> str:
 def _read(path: Path) -> str:
     try:
         return path.expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{str(path)!r} cannot be read as UTF-8: {describe(error)}.") from None
+    except OSError as error:
+        raise InputError(
+            f"{str(path)!r} cannot be read: {error.strerror}. Check the path."
+        ) from None
+    except UnicodeError:
+        raise InputError(f"{str(path)!r} is not in UTF-8. Save it in that encoding.") from None
 
 
 def _as_json(data: Mapping[str, object] | str | os.PathLike[str]) -> str:

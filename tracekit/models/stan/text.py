@@ -22,6 +22,11 @@ def without_generated_quantities(text: str) -> str:
     return text[: block.start()] if block else text
 
 
+def has_derived_blocks(text: str) -> bool:
+    """Return whether a program has transformed parameters or generated quantities."""
+    return bool(re.search(r"\b(transformed\s+parameters|generated\s+quantities)", _only_code(text)))
+
+
 def has_complex_numbers(text: str) -> bool:
     """Return whether a program declares any."""
     return bool(re.search(r"\bcomplex(_vector|_row_vector|_matrix)?\b", _only_code(text)))
