@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -14,7 +15,7 @@ from tracekit.models.frontends import load_model
 from tracekit.samplers.choices import choose_settings
 from tracekit.samplers.nuts.low_rank import LowRank, estimate_low_rank
 from tracekit.samplers.nuts.metric import Metric
-from tracekit.samplers.nuts.warmup import centring_updates, swaps
+from tracekit.samplers.nuts.warmup import _is_among, centring_updates, swaps
 from tracekit.samplers.settings import Contents, Nuts, Request, Settings
 
 
@@ -185,3 +186,12 @@ def test_auto_goes_by_the_models_size_and_the_settings():
 def test_settings_that_do_not_go_together_are_refused(options, message):
     with pytest.raises(tracekit.InputError, match=message):
         chosen(**options)
+
+
+@pytest.mark.parametrize("warmup", [10, 150, 1000, 10**5])
+def test_a_long_warmup_swaps_on_schedule_without_a_long_program(warmup):
+    def is_due(done):
+        return _is_among(done, swaps(warmup))
+
+    assert np.flatnonzero(is_due(jnp.arange(warmup + 1))).tolist() == swaps(warmup)
+    assert len(jax.make_jaxpr(is_due)(0).eqns) < 100

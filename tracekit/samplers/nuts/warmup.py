@@ -164,8 +164,16 @@ def last_metric_update(warmup: Count) -> Count:
 
 
 def _is_among(done: Array, iterations: Sequence[int]) -> Array:
-    """Compare with each in turn. As an array they would be taken for data, and not be cached."""
-    return functools.reduce(operator.or_, (done == each for each in iterations), jnp.array(False))
+    """Compare with each in turn. As an array they would be taken for data, and not be cached.
+
+    The early windows take one comparison together, or a long warmup would make a huge program.
+    """
+    early = next(
+        (count for count, at in enumerate(iterations) if at != _EARLY_WINDOW * (count + 1)),
+        len(iterations),
+    )
+    is_early = (done > 0) & (done <= _EARLY_WINDOW * early) & (done % _EARLY_WINDOW == 0)
+    return functools.reduce(operator.or_, (done == at for at in iterations[early:]), is_early)
 
 
 def _share(count: Count, percent: int) -> Count:
