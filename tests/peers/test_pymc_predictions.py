@@ -56,7 +56,7 @@ def test_an_index_past_the_end_is_named(fit, target):
     with pytest.raises(tracekit.ModelError, match=message):
         tracekit.sample(model, target)
     for consecutive in ([1, 2, 3], [2, 3]):  # PyTensor may turn these into a slice
-        with pytest.raises(tracekit.ModelError, match=r"index|shape"):
+        with pytest.raises(tracekit.ModelError, match=r"index 3 from .* out of bounds"):
             predicted(fit, with_shops(list(SALES), rows=consecutive))
 
 

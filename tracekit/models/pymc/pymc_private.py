@@ -32,8 +32,9 @@ from pymc.logprob.utils import (
 )
 from pymc.pytensorf import rewrite_pregrad
 from pymc.util import is_transformed_name
-from pytensor.compile.mode import Mode
+from pytensor.compile.mode import JAX, Mode
 from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.scalar.math import Erfcx
@@ -117,7 +118,10 @@ def to_jax(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Seq
     with _settings_restored(), _converter_imported() as converter:
         # Truncated and censored normals need it, and PyTensor 2 looks for it only in TensorFlow.
         sys.modules[_DISPATCH].jax_funcify.register(Erfcx, lambda *_, **__: erfcx)
-        function: Callable[..., Sequence[object]] = converter.get_jaxified_graph(inputs, outputs)
+        graph = FunctionGraph(inputs, converter._replace_shared_variables(outputs), clone=True)
+        # As a slice, indexes such as [2, 3] would be cut short where they pass the end.
+        JAX.excluding("local_adv_idx_to_slice", "extract_diag_lift_pass").optimizer.rewrite(graph)
+        function: Callable[..., Sequence[object]] = sys.modules[_DISPATCH].jax_funcify(graph)
     return function
 
 
