@@ -1,5 +1,7 @@
 """Reading the cells of a column as numbers, truth values or labels."""
 
+import contextlib
+import dataclasses
 import re
 import unicodedata
 
@@ -8,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.errors import InputError
-from tracekit.tables.columns import ON_MISSING, Column, Text
+from tracekit.tables.columns import ON_MISSING, Column, Text, in_order
 
 MISSING = re.compile(r"(?i:|na|n/a|nan|null|<na>|[-–—.?]|#(n/a|nv|div/0!|value!|ref!|num!|name\?))")
 _TRUE, _FALSE = re.compile("(?i:true)"), re.compile("(?i:false)")
@@ -19,6 +21,8 @@ _DATE_OR_TIME = re.compile(
     r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[ -](\d{1,2}\S*[ -])?\d{2,4}"
 )
 _NUMBER_WITH_UNIT = re.compile(r"(?!#)\W*\d[\d.,'’\s]*(?P<unit>\D*)")
+_SHORTENED_ID = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]+")
+_NO_PLAIN_NUMBER = re.compile(r"0[0-9].*|.*[eE][0-9]+|[0-9]{16,}")  # 007, 12E3, a card's number
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
@@ -34,28 +38,50 @@ _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 NUMBER = re.compile("|".join(pattern.pattern for pattern in (*_NUMBERS.values(), _INFINITY)))
 
 
-def decode(column: Column) -> np.ndarray | Text:
-    """Return a column's values, or raise an error that names the first cell at fault."""
+def decode(column: Column, *, as_labels: bool = False) -> np.ndarray | Text:
+    """Return a column's values, or raise an error that names the first cell at fault.
+
+    With `as_labels`, numbers are labels too.
+    """
     if column.problem:
         raise InputError(f"The column {column.name!r} of {column.source} {column.problem}")
     cells = column.cells
     assert cells is not None
     if _is_text(cells):
-        return _Cells(column).decode()
+        return _Cells(column).decode(as_labels)
     if (first := pc.index(cells.is_null(nan_is_null=True), True).as_py()) >= 0:
         raise column.error(first, "is missing", ON_MISSING)
+    if as_labels:
+        if pa.types.is_floating(cells.type):
+            with contextlib.suppress(pa.ArrowInvalid):  # They are not all whole.
+                cells = cells.cast("int64")
+        return decode(dataclasses.replace(column, cells=cells.cast("large_string")), as_labels=True)
     if pa.types.is_integer(cells.type) and pc.max(cells).as_py() < 2**63:
         cells = cells.cast("int64")
     return np.array(cells.to_numpy())
 
 
-def are_all_missing(column: Column) -> bool:
-    """Return whether a column has no value."""
-    cells = column.cells
-    assert cells is not None
-    if _is_text(cells):
-        return bool(matches(_Cells(column).texts, MISSING).all())
-    return bool(pc.all(cells.is_null(nan_is_null=True)).as_py())
+def missing_cells(column: Column) -> np.ndarray:
+    """Return which rows of a column have no value."""
+    if column.problem or column.cells is None:
+        return np.zeros(len(column.rows), bool)
+    if _is_text(column.cells):
+        return _Cells(column).missing()
+    return np.asarray(column.cells.is_null(nan_is_null=True), bool)
+
+
+def refuse_total(column: Column) -> None:
+    """Raise if a column of text ends in a word such as "Total", which no other row has."""
+    assert column.cells is not None
+    last = (column.cells[-1].as_py() if len(column.cells) else None) or ""
+    if last.strip(" :").casefold() in _TOTALS and column.cells.to_pylist().count(last) == 1:
+        fault = f"has {last.strip()!r}, so the last row seems to sum up the others"
+        raise column.error(-1, fault, "Remove that row, or rename the label if it is one.")
+
+
+def has_repeats(column: Column) -> bool:
+    """Return whether a value is in several rows."""
+    return column.cells is None or len(column.cells.unique()) < len(column.cells)
 
 
 def matches(texts: pa.Array, pattern: re.Pattern[str]) -> np.ndarray:
@@ -95,10 +121,17 @@ class _Cells:
             np.asarray(used.indices),
         )
 
-    def decode(self) -> np.ndarray | Text:
+    def missing(self) -> np.ndarray:
+        return self._by_row(self._match(MISSING))
+
+    def decode(self, as_labels: bool) -> np.ndarray | Text:
         if (missing := self._first(self._match(MISSING))) is not None:
             fault = f"is missing ({missing!r})" if missing else "is empty"
             raise self._column.error(self._position(missing), fault, ON_MISSING)
+        if as_labels and self._match(NUMBER).any():
+            return self._numbers_as_labels()
+        if as_labels:
+            return self._labels()
         if ((is_true := self._match(_TRUE)) | self._match(_FALSE)).all():
             return self._by_row(is_true)
         numeric = self._by_row(self._match(NUMBER))
@@ -124,6 +157,19 @@ class _Cells:
             raise self._error(too_large, "which is too large for a 64-bit integer", advice)
         return self._by_row(plain.cast("int64"))
 
+    def _numbers_as_labels(self) -> Text:
+        """Return labels as they were typed, except that 4107.0 and 4,107 are 4107."""
+        if shortened := self._first(self._match(_SHORTENED_ID)):
+            advice = "Format the column as text, and save it again from the original."
+            raise self._error(shortened, "so a spreadsheet has cut off a label's digits", advice)
+        texts: list[str] = self.texts.to_pylist()
+        refuse_total(self._column)
+        if self._match(NUMBER).all() and not self._match(_NO_PLAIN_NUMBER).any():
+            values = self._numbers()[np.unique(self._indexes, return_index=True)[1]]
+            if np.isfinite(values).all() and (values % 1 == 0).all():
+                texts = [str(int(value)) for value in values]
+        return self._labels(texts)
+
     def _decimal_mark(self) -> str:
         """Return the column's decimal mark. In a number such as 1.234 it could be either."""
         is_finite = ~self._match(_INFINITY)
@@ -146,20 +192,21 @@ class _Cells:
             raise self._error(doubtful, "which could have decimals or thousands", advice)
         return usual
 
-    def _labels(self) -> Text:
-        texts: list[str] = self.texts.to_pylist()
+    def _labels(self, respelt: list[str] | None = None) -> Text:
+        texts: list[str] = respelt or self.texts.to_pylist()
         if self._column.is_ordered:
-            labels = list(dict.fromkeys(self._stated.to_pylist()))
+            texts, labels = self.texts.to_pylist(), list(dict.fromkeys(self._stated.to_pylist()))
         else:
-            self._refuse_what_are_not_labels(texts)
+            if not respelt:
+                self._refuse_what_are_not_labels(texts)
             # With one row for each label, the codes number the rows.
-            labels = texts if len(texts) == len(self._indexes) else sorted(texts)
+            labels = texts if len(set(texts)) == len(self._indexes) else in_order(set(texts))
         codes = {label: code for code, label in enumerate(labels)}
         return Text(labels, self._by_row([codes[text] for text in texts]))
 
     def _refuse_what_are_not_labels(self, texts: list[str]) -> None:
         """As codes, these would silently take the place of the quantities that they state."""
-        first, last = texts[0], texts[self._indexes[-1]]
+        first = texts[0]
         as_labels = "or start each with a letter if they are labels."
         if all(map(_DATE_OR_TIME.fullmatch, texts)):
             advice = f"Give numbers, such as days since the start, {as_labels}"
@@ -168,9 +215,7 @@ class _Cells:
         if all(found) and len({match["unit"].strip(" )") for match in found if match}) == 1:
             advice = f"Format the cells as plain numbers, {as_labels}"
             raise self._error(first, "which is a number with a sign or a unit", advice)
-        if last.casefold() in _TOTALS and self._position(last) == len(self._indexes) - 1:
-            advice = "Remove that row, or rename the label if it is one."
-            raise self._error(last, "so the last row seems to sum up the others", advice)
+        refuse_total(self._column)
 
     def _match(self, pattern: re.Pattern[str]) -> np.ndarray:
         return matches(self.texts, pattern)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracekit.errors import InputError
-from tracekit.tables.columns import Column, Text
+from tracekit.tables.columns import Column, Text, in_order, number_in
 from tracekit.validation import listing, suggestion
 
 
@@ -105,7 +105,7 @@ def codings_for_fit(
             if used <= set(was[names[0]].labels):
                 codings |= was
                 continue
-        _refuse_two_spellings(columns.values())
+        refuse_two_spellings(columns.values())
         labels, has_table = _order_labels(columns.values(), union), set[str]()
         for name, (column, text) in columns.items():
             is_whole = text.has_one_row_each and len(text.labels) == len(labels)
@@ -123,13 +123,13 @@ def codings_as_fitted(
     for name, each in labelled.items():
         if name not in fitted:
             raise InputError(
-                f"The column {name!r} of {each.listed.column.source} has text, and the trace does "
-                "not say which codes the fit gave to its labels. Give the codes themselves or, "
+                f"The column {name!r} of {each.listed.column.source} has labels, and the trace "
+                "does not say which codes the fit gave to them. Give the codes themselves or, "
                 "if the trace is a selected copy, use the original."
             )
         known, text = tuple(fitted[name].labels), each.listed.text
         if new_groups:
-            _refuse_two_spellings([each.listed], extended.get(known, known))
+            refuse_two_spellings([each.listed], extended.get(known, known))
         else:
             advice = "For groups that are new, use `tracekit predict --new-groups`."
             each.listed.codes(known, "the fit did not have", advice)
@@ -141,7 +141,7 @@ def codings_as_fitted(
     }
 
 
-def _refuse_two_spellings(columns: Iterable[TextColumn], known: Collection[str] = ()) -> None:
+def refuse_two_spellings(columns: Iterable[TextColumn], known: Collection[str] = ()) -> None:
     """Raise for a label such as "oslo" beside "Oslo", unless it is `known` or a stated category."""
     spellings, settled = {_likeness(label): label for label in known}, set(known)
     for column, text in sorted(columns, key=lambda each: not each.column.is_ordered):
@@ -161,8 +161,10 @@ def _refuse_two_spellings(columns: Iterable[TextColumn], known: Collection[str] 
 def _likeness(label: str) -> str:
     """Return what is left of a label without its case, spaces and punctuation.
 
-    "A+" stays apart from "A", and "plot 1.12" from "plot 11.2".
+    "A+" stays apart from "A", and "plot 1.12" from "plot 11.2". "007" is like "7".
     """
+    if (number := number_in(label)) is not None:
+        return str(number.as_integer_ratio())
     folded = unicodedata.normalize("NFKC", label).casefold()
     return re.sub(r"(?<=\d)(\W+|_)(?=\d)|[\s\0.,;:_*'\"]", r"\1", folded)
 
@@ -173,8 +175,8 @@ def _order_labels(columns: Collection[TextColumn], union: set[str]) -> list[str]
     for column, text in columns:
         is_about_them = sources.count(column.source) == 1 or len(text.labels) == len(union)
         if column.is_ordered or (text.has_one_row_each and is_about_them):
-            return [*text.labels, *sorted(union - set(text.labels))]
-    return sorted(union)
+            return [*text.labels, *in_order(union - set(text.labels))]
+    return in_order(union)
 
 
 def _merged(names: Collection[str], links: Iterable[set[str]]) -> list[list[str]]:

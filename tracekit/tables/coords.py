@@ -11,10 +11,11 @@ from tracekit.errors import InputError
 from tracekit.format.labels import CODINGS_ATTRIBUTE
 from tracekit.tables.arguments import COUNT_PREFIX, ModelData, decoded
 from tracekit.tables.codings import Coding
-from tracekit.tables.columns import Text
+from tracekit.tables.columns import Text, as_coordinate, plain_name
 from tracekit.tables.model_uses import sites_of
+from tracekit.tables.rows import DROPPED_ATTRIBUTE
 from tracekit.trace import Trace
-from tracekit.validation import mapping
+from tracekit.validation import listing, mapping
 
 if TYPE_CHECKING:
     from tracekit.models.interface import Site
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 def fit_labels(model: object, data: ModelData, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return `sample`'s `coords`, `dims` and `attrs`: the `given` ones, with the data's labels."""
     coords, dims, attrs = (mapping(name, given[name]) for name in ("coords", "dims", "attrs"))
-    sites = sites_of(model, data.kwargs) if data.codings or data.unused else {}
+    dropped = data.rows.dropped if data.rows else 0
+    sites = sites_of(model, data.kwargs) if data.codings or data.unused or dropped else {}
     axes = {name: _axis_names(site, dims.get(name)) for name, site in sites.items()}
     sizes = {
         dim: size
@@ -39,11 +41,15 @@ def fit_labels(model: object, data: ModelData, given: Mapping[str, Any]) -> dict
                 axes[site][axis], dims[site] = column, axes[site]
             own += filter(None, [axes[site][axis]])
         own = [dim for dim in dict.fromkeys(own) if dim not in coords]
-        coords |= dict.fromkeys(own, coding.labels)
+        coords |= dict.fromkeys(own, as_coordinate(coding.labels))
         records[column] = {"labels": coding.labels, "has_table": coding.has_table, "dims": own}
     if records:
         attrs[CODINGS_ATTRIBUTE] = json.dumps(records)
-    return {"coords": _row_coords(data, sizes) | coords, "dims": dims, "attrs": attrs}
+    coords = _row_coords(data, sizes) | coords
+    if dropped:
+        attrs[DROPPED_ATTRIBUTE] = dropped
+        coords = _row_positions(model, data, axes) | coords
+    return {"coords": coords, "dims": dims, "attrs": attrs}
 
 
 def fitted_codings(trace: Trace) -> dict[str, Coding]:
@@ -58,16 +64,17 @@ def fitted_codings(trace: Trace) -> dict[str, Coding]:
         ) from None
 
 
-def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str, list[str]]:
+def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str, Any]:
     """Return the labels by which the stored draws are matched to the model with these data."""
     posterior, fitted = trace.posterior, fitted_codings(trace)
+    sites = sites_of(model, data.kwargs)
     sizes = {
         str(dim): size
-        for name, site in sites_of(model, data.kwargs).items()
+        for name, site in sites.items()
         if name in posterior
         for dim, size in zip(posterior[name].dims[2:], site.shape or (), strict=False)
     }
-    coords: dict[str, list[str]] = {}
+    coords: dict[str, Any] = {}
     for column, coding in data.codings.items():
         needed = int(np.asarray(data.kwargs.get(column, len(coding.labels) - 1)).max()) + 1
         shared = [
@@ -83,8 +90,47 @@ def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str,
                 f"{column!r}, which has the code {needed - 1}. Take the number of groups from an "
                 f"argument named {COUNT_PREFIX + column!r}, which counts all the labels."
             )
-        coords |= {dim: coding.labels[: sizes[dim]] for dim in coding.dims if dim in sizes}
-    return _row_coords(data, sizes) | coords
+        labels, known = as_coordinate(coding.labels), as_coordinate(fitted[column].labels)
+        if labels[: len(known)] != known:
+            raise InputError(
+                f"In the fit the labels of {column!r} were whole numbers, and among the new ones, "
+                f"{listing(coding.labels[len(known) :])}, is one that is not. Give it a number."
+            )
+        coords |= {dim: labels[: sizes[dim]] for dim in coding.dims if dim in sizes}
+    new = {name: site for name, site in sites.items() if name not in posterior}
+    axes = {name: _axis_names(site, None) for name, site in new.items()}
+    own = {dim: size for n in new for dim, size in zip(axes[n], new[n].shape or (), strict=True)}
+    positions = _row_positions(model, data, axes) if data.rows and data.rows.dropped else {}
+    # The place of a new row says nothing about which row of the fit it is.
+    positions = {dim: labels for dim, labels in positions.items() if dim not in sizes}
+    return positions | _row_coords(data, own | sizes) | coords
+
+
+def row_axes(model: object, data: ModelData) -> dict[str, int]:
+    """Return the axis of each site that has one entry for each row of the table.
+
+    An axis may have that length by chance, so the model is traced again with one row more.
+    """
+    if data.rows is None:
+        return {}
+    count, arrays = len(data.rows.positions), {n: np.asarray(data.kwargs[n]) for n in data.columns}
+    longer = {name: np.append(values, values[-1]) for name, values in arrays.items()}
+    grown, axes = sites_of(model, data.kwargs | longer), dict[str, int]()
+    for name, site in sites_of(model, data.kwargs).items():
+        for axis, size in enumerate(site.shape or ()):
+            if size == count and (name not in grown or (grown[name].shape or ())[axis] > count):
+                axes.setdefault(name, axis)
+    return axes
+
+
+def _row_positions(
+    model: object, data: ModelData, axes: Mapping[str, list[str | None]]
+) -> dict[str, list[int]]:
+    """Label the dimensions of the rows with their places in the table, which dropping has moved."""
+    assert data.rows is not None
+    found = ((site, axis) for site, axis in row_axes(model, data).items() if site in axes)
+    dims = (axes[site][axis] or f"{site}_dim_{axis}" for site, axis in found)
+    return dict.fromkeys(dims, data.rows.positions.tolist())
 
 
 def _axis_names(site: "Site", given: object) -> list[str | None]:
@@ -121,12 +167,16 @@ def _axes_that_grow(
                 yield name, axis
 
 
-def _row_coords(data: ModelData, sizes: Mapping[Any, int]) -> dict[str, list[str]]:
+def _row_coords(data: ModelData, sizes: Mapping[Any, int]) -> dict[str, Any]:
     """Return the unused columns that have a dimension's name, and a label for each of its rows."""
     coords = {}
-    for name in (name for name in data.unused if name in sizes):
+    spelt = {plain_name(dim): dim for dim in sizes if dim}
+    for name in (name for name in data.unused if plain_name(name) in spelt):
         with contextlib.suppress(InputError):  # The model does not need it to be valid.
-            text = decoded(data.unused[name].read([name])[name])
-            if isinstance(text, Text) and len(text.codes) == len(set(text.codes)) == sizes[name]:
-                coords[name] = [text.labels[code] for code in text.codes]
+            column, dim = data.unused[name].read([name])[name], spelt[plain_name(name)]
+            if data.rows and column.source in data.rows.tables:
+                column = column.take(data.rows.positions)
+            text = decoded(column, as_labels=True)
+            if isinstance(text, Text) and len(text.codes) == len(set(text.codes)) == sizes[dim]:
+                coords[dim] = as_coordinate([text.labels[code] for code in text.codes])
     return coords

@@ -1,4 +1,4 @@
-"""Reading a data file of any kind, and JSON and NPZ as people save them."""
+"""Reading a data file of any kind, and JSON, NPZ and R's dump as people save them."""
 
 import json
 import math
@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from tracekit.errors import InputError
+from tracekit.models.stan.r_dump import read_r_dump
 from tracekit.tables.columns import Table, open_bytes
 from tracekit.validation import describe, printable
 
 _WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _JSON_OBJECT = re.compile(rb"[\s\0\x80-\xff]*\{")  # after any byte-order mark
+_R_ASSIGNMENT = re.compile(rb"""(?:\xef\xbb\xbf)?(?:\s|#.*\n)*["'`]?[A-Za-z][\w.]*["'`]?\s*<-""")
 _START_BYTES = 4096
 _MAX_DIGITS = 308  # any more may not fit a float64
 _MAX_DEPTH = 64  # NumPy's most dimensions
@@ -26,7 +28,7 @@ _SPECIAL = {"nan": math.nan, "na": math.nan} | {
 
 
 def read_data(file: str, wanted: Collection[str] = ()) -> Mapping[str, object] | Table:
-    """Read named values from JSON or NPZ, or open a table.
+    """Read named values from JSON, NPZ or R's dump, or open a table.
 
     Lists become arrays. Single numbers stay Python numbers, so that a model can use them as shapes.
     `wanted` has the names that the model takes.
@@ -45,6 +47,10 @@ def read_data(file: str, wanted: Collection[str] = ()) -> Mapping[str, object] |
                 from tracekit.tables.parquet_table import ParquetTable
 
                 return ParquetTable(source, shown)
+            if _R_ASSIGNMENT.match(start):
+                text = (start + stream.read()).decode("utf-8-sig", "replace")
+                values = read_r_dump(text, missing_as_nan=True).items()
+                return {name: array if array.ndim else array.item() for name, array in values}
             if ending != ".json" and not _JSON_OBJECT.match(start):
                 from tracekit.tables.text_table import TextTable
 

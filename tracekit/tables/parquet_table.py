@@ -34,11 +34,7 @@ class ParquetTable:
         """Return these columns."""
         problems = {name: self._problem(name) for name in names}
         readable = [name for name in names if not problems[name]]
-        if (size := self._size_of(readable)) > MAX_BYTES:
-            raise InputError(
-                f"In {self._source}, {listing(readable)} would take {format_size(size)}, and the "
-                f"limit is {format_size(MAX_BYTES)}. For more, call tracekit.sample from Python."
-            )
+        self._require_room(readable)
         texts = [name for name in readable if _is_text(self._schema.field(name).type)]
         with self._open(read_dictionary=texts) as parquet:
             table = parquet.read(readable, use_threads=False)
@@ -55,6 +51,19 @@ class ParquetTable:
             )
             for name in names
         }
+
+    def as_saved(self) -> dict[str, list[object]]:
+        """Return every column's cells, unchecked. An empty cell is None."""
+        self._require_room(self.names)
+        with self._open() as parquet:
+            return dict(parquet.read(self.names, use_threads=False).to_pydict())
+
+    def _require_room(self, names: Collection[str]) -> None:
+        if (size := self._size_of(names)) > MAX_BYTES:
+            raise InputError(
+                f"In {self._source}, {listing(names)} would take {format_size(size)}, and the "
+                f"limit is {format_size(MAX_BYTES)}. For more, call tracekit.sample from Python."
+            )
 
     @contextlib.contextmanager
     def _open(self, **options: object) -> Iterator[pyarrow.parquet.ParquetFile]:

@@ -104,24 +104,42 @@ def find_layout(text: str, source: str, wanted: Collection[str]) -> Layout:
 
     The names in `wanted` help to tell the header from a title.
     """
-    scores = dict(_score_layouts(text, set(map(plain_name, wanted))))
+    names = set(map(plain_name, wanted))
+    found = _best_layout(text, names, _SEPARATORS)
+    if "\t" in text and " " in text:
+        spaced = text.replace("\t", " ")
+        mixed = _best_layout(spaced, names, " ")
+        if mixed and (not found or _merit(spaced, *mixed) > _merit(text, *found)):
+            found = mixed
+    if found is None:
+        raise InputError(
+            f"{source} has no table: a row of names, and rows of values below it. "
+            "--data takes CSV, TSV, Parquet, JSON, NPZ or R's dump format."
+        )
+    return found[0]
+
+
+def _best_layout(text: str, wanted: set[str], separators: str) -> tuple[Layout, _Score] | None:
+    scores = dict(_score_layouts(text, wanted, separators))
     best = max(scores, key=scores.__getitem__, default=None)
     if best is not None and not scores[best].wanted_names:
         # If a row has the model's names, it is the header, and the rows below it are at fault.
         naming = max(scores, key=lambda layout: scores[layout][1:])
         if scores[naming].wanted_names:
-            return naming
-    if best is None or not scores[best].is_table:
-        raise InputError(
-            f"{source} has no table: a row of names, and rows of values below it. "
-            "--data takes CSV, TSV, Parquet, JSON or NPZ."
-        )
-    return best
+            return naming, scores[naming]
+    return (best, scores[best]) if best is not None and scores[best].is_table else None
 
 
-def _score_layouts(text: str, wanted: set[str]) -> Iterator[tuple[Layout, _Score]]:
+def _merit(text: str, layout: Layout, score: _Score) -> tuple[int, bool, bool]:
+    """Return what must improve before tabs count as spaces, since a value may have spaces in it."""
+    rows = rows_of(io.StringIO(text, newline=""), layout.separator, None)
+    all_fit = all(layout.fits(row) for row in rows if row.number > layout.header_row)
+    return score.wanted_names if score.is_table else 0, score.is_table, all_fit
+
+
+def _score_layouts(text: str, wanted: set[str], separators: str) -> Iterator[tuple[Layout, _Score]]:
     """Try each separator, with each of the first rows as the header."""
-    for separator in _SEPARATORS:
+    for separator in separators:
         rows = rows_of(io.StringIO(text, newline=""), separator, None)
         sample = list(itertools.islice(rows, _SAMPLE_ROWS))
         for position, row in enumerate(sample[:-1][:_MAX_ROWS_ABOVE_HEADER]):

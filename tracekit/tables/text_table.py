@@ -13,7 +13,7 @@ import pyarrow.csv
 
 from tracekit.budget import MIB, format_size
 from tracekit.errors import InputError
-from tracekit.tables.cells import MISSING, NUMBER, matches
+from tracekit.tables.cells import MISSING, NUMBER, matches, refuse_total
 from tracekit.tables.columns import REPEATED_NAME, Column, open_bytes
 from tracekit.tables.text_layout import Row, comment_error, find_layout, rows_of
 from tracekit.validation import describe
@@ -35,6 +35,9 @@ class TextTable:
             if len(top.splitlines()) < 2:
                 raise self._too_long()
         self._layout = find_layout(self._decode(top, first_line=1), source, wanted)
+        if self._layout.separator == " ":  # Tabs may stand among the spaces.
+            with open_bytes(file) as stream:
+                self._file = stream.read().replace(b"\t", b" ")
         self.names = list(dict.fromkeys(filter(None, self._layout.names)))
 
     def read(self, names: Collection[str]) -> dict[str, Column]:
@@ -49,6 +52,7 @@ class TextTable:
             self._check_every_row()
             raise InputError(f"{self._source} cannot be read ({describe(error)}).") from error
         self._refuse_comments(table["0"].combine_chunks(), numbers)
+        refuse_total(Column(layout.names[0], self._source, numbers, table["0"]))
         return {
             name: Column(
                 name,
@@ -60,6 +64,11 @@ class TextTable:
             )
             for name in names
         }
+
+    def as_saved(self) -> dict[str, list[object]]:
+        """Return every column's cells, unchecked. An empty cell is None."""
+        columns = self.read(self.names).items()
+        return {name: each.cells.to_pylist() for name, each in columns if each.cells is not None}
 
     def _parse(self, places: list[int]) -> tuple[pa.Table, np.ndarray]:
         """Return the cells at these places of each row that has data, and those rows' numbers."""

@@ -9,13 +9,14 @@ from tracekit.errors import InputError
 from tracekit.validation import printable
 
 _COMMENT = re.compile(r"#.*")
-_ASSIGNMENT = re.compile(r"""["'`]?([A-Za-z]\w*)["'`]?\s*<-""")
+_ASSIGNMENT = re.compile(r"""["'`]?([A-Za-z][\w.]*)["'`]?\s*<-""")
 _STRUCTURE = re.compile(r"structure\((.*),(?:\.Dim|dim)=(.*)\)")
+_MISSING = re.compile(r"\bNA(_real_|_integer_)?\b")
 _ZEROS = re.compile(r"(integer|double|numeric)\((\d*)\)")
 _RANGE = re.compile(r"([-+]?\d+)L?:([-+]?\d+)L?")
 
 
-def read_r_dump(text: str) -> dict[str, np.ndarray]:
+def read_r_dump(text: str, *, missing_as_nan: bool = False) -> dict[str, np.ndarray]:
     """Return the variables that a text assigns."""
     before, *parts = _ASSIGNMENT.split(_COMMENT.sub("", text))
     if before.strip():
@@ -23,7 +24,8 @@ def read_r_dump(text: str) -> dict[str, np.ndarray]:
     data = {}
     for name, value in zip(parts[::2], parts[1::2], strict=True):
         try:
-            data[name] = _array("".join(value.split()).rstrip(";"))
+            array = "".join(value.split()).rstrip(";")
+            data[name] = _array(_MISSING.sub("NaN", array) if missing_as_nan else array)
         except ValueError as error:
             raise InputError(
                 f"The data in {name!r} are no array: {printable(str(error))}."
@@ -49,6 +51,8 @@ def _numbers(text: str) -> Iterator[float]:
         first, last = map(int, ends.groups())
         step = 1 if first <= last else -1
         yield from range(first, last + step, step)
+    elif text in ("TRUE", "FALSE"):
+        yield text == "TRUE"
     else:
         number = float(text.removesuffix("L"))  # R writes the integer 100000 as 1e+05.
         yield int(number) if number.is_integer() and abs(number) < 2**31 else number
