@@ -38,7 +38,8 @@ SECTIONS = [
         "Analysing a trace",
         "See [Analysis](analysis.md).",
         "tracekit",
-        "summary report log_likelihood posterior_predictive loo prior_predictive log_prior export",
+        "summary report log_likelihood posterior_predictive loo compare loo_pit prior_predictive "
+        "log_prior prior_sensitivity export",
     ),
     (
         "Looking after a trace",

@@ -190,7 +190,10 @@ def store_arrays(target, posterior, coords=None, dims=None, attrs=None, **option
         for group, values in groups.items()
         for name, v in values.items()
     ]
-    variables += [tracekit.Variable(n, value=v) for n, v in options.pop("constants", {}).items()]
+    variables += [
+        tracekit.Variable(name, dims=(dims or {}).get(name), value=value)
+        for name, value in options.pop("constants", {}).items()
+    ]
     chains, count = next(iter(posterior.values())).shape[:2]
     plan = tracekit.Schema(
         chains=chains, draws=count, variables=variables, coords=coords, attrs=attrs

@@ -10,16 +10,15 @@ if sys.platform == "win32":
         "On Windows, install it in WSL (the Windows Subsystem for Linux)."
     )
 
-from tracekit.analysis.derived import (
-    log_likelihood,
-    log_prior,
-    posterior_predictive,
-    prior_predictive,
-)
+from tracekit.analysis.calibration import loo_pit
+from tracekit.analysis.comparison import compare
+from tracekit.analysis.derived import log_likelihood, log_prior, posterior_predictive
 from tracekit.analysis.diagnose import diagnose
 from tracekit.analysis.export import export
 from tracekit.analysis.loo import loo
+from tracekit.analysis.prior import prior_predictive
 from tracekit.analysis.report import report
+from tracekit.analysis.sensitivity import prior_sensitivity
 from tracekit.analysis.summary import summary
 from tracekit.errors import (
     BackpressureTimeout,
@@ -92,6 +91,7 @@ __all__ = [
     "TracekitWarning",
     "Variable",
     "Verdict",
+    "compare",
     "concat",
     "convert",
     "diagnose",
@@ -100,10 +100,12 @@ __all__ = [
     "log_likelihood",
     "log_prior",
     "loo",
+    "loo_pit",
     "note_progress",
     "open",
     "posterior_predictive",
     "prior_predictive",
+    "prior_sensitivity",
     "pymc_backend",
     "pymc_sampler",
     "remove",

@@ -48,6 +48,14 @@ class ResumeError(TargetError):
     """The target holds a run that this call cannot resume. Nothing was changed."""
 
 
+class DifferentRunError(ResumeError):
+    """The stored run is another fit. `differences` says how, in one clause."""
+
+    def __init__(self, message: str, differences: str = "") -> None:
+        super().__init__(message)
+        self.differences = differences
+
+
 class SinkError(TracekitError):
     """A sink cannot be found or loaded, failed to read or write, or stalled and was given up."""
 

@@ -1,6 +1,7 @@
 """Where a trace lives, and how to reach it."""
 
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -48,6 +49,14 @@ class Target:
 
     def __repr__(self) -> str:
         return f"Target({str(self)!r})"
+
+
+def location_beside(target: Target, addition: str) -> str:
+    """Return a target's location with an addition before its ending, as in "run-2.zarr"."""
+    location = target.given_path or target.location
+    path, mark, query = location.partition("?") if target.scheme else (location, "", "")
+    stem, ending = posixpath.splitext(path.rstrip("/"))
+    return f"{stem}{addition}{ending}{mark}{query}"
 
 
 def resolve_target(

@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
 
 from tracekit.errors import InputError
 from tracekit.format.manifest import Manifest, Status
@@ -184,8 +184,10 @@ class Trace:
             source = selecting.select_draws(source, _draws_in(draws, self.draws))
         return Trace(selecting.without_unused_labels(source))
 
-    def derive(self, fn: "Callable[[xr.Dataset], Mapping[Any, Any]]") -> "Trace":
-        """Return a view whose posterior has further variables, which are computed on read.
+    def derive(
+        self, fn: "Callable[[xr.Dataset], Mapping[Any, Any]]", group: str = "posterior"
+    ) -> "Trace":
+        """Return a view in which a group has further variables, which are computed on read.
 
         Nothing that is computed is kept, so for many reads of single parameters, `convert` the view
         first. `fn` keeps the values that its names have now, but an array or a list that you change
@@ -193,18 +195,20 @@ class Trace:
         needs another name for that dimension.
 
         Args:
-            fn: Takes a few draws of the posterior as a Dataset, and returns a dict of DataArrays.
+            fn: Takes a few draws of the group as a Dataset, and returns a dict of DataArrays.
                 It must treat each draw by itself, so random numbers and any reduction over `chain`
                 or `draw` are refused. Once you take `.values`, the only test is whether a trial's
                 draws give the same alone as together.
+            group: Any that has draws, such as "posterior_predictive" or "prior_predictive".
         """
         from tracekit.read.views.deriving import DerivedFormula  # xarray is slow to import.
 
         if not callable(fn):
             raise InputError(f"derive takes a function of the posterior, not {type(fn).__name__}.")
+        self._view.variables(group)  # This raises unless the group has draws.
         source = self._view.source
-        formula = DerivedFormula(fn, groups_of(source)["posterior"], self.posterior)
-        return Trace(with_formula(source, formula))
+        formula = DerivedFormula(fn, groups_of(source)[group].with_counts(), self[group])
+        return Trace(with_formula(source, formula, group))
 
     def with_model(
         self,
@@ -252,8 +256,8 @@ class Trace:
         return as_html(self._view) + ("" if verdict is None else verdict._repr_html_())
 
 
-TraceLike: TypeAlias = Trace | Location | Sequence[Location]
-"""A trace, or what `open` takes."""
+TraceLike: TypeAlias = "Trace | Location | Sequence[Location] | xr.DataTree"
+"""A trace, what `open` takes, or a DataTree."""
 
 
 def open(
@@ -300,10 +304,26 @@ def concat(traces: Iterable[Trace | Location]) -> Trace:
 
 
 def as_trace(trace: TraceLike) -> Trace:
-    """Return a trace as it is, or open the one at a location."""
+    """Return a trace as it is, or open a DataTree or the one at a location."""
+    if is_tree(trace):
+        from tracekit.read.importers.source import tree_source
+
+        return Trace(tree_source(trace))
     if not isinstance(trace, Trace | str | os.PathLike | list | tuple):
-        raise InputError(f"Pass a tracekit trace or its location, not a {type(trace).__name__}.")
+        raise InputError(
+            f"Pass a tracekit trace or its location, or a DataTree, not a {type(trace).__name__}."
+        )
     return trace if isinstance(trace, Trace) else open(trace)
+
+
+def is_tree(trace: object) -> "TypeGuard[xr.DataTree]":
+    """Return whether this is a DataTree or ArviZ 0's InferenceData, without importing either."""
+    return any(each.__name__ in ("DataTree", "InferenceData") for each in type(trace).__mro__)
+
+
+def is_location(trace: object) -> TypeGuard[Location]:
+    """Return whether this is one path or URL."""
+    return isinstance(trace, str | os.PathLike)
 
 
 def as_view(trace: TraceLike) -> TraceView:

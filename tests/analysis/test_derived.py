@@ -67,7 +67,7 @@ def test_a_run_with_an_added_group_is_extended_and_loo_notices(fitted, target):
     tracekit.log_likelihood(fitted, model, (X, Y))
     trace = run(target, draws=200, resume=True)
     assert (trace.draws, trace.log_likelihood.sizes["draw"]) == (200, 150)
-    with pytest.raises(tracekit.InputError, match="150 draws and the posterior 200"):
+    with pytest.raises(tracekit.InputError, match="150 draws of 'y' and the posterior 200"):
         tracekit.loo(trace)
 
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import tracekit
 from support import snapshot, store_arrays
-from tracekit.analysis.compare import rank
 from tracekit.models import comparison
 from tracekit.trace import view_of
 
@@ -154,7 +153,7 @@ def test_a_mask_is_stored_and_a_certain_observation_still_counts(original, targe
     assert (certain.elpd, certain.n_data_points) == (0, 2)
     unmasked = SimpleNamespace(elpd=masked.elpd, elpd_i=masked.elpd_i.drop_attrs())
     with pytest.raises(tracekit.InputError, match="they mask different ones"):
-        rank({"masked": masked, "unmasked": unmasked})
+        tracekit.compare({"masked": masked, "unmasked": unmasked})
 
 
 def test_a_renamed_latent_is_not_drawn_from_its_prior_unless_that_is_asked_for(fitted):

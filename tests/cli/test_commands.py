@@ -82,9 +82,9 @@ def test_flags_mirror_the_function():
     flags = {name.replace("scheduler", "client"): p.default for name, p in command.items()}
     assert flags["reparameterize"] is True  # which the function takes as "auto"
     flags["reparameterize"] = "auto"
-    assert {name: default for name, default in flags.items() if name != "data"} == {
-        name: p.default for name, p in function.items() if name not in python_only
-    }
+    assert {
+        name: default for name, default in flags.items() if name not in ("data", "missing")
+    } == {name: p.default for name, p in function.items() if name not in python_only}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Labels as coordinates, and the commands `loo`, `compare` and `predict`."""
+"""Labels as coordinates, and the commands `check`, `loo`, `compare` and `predict`."""
 
 import json
 import sys
@@ -75,7 +75,10 @@ def store_fit(name, levels=LEVELS, file="fit.csv"):
     labels, posterior = labels_for(name, file), {"level": np.tile([*levels.values()], (2, 200, 1))}
     dims = {"level": [*labels["coords"]][:1] or None}
     posterior |= {"three": np.zeros((2, 200, 3))} if name == "counted" else {}
-    return store_arrays("run.zarr", posterior, labels["coords"], dims, labels["attrs"])
+    observed = {"y": np.ones(4)} if name == "counted" else {}
+    return store_arrays(
+        "run.zarr", posterior, labels["coords"], dims, labels["attrs"], constants=observed
+    )
 
 
 def test_labels_go_to_the_axes_that_have_an_entry_for_each_and_not_to_those_of_that_length():
@@ -93,9 +96,66 @@ def test_labels_go_to_the_axes_that_have_an_entry_for_each_and_not_to_those_of_t
 def test_predictions_use_the_fits_codes(folder, run, name):
     store_fit(name)
     (folder / "new.csv").write_text("Shop;y\nb;\nb;\n")
-    assert "y[1]" in run(f"predict m.py:{name} run.zarr --data new.csv -o out.csv")
+    printed = run(f"predict m.py:{name} run.zarr --data new.csv -o out.csv")
+    assert printed.split()[:4] == ["Shop", "y", "mean", "sd"]
     np.testing.assert_allclose(pd.read_csv("out.csv")["mean"], [20, 20], atol=0.05)
     assert tracekit.open("run.zarr").predictions["y"].shape == (2, 200, 2)
+
+
+def test_predictions_stand_beside_every_row_of_the_input(folder, run):
+    store_fit("counted")
+    (folder / "new.csv").write_text("=id;shop;y;mean\n007;b;;-1,5\n=1+1;;3;\n@x;a;2;\n")
+    command = "predict m.py:counted run.zarr --data new.csv"
+    assert "--missing drop" in run(command, 1)
+    run(f"{command} --missing drop -o out.csv")
+    table = pd.read_csv("out.csv", dtype={"'=id": str})
+    assert list(table.columns[:6]) == ["'=id", "shop", "y", "mean", "y_mean", "y_sd"]
+    assert table["'=id"].tolist() == ["007", "'=1+1", "'@x"]
+    assert table["mean"][0] == "-1,5"
+    np.testing.assert_allclose(table["y_mean"], [20, np.nan, 10], atol=0.05)
+    assert tracekit.open("run.zarr").predictions["y_dim_0"].values.tolist() == [0, 2]
+    run(f"{command} --missing drop -o out.json")
+    assert json.loads((folder / "out.json").read_text())[1]["y_mean"] is None
+
+
+def test_a_site_that_has_as_many_entries_as_rows_is_not_put_beside_them(folder, run):
+    store_fit("counted")
+    (folder / "new.csv").write_text("shop\nc\nc\na\n")
+    run("predict m.py:counted run.zarr --data new.csv --var-names level -o out.csv")
+    assert pd.read_csv("out.csv")["parameter"].tolist() == ["level[a]", "level[b]", "level[c]"]
+
+
+@pytest.mark.parametrize("ids", [(4107, 12, 950), (2, 0, 1), (3, 1, 2)])
+def test_numbers_label_the_fit_and_new_groups_are_known_by_them(folder, run, ids):
+    c, a, b = ids
+    (folder / "fit.csv").write_text(f"shop,y\n{c},30\n{a},10\n{b},20\n{a},10.1\n")
+    assert store_fit("counted").posterior["level"].sel(shops=c).mean() == 30
+    (folder / "new.csv").write_text(f"shop\n77\n{c}\n")
+    run("predict m.py:counted run.zarr --data new.csv --new-groups -o out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv")["mean"], [50, 30], atol=1)
+    (folder / "new.csv").write_text(f"shop\nx\n{c}\n")
+    assert "Give it a number" in run("predict m.py:counted run.zarr --data new.csv --new-groups", 1)
+
+
+@pytest.mark.slow
+def test_the_loop_of_check_fit_edit_and_compare(folder, run):
+    (folder / "fit.csv").write_text("shop,y\n7,50\n7,\n7,50.1\n9,49\n9,49.1\n9,49.05\n7,50\n")
+    data = "--data fit.csv --missing drop"
+    assert "checks of the prior" in run(f"check m.py:counted prior.zarr {data}")
+    fit = f"sample m.py:counted run.zarr {data} --chains 2 --resume --overwrite"
+    run(fit)
+    assert "checks of the fit" in run("check m.py:counted run.zarr --data fit.csv")
+    assert "LOO-PIT" in (folder / "report.html").read_text()
+    with tracekit.open("run.zarr") as trace:
+        assert trace.log_likelihood["y_dim_0"].values.tolist() == [0, 2, 3, 4, 5, 6]
+        assert trace.attrs["dropped_rows"] == 1
+    by_shop = "loo run.zarr --data fit.csv --groups shop --json"
+    assert "Give --model" in run(by_shop, 1)
+    found = json.loads(run(f"{by_shop} --model m.py:counted --refit"))
+    assert (found["observations"], found["high_k"]) == (2, 0)
+    (folder / "fit.csv").write_text("shop,y\n7,50\n7,50.1\n8,49\n")
+    run(fit)
+    assert tracekit.open("run.zarr").posterior["shops"].values.tolist() == [7, 8]
 
 
 def test_a_new_group_is_drawn_only_when_asked_for(folder, run):
@@ -173,6 +233,7 @@ def test_compare_ranks_with_the_errors_of_the_differences(run):
         assert row["elpd"] == pytest.approx(results[row["trace"]].elpd)
         assert row["elpd_diff"] == pytest.approx(differences.sum())
         assert row["se_diff"] == pytest.approx(12**0.5 * differences.std(ddof=1))
+    assert sum(row["weight"] for row in rows) == pytest.approx(1)
     assert run("compare bad.zarr good.zarr").splitlines()[1].startswith("good.zarr")
     assert f"{results['bad.zarr'].elpd:.2f}" in run("loo bad.zarr")
 

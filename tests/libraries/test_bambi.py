@@ -125,3 +125,16 @@ def test_the_page_on_bambi_and_marketing_runs(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert {path.name for path in Path(tmp_path).glob("*.zarr")} >= {"scores.zarr", "sales.zarr"}
+
+
+def test_the_analyses_take_a_bambi_model_and_the_result_of_its_fit(tmp_path):
+    model = MODELS["varying intercept"]()
+    with tracekit.pymc_sampler(tmp_path / "fit.zarr") as traces:
+        result = model.fit(**FIT)
+    ours = tracekit.log_likelihood(result, model, progress=False).log_likelihood["score"]
+    model.compute_log_likelihood(result)
+    np.testing.assert_allclose(ours, group_of(result, "log_likelihood")["score"], rtol=1e-8)
+    elpds = [tracekit.loo(fit, model, progress=False).elpd for fit in (result, traces[0])]
+    assert elpds[0] == pytest.approx(elpds[1], abs=0.01)
+    prior = tracekit.prior_predictive(tmp_path / "prior.zarr", model, draws=20, progress=False)
+    assert prior["prior_predictive"]["score"].shape == (1, 20, 120)

@@ -112,8 +112,3 @@ def test_max_time_stops_cleanly_and_says_how_to_resume(target):
         )
     assert (trace.status, trace.reason) == ("stopped", "max_time")
     assert sum(view_of(trace).source.manifest.progress["warmup"]) > 0
-
-
-def test_resume_and_overwrite_exclude_each_other(target):
-    with pytest.raises(tracekit.InputError, match="Choose one"):
-        run(target, overwrite=True)

@@ -65,6 +65,7 @@ def test_no_other_file_uses_a_private_name_that_tracekit_did_not_define():
     assert {file for name, file in used.items() if name not in defined} == {
         "jax_private.py",
         "numpyro_private.py",
+        "pymc_private.py",
     }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tracekit.analysis.context import AnalysisContext, analysis_context
+from tracekit.analysis.inputs import trace_and_model, with_a_store
 from tracekit.budget import MIB, Budget
 from tracekit.errors import InputError
 from tracekit.executors.interface import TaskContext
@@ -18,8 +19,7 @@ from tracekit.models.frontends import ModelCall
 from tracekit.progress import byte_progress
 from tracekit.read.source import StoredSource
 from tracekit.read.view import TraceView
-from tracekit.target import Location
-from tracekit.trace import Trace, as_trace, move_to_commit, view_of
+from tracekit.trace import Trace, TraceLike, move_to_commit, view_of
 from tracekit.validation import mapping, names_of, whole_number
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.addition import adding_to
@@ -39,7 +39,7 @@ _MIN_ROW_BYTES = 1 * MIB
 
 @preserve_interrupts()
 def log_likelihood(
-    trace: Trace | Location,
+    trace: TraceLike,
     model: object,
     model_args: Sequence[object] = (),
     model_kwargs: Mapping[str, object] | None = None,
@@ -60,17 +60,19 @@ def log_likelihood(
         client: A Dask client. Its workers then compute and store the values.
     """
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
+    trace, model = trace_and_model(trace, model)
+    trace = with_a_store(trace, budget, progress)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
 
     def compile_program(replay: "Replay") -> "ReplayProgram":
         return replay.log_likelihood(names, budget.total, held_out=group != "log_likelihood")
 
-    return _store_group(as_trace(trace), group, call, compile_program, budget, progress, client)
+    return _store_group(trace, group, call, compile_program, budget, progress, client)
 
 
 @preserve_interrupts()
 def log_prior(
-    trace: Trace | Location,
+    trace: TraceLike,
     model: object,
     model_args: Sequence[object] = (),
     model_kwargs: Mapping[str, object] | None = None,
@@ -89,18 +91,19 @@ def log_prior(
         client: A Dask client. Its workers then compute and store the values.
     """
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
+    trace, model = trace_and_model(trace, model)
+    trace = with_a_store(trace, budget, progress)
     call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
 
     def compile_program(replay: "Replay") -> "ReplayProgram":
         return replay.log_prior(names, budget.total)
 
-    trace = as_trace(trace)
     return _store_group(trace, "log_prior", call, compile_program, budget, progress, client)
 
 
 @preserve_interrupts()
 def posterior_predictive(
-    trace: Trace | Location,
+    trace: TraceLike,
     model: object,
     model_args: Sequence[object] = (),
     model_kwargs: Mapping[str, object] | None = None,
@@ -130,6 +133,8 @@ def posterior_predictive(
             default only those that several observations share are, and the rest are drawn afresh.
     """
     names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
+    trace, model = trace_and_model(trace, model)
+    trace = with_a_store(trace, budget, progress)
     seed, labels = whole_number("seed", seed, 0, 2**64 - 1), mapping("coords", coords)
     kwargs = mapping("model_kwargs", model_kwargs)
     call = ModelCall(model, model_args, kwargs, labels, new_groups=bool(new_groups))
@@ -137,7 +142,6 @@ def posterior_predictive(
         raise InputError(
             f"Predictions cannot replace {group!r}. Choose a group such as 'predictions'."
         )
-    trace = as_trace(trace)
     stores = [store.manifest.id for store in view_of(trace).source.stores]
 
     def compile_program(replay: "Replay") -> "ReplayProgram":
@@ -152,57 +156,6 @@ def posterior_predictive(
         )
 
     return _store_group(trace, group, call, compile_program, budget, progress, client)
-
-
-@preserve_interrupts()
-def prior_predictive(
-    trace: Trace | Location,
-    model: object,
-    model_args: Sequence[object] = (),
-    model_kwargs: Mapping[str, object] | None = None,
-    draws: int = 1000,
-    seed: int = 0,
-    *,
-    var_names: str | Sequence[str] | None = None,
-    memory_budget: int | str = "256MiB",
-    progress: bool = True,
-) -> Trace:
-    """Store one chain of draws from the model's prior, and return the trace.
-
-    The observed sites go to the group `prior_predictive`, and all others to `prior`. The two
-    appear whole or not at all, and replace earlier ones only once they are whole.
-
-    Args:
-        model_args, model_kwargs: The data. Sites with `obs=` are drawn afresh too.
-        var_names: The sites to store. The default is all of them, deterministics included.
-    """
-    from tracekit.models.replay import replaying
-
-    names, budget = names_of("var_names", var_names), Budget.parse(memory_budget)
-    draws, seed = whole_number("draws", draws, 1, 2**31), whole_number("seed", seed, 0, 2**64 - 1)
-    call = ModelCall(model, model_args, mapping("model_kwargs", model_kwargs))
-    store = view_of(trace := as_trace(trace)).source.stores[0]
-
-    def compile_program(replay: "Replay") -> "ReplayProgram":
-        return replay.predictive(names, budget.total, seed)
-
-    with (
-        adding_to(store) as addition,
-        replaying(TraceView(addition.source), call, compile_program, draws) as program,
-    ):
-        outline = program.outline()
-        first_group = outline.variables[0].group  # A schema must have a "posterior".
-        variables = [
-            Variable(v.name, v.shape, v.dtype, v.dims, None if v.group == first_group else v.group)
-            for v in outline.variables
-        ]
-        schema = Schema(chains=1, draws=draws, variables=variables, coords=outline.coords)
-        plan = _plan_writes(schema, outline, budget)
-        with byte_progress("Drawing from the prior", schema.nbytes, progress) as advance:
-            group_names = {"posterior": first_group}
-            manifest = addition.add_prior(schema, group_names, plan, program.of_chains, advance)
-    move_to_commit(trace, manifest)
-    return trace
 
 
 def _store_group(
@@ -260,7 +213,7 @@ def _add_to(
                 variables=outline.variables,
                 coords={**outline.coords, **call.coords},
             )
-            plan = _plan_writes(schema, outline, context.budget)
+            plan = plan_group_writes(schema, outline, context.budget)
             total = sum(counts) * sum(variable.nbytes for variable in outline.variables)
             with byte_progress(f"Storing {group}", total, context.progress) as advance:
                 return addition.add(
@@ -274,7 +227,7 @@ def _add_to(
                 )
 
 
-def _plan_writes(schema: Schema, outline: "GroupOutline", budget: Budget) -> WritePlan:
+def plan_group_writes(schema: Schema, outline: "GroupOutline", budget: Budget) -> WritePlan:
     """Share the budget between computing and storing, or raise a `BudgetError`."""
     budget = budget.reserve(outline.host_bytes, "computing a draw")
     budget.reserve(smallest_budget(schema, WritePattern(1)), "storing it").check()

@@ -3,12 +3,14 @@
 import base64
 import io
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy.stats import kstwo
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a6d3b", "#7a5195", "#555555")
 """One for each chain. Any further chains are not drawn."""
@@ -16,6 +18,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a6d3b", "#7
 _RED = "#c62828"
 _MAX_POINTS = 1500
 _RANK_BINS = 20
+_MAX_BINS = 60
 _MAX_LINEAR_COUNT = 1000  # A histogram of more parameters has a log scale.
 _HISTOGRAMS = {"r_hat": "R-hat", "ess_bulk": "bulk ESS", "ess_tail": "tail ESS"}
 _SKEW_FOR_LOG_SCALE = 50  # a positive parameter's median over its least draw
@@ -114,6 +117,46 @@ def energy_and_divergences(energy: np.ndarray | None, diverging: np.ndarray | No
         top = max(diverging.sum(axis=1).max(), 1)
         right.set(xlabel="draw", ylabel="divergences so far", ylim=(-0.05 * top, 1.05 * top))
         right.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _as_url(figure)
+
+
+def data_and_replicates(observed: np.ndarray, replicates: np.ndarray) -> str:
+    """Plot the distribution of the data among those of some replicates, as (replicate, value)."""
+    figure, (left, right) = _panels(height=2.6, widths=[1, 1])
+    observed, replicates = observed[np.isfinite(observed)].astype(float), replicates.astype(float)
+    finite = replicates[np.isfinite(replicates)]
+    shown = np.append(observed, np.quantile(finite, [0.01, 0.99]) if finite.size else 0)
+    low, high = shown.min(), shown.max()
+    bins = int(np.clip(math.sqrt(observed.size), _RANK_BINS, _MAX_BINS))
+    edges = np.histogram_bin_edges(shown, bins)
+    if (observed % 1 == 0).all() and (finite % 1 == 0).all():  # Each bin gets as many values.
+        width = math.ceil((high - low + 1) / bins)
+        edges = math.floor(low) - 0.5 + width * np.arange(math.ceil((high - low + 2) / width) + 1.0)
+    steps = np.linspace(edges[0], edges[-1], _MAX_POINTS // 4)
+    faint, bold = {"color": COLOURS[0], "lw": 0.7, "alpha": 0.3}, {"color": "black", "lw": 1.6}
+    lines: list[tuple[np.ndarray, dict[str, Any]]] = [(each, faint) for each in replicates]
+    for values, style in [*lines, (observed, bold)]:
+        size = max(values.size, 1)
+        left.stairs(np.histogram(values, edges)[0] / size, edges, baseline=None, **style)
+        right.plot(steps, np.sort(values).searchsorted(steps, "right") / size, **style)
+    left.set(xlabel="value", ylabel="share", ylim=(0, None))
+    right.set(xlabel="value", ylabel="share at or below it")
+    return _as_url(figure)
+
+
+def calibration(values: np.ndarray) -> str:
+    """Plot values that should be uniform: their histogram, and their ECDF's distance from that."""
+    figure, (left, right) = _panels(height=2.2, widths=[1, 1])
+    bins = int(np.clip(values.size // 10, 5, _RANK_BINS))
+    left.hist(values.clip(0, 1), bins, range=(0, 1), color=COLOURS[0])
+    left.axhline(values.size / bins, color="black", lw=0.8, ls="--")
+    steps, band = np.linspace(0, 1, _MAX_POINTS // 4), kstwo.isf(0.05, values.size)
+    right.axhspan(-band, band, color="#e1e5e8")
+    right.plot(
+        steps, np.sort(values).searchsorted(steps, "right") / values.size - steps, color=COLOURS[0]
+    )
+    left.set(xlabel="LOO-PIT", ylabel="rows", xlim=(0, 1))
+    right.set(xlabel="LOO-PIT", ylabel="excess share below it", xlim=(0, 1))
     return _as_url(figure)
 
 

@@ -1,5 +1,6 @@
 """Leave-one-out cross-validation by Pareto-smoothed importance sampling (PSIS-LOO)."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -17,6 +18,9 @@ from tracekit.analysis.context import (
     map_parameters,
     split_along_chunks,
 )
+from tracekit.analysis.groups import Groups, by_group
+from tracekit.analysis.inputs import trace_and_model, with_a_store
+from tracekit.analysis.observed import identity_of_data
 from tracekit.analysis.pointwise import LogLikelihood, Observations, open_log_likelihood
 from tracekit.budget import FLOAT64_BYTES, Budget
 from tracekit.diagnostics.psis import MIN_SAMPLES, tail_length
@@ -24,18 +28,19 @@ from tracekit.errors import InputError, warn
 from tracekit.executors.interface import Opener, TaskContext
 from tracekit.format.arrays import Region, whole
 from tracekit.models.frontends import ModelCall
+from tracekit.models.stan.source import StanModel
 from tracekit.progress import byte_progress
 from tracekit.read.view import TraceView
-from tracekit.trace import TraceLike, as_view
+from tracekit.trace import TraceLike, view_of
 from tracekit.validation import mapping, plural, real_between
 from tracekit.waiting import preserve_interrupts
 
 if TYPE_CHECKING:
+    import xarray as xr
     from distributed import Client
 
-
-if TYPE_CHECKING:
-    import xarray as xr
+_LIMIT_FOR_GROUPS = 0.5
+"""A group's own effect gives a k near 1, whose estimate from 4,000 draws is often below 0.7."""
 
 # ArviZ 0's result is a pandas Series, which it prints by position. So this order matters.
 _ARVIZ_0_FIELDS = (
@@ -53,6 +58,8 @@ def loo(
     model_kwargs: Mapping[str, object] | None = None,
     *,
     var_name: str | None = None,
+    groups: object = None,
+    refit: bool = False,
     reff: float | None = None,
     memory_budget: int | str = "256MiB",
     progress: bool = True,
@@ -66,46 +73,84 @@ def loo(
     Args:
         model: The fitted model. Without it, the trace's `log_likelihood` group is read.
         var_name: The observed site, if there are several.
+        groups: A label for each observation, or for each row of them, in their order. One group is
+            then left out at a time, and the results are for the groups. The limit of k is 0.5.
+        refit: Where Pareto k is too high, fit the model again without that observation or group.
+            Its k is then 0. It needs a NumPyro or a PyMC model, and a trace that can be written.
         reff: The ESS divided by the number of draws. The default is its mean over the posterior,
             which takes a further pass over the draws.
         client: A Dask client. Its workers then do the work, each within the budget.
     """
     import xarray as xr
 
-    view, budget = as_view(trace), Budget.parse(memory_budget)
-    samples = view.chains * view.common_draws("posterior")
-    if samples < MIN_SAMPLES:
-        raise InputError(
-            f"LOO needs at least {MIN_SAMPLES} draws, and the trace has {samples}. Sample more."
-        )
+    budget, (trace, model) = Budget.parse(memory_budget), trace_and_model(trace, model)
     reff = None if reff is None else real_between("reff", reff, 0)
     kwargs = mapping("model_kwargs", model_kwargs)
     call = None if model is None else ModelCall(model, model_args, kwargs)
-    opener = functools.partial(open_log_likelihood, view, call, var_name, budget)
+    if refit and (call is None or isinstance(model, StanModel)):
+        raise InputError("refit=True masks observations, so pass a NumPyro or a PyMC model.")
+    view = view_of(trace)
+    labels = None if groups is None else Groups.of(groups, view)
+    single = functools.partial(open_log_likelihood, view, call, var_name, budget)
+    opener = functools.partial(_open_by_group, single, labels, view) if labels else single
     with analysis_context(view, budget, progress, client) as context:
-        observations, results = _compute_pointwise(view, opener, samples, reff, context)
-    elpd, lppd, pareto_k = results[0, ...], results[1, ...], results[2, ...]
-    good_k = min(1 - 1 / math.log10(samples), 0.7)  # the limit of Vehtari et al. (2024)
-    masked = _masked(observations, is_zero=(elpd == 0) & (lppd == 0))
+        units, (elpd, lppd, pareto_k) = compute_pointwise(view, opener, reff, context)
+        masked = _masked(units, is_zero=(elpd == 0) & (lppd == 0))
+        good_k = min(limit_of_k(view), _LIMIT_FOR_GROUPS if labels else 1)
+        # No tail can be fitted to the ratios of a gross outlier, or of a masked observation.
+        is_outlier = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
+        unreliable = np.flatnonzero((pareto_k > good_k) | is_outlier)
+        noun = "group" if labels else "observation"
+        if call and refit and unreliable.size:
+            from tracekit.analysis.refits import MAX_ERROR, Refits  # SciPy is slow to import.
+
+            observations = units.members or units
+            members = labels.members(observations) if labels else np.arange(elpd.size)
+            left_out = [
+                (
+                    f"the group {labels.labels[at]}" if labels else units.label(at),
+                    np.flatnonzero(members == at),
+                )
+                for at in unreliable.tolist()
+            ]
+            refits = Refits(
+                with_a_store(trace, budget, progress), call, observations, context, client
+            )
+            elpd[unreliable], errors = np.transpose(refits.estimates(left_out, noun))
+            pareto_k[unreliable[errors <= MAX_ERROR]] = 0
+            unreliable = unreliable[errors > MAX_ERROR]
     unmasked = np.delete(elpd, masked)
-    # No tail can be fitted to a gross outlier's ratios, nor to a masked observation's equal ones.
-    is_outlier = np.isnan(pareto_k) & ~(lppd - elpd < 1e-6)
-    unreliable = int(((pareto_k > good_k) | is_outlier).sum())
-    if problem := _describe_problem(observations.name, unmasked.size, unreliable, good_k):
+    problem = _describe_problem(units.name, noun, unmasked.size, unreliable.size, good_k, refit)
+    if problem:
         warn(problem)
     attrs = {"masked": masked} if masked.size else {}
+    attrs |= identity_of_data(view, units.name, labels.codes if labels else None)
+    labelled = functools.partial(xr.DataArray, coords=units.coords, dims=units.dims)
     return make_loo_result(
         elpd=float(elpd.sum()),
         se=math.sqrt(unmasked.size * unmasked.var(ddof=1)) if unmasked.size > 1 else math.nan,
         p=float((lppd - elpd).sum()),
-        n_samples=samples,
+        n_samples=view.chains * view.draws,
         n_data_points=unmasked.size,
         scale="log",
         warning=problem is not None,
         good_k=good_k,
-        elpd_i=xr.DataArray(elpd, observations.coords, observations.dims, "elpd_i", attrs),
-        pareto_k=xr.DataArray(pareto_k, observations.coords, observations.dims, "pareto_k"),
+        elpd_i=labelled(elpd.reshape(units.shape), name="elpd_i", attrs=attrs),
+        pareto_k=labelled(pareto_k.reshape(units.shape), name="pareto_k"),
     )
+
+
+def limit_of_k(view: TraceView) -> float:
+    """Return the largest Pareto k that a trace's draws can bear (Vehtari et al. 2024)."""
+    return min(1 - 1 / math.log10(view.chains * view.draws), 0.7)
+
+
+@contextlib.contextmanager
+def _open_by_group(
+    single: Opener[LogLikelihood], groups: Groups, view: TraceView
+) -> Iterator[LogLikelihood]:
+    with single() as log_likelihood:
+        yield by_group(log_likelihood, groups, view.chains * view.draws)
 
 
 def _masked(observations: Observations, is_zero: np.ndarray) -> np.ndarray:
@@ -121,18 +166,21 @@ def _masked(observations: Observations, is_zero: np.ndarray) -> np.ndarray:
     return np.zeros(0, int)
 
 
-def _compute_pointwise(
+def compute_pointwise(
     view: TraceView,
     opener: Opener[LogLikelihood],
-    samples: int,
     reff: float | None,
     context: AnalysisContext,
 ) -> tuple[Observations, np.ndarray]:
-    """Return the observations, and their elpd, lppd and Pareto k stacked along a first axis."""
+    """Return the observations, and the results of `RatioTails` as (result, flat position)."""
+    if (samples := view.chains * view.common_draws("posterior")) < MIN_SAMPLES:
+        raise InputError(
+            f"LOO needs at least {MIN_SAMPLES} draws, and the trace has {samples}. Sample more."
+        )
 
-    def describe(_: TaskContext) -> Observations:
+    def describe(_: TaskContext) -> tuple[Observations, bool]:
         with open_in_task() as log_likelihood:
-            return log_likelihood.observations
+            return log_likelihood.observations, log_likelihood.has_scores
 
     def smooth(region: Region, caller: TaskContext) -> Iterator[tuple[Region, np.ndarray]]:
         with open_in_task() as log_likelihood:
@@ -140,17 +188,17 @@ def _compute_pointwise(
 
     executor = context.executor
     with executor.keep_open(opener) as open_in_task:
-        observations = executor.run(describe)
+        observations, has_scores = executor.run(describe)
         tail = tail_length(samples, reff or _relative_efficiency(view, context))
         shape, size = observations.shape, math.prod(observations.shape)
         per_worker = max(math.ceil(size / executor.worker_count()), 1)
         regions = list(split_along_chunks(whole(shape), shape, observations.chunk, per_worker))
-        results, total = np.empty((3, *shape)), samples * size * FLOAT64_BYTES
+        results, total = np.empty((3 + has_scores, *shape)), samples * size * FLOAT64_BYTES
         with byte_progress("Leave-one-out", total, context.progress) as advance:
             for _, parts in executor.map(regions, lambda r: functools.partial(smooth, r), advance):
                 for region, values in parts:
                     results[:, *region] = values
-    return observations, results
+    return observations, results.reshape(len(results), -1)
 
 
 def _relative_efficiency(view: TraceView, context: AnalysisContext) -> float:
@@ -165,21 +213,30 @@ def _relative_efficiency(view: TraceView, context: AnalysisContext) -> float:
     return total / count / (view.chains * view.draws) if count else 1.0
 
 
-def _describe_problem(name: str, observations: int, unreliable: int, good_k: float) -> str | None:
+def _describe_problem(
+    name: str, noun: str, observations: int, unreliable: int, good_k: float, refit: bool
+) -> str | None:
     """Return a warning if the result cannot be trusted."""
     if observations == 0:
         return f"Every observation of {name!r} is masked, so LOO has nothing to leave out."
+    if observations == 1 and noun == "group":
+        return "There is one group, so LOO leaves out all the data at once."
     if observations == 1:
         return (
             f"{name!r} counts as one observation, so LOO leaves out all of it at once, and says "
             "little about the fit. If it is a series or a multivariate value, give the model one "
             "term for each point: leave out to_event, or condition each point on the earlier ones."
         )
+    if unreliable and refit:
+        return (
+            f"For {plural(unreliable, noun)}, the refit has a fault or lies too far from the fit, "
+            "so LOO is unreliable there. Look at .pareto_k, and consider a more robust model."
+        )
     if unreliable:
         return (
             f"Pareto k is above {good_k:.2f}, or NaN, for {unreliable:,} of {observations:,} "
-            "observations, so LOO is unreliable for them. "
-            "Look at .pareto_k, and consider a more robust model."
+            f"{noun}s, so LOO is unreliable for them. Look at .pareto_k. With the model, "
+            "refit=True (--refit) gives their exact values."
         )
     return None
 

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracekit.analysis.context import analysis_context
 from tracekit.analysis.output import output_file, require_page_or_nothing
 from tracekit.analysis.rows import formatted, worst_first
 from tracekit.analysis.summary import summarise
+from tracekit.budget import Budget
+from tracekit.errors import InputError
 from tracekit.format.labels import with_labels_of
 from tracekit.format.verdict import Verdict, as_line, headline
 from tracekit.read.draws import Draws
@@ -41,18 +44,39 @@ def report(
     """Write one self-contained page that says whether the draws can be trusted, and why.
 
     It returns the page's path, and needs matplotlib. The other arguments are those of `summary`.
+
+    The page also checks the model with whichever of these groups the trace has: `prior_predictive`,
+    `posterior_predictive`, `log_likelihood` and `log_prior`. With `var_names` it shows no data.
     """
     require_package("matplotlib", "The report needs matplotlib", extra="plot")
     import jinja2
 
-    view = as_view(trace)
+    from tracekit.analysis.checks import check_of_prior, checks_of_data
+
+    view, contents = as_view(trace), dict[str, object]()
     with output_file(output, view) as (path, file):
         require_page_or_nothing(output)
-        table, verdict = summarise(view, var_names, memory_budget, progress=progress, client=client)
-        assert verdict is not None
+        if "posterior" in view.own_groups:
+            table, verdict = summarise(
+                view, var_names, memory_budget, progress=progress, client=client
+            )
+            assert verdict is not None
+            contents = _page_contents(
+                view, table.as_frame(view.dataset("posterior")), verdict, var_names
+            )
+            del table
+        with analysis_context(view, Budget.parse(memory_budget), progress, client) as context:
+            checks = list(checks_of_data(view, context)) if var_names is None else []
+            if "log_prior" in view.own_groups:
+                checks.append(check_of_prior(view, var_names, context, client))
+        if not contents and not checks:
+            raise InputError(
+                "The trace has only a prior, and no data to hold it against. Use summary."
+            )
+        name = str(view.source.target).rstrip("/").rpartition("/")[2]
         template = files(__package__).joinpath("report.html").read_text("utf-8")
-        contents = _page_contents(view, table, verdict, var_names)
-        file.write(jinja2.Template(template, autoescape=True).render(contents))
+        page = jinja2.Template(template, autoescape=True)
+        file.write(page.render(contents, name=name, checks=checks))
     return path
 
 
@@ -80,7 +104,6 @@ def _page_contents(
     has_stats = energy is not None or diverging is not None
     attrs = with_labels_of(view.own_attrs | view.added_attrs, ())
     return {
-        "name": str(view.source.target).rstrip("/").rpartition("/")[2],
         "size": f"{plural(view.chains, 'chain')} of {plural(view.draws, 'draw')}; "
         f"{plural(len(table), 'parameter')}; {status}.",
         "verdict": verdict,

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -43,9 +43,10 @@ def summary(
     ci_prob: float = 0.89,
     ci_kind: str = "eti",
     superchains: int | Sequence[int] | None = None,
+    fmt: str = "wide",
     progress: bool = True,
     client: "Client | None" = None,
-) -> "pd.DataFrame":
+) -> Any:
     """Return ArviZ's summary table, unrounded, for the draws that every chain has.
 
     Each fault in the verdict on the trace is a `TracekitWarning`.
@@ -64,12 +65,16 @@ def summary(
         superchains: Adds the column `r_hat_nested`. Give a number of equal groups of consecutive
             chains, or each chain's group. A group must share a start. By default they are the
             run's.
+        fmt: "wide" gives a DataFrame with a row for each parameter. "xarray" gives a Dataset whose
+            variables have the dimension "summary", and then their own, with their labels.
         client: A Dask client. Its workers then do the work, each within the budget.
     """
     from tracekit.diagnostics.verdict import calls_for_warning
 
+    if fmt not in ("wide", "xarray"):
+        raise InputError(f"fmt must be 'wide' or 'xarray', not {fmt!r}.")
     table, verdict = summarise(
-        as_view(trace),
+        view := as_view(trace),
         var_names,
         memory_budget,
         group=group,
@@ -82,7 +87,7 @@ def summary(
     )
     for finding in filter(calls_for_warning, [] if verdict is None else verdict.findings):
         warn(finding.message)
-    return table
+    return (table.as_frame if fmt == "wide" else table.as_dataset)(view.dataset(group))
 
 
 @preserve_interrupts()
@@ -98,13 +103,11 @@ def summarise(
     superchains: int | Sequence[int] | None = None,
     progress: bool,
     client: "Client | None",
-) -> tuple["pd.DataFrame", Verdict | None]:
+) -> tuple["Table", Verdict | None]:
     """Return the table and, for the posterior, the verdict.
 
     That is the stored one if there is one. Otherwise the pass that fills the table also judges it.
     """
-    import pandas as pd
-
     from tracekit.diagnostics.evidence import LOG_DENSITY, Evidence
     from tracekit.diagnostics.verdict import conclude, judged_variables
 
@@ -136,9 +139,7 @@ def summarise(
             verdict = context.executor.run(lambda _: conclude(evidence, unscored, budget))
     if view.dataset(group).sizes["chain"] == 1:  # as in ArviZ
         table.values[table.columns.index("r_hat")] = np.nan
-    release_free_memory()  # or what reading has freed would lie beside the labels
-    labels = [label for name in variables for label in _row_labels(view.dataset(group)[name])]
-    return pd.DataFrame(table.values.T, labels, table.columns, copy=False), verdict
+    return table, verdict
 
 
 class _Interval(NamedTuple):
@@ -148,7 +149,7 @@ class _Interval(NamedTuple):
     probability: float
 
 
-class _Table:
+class Table:
     """Statistics as (column, parameter), filled in as they come. The rest stay NaN."""
 
     def __init__(self, variables: Mapping[str, Draws], columns: Sequence[str]) -> None:
@@ -165,6 +166,33 @@ class _Table:
         """Return one statistic of a variable's parameters."""
         return self.values[self.columns.index(column), self._first[name] :][: self.sizes[name]]
 
+    def as_frame(self, group: "xr.Dataset") -> "pd.DataFrame":
+        """Return a row for each parameter, with its label in the group that it comes from."""
+        import pandas as pd
+
+        release_free_memory()  # or what reading has freed would lie beside the labels
+        labels = [label for name in self.sizes for label in row_labels(group[name])]
+        return pd.DataFrame(self.values.T, labels, self.columns, copy=False)
+
+    def as_dataset(self, group: "xr.Dataset") -> "xr.Dataset":
+        """Return each variable with the dimension "summary" in place of its chains and draws."""
+        import xarray as xr
+
+        chosen = group[list(self.sizes)]
+        if "summary" in chosen.variables:
+            raise InputError("'summary' names a variable or a dimension. Leave it out, or fmt.")
+        variables = {
+            name: (
+                ("summary", *chosen[name].dims[2:]),
+                self.values[:, first : first + self.sizes[name]].reshape(
+                    len(self.columns), *chosen[name].shape[2:]
+                ),
+            )
+            for name, first in self._first.items()
+        }
+        labels = chosen.drop_dims(["chain", "draw"]).coords
+        return xr.Dataset(variables, labels).assign_coords(summary=self.columns)
+
 
 def _ranked(
     view: TraceView,
@@ -174,7 +202,7 @@ def _ranked(
     interval: _Interval,
     superchains: int | Sequence[int] | None,
     evidence: "Evidence | None",
-) -> _Table:
+) -> Table:
     """Return ArviZ's columns, and add the scores of the same draws to the evidence."""
     from tracekit.diagnostics.evidence import Scores, count_superchains
     from tracekit.diagnostics.series import MIN_DRAWS, Batch
@@ -198,7 +226,7 @@ def _ranked(
 
     ends = [f"{interval.kind}{int(100 * interval.probability)}_{end}" for end in ("lb", "ub")]
     nested = ["r_hat_nested"] if chain_groups else []
-    table = _Table(variables, ["mean", "sd", *ends, *_DIAGNOSTICS, *nested])
+    table = Table(variables, ["mean", "sd", *ends, *_DIAGNOSTICS, *nested])
     try:
         batches = map_parameters(variables, summarise_batch, context, "Summarising")
     except BudgetError as error:
@@ -212,13 +240,13 @@ def _ranked(
     return table
 
 
-def _moments(view: TraceView, variables: Mapping[str, Draws], context: AnalysisContext) -> _Table:
+def _moments(view: TraceView, variables: Mapping[str, Draws], context: AnalysisContext) -> Table:
     """Return the columns that one pass gives."""
     from tracekit.diagnostics.agreement import Limits
     from tracekit.diagnostics.evidence import count_iterations, is_long_enough
     from tracekit.diagnostics.moments import COLUMNS
 
-    table, limit = _Table(variables, COLUMNS), math.inf
+    table, limit = Table(variables, COLUMNS), math.inf
     if is_long_enough(view):
         limit = Limits(view.chains, count_iterations(view), view.draws, table.values.shape[1]).r_hat
     for name, positions, statistics in map_moments(variables, context, limit):
@@ -226,7 +254,7 @@ def _moments(view: TraceView, variables: Mapping[str, Draws], context: AnalysisC
     return table
 
 
-def _worst_rows(table: _Table, evidence: "Evidence") -> list["VariableRegion"]:
+def _worst_rows(table: Table, evidence: "Evidence") -> list["VariableRegion"]:
     """Return the parameters in a table of moments that the verdict should rank."""
     suspects = []
     for name in evidence.variables.keys() & table.sizes.keys():
@@ -237,7 +265,7 @@ def _worst_rows(table: _Table, evidence: "Evidence") -> list["VariableRegion"]:
     return [(name, region) for _, name, region in sorted(suspects)[:_MAX_RANKED_ROWS]]
 
 
-def _row_labels(variable: "xr.DataArray") -> Iterator[str]:
+def row_labels(variable: "xr.DataArray") -> Iterator[str]:
     """Yield a label such as "theta[a, 2]" for each of a variable's parameters."""
     axes = [[str(label) for label in variable[dim].values] for dim in variable.dims[2:]]
     for position in itertools.product(*axes):

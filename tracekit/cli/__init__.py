@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import typer
 
 from tracekit.cli.analysis import diagnose, export, report, summary
-from tracekit.cli.predictions import compare, loo, predict
+from tracekit.cli.checking import check, compare, loo
+from tracekit.cli.predictions import predict
 from tracekit.cli.sample import sample
 from tracekit.cli.sinks import conformance, sinks
 from tracekit.cli.traces import convert, info, remove, verify
@@ -24,7 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
-    *(sample, info, sinks, diagnose, summary, report, loo, compare, predict),
+    *(sample, info, sinks, diagnose, summary, report, check, loo, compare, predict),
     *(export, watch, convert, verify, remove, conformance),
 ):
     app.command()(_command)

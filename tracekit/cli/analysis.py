@@ -1,29 +1,22 @@
 """`tracekit diagnose`, `tracekit summary`, `tracekit report` and `tracekit export`."""
 
 import contextlib
-import csv
-import functools
 import json
-import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import tracekit
-from tracekit.analysis.output import is_stream, output_file, spreadsheet_text
+from tracekit.analysis.output import is_stream
 from tracekit.analysis.rows import formatted, scalars_first
 from tracekit.analysis.summary import summarise
 from tracekit.cli import options
 from tracekit.cli.options import print_table
-from tracekit.errors import InputError, warn
-from tracekit.trace import Trace, view_of
+from tracekit.cli.table_files import summary_columns, table_file, write_json
+from tracekit.errors import warn
+from tracekit.trace import view_of
 from tracekit.validation import plural, printable
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 NOT_OK = 3
 """The exit code of `diagnose` for a verdict that is not ok."""
@@ -89,8 +82,8 @@ def summary(
     with contextlib.ExitStack() as stack:
         trace = stack.enter_context(tracekit.open(target, sink, storage_options))
         view = view_of(trace := options.chosen_chains(trace, chains))
-        write_summary = stack.enter_context(summary_file(output, trace))
-        table, verdict = summarise(
+        write_table = stack.enter_context(table_file(output, trace))
+        figures, verdict = summarise(
             view,
             var_names,
             memory_budget,
@@ -102,9 +95,10 @@ def summary(
             progress=progress,
             client=stack.enter_context(options.dask_client(scheduler)),
         )
-        write_summary(table)
+        table = figures.as_frame(view.dataset(group))
+        write_table(summary_columns(table))
     if as_json:
-        _write_json(table, sys.stdout)
+        write_json(summary_columns(table), sys.stdout)
         for finding in filter(calls_for_warning, [] if verdict is None else verdict.findings):
             warn(finding.message)
         return
@@ -125,9 +119,7 @@ def summary(
 
 def report(
     target: options.TraceArguments,
-    output: Annotated[
-        str, Option("--output", "-o", metavar="FILE", help="The page to write.")
-    ] = "report.html",
+    output: options.ReportOutput = "report.html",
     var_names: options.VarNames = None,
     chains: options.Chains = None,
     sink: options.SinkName = None,
@@ -175,37 +167,3 @@ def export(
         )
     if not is_stream(output):
         print(f"Wrote {printable(path)}.")
-
-
-@contextlib.contextmanager
-def summary_file(
-    output: str | None, trace: Trace, inputs: Iterable[str] = ()
-) -> "Iterator[Callable[[pd.DataFrame], None]]":
-    """Check the file that `-o` names, and yield the function that writes a table to it."""
-    if output is None:
-        yield lambda _: None
-        return
-    suffix = Path(output).suffix.lower()
-    if suffix not in (".csv", ".json") and not is_stream(output):
-        raise InputError(f"The output file must end in .csv or .json, not {output!r}.")
-    with output_file(output, view_of(trace), inputs=inputs) as (_, file):
-        yield functools.partial(_write_json if suffix == ".json" else _write_csv, file=file)
-
-
-def _write_csv(table: "pd.DataFrame", file: IO[str]) -> None:
-    """Write the rows as CSV, one at a time. NaN is an empty cell."""
-    writer = csv.writer(file)
-    writer.writerow(["parameter", *table.columns])
-    for label, values in zip(table.index, table.to_numpy(), strict=True):
-        cells = ["" if math.isnan(value) else value for value in values.tolist()]
-        writer.writerow([spreadsheet_text(label), *cells])
-
-
-def _write_json(table: "pd.DataFrame", file: IO[str]) -> None:
-    """Write the rows as a JSON list, one at a time. A value that is not finite is null."""
-    file.write("[")
-    for i, (label, values) in enumerate(zip(table.index, table.to_numpy(), strict=True)):
-        cells = [value if math.isfinite(value) else None for value in values.tolist()]
-        row = {"parameter": label, **dict(zip(table.columns, cells, strict=True))}
-        file.write(f"{',' if i else ''}\n{json.dumps(row)}")
-    file.write("\n]\n")

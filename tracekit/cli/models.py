@@ -4,7 +4,7 @@ import importlib.machinery
 import importlib.util
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tracekit.errors import InputError, ModelError
@@ -12,8 +12,11 @@ from tracekit.format.run_record import PrecisionReason, precision_of, run_of
 from tracekit.models.frontends import LogDensity, is_pymc
 from tracekit.models.stan.source import STAN_ENDINGS, StanModel
 from tracekit.run.stopping import STOPPED
+from tracekit.tables.arguments import ModelData, read_new_data
+from tracekit.tables.coords import fitted_codings
+from tracekit.tables.rows import DROPPED_ATTRIBUTE
 from tracekit.trace import Trace, view_of
-from tracekit.validation import describe, printable, suggestion
+from tracekit.validation import describe, listing, plural, printable, suggestion
 
 _MODULE = "_tracekit_model"
 
@@ -64,6 +67,41 @@ def load_model(reference: str, precision: str = "float64") -> object:
             f"Name it as {printable(file)}:NAME."
         )
     return getattr(module, name)
+
+
+def load_for_fit(
+    trace: Trace,
+    reference: str,
+    files: Sequence[str],
+    client: object = None,
+    *,
+    drops: bool | None = None,
+    new_groups: bool = False,
+    outcomes: Collection[str] = (),
+) -> tuple[object, ModelData]:
+    """Load a model as the fit did, and its data with the fit's codes.
+
+    Args:
+        drops: Whether rows with missing cells are dropped. The default is as in the fit.
+    """
+    model = load_model(reference, precision_on_import(trace))
+    if client is not None:
+        pickle_model_by_value()
+    return model, read_new_data(
+        model,
+        files,
+        fitted_codings(trace),
+        new_groups=new_groups,
+        drops_missing=DROPPED_ATTRIBUTE in trace.attrs if drops is None else drops,
+        outcomes=outcomes,
+    )
+
+
+def print_codings(data: ModelData, progress: bool) -> None:
+    """Say which columns were taken as labels, unless the command is to be quiet."""
+    for column, coding in data.codings.items() if progress else ():
+        labels = f"{plural(len(coding.labels), 'label')}, coded from 0: {listing(coding.labels)}"
+        print(printable(f"{column!r} has {labels}."), file=sys.stderr)
 
 
 def load_stan_model(path: str, data: Sequence[str]) -> StanModel:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rich.console import Console
 from rich.table import Table
@@ -56,10 +56,14 @@ Chains = Annotated[str | None, Option(metavar="0,1,...", help="Only these chains
 DataFiles = Annotated[
     list[str] | None,
     Option(
-        metavar="FILE", help="The model's arguments: CSV, TSV, Parquet, JSON or NPZ. Repeatable."
+        metavar="FILE", help="The model's arguments: a table, JSON, NPZ or R's dump. Repeatable."
     ),
 ]
 MemoryBudget = Annotated[str, Option(metavar="SIZE", help="Such as 512MiB or '2 GB'.")]
+Missing = Annotated[
+    Literal["refuse", "drop"],
+    Option(help="What to do with a row that lacks a cell the model takes."),
+]
 ModelArgument = Annotated[
     str,
     Argument(
@@ -69,6 +73,7 @@ ModelArgument = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a trace at TARGET.")]
 Progress = Annotated[bool, Option(help="Show progress.")]
+ReportOutput = Annotated[str, Option("--output", "-o", metavar="FILE", help="The page to write.")]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster; or its scheduler file.")
 ]
@@ -128,7 +133,9 @@ def print_table(
     """Print a table. With `numbers`, every column but the first is aligned to the right."""
     table = Table(box=None, pad_edge=False, show_header=any(headings))
     for i, heading in enumerate(headings):
-        table.add_column(heading, overflow="fold", justify="right" if numbers and i else "left")
+        table.add_column(
+            Text(printable(heading)), overflow="fold", justify="right" if numbers and i else "left"
+        )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()

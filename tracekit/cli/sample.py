@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -15,6 +14,7 @@ from tracekit.cli.models import (
     load_stan_model,
     pickle_model_by_value,
     precision_on_import,
+    print_codings,
 )
 from tracekit.cli.options import JsonObject, json_flag
 from tracekit.errors import TracekitError
@@ -24,7 +24,6 @@ from tracekit.tables.arguments import read_fit_data
 from tracekit.tables.codings import Coding
 from tracekit.tables.coords import fit_labels, fitted_codings
 from tracekit.tables.model_uses import naming_whole_floats
-from tracekit.validation import listing, plural, printable
 
 
 def _option(help_text: str, metavar: str | None = None) -> object:
@@ -36,6 +35,7 @@ def sample(
     model: options.ModelArgument,
     target: Annotated[str, typer.Argument(metavar="TARGET", help="Where to store, e.g. run.zarr.")],
     data: options.DataFiles = None,
+    missing: options.Missing = "refuse",
     draws: Annotated[int, _option("Iterations after warmup, for each chain.", "N")] = 1000,
     warmup: Annotated[
         int | None, _option("Warmup iterations, for each chain. By default, 300 to 1,000.", "N")
@@ -104,16 +104,16 @@ def sample(
     A JSON option takes either JSON text or the name of a file that holds it.
     The exit code is 75 if the run was stopped and can be resumed.
     """
-    # The flags are the arguments of `tracekit.sample`, apart from these two.
+    # The flags are the arguments of `tracekit.sample`, apart from these three.
     arguments = dict(locals())
-    del arguments["data"], arguments["scheduler"]
+    del arguments["data"], arguments["missing"], arguments["scheduler"]
     try:
         with StopSignal().listening():
             function: object
             if model.lower().endswith(STAN_ENDINGS):
                 arguments["model"] = function = load_stan_model(model, data or ())
             else:
-                function = _add_model_and_data(arguments, data or ())
+                function = _add_model_and_data(arguments, data or (), missing == "drop")
         given = arguments.get("model_kwargs", {})
         with options.dask_client(scheduler) as client, naming_whole_floats(function, given):
             if client is not None and not isinstance(function, tracekit.StanModel):
@@ -128,19 +128,19 @@ def sample(
         raise typer.Exit(STOPPED)
 
 
-def _add_model_and_data(arguments: dict[str, Any], files: Sequence[str]) -> object:
+def _add_model_and_data(arguments: dict[str, Any], files: Sequence[str], drops: bool) -> object:
     """Import the model's file and read its data, into the arguments of `sample`. Return it."""
     place = arguments["target"], arguments["sink"], arguments["storage_options"]
-    stored, codings = _earlier_run(*place) if arguments["resume"] else (None, {})
+    # A fit that may replace the stored one takes nothing over from it.
+    must_be_the_same = arguments["resume"] and not arguments["overwrite"]
+    stored, codings = _earlier_run(*place) if must_be_the_same else (None, {})
     if arguments["warm_start"] and not stored:
         stored, _ = _earlier_run(arguments["warm_start"])
     function = load_model(arguments["model"], arguments["precision"] or stored or "float64")
-    given = read_fit_data(function, files, codings)
+    given = read_fit_data(function, files, codings, drops_missing=drops)
     arguments |= fit_labels(function, given, arguments)
     arguments |= {"model": function, "model_kwargs": given.kwargs}
-    for column, coding in given.codings.items() if arguments["progress"] else ():
-        labels = f"{plural(len(coding.labels), 'label')}, coded from 0: {listing(coding.labels)}"
-        print(printable(f"{column!r} has {labels}."), file=sys.stderr)
+    print_codings(given, arguments["progress"])
     return function
 
 

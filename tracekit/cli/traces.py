@@ -149,7 +149,7 @@ def _facts(trace: Trace) -> dict[str, Any]:
         "chains": trace.chains,
         "draws": trace.draws,
         "chain_draws": trace.chain_draws,
-        "planned_draws": arrays["posterior/draw"].shape[0],
+        "planned_draws": arrays["posterior/draw"].shape[0] if "posterior" in groups else 0,
         "bytes": size,
         "settings": trace.settings,
         "attrs": json_attrs(trace.attrs),

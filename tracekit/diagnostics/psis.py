@@ -23,28 +23,30 @@ def tail_length(draws: int, r_eff: float) -> int:
     return min(max(length, _MIN_TAIL), draws - 1)
 
 
-def bytes_per_observation(tail: int) -> int:
+def bytes_per_observation(tail: int, *, has_scores: bool = False) -> int:
     """Return the memory that `RatioTails` needs for each observation."""
-    ratios, sums, mask, results = 2 * (tail + 1), 2, 1, 3
-    return (ratios + sums + mask + results) * FLOAT64_BYTES
+    ratios, sums, mask, results = 2 * (tail + 1), 3, 1, 4
+    return ((1 + has_scores) * ratios + sums + mask + results) * FLOAT64_BYTES
 
 
 class RatioTails:
     """Keeps the largest log importance ratios of some observations, and sums of the others.
 
     Its buffer holds twice as many as it keeps. Whenever that fills, the smaller half is dropped.
+    If it `has_scores`, each draw comes with a number from 0 to 1, of which it finds the mean too.
     """
 
-    def __init__(self, observations: int, tail: int) -> None:
+    def __init__(self, observations: int, tail: int, *, has_scores: bool = False) -> None:
         self._kept = tail + 1  # The largest ratio outside the tail marks where the tail starts.
         self._ratios = np.empty((observations, 2 * self._kept))
+        self._scores = np.empty_like(self._ratios) if has_scores else None
         self._filled = self._draws = 0
-        self._sums = np.full((2, observations), -np.inf)
-        """The log sums of the dropped ratios, and of their inverses, which are likelihoods."""
+        self._sums = np.full((3, observations), -np.inf)
+        """The log sums of the dropped ratios, of their inverses, and of them times their scores."""
         self._is_masked = np.ones(observations, bool)
         """Whether the log likelihood has been exactly 0 at every draw."""
 
-    def add(self, log_likelihood: np.ndarray) -> None:
+    def add(self, log_likelihood: np.ndarray, scores: np.ndarray | None = None) -> None:
         """Take in the log likelihood at some more draws, as (draw, observation)."""
         self._draws += len(log_likelihood)
         if self._is_masked.any():
@@ -55,12 +57,15 @@ class RatioTails:
             for rows in self._row_blocks():
                 into = self._ratios[rows, self._filled : self._filled + len(part)]
                 np.negative(part[:, rows].T, out=into)
+            if self._scores is not None and scores is not None:
+                self._scores[:, self._filled : self._filled + len(part)] = scores[:room].T
+                scores = scores[room:]
             self._filled += len(part)
             if self._filled == self._ratios.shape[1]:
                 self._drop_smallest()
 
     def finish(self) -> np.ndarray:
-        """Return rows of elpd, lppd and Pareto k. The first two are 0 for a masked observation."""
+        """Return rows of elpd and lppd, which are 0 if masked, Pareto k, and any mean score."""
         self._drop_smallest()
         results = np.hstack([self._smooth(rows) for rows in self._row_blocks()])
         results[:2, self._is_masked] = 0
@@ -70,23 +75,32 @@ class RatioTails:
         step = max(_VALUES_AT_ONCE // self._kept, 1)
         return [slice(start, start + step) for start in range(0, len(self._ratios), step)]
 
+    @np.errstate(all="ignore")
     def _drop_smallest(self) -> None:
         if self._filled <= self._kept:
             return
         for rows in self._row_blocks():
             ratios = self._ratios[rows, : self._filled]
-            ranked = np.partition(ratios, self._filled - self._kept, axis=1)
-            dropped, ratios[:, : self._kept] = ranked[:, : -self._kept], ranked[:, -self._kept :]
-            with np.errstate(all="ignore"):
-                for sums, terms in zip(self._sums[:, rows], (dropped, -dropped), strict=True):
-                    np.logaddexp(sums, _log_sum_exp(terms), out=sums)
+            cut, scored = self._filled - self._kept, []
+            if self._scores is None:
+                ranked = np.partition(ratios, cut, axis=1)
+            else:
+                order = np.argpartition(ratios, cut, axis=1)
+                ranked, scores = (
+                    np.take_along_axis(a, order, 1) for a in (ratios, self._scores[rows])
+                )
+                self._scores[rows, : self._kept] = scores[:, cut:]
+                scored = [ranked[:, :cut] + np.log(scores[:, :cut])]
+            dropped, ratios[:, : self._kept] = ranked[:, :cut], ranked[:, cut:]
+            for sums, terms in zip(self._sums[:, rows], (dropped, -dropped, *scored), strict=False):
+                np.logaddexp(sums, _log_sum_exp(terms), out=sums)
         self._filled = self._kept
 
     @np.errstate(all="ignore")
     def _smooth(self, rows: slice) -> np.ndarray:
         """Replace the tails by quantiles of fitted Pareto distributions, and return the results."""
         ratios = np.sort(self._ratios[rows, : self._kept], axis=1)
-        largest, (dropped, likelihoods) = ratios[:, -1:], self._sums[:, rows]
+        largest, (dropped, likelihoods, scored) = ratios[:, -1:], self._sums[:, rows]
         lppd = np.logaddexp(likelihoods, _log_sum_exp(-ratios)) - math.log(self._draws)
         cutoff, raw = ratios[:, :1] - largest, ratios[:, 1:] - largest
         shape, scale = _fit_pareto(np.exp(raw) - np.exp(cutoff))
@@ -96,8 +110,14 @@ class RatioTails:
         body = np.logaddexp(dropped - largest[:, 0], cutoff[:, 0])
         # Outside the tail, a weight times its likelihood is 1.
         weighted = np.logaddexp(math.log(self._draws - raw.shape[1]), _log_sum_exp(smooth - raw))
-        elpd = weighted - np.logaddexp(body, _log_sum_exp(smooth)) - largest[:, 0]
-        return np.array([elpd, lppd, shape[:, 0]])
+        total = np.logaddexp(body, _log_sum_exp(smooth))
+        results = [weighted - total - largest[:, 0], lppd, shape[:, 0]]
+        if self._scores is not None:
+            order = self._ratios[rows, : self._kept].argsort(axis=1)
+            scores = np.take_along_axis(self._scores[rows], order, axis=1)
+            in_tail = (np.exp(np.hstack([cutoff, smooth]) - total[:, None]) * scores).sum(axis=1)
+            results.append(in_tail + np.exp(scored - largest[:, 0] - total))
+        return np.array(results)
 
 
 def _fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -43,6 +43,11 @@ class Batch:
         self._flat = values.reshape(len(values), -1)
         self._halves = _split_chains(values)
 
+    @property
+    def joined(self) -> np.ndarray:
+        """The draws as (parameter, draw), one chain after another."""
+        return self._flat
+
     @functools.cached_property
     def mean(self) -> np.ndarray:
         """The mean over all chains."""

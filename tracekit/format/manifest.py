@@ -11,9 +11,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from tracekit.errors import FormatError
 from tracekit.format.arrays import MAX_DIMENSIONS, NUMERIC_DTYPES, STAND_IN, ArraySpec, Layout, Role
 from tracekit.format.attrs import decode_attrs
+from tracekit.format.schema import is_prior
 from tracekit.validation import describe
 
 FORMAT_VERSION = 2
+NO_POSTERIOR = {"posterior": (0,)}
+"""The counts of a trace that has only a prior."""
 
 # A manifest may come from anywhere, and these are far beyond what tracekit writes.
 _MAX_SIZE = 2**63 - 1
@@ -134,6 +137,14 @@ class Manifest:
         }
         document["checksum"] = _checksum(document)
         return json.dumps(document, allow_nan=False, separators=(",", ":"))
+
+    @property
+    def has_only_a_prior(self) -> bool:
+        """Whether this is a prior check. Its posterior has two axes, and no variable."""
+        has_draws = any(array.role == "draws" for array in self.layout.arrays)
+        return (
+            not has_draws and self.counts == NO_POSTERIOR and any(map(is_prior, self.layout.groups))
+        )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Manifest":
@@ -303,7 +314,7 @@ def _check_records(manifest: Manifest) -> None:
     """Check the entries that readers compute with, so that an edited one fails here."""
     decode_attrs(manifest.attrs)
     drawn = {array.group for array in manifest.layout.arrays if array.role == "draws"}
-    if "posterior" not in drawn or "posterior" in manifest.derived:
+    if not ("posterior" in drawn or manifest.has_only_a_prior) or "posterior" in manifest.derived:
         raise ValueError("it has no posterior")
     room = sum(array.nbytes for array in manifest.layout.arrays if array.role == "state")
     for saved in filter(None, manifest.checkpoint):

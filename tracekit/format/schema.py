@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 SAMPLE_DIMS = ("chain", "draw")
 WARMUP_PREFIX = "warmup_"
+FOR_NEW_DATA = "for_new_data"
+"""The attribute of an added variable that was computed with other data than the fit's."""
 MAX_CHAINS = 2**20  # every commit stores several numbers for each
 
 # A group of draws is a keyword of `TraceWriter.append`, so it cannot share a name with another.

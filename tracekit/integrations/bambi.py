@@ -3,12 +3,10 @@
 import pymc as pm
 import pytensor.tensor as pt
 
-from tracekit.integrations.bambi_private import centred_intercepts
 from tracekit.integrations.pymc_arguments import SampleCall
+from tracekit.models.pymc.bambi_private import CENTRED, centred_intercepts
 from tracekit.models.pymc.renaming import renamed_copy
 from tracekit.validation import names_of
-
-_CENTRED = "{}_centered"
 
 
 def with_users_intercepts(call: SampleCall, backend: object) -> SampleCall:
@@ -17,7 +15,7 @@ def with_users_intercepts(call: SampleCall, backend: object) -> SampleCall:
     That is a deterministic of the sampled one, which gets a name that says that it is centred.
     """
     intercepts = list(centred_intercepts(backend))
-    renamed = {each.name: _CENTRED.format(each.name) for each in intercepts}
+    renamed = {each.name: each.name + CENTRED for each in intercepts}
     if not renamed:
         return call
     model = renamed_copy(call.model, renamed)

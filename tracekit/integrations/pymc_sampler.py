@@ -18,10 +18,10 @@ from typing import Any
 from tracekit.analysis.derived import log_prior
 from tracekit.errors import FormatError, InputError, NoTraceError, TargetError, TracekitError, warn
 from tracekit.format.fit import fit_of
-from tracekit.integrations.bambi_private import is_bambi
+from tracekit.models.pymc.bambi_private import is_bambi
 from tracekit.registry import choose_sink
 from tracekit.run.api import sample
-from tracekit.target import Location, Target, resolve_target
+from tracekit.target import Location, Target, location_beside, resolve_target
 from tracekit.trace import Trace, open_newest, view_of
 from tracekit.validation import mapping, require_package, suggestion
 
@@ -127,10 +127,10 @@ class _Runs:
 
         That is the numbered location that has this run's mark, or else the first one that is free.
         """
-        first = _numbered(self._target, number)
+        first = location_beside(self._target, f"-{number}")
         if not self._options.get("overwrite") and not self._options.get("resume"):
             return first
-        for location in (_numbered(self._target, each) for each in itertools.count(number)):
+        for location in (location_beside(self._target, f"-{n}") for n in itertools.count(number)):
             try:
                 with _open_newest(location, self._options) as stored:
                     found = stored.attrs.get(_MARK)
@@ -176,14 +176,6 @@ def _replacing_sample(runs: _Runs) -> Iterator[None]:
         for module, function in originals.items():
             vars(module)["sample"] = function
         _replacing.release()
-
-
-def _numbered(target: Target, number: int) -> str:
-    """Return a location such as "run-2.zarr"."""
-    location = target.given_path or target.location
-    path, mark, query = location.partition("?") if target.scheme else (location, "", "")
-    stem, ending = posixpath.splitext(path.rstrip("/"))
-    return f"{stem}-{number}{ending}{mark}{query}"
 
 
 def _open_newest(location: str, options: Mapping[str, Any]) -> Trace:

@@ -85,7 +85,8 @@ def require_draws_as_sampled(view: TraceView, model: Model) -> None:
             return
     raise ModelError(
         "This is a result of Bambi's, which changes the draws after sampling, so they are not "
-        "those of its PyMC model. Use the trace at the target of pymc_sampler, or Bambi's predict."
+        "those of its PyMC model. Pass the result as a DataTree with Bambi's own model, or use the "
+        "trace at the target of pymc_sampler."
     )
 
 

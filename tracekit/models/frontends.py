@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tracekit.errors import InputError
 from tracekit.executors.remote import pack, unpack
+from tracekit.models.pymc.bambi_private import pymc_model_of
 from tracekit.models.stan.source import StanModel
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from tracekit.models.arguments import Call
     from tracekit.models.interface import Model
 
@@ -39,6 +42,16 @@ class LogDensity:
                 "LogDensity takes a function of the position, the first position, and optionally "
                 "a function that gives derived values, in that order."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class LeavingOut:
+    """A NumPyro or a PyMC model whose likelihood lacks some observations of one site."""
+
+    model: object
+    site: str
+    is_kept: "np.ndarray"
+    """It has the shape of the site's log likelihood."""
 
 
 def is_pymc(model: object) -> bool:
@@ -97,6 +110,19 @@ def _load_stan(model: StanModel, call: "Call", *, sampled: bool) -> "Model":
     return load_stan(model.source, call, sampled=sampled)
 
 
+@front_end.register(LeavingOut)
+def _load_leaving_out(given: LeavingOut, call: "Call", *, sampled: bool) -> "Model":
+    masks = {given.site: given.is_kept}
+    if is_pymc(given.model):
+        from tracekit.models.pymc.model import load_pymc
+
+        return load_pymc(given.model, call, sampled=sampled, masks=masks)
+    from tracekit.models.numpyro.sites import Masking
+
+    function: Any = given.model.model if hasattr(given.model, "sample_field") else given.model  # type: ignore[attr-defined]
+    return front_end(Masking(function, masks), call, sampled=sampled)
+
+
 def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:
     """Return the user's model with the names that its latent sites have in a trace."""
     if not renamed or not is_pymc(model):
@@ -110,6 +136,7 @@ def with_stored_names(model: object, renamed: Mapping[str, str]) -> object:
 
 def own_precision(model: object) -> str | None:
     """Return the precision that a PyMC model is built in, or None for a model that takes JAX's."""
+    model = model.model if isinstance(model, LeavingOut) else model
     return str(sys.modules["pytensor"].config.floatX) if is_pymc(model) else None
 
 
@@ -126,12 +153,25 @@ class ModelCall:
     """Whether labels that the fit lacked stand for groups that are to be drawn."""
     matmul_precision: str | None = None
     """On a worker, the precision of matrix products where the analysis was called."""
+    dims: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    """The names that the user gives to some sites' axes."""
+
+    def __post_init__(self) -> None:
+        vars(self)["model"] = pymc_model_of(self.model)  # The class is frozen.
 
     def __reduce__(self) -> tuple[Callable[[bytes], "ModelCall"], tuple[bytes]]:
         from tracekit.models.compiling import Arithmetic
 
         precision = self.matmul_precision or Arithmetic.current().matmul_precision
-        fields = self.model, self.args, self.kwargs, self.coords, self.new_groups, precision
+        fields = (
+            self.model,
+            self.args,
+            self.kwargs,
+            self.coords,
+            self.new_groups,
+            precision,
+            self.dims,
+        )
         return _unpickle, (pack(fields),)
 
 

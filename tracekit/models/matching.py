@@ -131,6 +131,7 @@ class MatchedModel:
                 for label in group.variables.keys() & shapes.keys():
                     known[label] = group.dims(label)[leading:]
         given = {name: known[name][: len(shapes[name])] for name in shapes if name in known}
+        given |= {name: dims for name, dims in self._call.dims.items() if name in shapes}
         dims = dimensions(self.model, shapes, given)
         return [Variable(n, each.shape, each.dtype, dims[n]) for n, each in results.items()]
 

@@ -107,6 +107,16 @@ class ReplayProgram:
             self.variables, replay.coords(sizes), replay.has_stored_data, self.host_bytes
         )
 
+    def observed_data(self) -> list[Variable]:
+        """Return the data of those of the results that are observed sites, with the same dims."""
+        sites = self._replay.model.sites
+        return [
+            Variable(each.name, dims=each.dims, value=site.value)
+            for each in self.variables
+            if (site := sites[each.name]).kind == "observed" and np.shape(site.value) == each.shape
+            if site.value is not None
+        ]
+
     def of_chains(
         self, chains: range, advance: Callable[[int], None]
     ) -> Iterator[tuple[int, HostValues]]:

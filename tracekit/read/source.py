@@ -54,10 +54,11 @@ class Source(abc.ABC):
     def groups(self) -> dict[str, str]:
         """For each group that a user sees, its name in the manifest. That may be a stand-in's."""
         listed = self.manifest.layout.groups
+        hidden = (STATE_GROUP, "posterior") if self.manifest.has_only_a_prior else (STATE_GROUP,)
         return {
             name: group
             for group in listed
-            if group != STATE_GROUP
+            if group not in hidden
             and ((name := group.removeprefix(STAND_IN)) == group or name not in listed)
         }
 
@@ -165,6 +166,8 @@ class StoredSource(Source):
     """
 
     reader_class = CheckedReader
+    is_in_memory = False
+    """Whether it is a DataTree that the user has passed, and so has no location."""
 
     def __init__(self, info: SinkInfo, target: Target, manifest: Manifest | None = None) -> None:
         self.info = info

@@ -13,7 +13,7 @@ from tracekit.format.schema import SAMPLE_DIMS, WARMUP_PREFIX
 from tracekit.read.draws import Draws
 from tracekit.read.source import Source
 from tracekit.registry import sink_errors
-from tracekit.validation import names_of, suggestion
+from tracekit.validation import listing, names_of, suggestion
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,6 +97,8 @@ class TraceView:
         advice = suggestion(group, [*self.own_groups, *self.added_groups])
         if str(group).removeprefix(WARMUP_PREFIX) in self.manifest.counts:
             advice = "Sample with save_warmup=True to store it, or use split_warmup(n)."
+        if self.manifest.has_only_a_prior:
+            advice = f"It is a prior check, with the groups {listing(self.own_groups)}."
         raise MissingGroupError(f"The trace has no group {group!r}. {advice}")
 
     def variables(

@@ -13,13 +13,14 @@ from tracekit.progress import choose_display
 from tracekit.protocol import SinkInfo
 from tracekit.registry import choose_sink
 from tracekit.run.prepare import RunSpec
+from tracekit.run.resuming import resume_or_start
 from tracekit.run.stopping import StopSignal
 from tracekit.run.until import Until
 from tracekit.run.warm_start import with_warm_start
 from tracekit.samplers.interface import SamplerFactory
 from tracekit.samplers.settings import OPEN_WARMUPS, Contents, Nuts, Request, Settings
 from tracekit.target import Location, resolve_target
-from tracekit.trace import Trace, view_of
+from tracekit.trace import Trace, TraceLike, view_of
 from tracekit.validation import mapping, seconds
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.destination import Destination
@@ -64,7 +65,7 @@ def sample(
     inverse_mass_matrix: object = None,
     init_strategy: Callable[..., object] | None = None,
     initial_values: Mapping[str, object] | Sequence[Mapping[str, object]] | None = None,
-    warm_start: Trace | Location | None = None,
+    warm_start: "TraceLike | None" = None,
     adaptation: str = "auto",
     pool_adaptation: bool = False,
     reparameterize: str | bool = "auto",
@@ -127,7 +128,8 @@ def sample(
         reproducible: False lets a GPU choose kernels by timing them, so that two runs may differ.
         resume: Continue the run at `target`, or extend it; start afresh if there is none.
         overwrite: Replace the trace at `target`, once the new run is complete. Nothing but a trace
-            is ever replaced.
+            is ever replaced. With `resume` too, the same fit is resumed, and any other is replaced,
+            with a warning that says what has changed.
         commit_interval: The most seconds between commits.
         until: Targets such as {"ess": 400, "r_hat": 1.01}: end once every parameter meets them,
             or at `draws`. `trace.reason` is then "converged" or "unconverged".
@@ -183,23 +185,29 @@ def sample(
         raise InputError(f"callback must be a function of the trace, not {callback!r}.")
     where = resolve_target(target, storage_options, sink_options)
     interval = seconds("commit_interval", commit_interval)
-    destination = Destination(choose_sink(where, sink), where, overwrite, interval, resume)
+    info = choose_sink(where, sink)
     if client is not None:
         check_client(client)
-        require_concurrent(destination.info)
-    with stop.listening(), ExistingTrace.find(destination) as existing:
+        require_concurrent(info)
+
+    def run(destination: Destination, existing: ExistingTrace | None) -> Trace:
+        own = spec
         if existing is None:
             check_target(destination)
         elif stored := run_of(existing.manifest):
-            spec = spec.with_settings(settings.with_stored_choices(stored))
-        spec = with_warm_start(spec, warm_start, existing)
+            own = spec.with_settings(settings.with_stored_choices(stored))
+        own = with_warm_start(own, warm_start, existing)
         from tracekit.run.run import Runner  # which imports SciPy
 
-        factory = _choose_sampler(model, spec.request.settings.precision)
+        factory = _choose_sampler(model, own.request.settings.precision)
         with executor_for(client) as executor:
             display = choose_display(progress)
-            runner = Runner(factory, spec, destination, executor, display, stop, callback)
-            trace = runner.execute(existing)
+            runner = Runner(factory, own, destination, executor, display, stop, callback)
+            return runner.execute(existing)
+
+    with stop.listening():
+        destination = Destination(info, where, overwrite, interval)
+        trace = resume_or_start(run, destination) if resume else run(destination, None)
     return trace if deterministics else _with_deterministics(trace, request)
 
 

@@ -22,13 +22,12 @@ from tracekit.read.source import StoredSource
 from tracekit.run.prepare import RunSpec
 from tracekit.samplers.interface import Arrays
 from tracekit.samplers.settings import WarmChain, WarmStart
-from tracekit.target import Location
-from tracekit.trace import Trace, as_trace, view_of
+from tracekit.trace import Trace, TraceLike, as_trace, view_of
 from tracekit.write.resume import ExistingTrace
 
 
 def with_warm_start(
-    spec: RunSpec, given: Trace | Location | None, existing: ExistingTrace | None
+    spec: RunSpec, given: "TraceLike | None", existing: ExistingTrace | None
 ) -> RunSpec:
     """Return the run with its warm start. A resumed run needs that only for chains yet to start."""
     settings = spec.request.settings

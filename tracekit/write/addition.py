@@ -13,16 +13,18 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tracekit.budget import Budget
 from tracekit.errors import InputError, TargetError
 from tracekit.executors.interface import Executor
 from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, Piece
-from tracekit.format.chunks import WritePlan
+from tracekit.format.chunks import WritePattern, WritePlan, plan_writes
 from tracekit.format.layout import Blueprint, lay_out
-from tracekit.format.manifest import Manifest
+from tracekit.format.manifest import NO_POSTERIOR, Manifest
 from tracekit.format.regions import committed_regions
-from tracekit.format.schema import SAMPLE_DIMS, Schema, is_prior
+from tracekit.format.schema import FOR_NEW_DATA, SAMPLE_DIMS, Schema, Variable, is_prior
 from tracekit.read.source import StoredSource
 from tracekit.write.buffers import ShardBuffers
+from tracekit.write.create import creating
 from tracekit.write.destination import Destination
 from tracekit.write.guests import Advance, WriteChains, write_on_workers
 from tracekit.write.resume import ExistingTrace
@@ -72,6 +74,14 @@ class Addition:
         `same_data` says whether the values are for the data that the trace was fitted to.
         """
         blueprint = _renamed(lay_out(schema, plan), {"posterior": group})
+        if not same_data:
+            arrays = (
+                dataclasses.replace(a, attrs={**a.attrs, FOR_NEW_DATA: 1})
+                if a.role == "draws"
+                else a
+                for a in blueprint.layout.arrays
+            )
+            blueprint = Blueprint(Layout(tuple(arrays)), blueprint.values)
 
         def write(write_chains: WriteChains) -> None:
             write_on_workers(executor, self.session, write_chains, advance)
@@ -92,23 +102,36 @@ class Addition:
 
         Their chains and draws are not the posterior's, so the format holds them as constants.
         """
-        drawn = _renamed(lay_out(schema, plan), names)
-        arrays = tuple(
-            dataclasses.replace(array, role="constant") if array.role == "draws" else array
-            for array in drawn.layout.arrays
-        )
-        old, groups = self.session.committed, drawn.layout.groups
-        for group in groups:
-            self._refuse_to_replace_an_addition(group)
-            if group in old.counts and group not in old.derived:
-                raise InputError(f"The run itself stores {group!r}, so that is not replaced.")
 
         def write(write_chains: WriteChains) -> None:
             write_chains(self.session, range(schema.chains), advance)
 
+        return self._add_as_data(_as_prior(schema, plan, names), plan, blocks_of, write)
+
+    def add_constants(self, variables: Sequence[Variable], budget: Budget) -> Manifest:
+        """Store a group of constants, in place of any that tracekit has added under that name."""
+        schema = Schema(chains=1, draws=1, variables=[Variable("unused"), *variables])
+        whole = lay_out(schema, plan := plan_writes(schema, budget.free, WritePattern(1)))
+        arrays = tuple(array for array in whole.layout.arrays if array.group != "posterior")
+        return self._add_as_data(
+            Blueprint(Layout(arrays), whole.values), plan, lambda *_: (), lambda _: None
+        )
+
+    def _add_as_data(
+        self,
+        blueprint: Blueprint,
+        plan: WritePlan,
+        blocks_of: BlocksOf,
+        share_out: Callable[[WriteChains], None],
+    ) -> Manifest:
+        """Store groups that do not follow the posterior's chains and draws."""
+        old, groups = self.session.committed, blueprint.layout.groups
+        for group in groups:
+            self._refuse_to_replace_an_addition(group)
+            if group in old.counts and group not in old.derived:
+                raise InputError(f"The run itself stores {group!r}, so that is not replaced.")
         derived = {**old.derived, **{group: uuid.uuid4().hex for group in groups}}
-        blueprint = Blueprint(Layout(arrays), drawn.values)
-        return self._store(blueprint, plan, blocks_of, write, None, derived)
+        return self._store(blueprint, plan, blocks_of, share_out, None, derived)
 
     def _store(
         self,
@@ -204,6 +227,43 @@ class Addition:
         """Commit a layout, and only then remove the arrays that it no longer has."""
         self.session.commit(counts, layout=layout, derived=derived)
         self.session.declare(layout)
+
+
+def create_prior(
+    destination: Destination,
+    schema: Schema,
+    names: Mapping[str, str],
+    plan: WritePlan,
+    blocks_of: BlocksOf,
+    advance: Advance,
+) -> Manifest:
+    """Like `Addition.add_prior`, for a new trace that has nothing else."""
+    blueprint = _as_prior(schema, plan, names)
+    # Sinks may keep their own records with the posterior's axes, so every trace has those.
+    empty = lay_out(Schema(chains=1, draws=1, variables=[Variable("unused")]), plan).layout
+    axes = tuple(array for array in empty.arrays if array.role == "range")
+    layout = Layout(axes + blueprint.layout.arrays, lay_out(schema, plan).layout.attrs)
+    first = Manifest(uuid.uuid4().hex, "running", layout, NO_POSTERIOR)
+    drawn = [array for array in layout.arrays if array.dims[:2] == SAMPLE_DIMS]
+    with (
+        creating(destination, first, plan.shard_bytes, "take fewer draws", is_run=False) as session,
+        destination.errors("write"),
+    ):
+        session.write(Blueprint(layout, blueprint.values).fixed_pieces())
+        _write_blocks(blocks_of, plan, drawn, session, range(schema.chains), advance)
+        session.finish({}, status="complete")
+    session.close()
+    return session.committed
+
+
+def _as_prior(schema: Schema, plan: WritePlan, names: Mapping[str, str]) -> Blueprint:
+    """Lay out a schema's groups under other names, with their draws as constants."""
+    drawn = _renamed(lay_out(schema, plan), names)
+    arrays = (
+        dataclasses.replace(a, role="constant") if a.role == "draws" else a
+        for a in drawn.layout.arrays
+    )
+    return Blueprint(Layout(tuple(arrays)), drawn.values)
 
 
 def _write_blocks(

@@ -18,7 +18,7 @@ from tracekit.read.opening import resolve_targets
 from tracekit.read.source import Source, StoredSource
 from tracekit.registry import choose_sink
 from tracekit.target import Location, Target, resolve_target
-from tracekit.trace import Trace, TraceLike, open, view_of
+from tracekit.trace import Trace, TraceLike, as_trace, is_tree, open, view_of
 from tracekit.waiting import preserve_interrupts
 from tracekit.write.copying import Excerpt, copy_into, empty_copy
 from tracekit.write.create import creating
@@ -55,7 +55,9 @@ def convert(
     """
     budget = Budget.parse(memory_budget)
     where = resolve_target(target, storage_options, sink_options)
-    if not isinstance(source, Trace):
+    if isinstance(source, Trace) or is_tree(source):
+        source = as_trace(source)
+    else:
         remote = any(each.scheme for each in resolve_targets(source))
         options = storage_options if remote else None
         source = (

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tracekit.errors import ResumeError, SinkError, StalledError
+from tracekit.errors import DifferentRunError, ResumeError, SinkError, StalledError
 from tracekit.format.arrays import STAND_IN, ArraySpec, Layout, Region, shard_regions, whole
 from tracekit.format.checkpoint import load_state
 from tracekit.format.chunks import WritePlan
@@ -108,14 +108,14 @@ class ExistingTrace:
         message = (
             f"{self.destination.target} holds a different run: {'; '.join(shown)}. Nothing was "
             "changed. Undo the difference to resume it, choose another target, or start again "
-            f"with overwrite=True (--overwrite) in place of resume. {remedy}"
+            f"by adding overwrite=True (--overwrite). {remedy}"
         )
         if (old := self.destination.target.replaces) is not None:
             message += (
                 f" That run is an unfinished replacement of {old}. To resume the old one instead, "
                 "first call tracekit.remove with only='new' (tracekit remove --only new)."
             )
-        raise ResumeError(message.replace("  ", " ").rstrip())
+        raise DifferentRunError(message.replace("  ", " ").rstrip(), "; ".join(shown))
 
     def check_schema(self, schema: Schema, plan: WritePlan) -> None:
         """Refuse other variables, shapes, dtypes, labels or constants. Attributes may differ."""

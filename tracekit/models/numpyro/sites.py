@@ -68,6 +68,18 @@ class AllRows(Messenger):  # type: ignore[misc]
             msg.update(args=(size, None), value=jnp.arange(size))
 
 
+class Masking(Messenger):  # type: ignore[misc]
+    """Keeps only some terms of the likelihood of some sites."""
+
+    def __init__(self, fn: ModelFunction, is_kept: Mapping[str, np.ndarray]) -> None:
+        super().__init__(fn)
+        self._is_kept = is_kept
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "sample" and msg["name"] in self._is_kept:
+            msg["fn"] = msg["fn"].mask(self._is_kept[msg["name"]])
+
+
 class DefaultKey(Messenger):  # type: ignore[misc]
     """Gives `numpyro.prng_key()` the key that NumPyro gives it inside the density."""
 

@@ -43,8 +43,10 @@ class PyMCDensity(Density):
     deterministic one such as "scale".
     """
 
-    def __init__(self, model: pm.Model, labels: Labels, *, is_sampled: bool) -> None:
-        self._is_sampled = is_sampled
+    def __init__(
+        self, model: pm.Model, labels: Labels, masks: HostValues, *, is_sampled: bool
+    ) -> None:
+        self._masks, self._is_sampled = masks, is_sampled
         self.model, self.free = model, {rv.name: rv for rv in model.free_RVs}
         self.position_names = {n: str(model.rvs_to_values[rv].name) for n, rv in self.free.items()}
         self._value_vars = {value.name: value for value in model.value_vars}
@@ -163,6 +165,7 @@ class PyMCDensity(Density):
             prior_term(variable.name) if variable.name in self.free else variable.name: term
             for variable, term in zip(variables, model.logp(variables, sum=False), strict=True)
         }
+        terms |= {name: pt.switch(kept, terms[name], 0) for name, kept in self._masks.items()}
         # The density of a scan has shapes that JAX must know, and PyMC leaves its length open.
         shaped = {
             value: pt.tensor(value.name, dtype=value.dtype, shape=self._shapes[value.name])

@@ -8,6 +8,7 @@ import pymc as pm
 from tracekit.errors import InputError, ModelError, warn
 from tracekit.models.arguments import Call
 from tracekit.models.interface import (
+    HostValues,
     Model,
     Predictor,
     Redraws,
@@ -29,8 +30,10 @@ from tracekit.models.pymc.renaming import renamed_in
 from tracekit.validation import listing
 
 
-def load_pymc(model: pm.Model, call: Call, *, sampled: bool) -> Model:
-    """Return the `Model` for a PyMC model."""
+def load_pymc(
+    model: pm.Model, call: Call, *, sampled: bool, masks: HostValues | None = None
+) -> Model:
+    """Return the `Model` for a PyMC model. `masks` say which terms of some variables to keep."""
     if call.args or call.kwargs:
         raise InputError(
             "A PyMC model holds its own data, so it takes no model_args or model_kwargs. "
@@ -43,7 +46,7 @@ def load_pymc(model: pm.Model, call: Call, *, sampled: bool) -> Model:
     # PyTensor's own errors would come before the other checks of the data, and say less.
     if sampled and (error := first_observation_error(model, labels, list(labels.observed))):
         raise error
-    density = PyMCDensity(model, labels, is_sampled=sampled)
+    density = PyMCDensity(model, labels, masks or {}, is_sampled=sampled)
     return Model(
         library="pymc",
         call=call,

@@ -18,7 +18,17 @@ from tracekit.format.arrays import ArraySpec, Region, draw_nbytes
 from tracekit.format.manifest import Manifest
 from tracekit.format.schema import WARMUP_PREFIX
 from tracekit.protocol import PROTOCOL_VERSION, SinkInfo, TraceSink
-from tracekit.read.importers import arviz, emcee, flat, netcdf, netcdf3, nutpie, pymc, zarr
+from tracekit.read.importers import (
+    arviz,
+    datatree,
+    emcee,
+    flat,
+    netcdf,
+    netcdf3,
+    nutpie,
+    pymc,
+    zarr,
+)
 from tracekit.read.importers.cmdstan.run import find_run
 from tracekit.read.importers.cmdstan.values import parsing_bytes
 from tracekit.read.importers.decoding import DecodedArray
@@ -76,6 +86,22 @@ class StanSource(ForeignSource):
     def _columns(self) -> int:
         arrays = (a for a in self.manifest.layout.arrays if not a.group.startswith(WARMUP_PREFIX))
         return sum(draw_nbytes(a) for a in arrays if a.role == "draws") // FLOAT64_BYTES + 1
+
+
+class TreeSource(ForeignSource):
+    """The source of a trace that is an xarray DataTree."""
+
+    is_in_memory = True
+
+
+def tree_source(data: object) -> StoredSource:
+    """Open a DataTree, which is read as the file of it would be."""
+    tree, target = datatree.tree_of(data), Target("the DataTree")
+    if "posterior" not in tree:
+        raise TargetError("The DataTree has no posterior. Pass one that ArviZ would take.")
+    return _source_of(
+        TreeSource, target, lambda: contextlib.nullcontext(tree), tree, arviz.interpret(tree)
+    )
 
 
 def foreign_source(target: Target) -> StoredSource | None:

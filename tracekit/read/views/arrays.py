@@ -50,6 +50,11 @@ class Group:
         """The arrays that are not coordinates."""
         return {n: a for n, a in self.arrays.items() if a.spec.role in ("draws", "constant")}
 
+    def with_counts(self) -> "Group":
+        """Return a group of draws with its own counts, even a prior, which is kept as data."""
+        chains, draws = (self.arrays[dim].spec.shape[0] for dim in ("chain", "draw"))
+        return Group(self.arrays, self.counts or (draws,) * chains)
+
     def dims(self, name: str) -> tuple[str, ...]:
         """Return the user's names for the dimensions of one of the arrays."""
         labels = {array.spec.name: label for label, array in self.arrays.items()}

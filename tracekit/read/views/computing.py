@@ -1,4 +1,4 @@
-"""Views that add variables to the posterior, and compute them a block of draws at a time."""
+"""Views that add variables to a group, and compute them a block of draws at a time."""
 
 import dataclasses
 import math
@@ -12,14 +12,13 @@ import numpy as np
 
 from tracekit.budget import MIB
 from tracekit.errors import InputError
-from tracekit.format.arrays import draw_nbytes
+from tracekit.format.arrays import Role, draw_nbytes
 from tracekit.format.chunks import tile_of
 from tracekit.format.layout import Naming
 from tracekit.format.names import stored_names
-from tracekit.format.schema import SAMPLE_DIMS, Variable
+from tracekit.format.schema import SAMPLE_DIMS, WARMUP_PREFIX, Variable
 from tracekit.read.source import Positions, Source, as_range
 from tracekit.read.views.arrays import Group, LazyArray, groups_of, in_memory, numbered
-from tracekit.read.views.selecting import POSTERIORS
 from tracekit.read.views.source import ViewSource
 
 _BLOCK_BYTES = 2 * MIB
@@ -135,16 +134,15 @@ def block_draws(working_bytes: int) -> int:
     return min(max(_BLOCK_BYTES // max(working_bytes, 1), 1), _MAX_BLOCK_DRAWS)
 
 
-def with_formula(parent: Source, formula: Formula) -> Source:
-    """Return a view whose posterior also has a formula's outputs. So has any saved warmup."""
+def with_formula(parent: Source, formula: Formula, where: str = "posterior") -> Source:
+    """Return a view in which a group also has a formula's outputs. So has its saved warmup."""
     if not formula.outputs:
         return parent
     groups = groups_of(parent)
-    for name in POSTERIORS:
-        group = groups.get(name)
-        if group and group.counts and group.arrays.keys() >= set(formula.inputs):
+    for name in (where, WARMUP_PREFIX + where):
+        if (group := groups.get(name)) and group.arrays.keys() >= set(formula.inputs):
             groups[name] = _with_outputs(name, group, formula)
-    return ViewSource(groups, [parent], partial(with_formula, formula=formula))
+    return ViewSource(groups, [parent], partial(with_formula, formula=formula, where=where))
 
 
 def _with_outputs(name: str, group: Group, formula: Formula) -> Group:
@@ -169,7 +167,7 @@ def _with_outputs(name: str, group: Group, formula: Formula) -> Group:
         for level, each in labels.items():
             spec = naming.spec(level, (dim,), each.dtype, "coordinate", (tile, tile), each.attrs)
             arrays[level] = in_memory(spec, each.values)
-    inputs = Inputs(group, formula.inputs)
+    inputs = Inputs(group.with_counts(), formula.inputs)
     for output in formula.outputs:
         array = _computed(output, formula, inputs, naming)
         own_levels = [
@@ -182,7 +180,8 @@ def _with_outputs(name: str, group: Group, formula: Formula) -> Group:
             **array.spec.attrs,
             **({"coordinates": " ".join(own_levels)} if own_levels else {}),
         }
-        spec = dataclasses.replace(array.spec, attrs=attrs)
+        role: Role = "draws" if group.counts else "constant"
+        spec = dataclasses.replace(array.spec, attrs=attrs, role=role)
         arrays[output.variable.name] = dataclasses.replace(array, spec=spec)
     return Group(arrays, group.counts)
 

@@ -1,4 +1,4 @@
-"""The formula behind `Trace.derive`: a user's function of a block of the posterior."""
+"""The formula behind `Trace.derive`: a user's function of a block of one group's draws."""
 
 import contextlib
 import itertools
@@ -42,7 +42,11 @@ class DerivedFormula:
         assert posterior.counts
         self._function = Snapshot(function)
         self._labels = labelled.coords.to_dataset().drop_dims("draw")
-        self._specs = {n: (posterior.dims(n), a.spec) for n, a in posterior.variables.items()}
+        self._specs = {
+            name: (dims, array.spec)
+            for name, array in posterior.variables.items()
+            if (dims := posterior.dims(name))[:2] == SAMPLE_DIMS
+        }
         self._expected: Results = {}
         """The results for the first draw that was tried."""
         self.inputs: set[str] = set()
