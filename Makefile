@@ -38,6 +38,7 @@ WITH_TARGETS := leapfrog_step start_up discrete_models \
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py --chart docs/memory.svg
 	$(BIN)/python benchmarks/analysis.py summary "$$(mktemp -d)/wide.zarr" --make 4,1000,6000 --arviz
+	$(BIN)/python benchmarks/checks.py "$$(mktemp -d)"
 	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/sinks.py "$${TMPDIR:-/tmp}"
 	$(BIN)/python benchmarks/integrity.py "$${TMPDIR:-/tmp}"

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import checks
 from analysis import make_trace
 from support import ROOT, environment, last_json
 
@@ -49,3 +50,11 @@ def test_200_000_observations_stay_within_the_budget(target):
     shutil.rmtree(target)
     for floor, run in zip(*peaks, strict=True):
         assert run <= floor + 128
+
+
+def test_the_model_checks_of_a_million_observations_stay_within_the_budget(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACEKIT_COMPILE_CACHE", "off")
+    sizes = {"floor": 1000, "run": 10**6}  # The run has 610 MiB in each group.
+    for step in checks.STEPS:
+        floor, run = (checks.measure(step, tmp_path / n, sizes[n], 80)["peak"] for n in sizes)
+        assert run <= floor + 256, step
