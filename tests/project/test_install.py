@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 
+import pandas as pd
 import pytest
 
 import tracekit
@@ -43,7 +44,7 @@ def scripts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("env")
     run(sys.executable, "-m", "venv", ".", cwd=folder)
     if uv := shutil.which("uv"):  # only what the project declares, but sooner than pip would
-        needs = ("-r", ROOT / "pyproject.toml")
+        needs = ("-r", ROOT / "pyproject.toml", "matplotlib")
         run(
             uv, "pip", "install", "-q", "--compile-bytecode", "--python", folder, *needs, cwd=folder
         )
@@ -62,20 +63,21 @@ def test_the_worked_example_runs_from_a_wheel_and_a_git_url_installs_the_same(
     assert any(name.endswith("/LICENSE") for name in names)
     script = "".join(blocks_of(ROOT / "docs/example.md", "sh"))
     shutil.copytree(ROOT / "examples/pupils", tmp_path / "examples/pupils")
-    run(pip, "install", "-q", wheel, cwd=tmp_path)
+    run(pip, "install", "-q", wheel, "matplotlib", cwd=tmp_path)
     printed = run("sh", "-ec", f'PATH="{scripts}:$PATH"\n{script}', cwd=tmp_path)
-    assert "level[Alder]" in printed
-    assert re.search(r"se_diff\s+by_school.zarr .*\s+pooled.zarr .* -6\d\.\d\d ", printed)
-    predictions = tracekit.open(tmp_path / "by_school.zarr").predictions
-    *known, new = predictions["score"].std(["chain", "draw"]).values
-    assert new > 2 * max(known)
+    assert "level[4107]" in printed
+    gaps = re.findall(r"weight\s+fit.zarr .*\s+pooled.zarr .* (-\d+\.\d+) ", printed)
+    assert list(map(float, gaps)) == pytest.approx([-64.3, -56.4], abs=1.5)
+    assert "LOO-PIT" in (tmp_path / "report.html").read_text()
+    predicted = pd.read_csv(tmp_path / "predicted.csv", index_col="pupil")["sd"]
+    assert predicted["P103"] > 2 * predicted[["P101", "P102"]].max()
     run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
     assert not command.exists()
 
     run(pip, "install", "-q", f"git+{repository.as_uri()}", cwd=tmp_path)
     installed = run(pip, "show", "--files", "tracekit-mcmc", cwd=tmp_path).split()
     assert set(names) <= set(installed)
-    assert "level[Alder]" in run(command, "summary", "by_school.zarr", cwd=tmp_path)
+    assert "level[4107]" in run(command, "summary", "fit.zarr", cwd=tmp_path)
     run(pip, "uninstall", "-qy", "tracekit-mcmc", cwd=tmp_path)
 
 
