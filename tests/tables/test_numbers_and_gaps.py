@@ -3,6 +3,8 @@
 import io
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -75,15 +77,22 @@ def test_numbers_stay_indexes_if_a_file_gives_the_count(read):
 
 
 def test_a_model_cannot_compute_with_numbers_that_are_labels(read):
-    import numpyro
-    import numpyro.distributions as dist
-
     def trend(year, n_year, y):
         effect = numpyro.sample("effect", dist.Normal().expand([n_year]))
         numpyro.sample("y", dist.Normal(effect[year] + effect[0] * year), obs=y)
 
     with pytest.raises(InputError, match="also computes with them"):
         read("year,y\n2019,1.5\n2024,2.5\n2019,0.5\n", model=trend)
+
+
+def test_numbers_that_index_one_array_get_one_coding(read):
+    def league(team, rival, n_team, y):
+        skill = numpyro.sample("skill", dist.Normal().expand([n_team]))
+        numpyro.sample("y", dist.Normal(skill[team] - skill[rival]), obs=y)
+
+    found = read("team,rival,y\n3,1,0.5\n2,1,1.5\n1,2,2.5\n3,7,1.0\n", model=league).kwargs
+    assert (found["team"].tolist(), found["rival"].tolist()) == ([2, 1, 0, 2], [0, 0, 1, 3])
+    assert found["n_team"] == 4
 
 
 def test_new_data_and_a_table_about_the_groups_go_by_the_number(read):

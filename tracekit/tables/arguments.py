@@ -63,6 +63,11 @@ def read_fit_data(
     if not labelled:
         return data
     uses = uses_of_labels(model, data.kwargs)
+    for names in uses.sharing_an_array:
+        # Beside `team`, whose numbers are labels, those of `opponent` must get the same codes.
+        if any(map(_has_numbers, (data.codings[name] for name in names & data.codings.keys()))):
+            for name in (names & data.columns.keys()) - labelled.keys():
+                given.decode(name, as_labels=True)
     data = given.coded(codings_for_fit(labelled, [*shared, *uses.sharing_an_array], kept))
     for name in (name for name in labelled if name in uses.quantities):
         _require_numbers(labelled[name].rows, data.codings[name])
@@ -94,7 +99,7 @@ def read_new_data(
         is_missing = missing_cells(column)
         return bool(is_missing.any() if name in optional else is_missing.all())
 
-    numbered = [n for n in fitted if any(number_in(each) is not None for each in fitted[n].labels)]
+    numbered = [name for name in fitted if _has_numbers(fitted[name])]
     given = _GivenData(model, files, drops_missing, is_skipped, numbered)
     for name in fitted.keys() & given.values.keys():
         if isinstance((entry := given.entries[name][0]).value, Column):
@@ -103,6 +108,10 @@ def read_new_data(
                 f"labels such as {fitted[name].labels[0]!r}. Use the labels."
             )
     return given.coded(codings_as_fitted(given.labelled, fitted, new_groups=new_groups))
+
+
+def _has_numbers(coding: Coding) -> bool:
+    return any(number_in(label) is not None for label in coding.labels)
 
 
 class _Entry(NamedTuple):
@@ -148,7 +157,7 @@ class _GivenData:
         self._columns: dict[str, Column] = {}
         self._rows = self._choose_rows(used, drops_missing)
         for name in used:
-            self._decode(name, as_labels=name in self.counted or name in numbered)
+            self.decode(name, as_labels=name in self.counted or name in numbered)
 
     def coded(self, codings: dict[str, Coding]) -> ModelData:
         """Return the arguments, with these codes for the labels."""
@@ -210,7 +219,7 @@ class _GivenData:
         self._unused |= {name: content for name in spelt if name not in needed}
         return {spelt[name]: column for name, column in content.read(needed).items()}
 
-    def _decode(self, name: str, as_labels: bool) -> None:
+    def decode(self, name: str, *, as_labels: bool) -> None:
         """Find the value of a name, which two tables may share if one is about its labels."""
         entries = self.entries[name]
         columns = [
@@ -248,9 +257,9 @@ def _require_numbers(rows: TextColumn, coding: Coding) -> None:
     if None not in numbers and numbers != list(range(len(numbers))):
         name = rows.column.name
         raise InputError(
-            f"The model takes {COUNT_PREFIX + name!r}, so the numbers in the column {name!r} of "
-            f"{rows.column.source} are labels, and it gets their codes. But it also computes with "
-            "them. Copy the column under another name for that."
+            f"The model counts the numbers in the column {name!r} of {rows.column.source} as "
+            "labels, so it gets their codes. But it also computes with them. "
+            "Copy the column under another name for that."
         )
     if None in numbers and len(coding.labels) > 2 and not rows.column.is_ordered:
         first = rows.text.labels[rows.text.codes[0]]

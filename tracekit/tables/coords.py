@@ -103,7 +103,16 @@ def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str,
     positions = _row_positions(model, data, axes) if data.rows and data.rows.dropped else {}
     # The place of a new row says nothing about which row of the fit it is.
     positions = {dim: labels for dim, labels in positions.items() if dim not in sizes}
-    return positions | _row_coords(data, own | sizes) | coords
+    # Nor does its number, if the fit's rows had no labels.
+    unlabelled = [
+        dim for dim in sizes if np.array_equal(posterior[dim], range(posterior.sizes[dim]))
+    ]
+    by_column = {
+        dim: labels
+        for dim, labels in _row_coords(data, own | sizes).items()
+        if dim not in unlabelled or isinstance(labels[0], str)
+    }
+    return positions | by_column | coords
 
 
 def row_axes(model: object, data: ModelData) -> dict[str, int]:
