@@ -61,6 +61,7 @@ def test_a_prior_is_checked_at_a_location_of_its_own(tmp_path, capsys, sink, nam
     assert list(tracekit.summary(copy, group="prior", **QUIET).index) == ["mu"]
     assert main(["info", str(target)]) == 0
     assert "prior_predictive" in capsys.readouterr().out
+    assert main(["watch", str(target)]) == 1
     page = tracekit.report(copy, tmp_path / "report.html", **QUIET).read_text()
     assert "y against the prior predictive" in page
     for analysis in (tracekit.summary, tracekit.diagnose, tracekit.loo):

@@ -123,7 +123,10 @@ class Refits:
         return self.context.executor.run(add_up).reshape(view.chains, view.draws)
 
     def _key(self, positions: np.ndarray) -> int:
-        named = self.observations.name.encode() + positions.astype("<i8").tobytes()
+        """Name a result. With more draws it is made again, as it may have been too rough."""
+        view = view_of(self.trace)
+        named = f"{self.observations.name} {view.chains * view.draws} ".encode()
+        named += positions.astype("<i8").tobytes()
         return int.from_bytes(hashlib.sha256(named).digest()[:7])
 
     def _store(self, known: dict[int, Estimate], key: int, estimate: Estimate) -> None:

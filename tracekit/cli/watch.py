@@ -10,6 +10,7 @@ from typer import Option
 
 import tracekit
 from tracekit.cli.options import SinkName, StorageOptions, TraceArgument
+from tracekit.errors import InputError
 from tracekit.format.run_record import ChainProgress, decode_progress, run_of
 from tracekit.format.verdict import as_line, headline, outcome, stored_verdict
 from tracekit.progress import Status, format_duration, time_left
@@ -71,6 +72,8 @@ class _Commit:
 def _chain_table(trace: tracekit.Trace) -> ChainTable:
     """Return where each chain is: from the checkpoint if there is one, or else from the draws."""
     manifest = view_of(trace).manifest
+    if manifest.has_only_a_prior:
+        raise InputError("The trace is a prior check, so there is no run to watch.")
     if (run := run_of(manifest)) and manifest.checkpoint:
         return ChainTable(run.warmup, run.draws, decode_progress(manifest), run.group_size)
     planned = {array.group: array.shape[1] for array in manifest.sampled_arrays()}

@@ -28,6 +28,8 @@ FIXED_SETTINGS = (
 
 def run_differences(stored: Manifest, record: Record, fit: Fit) -> list[str]:
     """Describe each way in which a run's settings, data or sites differ from the stored one's."""
+    if stored.has_only_a_prior:
+        return ["it is a prior check, with no fit"]
     if (stored_fit := fit_of(stored)) is None or (run := run_of(stored)) is None:
         return ["it was written through TraceWriter, not by tracekit.sample"]
     was, now = _settings(run, stored_fit), _settings(RunRecord.from_json(record), fit)
