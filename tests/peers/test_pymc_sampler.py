@@ -8,11 +8,10 @@ import pytest
 
 import tracekit
 from support import assert_same_bits, snapshot, spy_sink, write
-from tracekit.integrations.pymc_sampler import _numbered
 from tracekit.models.arguments import Call
 from tracekit.models.frontends import load_model
 from tracekit.samplers.starts import check_initial_values
-from tracekit.target import resolve_target
+from tracekit.target import location_beside, resolve_target
 
 pm = pytest.importorskip("pymc")
 from tracekit.integrations.pymc_arguments import translate  # noqa: E402
@@ -140,7 +139,7 @@ def test_a_block_in_which_nothing_samples_says_so(target):
     ],
 )
 def test_a_later_run_is_numbered_beside_the_first(first, third):
-    assert _numbered(resolve_target(first), 3) == third
+    assert location_beside(resolve_target(first), "-3") == third
 
 
 @pytest.mark.slow
