@@ -1,5 +1,6 @@
 """Checking HDF5's heaps of text as it reads them, since a damaged one makes it loop for ever."""
 
+import gc
 import io
 import os
 import struct
@@ -32,6 +33,17 @@ class HeapCheckingFile(io.RawIOBase):
         return self._handle.tell()
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        # h5py holds its lock while fsspec's thread fetches. If that thread collected garbage, it
+        # would wait for the lock to free an object of h5py, and neither would ever go on.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return self._read_and_check(buffer)
+        finally:
+            if collects:
+                gc.enable()
+
+    def _read_and_check(self, buffer: "WriteableBuffer") -> int:
         out, start = memoryview(buffer).cast("B"), self.tell()
         count: int = self._handle.readinto(out)  # type: ignore[attr-defined]
         if count >= _HEADER.size and out[: len(_SIGNATURE)] == _SIGNATURE:
