@@ -72,7 +72,7 @@ class SupervisedSink:
         self._stop_requested = stop_requested.get()
         self._timeout: float | None = None
         self._idle_seconds = 0.0
-        self._given_up = self._closed = False
+        self._given_up = self._closed = self._used_after_closing = False
         self._sink: TraceSink | None = None
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         threading.Thread(
@@ -103,6 +103,9 @@ class SupervisedSink:
 
     def close(self) -> None:
         """Close the sink once its last call has returned, and end the thread."""
+        if self._used_after_closing and self._sink is not None:  # It may have opened a file again.
+            self._used_after_closing = False
+            self._sink.close()
         if self._closed or os.getpid() != self._process:
             return
         self._closed = True
@@ -118,6 +121,7 @@ class SupervisedSink:
     ) -> object:
         """Run a function on the sink's thread, and wait for its result."""
         if self._closed or os.getpid() != self._process:  # so there is no thread to call it on
+            self._used_after_closing = os.getpid() == self._process and not self._given_up
             meanwhile()
             return function()
         if self._given_up:
