@@ -171,7 +171,7 @@ class Table:
         import pandas as pd
 
         release_free_memory()  # or what reading has freed would lie beside the labels
-        labels = [label for name in self.sizes for label in row_labels(group[name])]
+        labels = [label for name in self.sizes for label in _row_labels(group[name])]
         return pd.DataFrame(self.values.T, labels, self.columns, copy=False)
 
     def as_dataset(self, group: "xr.Dataset") -> "xr.Dataset":
@@ -265,7 +265,7 @@ def _worst_rows(table: Table, evidence: "Evidence") -> list["VariableRegion"]:
     return [(name, region) for _, name, region in sorted(suspects)[:_MAX_RANKED_ROWS]]
 
 
-def row_labels(variable: "xr.DataArray") -> Iterator[str]:
+def _row_labels(variable: "xr.DataArray") -> Iterator[str]:
     """Yield a label such as "theta[a, 2]" for each of a variable's parameters."""
     axes = [[str(label) for label in variable[dim].values] for dim in variable.dims[2:]]
     for position in itertools.product(*axes):

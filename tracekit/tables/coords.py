@@ -18,6 +18,8 @@ from tracekit.trace import Trace
 from tracekit.validation import listing, mapping
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from tracekit.models.interface import Site
 
 
@@ -27,11 +29,7 @@ def fit_labels(model: object, data: ModelData, given: Mapping[str, Any]) -> dict
     dropped = data.rows.dropped if data.rows else 0
     sites = sites_of(model, data.kwargs) if data.codings or data.unused or dropped else {}
     axes = {name: _axis_names(site, dims.get(name)) for name, site in sites.items()}
-    sizes = {
-        dim: size
-        for name, site in sites.items()
-        for dim, size in zip(axes[name], site.shape or (), strict=True)
-    }
+    sizes = _dim_sizes(sites, axes)
     records = {}
     for column, coding in data.codings.items():
         own = [column] if sizes.get(column) == len(coding.labels) else []
@@ -97,22 +95,40 @@ def prediction_coords(model: object, data: ModelData, trace: Trace) -> dict[str,
                 f"{listing(coding.labels[len(known) :])}, is one that is not. Give it a number."
             )
         coords |= {dim: labels[: sizes[dim]] for dim in coding.dims if dim in sizes}
-    new = {name: site for name, site in sites.items() if name not in posterior}
-    axes = {name: _axis_names(site, None) for name, site in new.items()}
-    own = {dim: size for n in new for dim, size in zip(axes[n], new[n].shape or (), strict=True)}
+    return _new_row_coords(model, data, sites, posterior, sizes) | coords
+
+
+def _new_row_coords(
+    model: object,
+    data: ModelData,
+    sites: "Mapping[str, Site]",
+    posterior: "xr.Dataset",
+    latent_sizes: Mapping[str, int],
+) -> dict[str, Any]:
+    """Return labels for the rows of new data: from a column, or else their places in the table."""
+    predicted = {name: site for name, site in sites.items() if name not in posterior}
+    axes = {name: _axis_names(site, None) for name, site in predicted.items()}
     positions = _row_positions(model, data, axes) if data.rows and data.rows.dropped else {}
     # The place of a new row says nothing about which row of the fit it is.
-    positions = {dim: labels for dim, labels in positions.items() if dim not in sizes}
+    positions = {dim: labels for dim, labels in positions.items() if dim not in latent_sizes}
     # Nor does its number, if the fit's rows had no labels.
     unlabelled = [
-        dim for dim in sizes if np.array_equal(posterior[dim], range(posterior.sizes[dim]))
+        dim for dim in latent_sizes if np.array_equal(posterior[dim], range(posterior.sizes[dim]))
     ]
-    by_column = {
+    sizes = {**_dim_sizes(predicted, axes), **latent_sizes}
+    return positions | {
         dim: labels
-        for dim, labels in _row_coords(data, own | sizes).items()
+        for dim, labels in _row_coords(data, sizes).items()
         if dim not in unlabelled or isinstance(labels[0], str)
     }
-    return positions | by_column | coords
+
+
+def _dim_sizes(sites: "Mapping[str, Site]", axes: Mapping[str, list[str | None]]) -> dict[Any, int]:
+    return {
+        dim: size
+        for name, site in sites.items()
+        for dim, size in zip(axes[name], site.shape or (), strict=True)
+    }
 
 
 def row_axes(model: object, data: ModelData) -> dict[str, int]:
